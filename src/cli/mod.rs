@@ -1,0 +1,5 @@
+//! The command line.
+
+pub mod backtest;
+pub mod classify;
+pub mod output;

@@ -1,0 +1,148 @@
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::{CauseId, Name, Nature, Time};
+
+/// An alert as of one change of state.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Alert {
+    pub at: Time,
+    pub state: AlertState,
+    pub rule: Rule,
+    /// Fixed from firing to resolution, because Alertmanager takes it as part of the identity.
+    pub severity: Severity,
+    pub source: Name,
+    pub queue: Option<Name>,
+    /// The queue that producers write to, where that is another.
+    pub origin: Option<Name>,
+    pub job_type: Option<Name>,
+    pub cause: Option<CauseId>,
+    pub cause_title: Option<String>,
+    pub nature: Option<Nature>,
+    /// What was seen, what was expected, over what window and since when, in a sentence or two.
+    pub summary: String,
+    /// The service whose deploy is blamed.
+    pub service: Option<Name>,
+    /// The deploy that is blamed or, without a `service`, the new version on the dead letters.
+    pub version: Option<Name>,
+    pub deploy_url: Option<String>,
+    /// The version that was deployed when the trouble ended.
+    pub ended_by: Option<Name>,
+    pub evidence: Option<Evidence>,
+    pub fired_at: Time,
+    /// The page that shows it. Only the daemon sets this.
+    pub link: Option<String>,
+}
+
+impl Alert {
+    /// Names the alert from firing to resolution, whatever explains it, and alike on both of a redundant pair.
+    pub fn key(&self) -> String {
+        let part = |name: &Option<Name>| name.as_deref().unwrap_or_default().replace('%', "%25").replace('/', "%2F");
+        format!("{}/{}/{}/{}", self.rule.family(), self.source, part(&self.queue), part(&self.job_type))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Evidence {
+    /// Dead letters, or the rule's own unit: seconds of age, a share of replays.
+    pub observed: f64,
+    /// What is usual, or the limit that was passed.
+    pub expected: f64,
+    pub window_seconds: Option<f64>,
+    /// When the trouble began.
+    pub since: Time,
+    /// The share of the job type's jobs that die, where throughput is known.
+    pub failure_share: Option<f64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum AlertState {
+    Firing,
+    Updated,
+    Resolved,
+}
+
+impl AlertState {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Firing => "firing",
+            Self::Updated => "updated",
+            Self::Resolved => "resolved",
+        }
+    }
+}
+
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    schemars::JsonSchema,
+    ToSchema,
+    clap::ValueEnum,
+)]
+#[serde(rename_all = "snake_case")]
+#[value(rename_all = "snake_case")]
+pub enum Rule {
+    Spike,
+    Regression,
+    ReplayDrop,
+    Critical,
+    OldestAge,
+    Depth,
+    Expiring,
+    SourceDown,
+}
+
+impl Rule {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Spike => "spike",
+            Self::Regression => "regression",
+            Self::ReplayDrop => "replay_drop",
+            Self::Critical => "critical",
+            Self::OldestAge => "oldest_age",
+            Self::Depth => "depth",
+            Self::Expiring => "expiring",
+            Self::SourceDown => "source_down",
+        }
+    }
+
+    /// `spike` and `regression` are two explanations of one alert on inflow.
+    pub fn is_inflow(self) -> bool {
+        matches!(self, Self::Spike | Self::Regression)
+    }
+
+    pub fn family(self) -> &'static str {
+        if self.is_inflow() { "inflow" } else { self.as_str() }
+    }
+}
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, schemars::JsonSchema, ToSchema,
+)]
+#[serde(rename_all = "snake_case")]
+pub enum Severity {
+    Info,
+    Warning,
+    Critical,
+}
+
+impl Severity {
+    pub const ALL: [Self; 3] = [Self::Info, Self::Warning, Self::Critical];
+
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Info => "info",
+            Self::Warning => "warning",
+            Self::Critical => "critical",
+        }
+    }
+}

@@ -1,0 +1,101 @@
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
+/// A length of time, such as `30s`, `15m`, `2h` or `7d`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, schemars::JsonSchema, utoipa::ToSchema)]
+#[schemars(with = "String")]
+#[schema(value_type = String, example = "15m")]
+pub struct Span(i64);
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0:?} is not a length of time: give a unit, as in 30s, 15m, 2h or 7d")]
+pub struct SpanError(String);
+
+impl Span {
+    pub const ZERO: Self = Self(0);
+
+    /// A negative length becomes zero.
+    pub const fn from_millis(millis: i64) -> Self {
+        Self(if millis < 0 { 0 } else { millis })
+    }
+
+    pub const fn from_secs(seconds: i64) -> Self {
+        Self::from_millis(seconds.saturating_mul(1000))
+    }
+
+    pub const fn from_mins(minutes: i64) -> Self {
+        Self::from_secs(minutes * 60)
+    }
+
+    pub const fn from_hours(hours: i64) -> Self {
+        Self::from_mins(hours * 60)
+    }
+
+    pub const fn from_days(days: i64) -> Self {
+        Self::from_hours(days * 24)
+    }
+
+    pub const fn millis(self) -> i64 {
+        self.0
+    }
+
+    pub fn seconds(self) -> f64 {
+        self.0 as f64 / 1000.0
+    }
+
+    pub const fn duration(self) -> Duration {
+        Duration::from_millis(self.0 as u64)
+    }
+
+    /// The two largest units, for people: `3h 5m`.
+    pub fn rounded(self) -> String {
+        let seconds = self.0 / 1000;
+        let (large, large_unit, small, small_unit) = match seconds {
+            0 if self.0 > 0 => return format!("{}ms", self.0),
+            0..60 => return format!("{seconds}s"),
+            60..3600 => (seconds / 60, 'm', seconds % 60, 's'),
+            3600..86400 => (seconds / 3600, 'h', seconds / 60 % 60, 'm'),
+            _ => (seconds / 86400, 'd', seconds / 3600 % 24, 'h'),
+        };
+        if small == 0 { format!("{large}{large_unit}") } else { format!("{large}{large_unit} {small}{small_unit}") }
+    }
+}
+
+impl From<Duration> for Span {
+    fn from(duration: Duration) -> Self {
+        Self(duration.as_millis().try_into().unwrap_or(i64::MAX))
+    }
+}
+
+impl FromStr for Span {
+    type Err = SpanError;
+
+    fn from_str(text: &str) -> Result<Self, SpanError> {
+        humantime::parse_duration(text.trim()).map(Self::from).map_err(|_| SpanError(super::clip(text, 40).to_owned()))
+    }
+}
+
+impl fmt::Display for Span {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        humantime::format_duration(self.duration()).fmt(out)
+    }
+}
+
+impl Serialize for Span {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        if serializer.is_human_readable() { serializer.collect_str(self) } else { serializer.serialize_i64(self.0) }
+    }
+}
+
+impl<'de> Deserialize<'de> for Span {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        if deserializer.is_human_readable() {
+            String::deserialize(deserializer)?.parse().map_err(de::Error::custom)
+        } else {
+            i64::deserialize(deserializer).map(Self::from_millis)
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! A source's line to the ledger.
+
+use std::collections::BTreeMap;
+use std::mem;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use foldhash::HashSet;
+
+use super::SourceError;
+use crate::intake::{DeadLetter, HashKey, Intake};
+use crate::model::{Fact, Identity, Name, Outcome, QueueState, Sight, Time};
+
+/// Everything in a batch is stored together or not at all.
+#[derive(Debug, Default)]
+pub struct Batch {
+    /// Each fact with the time at which it happened.
+    pub facts: Vec<(Time, Fact)>,
+    pub queues: Vec<QueueState>,
+    /// Cursors and other state of the source. `None` deletes the key.
+    pub saves: Vec<(String, Option<String>)>,
+}
+
+/// The deaths that the ledger has already counted.
+#[derive(Debug, Default)]
+pub struct Known {
+    pub identities: HashSet<Identity>,
+    /// Retention has deleted the identities of deaths seen before this. Take those as counted.
+    pub horizon: Time,
+}
+
+/// The other end of a feed.
+#[async_trait]
+pub trait Store: Send + Sync {
+    async fn commit(&self, source: &Name, batch: Batch) -> Result<(), SourceError>;
+    async fn saved(&self, source: &Name) -> Result<BTreeMap<String, String>, SourceError>;
+    async fn known(&self, source: &Name, since: Time) -> Result<Known, SourceError>;
+}
+
+pub struct ReplayEnded<'a> {
+    pub queue: &'a str,
+    pub at: Time,
+    pub job_type: Option<&'a str>,
+    pub id: Option<&'a str>,
+    pub outcome: Outcome,
+    /// The `Item::replay_id` that the message carried, if dlqd sent it.
+    pub replay_id: Option<&'a str>,
+}
+
+/// Collects what a source sees, masking it on the way in. Nothing takes effect before `commit`.
+pub struct Feed {
+    source: Name,
+    store: Arc<dyn Store>,
+    intake: Intake,
+    key: HashKey,
+    first_watched: Time,
+    batch: Batch,
+    up: bool,
+}
+
+impl Feed {
+    pub fn new(source: Name, store: Arc<dyn Store>, intake: Intake, key: HashKey, first_watched: Time) -> Self {
+        Self { source, store, intake, key, first_watched, batch: Batch::default(), up: false }
+    }
+
+    /// Another feed for the same source with an empty batch, for a task that runs beside this one.
+    pub fn fork(&self) -> Self {
+        Self::new(self.source.clone(), self.store.clone(), self.intake.clone(), self.key, self.first_watched)
+    }
+
+    /// When this ledger first watched the source. What died earlier is backlog.
+    pub fn first_watched(&self) -> Time {
+        self.first_watched
+    }
+
+    /// A keyed hash of coordinates within this source, safe to store.
+    pub fn identity(&self, coordinates: impl serde::Serialize) -> Identity {
+        self.key.identity((&*self.source, coordinates))
+    }
+
+    /// Everything that this source has committed with `save`.
+    pub async fn saved(&self) -> Result<BTreeMap<String, String>, SourceError> {
+        self.store.saved(&self.source).await
+    }
+
+    /// The identities of this source's deaths that dlqd saw at or after `since`. It reads the ledger: call it sparingly.
+    pub async fn known(&self, since: Time) -> Result<Known, SourceError> {
+        self.store.known(&self.source, since).await
+    }
+
+    /// The broker answers. Calling it again does nothing.
+    pub fn up(&mut self) {
+        if !mem::replace(&mut self.up, true) {
+            self.push(Fact::Sight { sight: Sight::Up, reason: None });
+        }
+    }
+
+    pub fn died(&mut self, letter: &DeadLetter<'_>) {
+        let death = self.intake.death(letter);
+        self.batch.facts.push((letter.at, Fact::DeadLetter(death)));
+    }
+
+    /// For deaths that are known only by their number.
+    pub fn died_many(&mut self, letter: &DeadLetter<'_>, count: u32) {
+        let mut death = self.intake.death(letter);
+        death.count = count;
+        self.batch.facts.push((letter.at, Fact::DeadLetter(death)));
+    }
+
+    /// See [`Fact::BacklogRead`]. Report it once for each queue, also when there was no backlog.
+    pub fn backlog_read(&mut self, queue: &str, complete_since: Option<Time>) {
+        self.push(Fact::BacklogRead { queue: queue.into(), complete_since });
+    }
+
+    pub fn replay_ended(&mut self, replay: &ReplayEnded<'_>) {
+        let fact = Fact::Replay {
+            queue: self.intake.name(replay.queue),
+            job_type: replay.job_type.map(|name| self.intake.masked_name(name)),
+            id: replay.id.map(|id| self.intake.masked(id)),
+            outcome: replay.outcome,
+            replay_id: replay.replay_id.map(|id| self.intake.masked(id)),
+        };
+        self.batch.facts.push((replay.at, fact));
+    }
+
+    /// Jobs that finished, well or badly, since the last report for this job type.
+    pub fn throughput(&mut self, queue: &str, job_type: Option<&str>, at: Time, count: u64) {
+        let (queue, job_type) = (self.intake.name(queue), job_type.map(|name| self.intake.masked_name(name)));
+        self.batch.facts.push((at, Fact::Throughput { queue, job_type, count }));
+    }
+
+    pub fn missed(&mut self, queue: &str, count: u64) {
+        self.push(Fact::Missed { queue: queue.into(), count });
+    }
+
+    pub fn expired(&mut self, queue: &str, count: u64) {
+        self.push(Fact::Expired { queue: queue.into(), count });
+    }
+
+    /// Report each queue once after connecting, and again when it changes.
+    pub fn queue(&mut self, state: QueueState) {
+        self.batch.queues.push(state);
+    }
+
+    pub fn queue_gone(&mut self, queue: &str) {
+        self.push(Fact::QueueGone { queue: queue.into() });
+    }
+
+    /// Stored as given, so neither key nor value may hold a user's id or payload.
+    pub fn save(&mut self, key: impl Into<String>, value: impl Into<String>) {
+        self.batch.saves.push((key.into(), Some(value.into())));
+    }
+
+    pub fn forget(&mut self, key: impl Into<String>) {
+        self.batch.saves.push((key.into(), None));
+    }
+
+    /// How many facts await `commit`. Keep it to a few thousand, since other sources wait behind a batch.
+    pub fn pending(&self) -> usize {
+        self.batch.facts.len()
+    }
+
+    /// Returns once the batch is durable. An empty batch costs nothing.
+    pub async fn commit(&mut self) -> Result<(), SourceError> {
+        self.start_commit().await
+    }
+
+    /// Takes the batch now and commits it when polled, so that the caller can fill the next one meanwhile.
+    /// Finish one commit before starting the next.
+    pub fn start_commit(&mut self) -> impl Future<Output = Result<(), SourceError>> + Send + use<> {
+        let (source, store, batch) = (self.source.clone(), self.store.clone(), mem::take(&mut self.batch));
+        async move {
+            let empty = batch.facts.is_empty() && batch.queues.is_empty() && batch.saves.is_empty();
+            if empty { Ok(()) } else { store.commit(&source, batch).await }
+        }
+    }
+
+    fn push(&mut self, fact: Fact) {
+        self.batch.facts.push((Time::now(), fact));
+    }
+}

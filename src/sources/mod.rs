@@ -1,0 +1,97 @@
+//! The seam between dlqd and the brokers: observe, audit, replay.
+//! What is particular to a broker stays in its folder.
+
+mod bullmq;
+mod config;
+mod feed;
+mod kafka;
+mod payload;
+mod rabbitmq;
+mod replay;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use tokio_util::sync::CancellationToken;
+
+pub use config::{Endpoint, ReplayAccess, SourceConfig, TlsConfig};
+pub use feed::{Batch, Feed, Known, ReplayEnded, Store};
+pub use payload::{Lookup, Payload};
+pub use replay::{Candidate, Delivery, Item, Pending, Replayer, Survey};
+
+use crate::intake::DeadLetter;
+use crate::model::{Finding, Name, QueueState};
+
+/// Messages say what was being done and to which queue. They hold no secret and no user's payload or id.
+#[derive(Debug, thiserror::Error)]
+pub enum SourceError {
+    /// The URL or a setting is wrong; trying again will not help.
+    #[error("{0}")]
+    Config(String),
+    /// The broker refused the credentials, or a permission is missing.
+    #[error("{0}")]
+    Denied(String),
+    /// The broker cannot be reached, timed out or failed.
+    #[error("{0}")]
+    Unavailable(String),
+    /// The request cannot be made safe. The message gives the reason and the alternative.
+    #[error("{0}")]
+    Refused(String),
+    #[error("dlqd is stopping")]
+    Stopping,
+}
+
+/// Every call to the broker has a timeout, so a broker that hangs gives `Unavailable`.
+#[async_trait]
+pub trait Source: Send + Sync {
+    /// "BullMQ", "RabbitMQ" or "Kafka".
+    fn broker(&self) -> &'static str;
+
+    /// Reports to `feed` until `stop`. After an error the daemon marks the source down, discards
+    /// what was not committed, waits and calls again, so start from `feed.saved` each time.
+    async fn watch(&self, feed: &mut Feed, stop: &CancellationToken) -> Result<(), SourceError>;
+
+    /// Reports what is in the dead letter queues now, and leaves no state behind.
+    async fn scan(&self, reach: Reach, inventory: &mut dyn Inventory) -> Result<(), SourceError>;
+
+    async fn audit(&self) -> Result<Vec<Finding>, SourceError>;
+
+    /// Removes what dlqd created on the broker, and names each thing removed.
+    async fn cleanup(&self) -> Result<Vec<String>, SourceError> {
+        Ok(Vec::new())
+    }
+
+    /// Opens `queue` with the replay credentials. Called only on a source that allows replay.
+    /// `target` overrides where the messages go. The replayer commits its own durable state to `feed`.
+    async fn replayer(&self, queue: &str, target: Option<&str>, feed: Feed) -> Result<Box<dyn Replayer>, SourceError>;
+}
+
+/// How far a scan goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reach {
+    /// Only the queues: enough to prove the address, credentials and permissions.
+    Queues,
+    /// Also every dead letter that can be read without touching it.
+    Contents,
+    /// Also those that must be held for a moment to be read.
+    Inspect,
+}
+
+/// Receives a scan, in any order.
+pub trait Inventory: Send {
+    fn queue(&mut self, state: QueueState);
+    fn dead_letter(&mut self, letter: &DeadLetter<'_>);
+}
+
+/// Checks the settings and builds the source, without connecting.
+pub fn open(name: &Name, config: &SourceConfig) -> Result<Arc<dyn Source>, SourceError> {
+    let endpoint = config.endpoint()?;
+    match endpoint.scheme.as_str() {
+        scheme if scheme.starts_with("redis") => bullmq::open(name, config),
+        "amqp" | "amqps" => rabbitmq::open(name, config),
+        scheme if scheme.starts_with("kafka") => kafka::open(name, config),
+        scheme => Err(SourceError::Config(format!(
+            "unknown scheme {scheme}://: use redis://, amqp:// or kafka://, or rediss://, amqps:// or kafkas:// for TLS"
+        ))),
+    }
+}

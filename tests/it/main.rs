@@ -1,0 +1,9 @@
+//! Tests of the built binary. Those that need a broker or another program are ignored until `scripts/test` has installed it.
+
+mod backtest;
+mod bullmq;
+mod classify;
+mod contract;
+mod kafka;
+mod rabbitmq;
+mod support;
