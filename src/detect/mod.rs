@@ -1,6 +1,11 @@
 //! Decides which alerts fire. It reads no clock and does no I/O.
 
+mod curve;
+mod shares;
+
 use serde::Deserialize;
+
+pub use shares::{Share, Shares};
 
 use crate::model::{Alert, Event, Time};
 
