@@ -1,0 +1,15 @@
+#!/usr/bin/env bash
+# Redis, Node, and the four generations of BullMQ that the tests run as real workers.
+# shellcheck source=scripts/setup/common.sh
+source "$(dirname "$0")/common.sh"
+
+command -v redis-server >/dev/null || debian redis-server
+command -v npm >/dev/null || debian nodejs npm
+
+manifest=$ROOT/tests/fixtures/bullmq/package.json
+folder=$DLQD_TOOLS/bullmq
+! cmp -s "$manifest" "$folder/.installed" || exit 0
+mkdir -p "$folder"
+cp "$manifest" "$folder/package.json"
+npm install --prefix "$folder" --silent --no-audit --no-fund --no-package-lock --ignore-scripts
+cp "$manifest" "$folder/.installed"

@@ -1,0 +1,101 @@
+//! A real Redis server and a real BullMQ application.
+
+use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpStream;
+use std::process::{Command, Stdio};
+use std::sync::{Arc, Mutex};
+
+use redis::FromRedisValue;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::support::{Process, eventually, free_port, repository, tool};
+
+/// The npm aliases of the BullMQ versions that `scripts/setup/bullmq.sh` installs.
+pub const VERSIONS: [&str; 4] = ["bullmq4", "bullmq5-12", "bullmq5", "bullmq6"];
+
+/// A server of the test's own, which starts in milliseconds.
+pub struct Redis {
+    pub port: u16,
+    process: Option<Process>,
+    args: Vec<String>,
+    folder: TempDir,
+}
+
+impl Redis {
+    pub async fn start() -> Self {
+        Self::with("", &[]).await
+    }
+
+    /// `config` is added to its config file, and `args` to its command line.
+    pub async fn with(config: &str, args: &[&str]) -> Self {
+        let (port, folder) = (free_port(), TempDir::new().unwrap());
+        fs::write(folder.path().join("redis.conf"), format!("bind 127.0.0.1\nport {port}\nsave \"\"\n{config}\n"))
+            .unwrap();
+        let mut redis = Self { port, process: None, args: args.iter().map(|&arg| arg.into()).collect(), folder };
+        redis.restart().await;
+        redis
+    }
+
+    /// Starts it again, after `kill -9` if it still runs. It keeps only what `SAVE` wrote.
+    pub async fn restart(&mut self) {
+        self.kill();
+        let mut command = Command::new("redis-server");
+        command.arg("redis.conf").args(&self.args).current_dir(&self.folder).stdout(Stdio::null());
+        self.process = Some(Process::spawn(&mut command));
+        eventually("Redis to listen", || async {
+            TcpStream::connect(("127.0.0.1", self.port)).map_err(|error| error.to_string())
+        })
+        .await;
+    }
+
+    pub fn kill(&mut self) {
+        self.process = None;
+    }
+
+    pub fn signal(&self, name: &str) {
+        self.process.as_ref().unwrap().signal(name);
+    }
+
+    pub fn url(&self) -> String {
+        format!("redis://127.0.0.1:{}", self.port)
+    }
+
+    /// Runs one command, whose words are separated by spaces.
+    #[track_caller]
+    pub fn call<T: FromRedisValue>(&self, command: &str) -> T {
+        let mut connection = redis::Client::open(self.url()).unwrap().get_connection().unwrap();
+        redis::Cmd::new().arg(command.split_whitespace().collect::<Vec<_>>()).query(&mut connection).unwrap()
+    }
+}
+
+/// `tests/fixtures/bullmq/app.js`, which says what a script can use.
+pub struct App(Arc<Mutex<Process>>);
+
+impl App {
+    pub fn start(version: &str, redis: &Redis) -> Self {
+        Self::connect(version, &json!({"host": "127.0.0.1", "port": redis.port}))
+    }
+
+    /// `connection` holds ioredis options, or `cluster` with a list of nodes.
+    pub fn connect(version: &str, connection: &Value) -> Self {
+        let mut command = Command::new("node");
+        command.arg(repository().join("tests/fixtures/bullmq/app.js")).args([version, &connection.to_string()]);
+        command.env("NODE_PATH", tool("bullmq/node_modules")).stdin(Stdio::piped()).stdout(Stdio::piped());
+        Self(Arc::new(Mutex::new(Process::spawn(&mut command))))
+    }
+
+    /// Runs the body of an async JavaScript function, and gives what it returns.
+    pub async fn run(&self, script: &str) -> Value {
+        let (process, request) = (self.0.clone(), json!(script));
+        let exchange = move || {
+            let child = &mut process.lock().unwrap().child;
+            writeln!(child.stdin.as_mut().unwrap(), "{request}").unwrap();
+            BufReader::new(child.stdout.as_mut().unwrap()).lines().next().expect("Node ended").unwrap()
+        };
+        let mut reply: Value = serde_json::from_str(&tokio::task::spawn_blocking(exchange).await.unwrap()).unwrap();
+        assert!(reply["error"].is_null(), "{}", reply["error"].as_str().unwrap());
+        reply["value"].take()
+    }
+}
