@@ -1,11 +1,132 @@
+//! `dlqd classify`: the cause of each dead letter in a file.
+
+use std::cmp::Reverse;
+use std::io::{self, BufWriter, IsTerminal, Write};
 use std::path::PathBuf;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use indicatif::ProgressDrawTarget;
+use serde::Serialize;
+
+use super::output::{plain, print_line, print_table};
+use crate::causes::{Classified, Classifier};
+use crate::config::Config;
+use crate::intake::{EventFile, Kind, Line, LineError};
+use crate::model::{Cause, CauseId, Nature, clip};
+
+const MAX_CELL_BYTES: usize = 160;
+const MAX_TALLIED: usize = 10_000;
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Events, one JSON object a line; - reads standard input
     file: PathBuf,
+    /// Print one JSON object a line, with the whole masked error and stack
+    #[arg(long)]
+    json: bool,
 }
 
-pub fn run(args: &Args, _config: &crate::config::Config) -> anyhow::Result<()> {
-    anyhow::bail!("this build cannot classify {}", args.file.display())
+#[derive(Serialize)]
+struct Record<'a> {
+    id: Option<&'a str>,
+    cause: &'a str,
+    cause_title: &'a str,
+    nature: Nature,
+    error: &'a str,
+    stack: Option<String>,
+}
+
+pub fn run(args: &Args, config: &Config) -> anyhow::Result<()> {
+    let mut classifier = Classifier::new(&config.causes)?;
+    let file = EventFile::open(&args.file)?;
+    if io::stdout().is_terminal() {
+        file.progress().set_draw_target(ProgressDrawTarget::hidden());
+    }
+    let mut out = BufWriter::with_capacity(1 << 18, io::stdout());
+    let (mut table, mut written) = (Table::default(), Ok(()));
+    let read = file.for_each(|line| {
+        if line.kind == Kind::DeadLetter {
+            written = match args.json {
+                true => write_json(line, &mut classifier, &mut out),
+                false => table.write_row(line, &mut classifier, &mut out),
+            };
+        }
+        // Any error stops the reading; the one that is reported is `written`.
+        if written.is_ok() { Ok(()) } else { Err(LineError::TooLong) }
+    });
+    let summary = || if args.json || read.is_err() { Ok(()) } else { table.print_causes() };
+    match written.and_then(|()| out.flush()).and_then(|()| summary()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        Err(error) => anyhow::bail!("cannot write the output: {error}"),
+        Ok(()) => Ok(read?),
+    }
+}
+
+fn write_json(line: &Line<'_>, classifier: &mut Classifier, out: &mut impl Write) -> io::Result<()> {
+    let failure = line.failure();
+    let Classified { cause, error } = classifier.classify(&failure);
+    let id = line.id().map(|id| classifier.mask(id));
+    let stack = failure.stack.map(|stack| classifier.mask_stack(stack));
+    let record = Record {
+        id: id.as_deref(),
+        cause: &cause.id,
+        cause_title: &cause.title,
+        nature: cause.nature,
+        error: &error,
+        stack,
+    };
+    serde_json::to_writer(&mut *out, &record)?;
+    out.write_all(b"\n")
+}
+
+/// Rows are printed as they are read, so a file of any size takes little memory.
+#[derive(Default)]
+struct Table {
+    id_width: usize,
+    causes: HashMap<CauseId, (u64, Arc<Cause>)>,
+    untallied: u64,
+}
+
+impl Table {
+    fn write_row(&mut self, line: &Line<'_>, classifier: &mut Classifier, out: &mut impl Write) -> io::Result<()> {
+        let Classified { cause, error } = classifier.classify(&line.failure());
+        let id = cell(&classifier.mask(line.id().unwrap_or("-")));
+        self.id_width = self.id_width.max(id.chars().count().clamp(8, 40));
+        let width = self.id_width;
+        if self.causes.is_empty() {
+            writeln!(out, "{:width$}  {:12}  {:10}  ERROR", "ID", "CAUSE", "NATURE")?;
+        }
+        writeln!(out, "{id:width$}  {}  {:10}  {}", cause.id, cause.nature.as_str(), cell(&error))?;
+        if self.causes.len() < MAX_TALLIED || self.causes.contains_key(&cause.id) {
+            self.causes.entry(cause.id.clone()).or_insert((0, cause)).0 += 1;
+        } else {
+            self.untallied += 1;
+        }
+        Ok(())
+    }
+
+    fn print_causes(&self) -> io::Result<()> {
+        print_line(if self.causes.is_empty() { "No dead letters." } else { "" })?;
+        let mut causes: Vec<_> = self.causes.values().collect();
+        causes.sort_by_key(|(count, cause)| (Reverse(*count), &cause.id));
+        let rows = causes.iter().map(|(count, cause)| {
+            [count.to_string(), cause.id.to_string(), cause.nature.as_str().into(), cause.title.clone()]
+        });
+        let others = (self.untallied > 0).then(|| {
+            [
+                self.untallied.to_string(),
+                "other".into(),
+                String::new(),
+                format!("Causes beyond the first {MAX_TALLIED}"),
+            ]
+        });
+        print_table(["COUNT", "CAUSE", "NATURE", "TITLE"], rows.chain(others))
+    }
+}
+
+/// On one line, and short.
+fn cell(text: &str) -> String {
+    let line = plain(text).split_whitespace().collect::<Vec<_>>().join(" ");
+    if line.len() > MAX_CELL_BYTES { format!("{}…", clip(&line, MAX_CELL_BYTES)) } else { line }
 }
