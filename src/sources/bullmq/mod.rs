@@ -1,15 +1,78 @@
+//! BullMQ on Redis. Dead letters are a queue's failed set, or the waiting jobs of an envelope queue such as `jobs-dlq`.
+
+mod audit;
+mod config;
+mod contents;
+mod discover;
+mod job;
+mod letter;
+mod link;
+mod queue;
+mod reply;
+mod scan;
+mod server;
+mod stream;
+mod watch;
+
 use std::sync::Arc;
 
-use serde::Deserialize;
+use async_trait::async_trait;
+use tokio_util::sync::CancellationToken;
 
-use super::{Source, SourceConfig, SourceError};
-use crate::model::Name;
+pub use config::Config;
+use discover::Directory;
+use link::Link;
+use server::Server;
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize, schemars::JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-#[schemars(rename = "BullMqConfig")]
-pub struct Config {}
+use super::{Feed, Inventory, Lookup, Reach, Replayer, Source, SourceConfig, SourceError};
+use crate::model::{Finding, Name};
 
-pub fn open(_name: &Name, _config: &SourceConfig) -> Result<Arc<dyn Source>, SourceError> {
-    Err(SourceError::Config("this build has no BullMq source".into()))
+struct BullMq {
+    config: Arc<SourceConfig>,
+    server: Server,
+}
+
+pub fn open(_name: &Name, config: &SourceConfig) -> Result<Arc<dyn Source>, SourceError> {
+    let mut lookups = config.job_type.iter().chain(&config.version).chain(config.keep.values());
+    if lookups.any(|lookup| matches!(lookup, Lookup::Header(_))) {
+        return Err(SourceError::Config("BullMQ jobs have no headers: give a path into the job's data".into()));
+    }
+    Ok(Arc::new(BullMq { server: Server::new(&config.endpoint()?, &config.bullmq)?, config: Arc::new(config.clone()) }))
+}
+
+impl BullMq {
+    async fn connect(&self) -> Result<(Link, Directory), SourceError> {
+        let link = Link::open(&self.server).await?;
+        Ok((link.clone(), Directory::new(link, self.config.clone())))
+    }
+}
+
+#[async_trait]
+impl Source for BullMq {
+    fn broker(&self) -> &'static str {
+        "BullMQ"
+    }
+
+    async fn watch(&self, feed: &mut Feed, stop: &CancellationToken) -> Result<(), SourceError> {
+        watch::watch(&self.server, &self.config, feed, stop).await
+    }
+
+    async fn scan(&self, reach: Reach, inventory: &mut dyn Inventory) -> Result<(), SourceError> {
+        let (link, directory) = self.connect().await?;
+        scan::scan(&link, &directory, &self.config, reach, inventory).await
+    }
+
+    async fn audit(&self) -> Result<Vec<Finding>, SourceError> {
+        let (link, directory) = self.connect().await?;
+        audit::audit(&link, &directory).await
+    }
+
+    async fn replayer(
+        &self,
+        _queue: &str,
+        _target: Option<&str>,
+        _feed: Feed,
+    ) -> Result<Box<dyn Replayer>, SourceError> {
+        Err(SourceError::Refused("this build cannot replay BullMQ jobs".into()))
+    }
 }
