@@ -1,5 +1,185 @@
 //! The command line.
 
-pub mod backtest;
-pub mod classify;
-pub mod output;
+mod backtest;
+mod brokers;
+mod causes;
+mod classify;
+mod client;
+mod deploy;
+mod generate;
+mod output;
+mod replay;
+mod scan;
+mod silence;
+mod status;
+mod throttle;
+
+use std::io;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use crate::config::Overrides;
+use crate::{daemon, demo, net};
+
+/// More threads only cost memory: the engine has its own, and so has heavy parsing.
+const MAX_WORKERS: usize = 4;
+
+/// Watches dead letter queues: what broke, why, and which deploy did it
+#[derive(Parser)]
+#[command(name = "dlqd", version)]
+pub struct Cli {
+    /// The TOML config file
+    #[arg(long, short, global = true, env = "DLQD_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Play a bad deploy through the whole product, with no broker
+    Demo(demo::Args),
+    /// Run the daemon
+    Run(RunArgs),
+    /// Show what is in a broker's dead letter queues now, with no daemon
+    Scan(scan::Args),
+    /// Find broker settings that lose dead letters; exit with 1 if there are any
+    Audit(brokers::AuditArgs),
+    /// Validate the config and try each source
+    Check(brokers::CheckArgs),
+    /// Remove the durable taps that dlqd created on RabbitMQ
+    Cleanup(brokers::Urls),
+    /// Show a running daemon's queues, alerts and throttles
+    Status(status::Args),
+    /// List the causes, show one, or mark one as fixed
+    Causes(causes::Args),
+    /// Announce a deploy
+    Deploy(deploy::Args),
+    /// List, add and end silences
+    Silence(silence::Args),
+    /// List, set and clear throttles
+    Throttle(throttle::Args),
+    /// Plan a staged replay, approve it and follow it
+    Replay(replay::Args),
+    /// Print a running daemon's retained history, as backtest reads it
+    Export(client::Server),
+    /// Exit with 0 if the daemon is ready
+    Health(client::Server),
+    /// Show the alerts that a history would have raised
+    Backtest(backtest::Args),
+    /// Show each dead letter's cause, nature and masked error
+    Classify(classify::Args),
+    /// Print shell completions, the config's JSON schema or the OpenAPI document
+    #[command(subcommand)]
+    Generate(generate::Document),
+}
+
+#[derive(clap::Args)]
+struct RunArgs {
+    #[command(flatten)]
+    urls: brokers::Urls,
+    #[command(flatten)]
+    receivers: ReceiverArgs,
+    /// Where to serve the page, the API and /metrics [default: 127.0.0.1:7857]
+    #[arg(long, env = "DLQD_LISTEN", value_name = "ADDR")]
+    listen: Option<SocketAddr>,
+    /// The folder for the ledger [default: dlqd-data]
+    #[arg(long, env = "DLQD_DATA_DIR", value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+}
+
+#[derive(clap::Args)]
+struct ReceiverArgs {
+    /// Send alerts to this Slack incoming webhook
+    #[arg(long, env = "DLQD_SLACK", hide_env_values = true, value_name = "URL")]
+    slack: Option<String>,
+    /// Send alerts to this webhook, signed with DLQD_WEBHOOK_SECRET if that is set
+    #[arg(long, env = "DLQD_WEBHOOK", hide_env_values = true, value_name = "URL")]
+    webhook: Option<String>,
+}
+
+impl ReceiverArgs {
+    fn over(self, overrides: Overrides) -> Overrides {
+        let webhook_secret = std::env::var("DLQD_WEBHOOK_SECRET").ok();
+        Overrides { slack: self.slack, webhook: self.webhook, webhook_secret, ..overrides }
+    }
+}
+
+/// Exits with 2 on an error, which leaves 1 to mean findings, or a replay that halted.
+pub fn main() -> ExitCode {
+    let Cli { config, command } = Cli::parse();
+    let is_closed_pipe = |error: &anyhow::Error| {
+        error
+            .chain()
+            .filter_map(|cause| cause.downcast_ref::<io::Error>())
+            .any(|cause| cause.kind() == io::ErrorKind::BrokenPipe)
+    };
+    match run(command, Overrides { file: config, ..Overrides::default() }) {
+        Ok(code) => code,
+        Err(error) if is_closed_pipe(&error) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("dlqd: {}", output::plain(&format!("{error:#}")));
+            ExitCode::from(2)
+        }
+    }
+}
+
+fn run(command: Command, overrides: Overrides) -> anyhow::Result<ExitCode> {
+    match command {
+        Command::Backtest(args) => backtest::run(&args, &overrides.load()?)?,
+        Command::Classify(args) => classify::run(&args, &overrides.load()?)?,
+        Command::Generate(document) => generate::run(&document)?,
+        command => {
+            net::install_tls();
+            start_logging(match command {
+                Command::Run(_) => Level::INFO,
+                Command::Demo(_) => Level::ERROR,
+                _ => Level::WARN,
+            });
+            let workers = std::thread::available_parallelism().map_or(2, usize::from).clamp(2, MAX_WORKERS);
+            let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build()?;
+            let result = runtime.block_on(run_async(command, overrides));
+            // A blocking call to a hung broker must not hold up the exit.
+            runtime.shutdown_background();
+            return result;
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+async fn run_async(command: Command, overrides: Overrides) -> anyhow::Result<ExitCode> {
+    match command {
+        Command::Audit(args) => return brokers::audit(args, overrides).await,
+        Command::Check(args) => return brokers::check(args, overrides).await,
+        Command::Replay(args) => return replay::run(args).await,
+        Command::Demo(args) => demo::run(args).await?,
+        Command::Run(RunArgs { urls, receivers, listen, data_dir }) => {
+            daemon::run(receivers.over(Overrides { urls: urls.urls, listen, data_dir, ..overrides })).await?;
+        }
+        Command::Scan(args) => scan::run(args, overrides).await?,
+        Command::Cleanup(urls) => brokers::cleanup(urls, overrides).await?,
+        Command::Status(args) => status::run(args).await?,
+        Command::Causes(args) => causes::run(args).await?,
+        Command::Deploy(args) => deploy::run(args).await?,
+        Command::Silence(args) => silence::run(args).await?,
+        Command::Throttle(args) => throttle::run(args).await?,
+        Command::Export(server) => server.copy_to_stdout("/v1/export").await?,
+        Command::Health(server) => server.copy_to_stdout("/readyz").await?,
+        Command::Backtest(_) | Command::Classify(_) | Command::Generate(_) => unreachable!("they need no runtime"),
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Only dlqd's own lines are logged: a library's may hold a URL or a payload.
+fn start_logging(default: Level) {
+    let level = std::env::var("DLQD_LOG").ok().and_then(|level| level.parse().ok()).unwrap_or(default);
+    // A log on a full disk is no reason to stop.
+    let lines = tracing_subscriber::fmt::layer().with_target(false).with_writer(io::stderr).log_internal_errors(false);
+    tracing_subscriber::registry().with(lines).with(Targets::new().with_target("dlqd", level)).init();
+}

@@ -6,6 +6,8 @@ use std::io::{self, Write};
 use comfy_table::{Table, presets};
 use serde::Serialize;
 
+use crate::model::Span;
+
 /// Keeps a broker's text from moving the cursor, recolouring the terminal or reordering the line.
 pub fn plain(text: &str) -> Cow<'_, str> {
     let unsafe_char = |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
@@ -23,6 +25,24 @@ pub fn print_table<const N: usize>(header: [&str; N], rows: impl IntoIterator<It
 
 pub fn print_line(text: impl AsRef<str>) -> io::Result<()> {
     writeln!(io::stdout(), "{}", plain(text.as_ref()))
+}
+
+/// A figure that may be unknown.
+pub fn or_dash<T>(value: Option<T>, show: impl FnOnce(T) -> String) -> String {
+    value.map_or_else(|| "-".into(), show)
+}
+
+pub fn percent(share: f64) -> String {
+    format!("{:.0}%", share * 100.0)
+}
+
+pub fn seconds(seconds: f64) -> String {
+    Span::from_millis((seconds * 1000.0) as i64).rounded()
+}
+
+/// Shortens a cell, and shows that it did.
+pub fn shorten(text: &str, max_chars: usize) -> String {
+    text.char_indices().nth(max_chars).map_or_else(|| text.into(), |(end, _)| format!("{}…", &text[..end]))
 }
 
 pub fn print_json(value: &impl Serialize) -> io::Result<()> {

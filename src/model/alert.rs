@@ -1,7 +1,7 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{CauseId, Name, Nature, Time};
+use super::{CauseId, Name, Nature, Time, UNKNOWN};
 
 /// An alert as of one change of state.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -39,6 +39,30 @@ impl Alert {
     pub fn key(&self) -> String {
         let part = |name: &Option<Name>| name.as_deref().unwrap_or_default().replace('%', "%25").replace('/', "%2F");
         format!("{}/{}/{}/{}", self.rule.family(), self.source, part(&self.queue), part(&self.job_type))
+    }
+
+    /// What is wrong and where, in a few words.
+    pub fn headline(&self) -> String {
+        let place = match (&self.job_type, &self.queue) {
+            (Some(job_type), Some(queue)) if *job_type != UNKNOWN => format!("{job_type} in {queue}"),
+            (_, Some(queue)) => queue.to_string(),
+            (_, None) => self.source.to_string(),
+        };
+        match self.rule {
+            Rule::Spike => format!("Spike: {place}"),
+            Rule::Regression => format!("Regression: {place}"),
+            Rule::ReplayDrop => format!("Replays are failing: {place}"),
+            Rule::Critical => format!("Critical job failed: {place}"),
+            Rule::OldestAge => format!("Old dead letters: {place}"),
+            Rule::Depth => format!("Too many dead letters: {place}"),
+            Rule::Expiring => format!("Dead letters are about to expire: {place}"),
+            Rule::SourceDown => format!("Cannot see {place}"),
+        }
+    }
+
+    /// The deploy or version that is blamed, as "billing 4f2a91c".
+    pub fn blamed(&self) -> Option<String> {
+        Some(format!("{} {}", self.service.as_deref().unwrap_or("version"), self.version.as_ref()?))
     }
 }
 

@@ -52,6 +52,9 @@ pub struct Candidate<'a> {
 pub struct Survey {
     /// Success is not observed, only inferred from a message not coming back.
     pub inferred: bool,
+    /// Set when the candidates stand for messages that could not be read, so that only the first so many can be
+    /// taken. A plan that selects in any other way is refused with this reason and alternative.
+    pub head_only: Option<String>,
     /// Consumer groups, other than the one that failed, that would get the messages again.
     pub other_groups: Vec<String>,
     /// Sentences on this broker's guarantees, such as when a duplicate is possible.

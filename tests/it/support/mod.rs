@@ -61,6 +61,5 @@ pub fn tool(name: &str) -> PathBuf {
 }
 
 pub fn http() -> reqwest::Client {
-    _ = rustls::crypto::ring::default_provider().install_default();
-    reqwest::Client::builder().no_proxy().timeout(PATIENCE).build().unwrap()
+    ::dlqd::net::client_for("http://127.0.0.1").timeout(PATIENCE).build().unwrap()
 }

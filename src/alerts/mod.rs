@@ -1,0 +1,13 @@
+//! Delivery: who is told of an alert, when, and in what form.
+
+mod config;
+mod outbox;
+mod pace;
+mod receivers;
+mod silence;
+
+pub use config::{Config, QueueInfo, ReceiverConfig, ReceiverKind, Routing};
+pub use outbox::{Message, Notice, Outbox, ReceiverHealth};
+pub use pace::Pace;
+pub use receivers::{AlertData, Failure, send};
+pub use silence::{Matcher, Silence};

@@ -1,0 +1,197 @@
+//! Events in and out.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use axum::body::{Body, Bytes, HttpBody};
+use axum::extract::State;
+use axum::http::header::CONTENT_TYPE;
+use axum::http::{HeaderMap, StatusCode};
+use axum::response::IntoResponse;
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use tokio::sync::Semaphore;
+use utoipa::{OpenApi, ToSchema};
+
+use super::access::{CanPush, CanRead};
+use super::error::read_body;
+use super::{ApiError, App};
+use crate::causes::Classifier;
+use crate::config::Config;
+use crate::engine::Pushed;
+use crate::intake::{HashKey, Intake, Line, LineError};
+use crate::ledger::LedgerError;
+use crate::model::{Event, Fact, PUSH, Sight, Time};
+
+const MAX_BODY_BYTES: usize = 16 << 20;
+const MAX_EVENTS: usize = 50_000;
+/// Batches wait their turn beyond this, which bounds the memory that they take together.
+const BYTES_IN_FLIGHT: usize = 2 * MAX_BODY_BYTES;
+const MAX_ERRORS_LISTED: usize = 100;
+const POOLED_INTAKES: usize = 4;
+
+#[derive(OpenApi)]
+#[openapi(paths(push, export))]
+pub struct Api;
+
+pub fn routes() -> Router<App> {
+    Router::new().route("/v1/events", post(push)).route("/v1/export", get(export))
+}
+
+#[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
+pub struct PushReply {
+    pub accepted: usize,
+    /// Already counted, and dropped.
+    pub duplicates: usize,
+    /// Not stored. Every other line was.
+    pub rejected: usize,
+    /// The first hundred.
+    pub errors: Vec<Rejection>,
+    /// False while the disk is full: the events count, but a crash would lose them.
+    pub durable: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Rejection {
+    /// From 1.
+    pub line: usize,
+    pub error: String,
+}
+
+#[derive(Clone)]
+pub(super) struct Door {
+    key: HashKey,
+    room: Arc<Semaphore>,
+    /// Kept between requests for their caches, each with the config that it was built from.
+    intakes: Arc<Mutex<Vec<(Arc<Config>, Intake)>>>,
+}
+
+impl Door {
+    pub fn new(key: HashKey) -> Self {
+        Self { key, room: Arc::new(Semaphore::new(BYTES_IN_FLIGHT)), intakes: Arc::default() }
+    }
+
+    fn read(&self, body: &[u8], config: Arc<Config>) -> Result<(Vec<Pushed>, PushReply), ApiError> {
+        let pool = || self.intakes.lock().unwrap_or_else(PoisonError::into_inner);
+        let pooled = pool().pop().filter(|(built_from, _)| Arc::ptr_eq(built_from, &config));
+        let mut intake = match pooled {
+            Some((_, intake)) => intake,
+            None => Intake::new(Classifier::new(&config.causes).map_err(ApiError::internal)?),
+        };
+        let (mut events, mut reply, now) = (Vec::new(), PushReply::default(), Time::now());
+        for (number, bytes) in (1..).zip(lines(body)) {
+            match self.read_line(bytes, &mut intake, now) {
+                Ok(event) => events.extend(event),
+                Err(error) => {
+                    reply.rejected += 1;
+                    if reply.errors.len() < MAX_ERRORS_LISTED {
+                        reply.errors.push(Rejection { line: number, error: error.to_string() });
+                    }
+                }
+            }
+            if events.len() + reply.rejected > MAX_EVENTS {
+                return Err(ApiError::new(
+                    StatusCode::PAYLOAD_TOO_LARGE,
+                    format!("a batch holds up to {MAX_EVENTS} events; none was accepted"),
+                ));
+            }
+        }
+        let mut pool = pool();
+        pool.truncate(POOLED_INTAKES - 1);
+        pool.push((config, intake));
+        Ok((events, reply))
+    }
+
+    fn read_line(&self, bytes: &[u8], intake: &mut Intake, now: Time) -> Result<Option<Pushed>, LineError> {
+        let Some(line) = Line::parse(bytes)? else { return Ok(None) };
+        let mut fact = line.fact(intake, line.at.unwrap_or(now).min(now))?;
+        if let Fact::DeadLetter(death) = &mut fact {
+            death.identity = line.id().map(|id| self.key.identity((PUSH, &*death.queue, id, line.at)));
+        }
+        Ok(Some(Pushed { at: line.at, fact }))
+    }
+}
+
+/// A body that is one JSON value may span lines, as templates in CI tools do, or be an array of events.
+fn lines(body: &[u8]) -> Box<dyn Iterator<Item = &[u8]> + '_> {
+    if let Ok(array) = serde_json::from_slice::<Vec<&RawValue>>(body) {
+        Box::new(array.into_iter().map(|event| event.get().as_bytes()))
+    } else if serde_json::from_slice::<&RawValue>(body).is_ok() {
+        Box::new(std::iter::once(body))
+    } else {
+        let mut start = 0;
+        Box::new(
+            memchr::memchr_iter(b'\n', body)
+                .chain([body.len()])
+                .map(move |end| &body[std::mem::replace(&mut start, end + 1)..end]),
+        )
+    }
+}
+
+/// Push dead letters, deploys, replay outcomes and throughput. Scope: producer.
+#[utoipa::path(
+    post, path = "/v1/events",
+    params(("Idempotency-Key" = Option<String>, Header, description = "A batch that repeats a key is dropped whole")),
+    request_body(content = String, content_type = "application/x-ndjson", description = "One JSON event a line"),
+    responses(
+        (status = 200, description = "Every line was taken", body = PushReply),
+        (status = 207, description = "Some lines were rejected, and the rest taken", body = PushReply),
+        (status = 400, description = "Every line was rejected", body = PushReply),
+        (status = 413, description = "Over 16 MiB or 50,000 events. Nothing was taken"),
+    ),
+)]
+async fn push(
+    _: CanPush,
+    State(app): State<App>,
+    headers: HeaderMap,
+    body: Body,
+) -> Result<impl IntoResponse, ApiError> {
+    let size = body.size_hint().upper().map_or(MAX_BODY_BYTES, |size| size.min(MAX_BODY_BYTES as u64) as usize);
+    let _turn = app.door.room.acquire_many(size as u32).await.map_err(ApiError::internal)?;
+    let body = read_body(body, MAX_BODY_BYTES).await?;
+    let (door, config) = (app.door.clone(), app.engine.config());
+    let (events, mut reply) =
+        tokio::task::spawn_blocking(move || door.read(&body, config)).await.map_err(ApiError::internal)??;
+
+    let status = match (events.len(), reply.rejected) {
+        (_, 0) => StatusCode::OK,
+        (0, _) => StatusCode::BAD_REQUEST,
+        _ => StatusCode::MULTI_STATUS,
+    };
+    let key = headers.get("idempotency-key").map(|key| app.door.key.identity(("batch", key.as_bytes())));
+    let (receipt, durable) = app.engine.call_checked(move |engine| engine.push(events, key)).await?;
+    (reply.accepted, reply.duplicates, reply.durable) = (receipt.accepted, receipt.duplicates, durable);
+    Ok((status, Json(reply)))
+}
+
+/// The retained history, masked, as `dlqd backtest` reads it. Scope: read.
+#[utoipa::path(
+    get, path = "/v1/export",
+    responses((status = 200, description = "One JSON event a line", body = String, content_type = "application/x-ndjson")),
+)]
+async fn export(_: CanRead, State(app): State<App>) -> Result<impl IntoResponse, ApiError> {
+    let (last, now) = app.engine.call(|engine| (engine.ledger.read().last_seq(), engine.now())).await?;
+    let last = last?;
+    let pages = futures_util::stream::try_unfold(Some(0), move |after: Option<i64>| {
+        let engine = app.engine.clone();
+        async move {
+            let Some(mut after) = after else { return Ok::<_, LedgerError>(None) };
+            let page = engine.read(move |ledger| {
+                let mut events = ledger.events(&mut after, last)?;
+                let next = (!events.is_empty()).then_some(after);
+                // A last line with the present time lets a backtest run the timers that have fallen due since.
+                let fact = Fact::Sight { sight: Sight::Starting, reason: None };
+                events.extend(next.is_none().then(|| Event { fact, at: now, seen_at: now, source: PUSH.into() }));
+                let mut text = Vec::new();
+                for event in &events {
+                    serde_json::to_writer(&mut text, event)?;
+                    text.push(b'\n');
+                }
+                Ok(Some((Bytes::from(text), next)))
+            });
+            page.await
+        }
+    });
+    Ok(([(CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(pages)))
+}

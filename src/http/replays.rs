@@ -1,0 +1,77 @@
+//! Planning and steering replays.
+
+use axum::extract::{Path, State};
+use axum::http::StatusCode;
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use serde::{Deserialize, Serialize};
+use utoipa::{OpenApi, ToSchema};
+
+use super::access::{CanAdmin, CanRead};
+use super::{ApiError, App, Body};
+use crate::replay::{Command, Request, RunView};
+
+#[derive(OpenApi)]
+#[openapi(paths(replays, plan, replay, steer), components(schemas(Command)))]
+pub struct Api;
+
+pub fn routes() -> Router<App> {
+    Router::new()
+        .route("/v1/replays", get(replays).post(plan))
+        .route("/v1/replays/{id}", get(replay))
+        .route("/v1/replays/{id}/{command}", post(steer))
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct Replays {
+    pub replays: Vec<RunView>,
+}
+
+#[derive(Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Approval {
+    /// For `approve`: each of the plan's `other_groups`.
+    pub accept_groups: Vec<String>,
+}
+
+/// Every remembered replay, newest first. Scope: read.
+#[utoipa::path(get, path = "/v1/replays", responses((status = 200, body = Replays)))]
+async fn replays(_: CanRead, State(app): State<App>) -> Result<Json<Replays>, ApiError> {
+    Ok(Json(Replays { replays: app.engine.call(|engine| engine.replays.views()).await? }))
+}
+
+/// Begin a plan. Read the replay until it is `planned` or `refused`. Nothing moves. Scope: admin.
+#[utoipa::path(post, path = "/v1/replays", request_body = Request, responses((status = 202, body = RunView), (status = 400), (status = 409)))]
+async fn plan(
+    admin: CanAdmin,
+    State(app): State<App>,
+    Body(request): Body<Request>,
+) -> Result<(StatusCode, Json<RunView>), ApiError> {
+    Ok((StatusCode::ACCEPTED, Json(app.engine.call(move |engine| engine.plan_replay(request, &admin.0.name)).await??)))
+}
+
+/// One replay: its plan, stages and record. Scope: read.
+#[utoipa::path(get, path = "/v1/replays/{id}", params(("id" = String, Path)), responses((status = 200, body = RunView), (status = 404)))]
+async fn replay(_: CanRead, State(app): State<App>, Path(id): Path<String>) -> Result<Json<RunView>, ApiError> {
+    Ok(Json(app.engine.call(move |engine| engine.replays.get(&id).map(|run| run.view.clone())).await??))
+}
+
+/// Approve, pause, resume or cancel a replay. Scope: admin.
+#[utoipa::path(
+    post, path = "/v1/replays/{id}/{command}",
+    params(("id" = String, Path), ("command" = Command, Path)),
+    request_body = Option<Approval>,
+    responses((status = 200, body = RunView), (status = 404), (status = 409)),
+)]
+async fn steer(
+    admin: CanAdmin,
+    State(app): State<App>,
+    Path((id, command)): Path<(String, Command)>,
+    Body(approval): Body<Approval>,
+) -> Result<Json<RunView>, ApiError> {
+    Ok(Json(
+        app.engine
+            .call(move |engine| engine.steer_replay(&id, command, &admin.0.name, &approval.accept_groups))
+            .await??,
+    ))
+}

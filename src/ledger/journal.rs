@@ -1,0 +1,119 @@
+//! The stored form of a batch of events. These types are the format: changing one takes a migration.
+//!
+//! A row is self-contained, with its own tables of names and causes, so retention can delete any row.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use serde::{Deserialize, Serialize};
+
+use super::LedgerError;
+use crate::model::{Cause, Death, Event, Fact, Name, Time};
+
+#[derive(Default, Serialize, Deserialize)]
+struct Row<'a> {
+    #[serde(borrow)]
+    names: Vec<&'a str>,
+    /// JSON, like every rare thing here, so that fields can be added freely.
+    causes: Vec<String>,
+    /// Each with how long before `seen_at` it happened, in milliseconds.
+    #[serde(borrow)]
+    entries: Vec<(i64, Entry<'a>)>,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Entry<'a> {
+    Death(#[serde(borrow)] StoredDeath<'a>),
+    Json(String),
+}
+
+/// Numbers index the row's tables. Times count back from the death.
+#[derive(Serialize, Deserialize)]
+struct StoredDeath<'a> {
+    queue: u32,
+    origin: Option<u32>,
+    job_type: u32,
+    cause: u32,
+    version: Option<u32>,
+    id: Option<&'a str>,
+    error: &'a str,
+    count: u32,
+    backlog: bool,
+    attempts: Option<u32>,
+    enqueued: Option<i64>,
+    first_failed: Option<i64>,
+    fields: Cow<'a, BTreeMap<String, String>>,
+}
+
+pub fn encode<'a>(events: &'a [Event]) -> Vec<u8> {
+    let mut row = Row { entries: Vec::with_capacity(events.len()), ..Row::default() };
+    let mut name_index: HashMap<&str, u32> = HashMap::default();
+    let mut cause_index: HashMap<*const Cause, u32> = HashMap::default();
+    let mut name = |name: &'a Name| {
+        *name_index.entry(name).or_insert_with(|| {
+            row.names.push(name);
+            row.names.len() as u32 - 1
+        })
+    };
+    for event in events {
+        let before = |time: Time| event.at.millis() - time.millis();
+        let entry = match &event.fact {
+            Fact::DeadLetter(death) => Entry::Death(StoredDeath {
+                queue: name(&death.queue),
+                origin: death.origin.as_ref().map(&mut name),
+                job_type: name(&death.job_type),
+                cause: *cause_index.entry(Arc::as_ptr(&death.cause)).or_insert_with(|| {
+                    row.causes.push(super::writes::json(&death.cause));
+                    row.causes.len() as u32 - 1
+                }),
+                version: death.version.as_ref().map(&mut name),
+                id: death.id.as_deref(),
+                error: &death.error,
+                count: death.count,
+                backlog: death.backlog,
+                attempts: death.attempts,
+                enqueued: death.enqueued_at.map(before),
+                first_failed: death.first_failed_at.map(before),
+                fields: Cow::Borrowed(&death.fields),
+            }),
+            fact => Entry::Json(super::writes::json(fact)),
+        };
+        row.entries.push((-before(event.seen_at), entry));
+    }
+    postcard::to_stdvec(&row).expect("plain data always encodes")
+}
+
+pub fn decode(source: &Name, seen_at: Time, bytes: &[u8]) -> Result<Vec<Event>, LedgerError> {
+    let row: Row<'_> = postcard::from_bytes(bytes).map_err(|_| LedgerError::Journal)?;
+    let names: Vec<Name> = row.names.into_iter().map(Name::from).collect();
+    let causes: Vec<Arc<Cause>> = row.causes.iter().map(|json| serde_json::from_str(json)).collect::<Result<_, _>>()?;
+    let name = |index: u32| names.get(index as usize).cloned().ok_or(LedgerError::Journal);
+    let back = |from: Time, millis: i64| Time::from_millis(from.millis().saturating_sub(millis));
+    let event = |(age, entry)| {
+        let at = back(seen_at, age);
+        let fact = match entry {
+            Entry::Json(json) => serde_json::from_str(&json)?,
+            Entry::Death(death) => Fact::DeadLetter(Death {
+                queue: name(death.queue)?,
+                origin: death.origin.map(name).transpose()?,
+                job_type: name(death.job_type)?,
+                cause: causes.get(death.cause as usize).cloned().ok_or(LedgerError::Journal)?,
+                id: death.id.map(String::from),
+                error: death.error.into(),
+                count: death.count,
+                backlog: death.backlog,
+                attempts: death.attempts,
+                enqueued_at: death.enqueued.map(|millis| back(at, millis)),
+                first_failed_at: death.first_failed.map(|millis| back(at, millis)),
+                version: death.version.map(name).transpose()?,
+                fields: death.fields.into_owned(),
+                identity: None,
+                sample: None,
+            }),
+        };
+        Ok(Event { fact, at, seen_at, source: source.clone() })
+    };
+    row.entries.into_iter().map(event).collect()
+}

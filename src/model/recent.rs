@@ -1,0 +1,29 @@
+use std::mem;
+
+use foldhash::HashMap;
+
+/// Remembers at least the latest `capacity` keys, and at most twice as many.
+pub struct Recent<V> {
+    capacity: usize,
+    newer: HashMap<u64, V>,
+    older: HashMap<u64, V>,
+}
+
+impl<V> Recent<V> {
+    pub fn new(capacity: usize) -> Self {
+        Self { capacity, newer: HashMap::default(), older: HashMap::default() }
+    }
+
+    pub fn get(&self, key: u64) -> Option<&V> {
+        self.newer.get(&key).or_else(|| self.older.get(&key))
+    }
+
+    /// True when the key was not known.
+    pub fn insert(&mut self, key: u64, value: V) -> bool {
+        if self.newer.len() >= self.capacity {
+            mem::swap(&mut self.newer, &mut self.older);
+            self.newer.clear();
+        }
+        self.newer.insert(key, value).is_none() && !self.older.contains_key(&key)
+    }
+}
