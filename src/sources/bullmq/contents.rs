@@ -25,7 +25,7 @@ pub enum Place {
     Set(&'static str),
 }
 
-pub const FAILED: Place = Place::Set("failed");
+const FAILED: Place = Place::Set("failed");
 const ENVELOPE_PLACES: [Place; 5] =
     [Place::List("wait"), Place::List("paused"), Place::Set("prioritized"), Place::Set("delayed"), FAILED];
 
@@ -62,7 +62,7 @@ pub struct Members<'a> {
     position: u64,
 }
 
-pub fn places(queue: &Queue) -> &'static [Place] {
+fn places(queue: &Queue) -> &'static [Place] {
     if queue.holds_envelopes { &ENVELOPE_PLACES } else { &[FAILED] }
 }
 
@@ -173,8 +173,8 @@ impl Oldest {
 }
 
 impl<'a> Members<'a> {
-    pub fn new(link: &'a Link, queue: &'a Queue, places: &'a [Place]) -> Self {
-        Self { link, queue, places, position: 0 }
+    pub fn new(link: &'a Link, queue: &'a Queue) -> Self {
+        Self { link, queue, places: places(queue), position: 0 }
     }
 
     pub async fn next_chunk(&mut self) -> Result<Option<Vec<Member>>, SourceError> {
@@ -210,6 +210,17 @@ impl<'a> Members<'a> {
         chunk.sort_by_key(|member| member.stamp);
         Ok((!chunk.is_empty()).then_some(chunk))
     }
+}
+
+/// Every dead letter of a queue, once.
+pub async fn all_members(link: &Link, queue: &Queue) -> Result<Vec<Member>, SourceError> {
+    let (mut members, mut all) = (Members::new(link, queue), Vec::new());
+    while let Some(chunk) = members.next_chunk().await? {
+        all.extend(chunk);
+    }
+    all.sort_unstable_by(|a, b| (a.stamp, a.id.len(), &a.id).cmp(&(b.stamp, b.id.len(), &b.id)));
+    all.dedup_by(|a, b| a.id == b.id);
+    Ok(all)
 }
 
 /// Fetches the members' hashes, a few pages ahead of the reader. Those that have left since they were listed drop out.

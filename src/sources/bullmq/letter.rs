@@ -12,10 +12,10 @@ use crate::intake::DeadLetter;
 use crate::model::{Failure, Identity, Name, Time};
 use crate::sources::{Lookup, Payload, SourceConfig};
 
-/// `data` comes last, so that it can be left out.
+/// `opts` and `data` are at the ends, so that they can be left out.
 const FAILED_JOB: Fields =
-    &["name", "finishedOn", "timestamp", "failedReason", "stacktrace", "atm", "attemptsMade", "data"];
-const ENVELOPE: Fields = &["name", "timestamp", "data"];
+    &["opts", "name", "finishedOn", "timestamp", "failedReason", "stacktrace", "atm", "attemptsMade", "data"];
+const ENVELOPE: Fields = &["opts", "name", "timestamp", "data"];
 
 /// Unmasked, like the `DeadLetter` that it lends.
 #[derive(Default)]
@@ -43,6 +43,10 @@ pub struct Letter {
 impl Letter {
     /// A failed job's payload is not even fetched, unless the user names a part of it.
     pub fn fields(queue: &Queue, config: &SourceConfig) -> Fields {
+        &Self::fields_with_options(queue, config)[1..]
+    }
+
+    pub fn fields_with_options(queue: &Queue, config: &SourceConfig) -> Fields {
         match queue.holds_envelopes {
             true => ENVELOPE,
             false if reads_payload(config) => FAILED_JOB,
@@ -52,7 +56,7 @@ impl Letter {
 
     /// Tells this death from another of the same job id: the time in the hash, by a client's clock.
     pub fn stamp(queue: &Queue, job: &Job) -> Option<i64> {
-        job.get(if queue.holds_envelopes { "timestamp" } else { "finishedOn" }).number()
+        job.get(queue.stamp_field()).number()
     }
 
     /// `reason` is the error of a `failed` event, which outlasts the one in the hash.
@@ -161,7 +165,13 @@ fn stack_of(traces: &[u8], message: Option<&str>) -> Option<String> {
 fn is_bullmqs_own(message: &str) -> bool {
     message.starts_with("job stalled more than")
         || message.starts_with("job started more than")
-        || (message.starts_with("child ") && message.ends_with(" failed"))
+        || is_failed_parent(message)
+}
+
+/// BullMQ's words are `child PREFIX:QUEUE:ID failed`.
+pub fn is_failed_parent(message: &str) -> bool {
+    let child = message.strip_prefix("child ").and_then(|rest| rest.strip_suffix(" failed"));
+    child.is_some_and(|key| key.matches(':').count() >= 2)
 }
 
 #[cfg(test)]

@@ -8,6 +8,7 @@ mod job;
 mod letter;
 mod link;
 mod queue;
+mod replay;
 mod reply;
 mod scan;
 mod server;
@@ -67,12 +68,7 @@ impl Source for BullMq {
         audit::audit(&link, &directory).await
     }
 
-    async fn replayer(
-        &self,
-        _queue: &str,
-        _target: Option<&str>,
-        _feed: Feed,
-    ) -> Result<Box<dyn Replayer>, SourceError> {
-        Err(SourceError::Refused("this build cannot replay BullMQ jobs".into()))
+    async fn replayer(&self, queue: &str, target: Option<&str>, feed: Feed) -> Result<Box<dyn Replayer>, SourceError> {
+        Ok(Box::new(replay::Replay::open(&self.config, self.connect().await?, queue, target, feed).await?))
     }
 }

@@ -51,6 +51,11 @@ impl Queue {
         qualified(self.base.rsplit_once(':').unwrap_or_default().0, name)
     }
 
+    /// The field of a job's hash that says when it became a dead letter here.
+    pub fn stamp_field(&self) -> &'static str {
+        if self.holds_envelopes { "timestamp" } else { "finishedOn" }
+    }
+
     pub fn key(&self, suffix: &str) -> String {
         format!("{}:{suffix}", self.base)
     }

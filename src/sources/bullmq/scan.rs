@@ -1,9 +1,8 @@
 //! What is in the queues now.
 
-use foldhash::HashSet;
 use futures_util::TryStreamExt;
 
-use super::contents::{Gauge, Members, Oldest, jobs_of, places};
+use super::contents::{Gauge, Oldest, all_members, jobs_of};
 use super::discover::Directory;
 use super::letter::Letter;
 use super::link::Link;
@@ -44,23 +43,18 @@ async fn read_letters(
     queue: &Queue,
     inventory: &mut dyn Inventory,
 ) -> Result<bool, SourceError> {
-    let (mut members, mut seen) = (Members::new(link, queue, places(queue)), HashSet::default());
+    let mut pages = jobs_of(link, queue, all_members(link, queue).await?, Letter::fields(queue, config));
     let mut only_copies = queue.holds_envelopes;
-    while let Some(mut chunk) = members.next_chunk().await? {
-        chunk.retain(|member| seen.insert(member.id.clone().into_boxed_slice()));
-        let mut pages = jobs_of(link, queue, chunk, Letter::fields(queue, config));
-        while let Some(jobs) = pages.try_next().await? {
-            let now = Time::now();
-            let mut letters: Vec<_> =
-                jobs.into_iter().map(|mut job| Letter::read(queue, config, &mut job, None)).collect();
-            for letter in &mut letters {
-                letter.died_at(letter.at.min(now));
-                inventory.dead_letter(&letter.view(queue));
-            }
-            if only_copies {
-                directory.drop_copies(&mut letters).await?;
-                only_copies = letters.is_empty();
-            }
+    while let Some(jobs) = pages.try_next().await? {
+        let now = Time::now();
+        let mut letters: Vec<_> = jobs.into_iter().map(|mut job| Letter::read(queue, config, &mut job, None)).collect();
+        for letter in &mut letters {
+            letter.died_at(letter.at.min(now));
+            inventory.dead_letter(&letter.view(queue));
+        }
+        if only_copies {
+            directory.drop_copies(&mut letters).await?;
+            only_copies = letters.is_empty();
         }
     }
     Ok(only_copies)

@@ -9,7 +9,7 @@ use super::deaths::{Death, Deaths};
 use super::tracker::Tracker;
 use super::{Committer, Context};
 use crate::model::{Identity, Span, Time};
-use crate::sources::bullmq::contents::{Members, jobs_of, places};
+use crate::sources::bullmq::contents::{Members, jobs_of};
 use crate::sources::bullmq::job::plausible;
 use crate::sources::bullmq::letter::Letter;
 use crate::sources::bullmq::stream::{Entry, Event, Info, StreamId};
@@ -94,7 +94,7 @@ impl Backfill {
     async fn read_members(&mut self, earliest: Time) -> Result<(), SourceError> {
         let (cx, deaths) = (self.cx.clone(), self.deaths.clone());
         let (queue, link) = (&deaths.queue, &cx.bulk);
-        let mut members = Members::new(link, queue, places(queue));
+        let mut members = Members::new(link, queue);
         let mut progress = deaths.progress.subscribe();
         while let Some(chunk) = members.next_chunk().await? {
             let listed_at = Info::read(link, queue).await?.map(|info| info.last).unwrap_or_default();

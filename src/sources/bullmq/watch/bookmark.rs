@@ -32,7 +32,7 @@ pub enum Saved<'a> {
 impl<'a> Saved<'a> {
     pub fn parse(key: &'a str, value: &str) -> Option<Self> {
         if let Some(base) = key.strip_prefix(QUEUE_KEY) {
-            return Some(Self::Queue { base, bookmark: serde_json::from_str(value).ok()? });
+            return Some(Self::Queue { base, bookmark: Bookmark::decode(value)? });
         }
         let (job, base) = key.strip_prefix(REPLAY_KEY)?.split_once(':')?;
         Some(Self::Replay { base, job: Identity(job.parse().ok()?), id: (!value.is_empty()).then(|| value.into()) })
@@ -42,6 +42,10 @@ impl<'a> Saved<'a> {
 impl Bookmark {
     pub fn key(base: &str) -> String {
         format!("{QUEUE_KEY}{base}")
+    }
+
+    pub fn decode(text: &str) -> Option<Self> {
+        serde_json::from_str(text).ok()
     }
 
     pub fn encode(&self) -> String {
