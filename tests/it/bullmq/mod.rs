@@ -1,7 +1,54 @@
 //! The BullMQ source, against real Redis servers and real workers.
 
+mod access;
+mod audit;
+mod faults;
 mod harness;
 mod rig;
+mod watch;
+
+use serde_json::Value;
 
 pub use harness::{App, Redis, VERSIONS};
 pub use rig::BullRig;
+
+use crate::support::{Daemon, eventually, repository};
+
+/// Returns once the source is up. `more` goes on from its table in the config.
+async fn watch(redis: &Redis, more: &str) -> Daemon {
+    watch_url(&redis.url(), more).await
+}
+
+async fn watch_url(url: &str, more: &str) -> Daemon {
+    let daemon = Daemon::start(&[], &format!("[sources.main]\nurl = '{url}'\n{more}")).await;
+    daemon.wait_for_metric("dlqd_source_up", &[("source", "main")], 1.0).await;
+    daemon
+}
+
+/// Waits until each job type's inflow is what the application's workers saw, and there is no other.
+async fn assert_inflow_is_true(daemon: &Daemon, app: &App, queue: &str) {
+    let (truth, mut total) = (app.run("return state.dead").await, 0.0);
+    for (job_type, count) in truth.as_object().unwrap() {
+        let (labels, count) = ([("queue", queue), ("job_type", job_type)], count.as_f64().unwrap());
+        daemon.wait_for_metric("dlqd_dead_letters_total", &labels, count).await;
+        total += count;
+    }
+    daemon.wait_for_metric("dlqd_dead_letters_total", &[("queue", queue)], total).await;
+}
+
+/// The exported events of one type, once there are exactly `count`. Zero takes whatever there is.
+async fn exported(daemon: &Daemon, kind: &str, count: usize) -> Vec<Value> {
+    eventually(&format!("{count} {kind} events"), || async {
+        let history = daemon.text("/v1/export").await;
+        let events = history.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+        let events: Vec<_> = events.filter(|event| event["type"] == kind).collect();
+        if count == 0 || events.len() == count { Ok(events) } else { Err(format!("there are {}", events.len())) }
+    })
+    .await
+}
+
+/// The very command that the manual gives for this user.
+fn documented_acl(user: &str) -> String {
+    let manual = std::fs::read_to_string(repository().join("docs/bullmq.md")).unwrap();
+    manual.lines().find(|line| line.starts_with(&format!("ACL SETUSER {user} "))).unwrap().into()
+}

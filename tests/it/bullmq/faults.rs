@@ -1,0 +1,187 @@
+//! dlqd is killed, Redis restarts, hangs or forgets, and clocks are wrong.
+
+use std::time::Duration;
+
+use super::{App, Redis, assert_inflow_is_true, exported, watch};
+use crate::support::Daemon;
+
+const JOBS: &[(&str, &str)] = &[("queue", "jobs")];
+
+async fn working(version: &str, stream_length: u32) -> (Redis, App, Daemon) {
+    let redis = Redis::start().await;
+    let app = App::start(version, &redis);
+    app.run(&format!(
+        "await add(queue('jobs', {{ streams: {{ events: {{ maxLen: {stream_length} }} }} }}), 'fine', 1);
+         work('jobs');
+         await until(() => state.succeeded.length === 1);"
+    ))
+    .await;
+    let daemon = watch(&redis, "").await;
+    exported(&daemon, "backlog_read", 1).await;
+    (redis, app, daemon)
+}
+
+/// With a stream that is long enough nothing may be missed, whatever is removed. With a short one, the failed set must make up for it.
+async fn kill_repeatedly(kills: usize, stream_length: u32, remove: bool) {
+    let (_redis, app, mut daemon) = working("bullmq5", stream_length).await;
+    app.run(&format!(
+        "state.producer = (async () => {{
+           while (!state.stop) {{
+             const goal = deaths() + 30;
+             await add(queue('jobs'), 'fine', 20, {{}}, {{ removeOnComplete: true }});
+             await add(queue('jobs'), 'kept', 15, {{ error: 'boom' }}, {{ attempts: 2 }});
+             await add(queue('jobs'), 'other', 15, {{ error: 'bang', millis: 20 }}, {{ removeOnFail: {remove} }});
+             await until(() => deaths() >= goal);
+             await sleep(40);
+           }}
+         }})();"
+    ))
+    .await;
+    let mut random = fastrand::Rng::with_seed(7);
+    for _ in 0..kills {
+        tokio::time::sleep(Duration::from_millis(random.u64(0..500))).await;
+        daemon.kill();
+        tokio::time::sleep(Duration::from_millis(random.u64(0..300))).await;
+        daemon.restart().await;
+    }
+    app.run("state.stop = true; await state.producer").await;
+    assert_inflow_is_true(&daemon, &app, "jobs").await;
+    daemon.restart().await;
+    app.run("await kill(queue('jobs'), 'last', 1)").await;
+    assert_inflow_is_true(&daemon, &app, "jobs").await;
+    let missed = daemon.metrics().await.sum("dlqd_missed_events_total", JOBS).unwrap_or(0.0);
+    assert_eq!(missed == 0.0, remove, "{missed} events were missed");
+}
+
+#[tokio::test]
+#[ignore = "needs Redis and BullMQ"]
+async fn counts_are_true_through_kill_9() {
+    kill_repeatedly(6, 1_000_000, true).await;
+}
+
+#[tokio::test]
+#[ignore = "needs Redis and BullMQ"]
+async fn counts_are_true_through_kill_9_with_a_stream_that_overflows() {
+    kill_repeatedly(6, 100, false).await;
+}
+
+mod long {
+    #[tokio::test]
+    #[ignore = "needs Redis and BullMQ"]
+    async fn counts_are_true_through_100_kills() {
+        tokio::join!(super::kill_repeatedly(100, 1_000_000, true), super::kill_repeatedly(100, 100, false));
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs Redis and BullMQ"]
+async fn what_a_stream_trimmed_is_counted_as_missed_and_its_deaths_are_found() {
+    let (_redis, app, mut daemon) = working("bullmq6", 200).await;
+    let written = async || {
+        let script = "const info = await new (require('ioredis'))(connection).xinfo('STREAM', 'bull:jobs:events');
+                      return ['entries-added', 'length'].map((field) => info[info.indexOf(field) + 1]);";
+        serde_json::from_value::<(f64, f64)>(app.run(script).await).unwrap()
+    };
+    app.run("await kill(queue('jobs'), 'seen', 5)").await;
+    assert_inflow_is_true(&daemon, &app, "jobs").await;
+    daemon.stop().await;
+    let (read, _) = written().await;
+    // One worker's clock is an hour slow, one's was never set, and one's is a year ahead.
+    app.run(
+        "const now = Date.now;
+         for (const skew of [-3600e3, 1000 - now(), 365 * 86400e3, 0]) {
+           Date.now = () => now() + skew;
+           await kill(queue('jobs'), 'unseen', 100);
+         }",
+    )
+    .await;
+    let (all, left) = written().await;
+    daemon.restart().await;
+    assert_inflow_is_true(&daemon, &app, "jobs").await;
+    daemon.wait_for_metric("dlqd_missed_events_total", JOBS, all - left - read).await;
+    let deaths = exported(&daemon, "dead_letter", 405).await;
+    let time = |death: &serde_json::Value, key: &str| death[key].as_str().unwrap().to_owned();
+    assert!(deaths.iter().all(|it| time(&deaths[0], "at") <= time(it, "at") && time(it, "at") <= time(it, "seen_at")));
+    let metrics = daemon.metrics().await;
+    assert!(metrics.sum("dlqd_oldest_message_age_seconds", JOBS).unwrap() < 86400.0);
+    assert!(metrics.sum("dlqd_time_to_dlq_seconds_sum", JOBS).unwrap() < 405.0 * 600.0);
+}
+
+#[tokio::test]
+#[ignore = "needs Redis and BullMQ"]
+async fn reused_job_ids_count_again_after_obliterate() {
+    let (_redis, app, mut daemon) = working("bullmq4", 10_000).await;
+    let start_over = "await queue('jobs').obliterate({ force: true }); await queue('jobs').resume();";
+    app.run("await kill(queue('jobs'), 'first', 10)").await;
+    assert_inflow_is_true(&daemon, &app, "jobs").await;
+    app.run(start_over).await;
+    daemon.wait_for_metric("dlqd_depth", JOBS, 0.0).await;
+    app.run("await kill(queue('jobs'), 'second', 4)").await;
+    assert_inflow_is_true(&daemon, &app, "jobs").await;
+    daemon.kill();
+    app.run(&format!("{start_over} await kill(queue('jobs'), 'third', 20)")).await;
+    daemon.restart().await;
+    assert_inflow_is_true(&daemon, &app, "jobs").await;
+    daemon.wait_for_metric("dlqd_depth", JOBS, 20.0).await;
+}
+
+#[tokio::test]
+#[ignore = "needs Redis and BullMQ"]
+async fn redis_restarts_with_its_data_with_older_data_and_with_none() {
+    let (mut redis, app, daemon) = working("bullmq5", 10_000).await;
+    let mut restart_then_fail = async |before: &[&str], depth: f64| {
+        before.iter().for_each(|command| redis.call(command));
+        redis.kill();
+        daemon.wait_for_metric("dlqd_source_up", &[], 0.0).await;
+        redis.restart().await;
+        app.run("await kill(queue('jobs'), 'job', 10)").await;
+        assert_inflow_is_true(&daemon, &app, "jobs").await;
+        daemon.wait_for_metric("dlqd_depth", JOBS, depth).await;
+    };
+    restart_then_fail(&["SAVE"], 10.0).await;
+    restart_then_fail(&["SAVE"], 20.0).await;
+    restart_then_fail(&[], 20.0).await;
+    restart_then_fail(&["FLUSHALL", "SAVE"], 10.0).await;
+}
+
+#[tokio::test]
+#[ignore = "needs Redis and BullMQ"]
+async fn a_redis_that_hangs_is_down_and_delays_no_other_source() {
+    let (hanging, sound) = (Redis::start().await, Redis::start().await);
+    let apps = [App::start("bullmq5", &hanging), App::start("bullmq5", &sound)];
+    let daemon = watch(&hanging, &format!("[sources.other]\nurl = '{}'", sound.url())).await;
+    hanging.signal("STOP");
+    apps[1].run("work('other'); await kill(queue('other'), 'job', 3)").await;
+    assert_inflow_is_true(&daemon, &apps[1], "other").await;
+    daemon.wait_for_metric("dlqd_source_up", &[("source", "main")], 0.0).await;
+    hanging.signal("CONT");
+    apps[0].run("work('jobs'); await kill(queue('jobs'), 'job', 3)").await;
+    assert_inflow_is_true(&daemon, &apps[0], "jobs").await;
+}
+
+#[tokio::test]
+#[ignore = "needs Redis and BullMQ"]
+async fn malformed_jobs_and_keys_are_counted_and_stop_nothing() {
+    let (redis, app, daemon) = working("bullmq5", 10_000).await;
+    app.run(
+        "const redis = new (require('ioredis'))(connection);
+         const binary = Buffer.from([0xff, 0xfe, 0]);
+         const fields = ['name', binary, 'finishedOn', 'NaN', 'timestamp', '-1e300', 'stacktrace', '['.repeat(1e5), 'atm', '-1'];
+         await redis.hset(Buffer.concat([Buffer.from('bull:jobs:'), binary]), ...fields);
+         await redis.set('bull:jobs:text', 'no hash');
+         for (const id of [binary, 'text', 'absent']) {
+           await redis.zadd('bull:jobs:failed', 'inf', id);
+           await redis.xadd('bull:jobs:events', '*', 'event', 'failed', 'jobId', id, 'failedReason', Buffer.alloc(2e6, 0xc3));
+         }
+         await redis.xadd('bull:jobs:events', '*', 'no', 'event');
+         await redis.mset('bull:odd:events', 'no stream', 'bull:odd:failed', 'no set');
+         await redis.hset('bull:odd:meta', 'opts.maxLenEvents', 1);
+         await kill(queue('jobs'), 'job', 1);",
+    )
+    .await;
+    daemon.wait_for_metric("dlqd_dead_letters_total", JOBS, 4.0).await;
+    daemon.wait_for_metric("dlqd_depth", &[("queue", "odd")], 0.0).await;
+    app.run("await kill(queue('jobs'), 'job', 1)").await;
+    daemon.wait_for_metric("dlqd_dead_letters_total", JOBS, 5.0).await;
+    crate::support::dlqd(&["scan", &redis.url()]).await.ok();
+}

@@ -1,0 +1,247 @@
+//! Counts against the truth, which the workers keep.
+
+use serde_json::{Value, json};
+
+use super::{App, Redis, VERSIONS, assert_inflow_is_true, exported, watch};
+use crate::support::{Daemon, dlqd};
+
+const JOBS: &[(&str, &str)] = &[("queue", "jobs")];
+
+#[tokio::test]
+#[ignore = "needs Redis and BullMQ"]
+async fn every_version_gives_exact_counts_and_replay_outcomes() {
+    let redis = Redis::start().await;
+    let apps = VERSIONS.map(|version| App::start(version, &redis));
+    let daemon = watch(&redis, "").await;
+    let check = async |queue: &str, app: &App| {
+        let count = async |name, label: (&str, &str), value| {
+            daemon.wait_for_metric(name, &[("queue", queue), label], value).await;
+        };
+        app.run(&format!(
+            "const jobs = state.jobs = queue('{queue}');
+             work('{queue}');
+             await add(jobs, 'fine', 20);
+             await kill(jobs, 'once', 4);
+             await kill(jobs, 'retried', 3, {{ error: 'boom' }}, {{ attempts: 3 }});
+             await kill(jobs, 'backoff', 2, {{ error: 'boom' }}, {{ attempts: 2, backoff: 300 }});
+             await kill(jobs, 'fatal', 2, {{ error: 'no', unrecoverable: true }}, {{ attempts: 5 }});
+             await kill(jobs, 'removed', 5, {{ error: 'boom' }}, {{ removeOnFail: true }});"
+        ))
+        .await;
+        assert_inflow_is_true(&daemon, app, queue).await;
+        count("dlqd_depth", ("source", "main"), 11.0).await;
+        let backoff = [("queue", queue), ("job_type", "backoff"), ("since", "first_failure")];
+        let metrics = daemon.metrics().await;
+        assert_eq!(metrics.sum("dlqd_time_to_dlq_seconds_count", &backoff), Some(2.0), "{queue}");
+        assert!(metrics.sum("dlqd_time_to_dlq_seconds_sum", &backoff).unwrap() > 0.4, "{queue}");
+        assert_eq!(metrics.sum("dlqd_replays_total", &[("queue", queue)]).unwrap_or(0.0), 0.0, "{queue}");
+
+        app.run(
+            "const goal = deaths() + 11;
+             for (const job of await state.jobs.getFailed()) await job.retry();
+             await until(() => deaths() === goal);
+             state.fixed = true;
+             await state.jobs.retryJobs();",
+        )
+        .await;
+        count("dlqd_replays_total", ("outcome", "succeeded"), 11.0).await;
+        count("dlqd_replays_total", ("outcome", "failed"), 11.0).await;
+        count("dlqd_replays_total", ("job_type", "retried"), 6.0).await;
+        count("dlqd_depth", ("source", "main"), 0.0).await;
+        assert_inflow_is_true(&daemon, app, queue).await;
+    };
+    futures_util::future::join_all(VERSIONS.iter().zip(&apps).map(|(version, app)| check(version, app))).await;
+    assert_eq!(daemon.metrics().await.sum("dlqd_missed_events_total", &[]).unwrap_or(0.0), 0.0);
+}
+
+#[tokio::test]
+#[ignore = "needs Redis and BullMQ"]
+async fn a_stalled_job_and_a_failed_parent_each_die_once() {
+    let redis = Redis::start().await;
+    let apps = VERSIONS.map(|version| App::start(version, &redis));
+    let daemon = watch(&redis, "").await;
+    let check = async |queue: &str, app: &App| {
+        app.run(&format!(
+            "const [name, jobs] = ['{queue}', queue('{queue}')];
+             const processor = async (job) => {{
+               if (job.name === 'child') throw new Error('boom');
+               await new Promise(() => {{}});
+             }};
+             work(name, {{ processor, lockDuration: 200, stalledInterval: 200, skipLockRenewal: true }});
+             await jobs.add('stuck', {{}});
+             const children = [{{ name: 'child', queueName: name, opts: {{ failParentOnFailure: true }} }}];
+             await new bullmq.FlowProducer({{ connection }}).add({{ name: 'parent', queueName: name, children }});
+             await until(async () => (await jobs.getFailedCount()) === 3);"
+        ))
+        .await;
+        daemon.wait_for_metric("dlqd_depth", &[("queue", queue)], 3.0).await;
+        for job_type in ["stuck", "child", "parent"] {
+            daemon.wait_for_metric("dlqd_dead_letters_total", &[("queue", queue), ("job_type", job_type)], 1.0).await;
+        }
+    };
+    futures_util::future::join_all(VERSIONS.iter().zip(&apps).map(|(version, app)| check(version, app))).await;
+    daemon.wait_for_metric("dlqd_dead_letters_total", &[], 12.0).await;
+}
+
+#[tokio::test]
+#[ignore = "needs Redis and BullMQ"]
+async fn a_backlog_is_history_and_scan_shows_it() {
+    let redis = Redis::start().await;
+    let app = App::start("bullmq6", &redis);
+    app.run(
+        "const jobs = queue('jobs', { streams: { events: { maxLen: 500 } } });
+         work('jobs');
+         await kill(jobs, 'old', 700);
+         await kill(jobs, 'gone', 5, { error: 'boom' }, { removeOnFail: true });
+         state.dead = {};",
+    )
+    .await;
+    let mut daemon = watch(&redis, "").await;
+    app.run("await kill(queue('jobs'), 'new', 3)").await;
+    let read = exported(&daemon, "backlog_read", 1).await;
+    assert!(read[0]["complete_since"].is_string(), "{read:?}");
+    daemon.restart().await;
+    app.run("await kill(queue('jobs'), 'new', 1)").await;
+    assert_inflow_is_true(&daemon, &app, "jobs").await;
+    daemon.wait_for_metric("dlqd_depth", JOBS, 704.0).await;
+    let deaths = exported(&daemon, "dead_letter", 709).await;
+    let backlog =
+        |job_type: &str| deaths.iter().filter(|it| it["job_type"] == job_type && it["backlog"] == true).count();
+    assert_eq!([backlog("old"), backlog("gone"), backlog("new")], [700, 5, 0]);
+
+    let scan = dlqd(&["scan", &redis.url()]).await.ok().stdout;
+    assert!(["jobs", "old", "700", "boom"].iter().all(|text| scan.contains(text)), "{scan}");
+}
+
+#[tokio::test]
+#[ignore = "needs Redis and BullMQ"]
+async fn throughput_adds_up_to_the_finished_jobs_even_when_they_are_removed() {
+    let redis = Redis::start().await;
+    let app = App::start("bullmq5", &redis);
+    // Added before dlqd starts and trimmed from the stream, so that only the hashes can name them.
+    app.run(
+        "const jobs = queue('jobs', { streams: { events: { maxLen: 2000 } } });
+         await add(jobs, 'first', 1, { millis: 1500 });
+         await add(jobs, 'fine', 60, {}, { removeOnComplete: true });
+         await add(jobs, 'broken', 30, { error: 'boom' }, { removeOnFail: true });
+         await (await jobs.client).xtrim('bull:jobs:events', 'MAXLEN', 1);",
+    )
+    .await;
+    let mut daemon = watch(&redis, "").await;
+    app.run("work('jobs', { concurrency: 1 }); await until(() => deaths() === 30)").await;
+    assert_inflow_is_true(&daemon, &app, "jobs").await;
+    daemon.stop().await;
+    daemon.restart().await;
+    let reports = exported(&daemon, "throughput", 0).await;
+    let total = |name: &str| {
+        reports.iter().filter(|it| it["job_type"] == name).map(|it| it["count"].as_u64().unwrap()).sum::<u64>()
+    };
+    assert_eq!([total("fine"), total("broken")], [60, 30]);
+}
+
+#[tokio::test]
+#[ignore = "needs Redis and BullMQ"]
+async fn an_envelope_queue_counts_only_what_no_other_queue_does() {
+    let redis = Redis::start().await;
+    let app = App::start("bullmq5", &redis);
+    app.run(
+        "await queue('jobs').waitUntilReady();
+         work('jobs', { envelopes: queue('jobs-dlq') });
+         work('mail', { envelopes: queue('graveyard') });
+         await add(queue('billing-dlq'), 'failed-job', 2, { originalJobName: 'charge', errorMessage: 'old' });",
+    )
+    .await;
+    let config = "keep = { order = 'orderId' }\nbullmq.envelope.sources = { graveyard = ['mail'] }";
+    let daemon = watch(&redis, config).await;
+    app.run(
+        "await kill(queue('jobs'), 'resize', 5);
+         await kill(queue('mail'), 'send', 4, { error: 'boom' }, { removeOnFail: true });
+         const envelope = { originalJobName: 'charge', originalData: { orderId: 77 }, errorMessage: 'declined', attemptsMade: 3 };
+         await add(queue('billing-dlq'), 'failed-job', 3, envelope);
+         await add(queue('billing-dlq'), 'failed-job', 1, 'not an envelope');
+         await add(queue('dlq'), 'failed-job', 2, { ...envelope, originalQueue: 'jobs' });",
+    )
+    .await;
+    for (queue, depth) in [("jobs", 5.0), ("jobs-dlq", 5.0), ("graveyard", 4.0), ("billing-dlq", 6.0), ("dlq", 2.0)] {
+        daemon.wait_for_metric("dlqd_depth", &[("queue", queue)], depth).await;
+    }
+    for (queue, inflow) in [("jobs", 5.0), ("mail", 4.0), ("billing-dlq", 4.0)] {
+        daemon.wait_for_metric("dlqd_dead_letters_total", &[("queue", queue)], inflow).await;
+    }
+    let metrics = daemon.metrics().await;
+    assert_eq!(metrics.sum("dlqd_dead_letters_total", &[]), Some(13.0));
+    assert!(metrics.sum("dlqd_oldest_message_age_seconds", &[("queue", "jobs-dlq")]).is_some());
+    let deaths = exported(&daemon, "dead_letter", 15).await;
+    let charge = deaths.iter().find(|death| death["error"] == "declined").unwrap();
+    let facts: Vec<&Value> = ["origin", "job_type", "attempts", "fields"].iter().map(|key| &charge[key]).collect();
+    assert_eq!(json!(facts), json!(["billing", "charge", 3, {"order": "77"}]));
+
+    app.run("await queue('billing-dlq').drain()").await;
+    daemon.wait_for_metric("dlqd_depth", &[("queue", "billing-dlq")], 0.0).await;
+}
+
+#[tokio::test]
+#[ignore = "needs Redis and BullMQ"]
+async fn queues_are_found_under_any_prefix_and_among_many_keys() {
+    let redis = Redis::with("enable-debug-command local", &[]).await;
+    // At its pace, dlqd's walk through these keys would outlast the test's patience.
+    redis.call::<()>("DEBUG POPULATE 800000");
+    redis.call::<()>("HSET user:1:meta plan free");
+    redis.call::<()>("XADD app:events * event signup user 1");
+    redis.call::<()>("SET shop:meta text");
+    let app = App::start("bullmq4", &redis);
+    let daemon = watch(&redis, "exclude = 'tmp-*'").await;
+    app.run(
+        "for (const [prefix, name] of [['bull', 'tmp-1'], ['shop:eu', 'orders'], ['bull', 'jobs']]) {
+           work(name, { prefix });
+           await kill(queue(name, { prefix }), 'job', 1, { error: 'boom' }, { jobId: 'x:meta' });
+           await kill(queue(name, { prefix }), 'job', 2, { error: 'boom' }, { removeOnFail: true });
+         }",
+    )
+    .await;
+    for queue in ["shop:eu:orders", "jobs"] {
+        daemon.wait_for_metric("dlqd_dead_letters_total", &[("queue", queue)], 3.0).await;
+    }
+    assert_eq!(daemon.metrics().await.0.lines().filter(|line| line.starts_with("dlqd_depth{")).count(), 2);
+    assert!(!redis.call::<String>("INFO commandstats").contains("cmdstat_keys"));
+}
+
+#[tokio::test]
+#[ignore = "needs Redis and BullMQ"]
+async fn personal_data_in_a_job_goes_nowhere() {
+    let (email, token) = ("ada.lovelace@example.org", concat!("ghp_", "Zq81LmXv0Pa7RkTy3WcN5dHs2JfB9uGe4Vio"));
+    let redis = Redis::start().await;
+    let app = App::start("bullmq6", &redis);
+    let receiver = crate::support::Receiver::start().await;
+    let plant = format!(
+        "for (const secret of ['{email}', '{token}']) {{
+           const error = `cannot send to ${{secret}}: Authorization: Bearer {token}`;
+           for (let n = 0; n < 15; n++) {{
+             const jobId = `${{secret}} ${{state.round}} ${{n}}`;
+             await kill(queue('jobs'), `welcome ${{secret}}`, 1, {{ error, to: secret }}, {{ jobId }});
+           }}
+           const envelope = {{ originalJobName: secret, originalQueue: secret, originalData: {{ to: secret }}, errorMessage: error }};
+           await queue('dlq').add(secret, envelope, {{ jobId: `${{secret}} ${{state.round}}` }});
+         }}
+         state.round++;"
+    );
+    app.run(&format!("work('jobs'); state.round = 0; {plant}")).await;
+    let config =
+        format!("[sources.main]\nurl = '{}'\nkeep = {{ to = 'to' }}\n[detect.rules.all]\ncritical = true", redis.url());
+    let mut daemon = Daemon::start(&["--webhook", &receiver.url], &config).await;
+    exported(&daemon, "backlog_read", 2).await;
+    app.run(&plant).await;
+    // A replay that is under way is saved, so that it survives a restart.
+    app.run("await queue('jobs').pause(); await queue('jobs').retryJobs({ count: 100 })").await;
+    daemon.wait_for_metric("dlqd_depth", JOBS, 0.0).await;
+    daemon.restart().await;
+    app.run("state.fixed = true; await queue('jobs').resume()").await;
+    daemon.wait_for_metric("dlqd_replays_total", &[("outcome", "succeeded")], 60.0).await;
+    daemon.wait_for_metric("dlqd_dead_letters_total", &[], 32.0).await;
+    receiver.wait_for("an alert", |call| call.body.contains("welcome")).await;
+    let scan = dlqd(&["scan", &redis.url(), "--json"]).await.ok().stdout;
+    for secret in [email, token] {
+        daemon.assert_nowhere(secret).await;
+        assert!(!scan.contains(secret) && receiver.calls().iter().all(|call| !call.body.contains(secret)));
+    }
+}
