@@ -158,7 +158,7 @@ async fn run_async(command: Command, overrides: Overrides) -> anyhow::Result<Exi
         Command::Audit(args) => return brokers::audit(args, overrides).await,
         Command::Check(args) => return brokers::check(args, overrides).await,
         Command::Replay(args) => return replay::run(args).await,
-        Command::Demo(args) => demo::run(args).await?,
+        Command::Demo(args) => demo::run(args, overrides.load()?).await?,
         Command::Run(RunArgs { urls, receivers, listen, data_dir }) => {
             daemon::run(receivers.over(Overrides { urls: urls.urls, listen, data_dir, ..overrides })).await?;
         }

@@ -149,7 +149,8 @@ impl Shares {
         (self.entries, self.swept) = (0, now);
         for queues in self.queues.values_mut() {
             queues.retain(|_, queue| {
-                let keep = if crowded || queue.job_types.len() >= MAX_ENTRIES / 16 { KEEP_DEATHS } else { KEEP_REPORTS };
+                let keep =
+                    if crowded || queue.job_types.len() >= MAX_ENTRIES / 16 { KEEP_DEATHS } else { KEEP_REPORTS };
                 queue.job_types.retain(|_, own| fresh(&own.deaths, KEEP_DEATHS) || fresh(&own.reports.jobs, keep));
                 let kept = !queue.job_types.is_empty() || fresh(&queue.all.jobs, keep);
                 self.entries += queue.job_types.len() + usize::from(kept);
