@@ -1,0 +1,215 @@
+//! The deaths of one job type, or of one cause within it, and the decision that they are trouble.
+
+use serde::{Deserialize, Serialize};
+
+use super::super::config::Settings;
+use super::super::periods::Periods;
+use super::baseline::{Baseline, PRIOR_BURSTINESS};
+use super::history::{History, RETENTION, SLOT, slot_of};
+use super::recent::Recent;
+use super::scan::{LONGEST_WINDOW, Scan, Window};
+use super::schedule::Schedule;
+use super::traffic::{self, Traffic};
+use super::trouble::Trouble;
+use super::{DEATHS, Scene, less};
+use crate::model::{Death, Name, Span, Time};
+
+/// The surprise that pages at normal sensitivity.
+const SURPRISE: f64 = 11.0;
+/// Trouble is likelier just after a deploy, so it takes less to believe in it.
+const DEPLOY_DISCOUNT: f64 = 3.0;
+const AFTER_DEPLOY: Span = Span::from_mins(15);
+/// A rise in depth stands for the deaths since the last look, which is about this long ago.
+const POLL: Span = Span::from_secs(15);
+/// Blind spells shorter than this barely dent a slot.
+const BRIEF: Span = Span::from_secs(30);
+const RELEARN: Span = Span::from_hours(12);
+/// For this long after watching begins, trouble may turn out to be a flow that was already running.
+const OPENING: Span = Span::from_mins(15);
+const CHANGED_SINCE_OPENING: f64 = 6.0;
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Series {
+    pub history: History,
+    pub recent: Recent,
+    pub baseline: Option<Box<Baseline>>,
+    pub trouble: Option<Box<Trouble>>,
+    /// Nothing is known of the time before this, whatever is known of the queue.
+    pub since: Time,
+    /// The latest death, and when dlqd last heard of any.
+    pub last: Time,
+    pub last_heard: Time,
+    last_backlog: Option<Time>,
+    /// All past trouble, and the part of it that was no batch.
+    pub troubles: Periods,
+    pub incidents: Periods,
+    /// Since when a verdict has waited for a throughput report.
+    pub waiting: Option<Time>,
+    polled: bool,
+    /// The version on most of the latest deaths, and its lead over the others.
+    version: Option<Name>,
+    version_lead: u8,
+}
+
+impl Series {
+    pub fn since(since: Time) -> Self {
+        Self { since, ..Self::default() }
+    }
+
+    /// Returns whether that took a new slot of history, and whether it is worth a new look.
+    pub fn add(&mut self, death: &Death, at: Time, now: Time) -> (bool, bool) {
+        let grew = now - at < RETENTION && self.history.add(at, death.count);
+        self.last = self.last.max(at);
+        if death.backlog {
+            self.last_backlog = self.last_backlog.max(Some(at));
+            return (grew, false);
+        }
+        (self.last_heard, self.polled) = (now, self.polled || death.count > 1);
+        self.vote(&death.version);
+        let before = self.recent.add(at, death.count);
+        if let Some(trouble) = &mut self.trouble {
+            trouble.deaths += f64::from(death.count);
+            return (grew, false);
+        }
+        // Within a large clump, look again each time that it has grown by a sixteenth or so.
+        let step = (before / 16).max(1).ilog2();
+        (grew, before == 0 || before.saturating_add(death.count) >> step != before >> step)
+    }
+
+    pub fn version(&self) -> Option<&Name> {
+        self.version.as_ref().filter(|_| self.version_lead >= 2)
+    }
+
+    /// Whether its latest deaths are trouble, which it then keeps. A cause is given its job type as `whole`.
+    pub fn examine(&mut self, whole: Option<&Series>, scene: &Scene<'_>) -> bool {
+        let waiting = self.waiting.take();
+        if self.recent.runs.len() < 3 && self.recent.runs.iter().map(|run| u64::from(run.deaths)).sum::<u64>() < 3 {
+            return false;
+        }
+        self.relearn(whole, scene);
+        let Some(baseline) = self.baseline.as_deref() else { return false };
+        let least = (SURPRISE - DEPLOY_DISCOUNT) * Settings::LEAST_CAUTION;
+        let mut windows = self.scan(baseline, self.known_since(scene), scene).run(least);
+        if windows.is_empty() {
+            return false;
+        }
+        let (caution, min_deaths) = (scene.settings.caution(), scene.settings.min_deaths());
+        windows.retain(|window| window.surprise >= (SURPRISE - DEPLOY_DISCOUNT) * caution);
+        let (mut batch_from, mut wait) = (None::<Time>, false);
+        let found = windows.into_iter().filter(|window| window.seen[DEATHS] >= min_deaths).find_map(|mut window| {
+            let deployed = scene.deploys(window.from - AFTER_DEPLOY, window.from + POLL).next().is_some();
+            let needed = caution * if deployed { SURPRISE - DEPLOY_DISCOUNT } else { SURPRISE };
+            if window.surprise < needed {
+                return None;
+            }
+            let batch = self.schedule(baseline, whole, window.from).batch(window.from, window.until, window.rate);
+            if batch.is_some_and(|size| window.forecast.alarm(less(window.seen, Schedule::allowance(size))) < needed) {
+                batch_from = Some(batch_from.map_or(window.from, |from| from.max(window.from)));
+                return None;
+            }
+            match traffic::judge(self, &mut window, needed, waiting, scene) {
+                Traffic::Unexplained { usual_share } => return Some((window, batch, usual_share)),
+                Traffic::Explained => {}
+                Traffic::Unreported => wait = true,
+            }
+            None
+        });
+        let Some((window, batch, usual_share)) = found else {
+            self.waiting = wait.then(|| waiting.unwrap_or(scene.now));
+            if let Some(from) = batch_from {
+                self.recent.runs.iter_mut().filter(|run| run.start >= from).for_each(|run| run.scheduled = true);
+            }
+            return false;
+        };
+        if self.was_already_flowing(baseline, scene) {
+            (self.since, self.baseline) = (scene.watched, None);
+            return false;
+        }
+        let batch = batch.map_or(0.0, |size| size[DEATHS]);
+        self.trouble = Some(Box::new(Trouble::new(self, &window, batch, usual_share)));
+        true
+    }
+
+    /// Trouble is kept out of the baseline, and its deaths are not judged again.
+    pub fn end_trouble(&mut self, ended: Time, incident: bool) {
+        let Some(trouble) = self.trouble.take() else { return };
+        let ended = ended.max(trouble.onset);
+        self.troubles.push(trouble.onset, ended);
+        if incident {
+            self.incidents.push(trouble.onset, ended);
+        }
+        self.recent.runs.retain(|run| run.start > ended);
+        self.recent.from = ended;
+    }
+
+    /// Since when `recent` holds every death.
+    pub fn known_since(&self, scene: &Scene<'_>) -> Time {
+        scene.since.max(self.since).max(self.last_backlog.unwrap_or_default().min(scene.watched))
+    }
+
+    pub fn relearn(&mut self, whole: Option<&Series>, scene: &Scene<'_>) {
+        let (from, until) = self.learnable(scene.since, scene.watched, scene.now);
+        let is_fresh = |known: &Baseline| {
+            let age = Span::from_millis((known.until - known.from).millis() / 4).clamp(SLOT, RELEARN);
+            known.from <= from && from - known.from < RELEARN && until - known.until < age
+        };
+        if !self.baseline.as_deref().is_some_and(is_fresh) {
+            self.baseline = Some(Box::new(self.learn((from, until), whole, &scene.world.watch.blind)));
+        }
+    }
+
+    /// The past that is known and is too old to lie in a window.
+    pub fn learnable(&self, known_since: Time, watched: Time, now: Time) -> (Time, Time) {
+        let from = known_since.max(self.since).max(self.history.trimmed).max(now - RETENTION);
+        (from, (self.last.max(self.last_heard - LONGEST_WINDOW).min(now) - LONGEST_WINDOW).max(watched).max(from))
+    }
+
+    pub fn learn(&self, stretch: (Time, Time), whole: Option<&Series>, blind: &Periods) -> Baseline {
+        let blind = blind.touching(stretch.0, stretch.1).filter(|(start, end)| *end - *start >= BRIEF);
+        let present = self.trouble.as_ref().map(|trouble| (trouble.onset, stretch.1));
+        let left_out = blind.chain(self.troubles.touching(stretch.0, stretch.1)).chain(present);
+        // A cause is taken to clump as its job type does, short of hiding a flood.
+        let clumping = whole.and_then(|whole| whole.baseline.as_ref()).map_or(0.0, |baseline| baseline.clumping);
+        Baseline::learn(&self.history, stretch, left_out, clumping.clamp(PRIOR_BURSTINESS, 5.0))
+    }
+
+    /// A cause whose own past is unknown, as after a regrouping, may be any part of its job type's batches.
+    pub fn schedule<'a>(&'a self, baseline: &'a Baseline, whole: Option<&'a Series>, at: Time) -> Schedule<'a> {
+        let whole = whole.filter(|whole| self.since > whole.since && at - self.since < Span::from_days(8));
+        match whole.and_then(|whole| Some((whole, whole.baseline.as_deref()?))) {
+            Some((whole, baseline)) => Schedule { history: &whole.history, baseline, incidents: &whole.incidents },
+            None => Schedule { history: &self.history, baseline, incidents: &self.incidents },
+        }
+    }
+
+    pub fn delay(&self) -> Span {
+        if self.polled { POLL } else { Span::ZERO }
+    }
+
+    fn scan<'a>(&'a self, baseline: &'a Baseline, since: Time, scene: &'a Scene<'_>) -> Scan<'a> {
+        Scan { recent: &self.recent, baseline, blind: &scene.world.watch.blind, since, delay: self.delay() }
+    }
+
+    /// Whether the backlog ends in this same flow, and nothing has changed since.
+    fn was_already_flowing(&self, baseline: &Baseline, scene: &Scene<'_>) -> bool {
+        let Some(last) = self.last_backlog else { return false };
+        if scene.watched - last > SLOT || self.last - scene.watched > OPENING || self.since >= scene.watched {
+            return false;
+        }
+        let live = self.recent.between(Time::EPOCH, last + SLOT)[DEATHS];
+        let closing = self.history.sum(slot_of(last - SLOT), slot_of(last + SLOT) + 1)[DEATHS] - live;
+        let usual = if baseline.watched > 0.0 { baseline.rate(DEATHS) * 2.0 * SLOT.seconds() } else { 0.0 };
+        let blank = self.learn((last, last), None, &Periods::default());
+        closing > 2.0 * usual && self.scan(&blank, last, scene).run(CHANGED_SINCE_OPENING).is_empty()
+    }
+
+    fn vote(&mut self, version: &Option<Name>) {
+        if self.version == *version {
+            self.version_lead = (self.version_lead + 1).min(4);
+        } else if self.version_lead > 1 {
+            self.version_lead = (self.version_lead - 1).min(1);
+        } else {
+            (self.version, self.version_lead) = (version.clone(), 1);
+        }
+    }
+}
