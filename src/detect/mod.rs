@@ -272,7 +272,7 @@ impl Detector {
     }
 
     fn take_over(&mut self, told: Vec<Alert>) {
-        let (board, now) = (&mut self.board, self.board.now);
+        let (now, board) = (self.board.now, &mut self.board);
         let told: BTreeMap<Key, Alert> = told.into_iter().map(|alert| (Key::of(&alert), alert)).collect();
         let mut found = std::mem::take(&mut board.firing);
         board.changes.clear();

@@ -6,7 +6,13 @@ use std::path::Path;
 
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 
-use super::{Line, LineError, MAX_LINE_BYTES};
+use super::{Intake, Line, LineError, MAX_LINE_BYTES};
+use crate::model::{Event, Fact, Time};
+
+/// A line of a history may be this many lines out of place.
+const REORDERED_LINES: usize = 10_000;
+/// Lines further out than that count as late arrivals, but so many of them mean that the file is not in order.
+const MAX_LATE_LINES: usize = 1000;
 
 #[derive(Debug, thiserror::Error)]
 pub enum FileError {
@@ -43,6 +49,34 @@ impl EventFile {
     /// Hide it while printing to the same terminal.
     pub fn progress(&self) -> ProgressBar {
         self.progress.clone()
+    }
+
+    /// Reads a history in batches, in order of time. What `export` wrote is in the daemon's order, which is kept.
+    pub fn history(self, mut intake: Intake, mut deliver: impl FnMut(Vec<Event>)) -> Result<(), FileError> {
+        let (mut held, mut exported, mut delivered, mut late) = (Vec::new(), false, Time::EPOCH, 0);
+        let sort = |events: &mut [Event], exported: bool| {
+            if !exported && !events.is_sorted_by_key(|event| event.at) {
+                events.sort_by_cached_key(|event| event.at);
+            }
+        };
+        self.for_each(|line| {
+            let event = line.event(&mut intake)?;
+            exported |= line.is_exported();
+            late += usize::from(!exported && event.at < delivered && !matches!(event.fact, Fact::Deploy(_)));
+            if late > MAX_LATE_LINES {
+                return Err(LineError::OutOfOrder);
+            }
+            held.push(event);
+            if held.len() == 2 * REORDERED_LINES {
+                sort(&mut held, exported);
+                delivered = delivered.max(held[REORDERED_LINES - 1].at);
+                deliver(held.drain(..REORDERED_LINES).collect());
+            }
+            Ok(())
+        })?;
+        sort(&mut held, exported);
+        deliver(held);
+        Ok(())
     }
 
     /// Stops at the first bad line, and names it.

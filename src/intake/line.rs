@@ -29,6 +29,8 @@ pub enum LineError {
     UnknownType,
     #[error("`url` must start with http:// or https://")]
     BadUrl,
+    #[error("too far out of order: sort the lines by `at`, oldest first")]
+    OutOfOrder,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -133,10 +135,14 @@ impl<'a> Line<'a> {
         })
     }
 
+    pub fn is_exported(&self) -> bool {
+        self.seen_at.is_some()
+    }
+
     /// Reads a line of a history file, where what `export` added is believed.
     pub fn event(&self, intake: &mut Intake) -> Result<Event, LineError> {
         let at = self.at.ok_or(LineError::Missing("at"))?;
-        if self.seen_at.is_none() {
+        if !self.is_exported() {
             return Ok(Event { fact: self.fact(intake, at)?, at, seen_at: at, source: intake.name(PUSH) });
         }
         if self.kind == Kind::Other {

@@ -130,7 +130,7 @@ impl Scan<'_> {
         let filled = |&(start, end): &(Time, Time)| runs.iter().any(|run| run.start > start && run.start < end);
         let empty = self.blind.touching(from, to).filter(|period| !filled(period));
         empty.fold((0.0, 0.0), |(all, last), (start, end)| {
-            let just_before = if to - end <= HELD_BACK + self.delay { (end - start).seconds() } else { 0.0 };
+            let just_before = if to - self.delay - end <= HELD_BACK { (end - start).seconds() } else { 0.0 };
             (all + (end.min(to) - start.max(from)).seconds(), last + just_before)
         })
     }

@@ -7,7 +7,7 @@ use super::super::periods::Periods;
 use super::baseline::{Baseline, PRIOR_BURSTINESS};
 use super::history::{History, RETENTION, SLOT, slot_of};
 use super::recent::Recent;
-use super::scan::{LONGEST_WINDOW, Scan, Window};
+use super::scan::{LONGEST_WINDOW, Scan};
 use super::schedule::Schedule;
 use super::traffic::{self, Traffic};
 use super::trouble::Trouble;
