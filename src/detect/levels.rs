@@ -126,7 +126,8 @@ impl Level {
         let Some(limit) = settings.depth() else { return Verdict::Off };
         let Some(depth) = self.contents.depth else { return Verdict::Unknown };
         let (depth, limit) = (depth as f64, limit as f64);
-        let holds = |side| format!("Holds {}, {side} the limit of {}.", words::dead_letters(depth), words::number(limit));
+        let holds =
+            |side| format!("Holds {}, {side} the limit of {}.", words::dead_letters(depth), words::number(limit));
         if depth > limit {
             Verdict::Beyond(holds("over"), Evidence::of_limit(depth, limit, now))
         } else {
@@ -145,7 +146,11 @@ impl Level {
         };
         let age = now - oldest;
         let waited = |side| {
-            format!("The oldest dead letter has waited {}, {side} the limit of {}.", words::length(age), limit.rounded())
+            format!(
+                "The oldest dead letter has waited {}, {side} the limit of {}.",
+                words::length(age),
+                limit.rounded()
+            )
         };
         if age >= limit {
             Verdict::Beyond(waited("past"), Evidence::of_limit(age.seconds(), limit.seconds(), oldest + limit))

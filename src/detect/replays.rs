@@ -112,7 +112,8 @@ impl Replays {
             words::percent(usual),
         );
         let mut alert = key.draft(Rule::ReplayDrop, settings, summary);
-        alert.evidence = Some(Evidence { window_seconds: Some(took.seconds()), ..Evidence::of_limit(rate, usual, since) });
+        alert.evidence =
+            Some(Evidence { window_seconds: Some(took.seconds()), ..Evidence::of_limit(rate, usual, since) });
         board.raise(key, alert);
     }
 

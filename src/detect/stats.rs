@@ -10,7 +10,8 @@ pub fn surprise(count: f64, mean: f64, spread: f64) -> f64 {
 /// For two samples of (hits, trials) having one proportion: half the G statistic.
 pub fn proportions_differ(first: (f64, f64), second: (f64, f64)) -> f64 {
     let pooled = (first.0 + second.0) / (first.1 + second.1);
-    let misfit = |(hits, trials): (f64, f64)| gain(hits, trials * pooled) + gain(trials - hits, trials * (1.0 - pooled));
+    let misfit =
+        |(hits, trials): (f64, f64)| gain(hits, trials * pooled) + gain(trials - hits, trials * (1.0 - pooled));
     misfit(first) + misfit(second)
 }
 

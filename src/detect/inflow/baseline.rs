@@ -71,8 +71,11 @@ impl Baseline {
     ) -> Self {
         let (first, end) = (slot_from(from), slot_of(until).max(slot_from(from)));
         let mut grid = Grid::new(first, end);
-        left_out.for_each(|(start, stop)| (slot_of(start).max(first)..end.min(slot_of(stop) + 1)).for_each(|s| grid.drop(s)));
-        let mut slots: Vec<Slot> = history.range(first, end).iter().filter(|slot| grid.counts(slot.index)).copied().collect();
+        left_out.for_each(|(start, stop)| {
+            (slot_of(start).max(first)..end.min(slot_of(stop) + 1)).for_each(|s| grid.drop(s))
+        });
+        let mut slots: Vec<Slot> =
+            history.range(first, end).iter().filter(|slot| grid.counts(slot.index)).copied().collect();
         outliers(&slots, history, grid.slots()).into_iter().for_each(|index| grid.drop(index));
         slots.retain(|slot| grid.counts(slot.index));
 
@@ -159,7 +162,8 @@ impl Baseline {
             let (mut error, mut weights) = (PRIOR_WANDER * WANDER_WEIGHT, WANDER_WEIGHT);
             for (of_day, hour) in grid.hours().filter(|(_, hour)| hour.slots != 0) {
                 let (count, length) = (hour.sum[unit], hour.length());
-                let others = shrink(counts[of_day][unit] - count, lengths[of_day] - length, HOUR_WEIGHT, around[of_day]);
+                let others =
+                    shrink(counts[of_day][unit] - count, lengths[of_day] - length, HOUR_WEIGHT, around[of_day]);
                 let chance = burstiness / (others * length);
                 let weight = (PRIOR_WANDER / (PRIOR_WANDER + chance)).powi(2);
                 error += weight * ((count / (others * length) - 1.0).powi(2) - chance);

@@ -96,7 +96,12 @@ pub fn find(series: &Series, trouble: &Trouble, cutoff: Time, versions: &Version
 
 /// The deploy that trouble stopped with, and whether it went back to an earlier version.
 /// `gap` is the usual time between its deaths.
-pub fn remedy(blame: Option<&Blame>, (onset, ended): (Time, Time), gap: Span, scene: &Scene<'_>) -> Option<(Blame, bool)> {
+pub fn remedy(
+    blame: Option<&Blame>,
+    (onset, ended): (Time, Time),
+    gap: Span,
+    scene: &Scene<'_>,
+) -> Option<(Blame, bool)> {
     let grace = Span::from_millis(5 * gap.millis()).clamp(Span::from_secs(30), ROLLOUT);
     let is_culprit = |deploy: &Deploy| blame.is_some_and(|blame| blame.version == deploy.version);
     let candidates = scene.deploys((ended - ROLLOUT).max(onset), ended + grace);

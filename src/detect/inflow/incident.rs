@@ -149,22 +149,36 @@ impl Incident {
     /// The series that tells the story: the named cause while it is in trouble, or else any that is.
     fn lead<'a>(&self, job: &'a Job) -> Option<(&'a Series, &'a Trouble)> {
         let named = job.causes.iter().filter(|(cause, _)| self.cause.as_ref().is_some_and(|own| own.id == cause.id));
-        named.map(|(_, series)| series).chain(job.series()).find_map(|series| Some((series, series.trouble.as_deref()?)))
+        named
+            .map(|(_, series)| series)
+            .chain(job.series())
+            .find_map(|series| Some((series, series.trouble.as_deref()?)))
     }
 
     fn explain(&mut self, job: &Job, scene: &Scene<'_>) {
         let changed = self.choose_cause(job);
         let Some((series, trouble)) = self.lead(job) else { return };
         // The trouble that was explained has ended, and what lingers of the rest changes nothing.
-        if self.cause_troubled.is_some_and(|last| last != series.last) || trouble.onset < job.forgot.min(self.opened) && self.blame.is_some() {
+        if self.cause_troubled.is_some_and(|last| last != series.last)
+            || trouble.onset < job.forgot.min(self.opened) && self.blame.is_some()
+        {
             return;
         }
         if changed || self.blame.is_none() || scene.now - self.opened < SETTLED {
             let cutoff = if trouble.onset <= self.found { self.found } else { trouble.found };
             let found = blame::find(series, trouble, cutoff, &job.versions, scene);
-            let keeps = !changed && series.version().is_none_or(|version| self.blame.as_ref().is_some_and(|blame| blame.version != *version));
+            let keeps = !changed
+                && series
+                    .version()
+                    .is_none_or(|version| self.blame.as_ref().is_some_and(|blame| blame.version != *version));
             // Later deaths may carry other versions, which does not clear the first.
-            if found.is_some() || !keeps || self.blame.as_ref().is_some_and(|blame| trouble.began_before(series, blame.at, scene) && blame.at <= cutoff) {
+            if found.is_some()
+                || !keeps
+                || self
+                    .blame
+                    .as_ref()
+                    .is_some_and(|blame| trouble.began_before(series, blame.at, scene) && blame.at <= cutoff)
+            {
                 self.blame = found;
             }
         }
@@ -180,7 +194,8 @@ impl Incident {
             }
         };
         let rank = |series: &Series| (series.trouble.is_some(), excess(series));
-        let best = job.causes.iter().max_by(|a, b| rank(&a.1).partial_cmp(&rank(&b.1)).unwrap_or(std::cmp::Ordering::Equal));
+        let best =
+            job.causes.iter().max_by(|a, b| rank(&a.1).partial_cmp(&rank(&b.1)).unwrap_or(std::cmp::Ordering::Equal));
         let Some((cause, series)) = best else { return false };
         let named = job.causes.iter().find(|known| self.cause.as_ref().is_some_and(|own| own.id == known.0.id));
         let troubled = series.trouble.is_some();
@@ -189,7 +204,9 @@ impl Incident {
             Some((_, own)) if own.trouble.is_some() => excess(series) > 2.0 * excess(own),
             _ if self.cause_troubled.is_some() => troubled && self.cause_troubled < Some(series.last - STALE),
             Some((_, own)) => troubled || excess(series) > 2.0 * excess(own).max(1.0),
-            None => troubled || (self.cause.is_none() && excess(series) >= (LEADING_SHARE * excess(&job.whole)).max(2.0)),
+            None => {
+                troubled || (self.cause.is_none() && excess(series) >= (LEADING_SHARE * excess(&job.whole)).max(2.0))
+            }
         };
         if let Some((cause, series)) = if replaces { best } else { named } {
             self.cause = Some(cause.clone());

@@ -55,7 +55,9 @@ impl Job {
         self.versions.saw(&death.version, at);
         let (grew, whole) = self.whole.add(death, at, now);
         usage.slots += usize::from(grew);
-        let Some(place) = self.place_of(&death.cause, at, usage) else { return Touched { whole, ..Touched::default() } };
+        let Some(place) = self.place_of(&death.cause, at, usage) else {
+            return Touched { whole, ..Touched::default() };
+        };
         let (grew, look) = self.causes[place].1.add(death, at, now);
         usage.slots += usize::from(grew);
         Touched { whole, cause: look.then_some(place), returned: fixed_at.map(|fixed_at| (place, fixed_at)) }
@@ -72,7 +74,7 @@ impl Job {
         if let Some((place, fixed_at)) = touched.returned {
             let series = &mut self.causes[place].1;
             let times = (series.last, series.last);
-declare(series, Some(&self.whole), times, 1.0, scene).fixed_at = Some(fixed_at);
+            declare(series, Some(&self.whole), times, 1.0, scene).fixed_at = Some(fixed_at);
             found = true;
         }
         found || waits || self.incident.as_ref().is_some_and(|incident| incident.wants_review(&self.whole, scene.now))
@@ -111,8 +113,8 @@ declare(series, Some(&self.whole), times, 1.0, scene).fixed_at = Some(fixed_at);
         let troubled = self.causes.iter_mut().filter_map(|(_, series)| series.trouble.take());
         if let Some(earliest) = troubled.min_by_key(|trouble| trouble.onset).filter(|_| self.whole.trouble.is_none()) {
             let usual = self.whole.baseline.as_deref();
-            self.whole.trouble =
-                usual.map(|usual| Box::new(Trouble::declared(usual, (earliest.onset, earliest.found), earliest.deaths)));
+            self.whole.trouble = usual
+                .map(|usual| Box::new(Trouble::declared(usual, (earliest.onset, earliest.found), earliest.deaths)));
         }
         (self.causes, self.forgot) = (Vec::new(), now);
     }
@@ -148,5 +150,7 @@ pub fn declare<'a>(
 ) -> &'a mut Trouble {
     let stretch = series.learnable(scene.since, scene.watched, scene.now);
     let baseline = series.learn((stretch.0, stretch.1.min(times.0).max(stretch.0)), whole, &scene.world.watch.blind);
-    series.trouble.get_or_insert_with(|| Box::new(Trouble::declared(series.baseline.insert(Box::new(baseline)), times, deaths)))
+    series
+        .trouble
+        .get_or_insert_with(|| Box::new(Trouble::declared(series.baseline.insert(Box::new(baseline)), times, deaths)))
 }

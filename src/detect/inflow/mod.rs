@@ -135,8 +135,10 @@ impl Queue {
         let (since, watched, versions) = (self.since(), self.watched, &self.versions);
         let job = self.jobs.get_mut(job_type)?;
         let (origin, time_to_die) = (job.origin.clone(), job.time_to_die);
-        let (settings, origin) = (world.config.settings(Some(queue), origin.as_deref(), Some(job_type)), origin.as_ref());
-        let scene = Scene { world, settings, now, source, queue, origin, job_type, versions, since, watched, time_to_die };
+        let (settings, origin) =
+            (world.config.settings(Some(queue), origin.as_deref(), Some(job_type)), origin.as_ref());
+        let scene =
+            Scene { world, settings, now, source, queue, origin, job_type, versions, since, watched, time_to_die };
         Some(visit(job, &scene))
     }
 }
@@ -155,7 +157,9 @@ impl Inflow {
                     other = Name::from(OTHER);
                     (name, self.usage.crowded) = (&other, true);
                 }
-                queue_in(&mut self.queues, &mut self.usage, source, name, || Queue::new(world.watch, !death.backlog, now))
+                queue_in(&mut self.queues, &mut self.usage, source, name, || {
+                    Queue::new(world.watch, !death.backlog, now)
+                })
             }
         };
         queue.saw(death, at, world.watch);
@@ -169,12 +173,21 @@ impl Inflow {
                 job.add(death, at, fixed_at, now, &mut self.usage)
             }
         };
-        if !death.backlog && queue.visit([source, name, job_type], world, now, |job, scene| job.examine(touched, scene)) == Some(true) {
+        if !death.backlog
+            && queue.visit([source, name, job_type], world, now, |job, scene| job.examine(touched, scene)) == Some(true)
+        {
             self.review(&Key::new(Rule::Spike, source, Some(name), Some(job_type)), world, board);
         }
     }
 
-    pub fn backlog_read(&mut self, source: &Name, queue: &Name, complete_since: Option<Time>, watch: &Watch, now: Time) {
+    pub fn backlog_read(
+        &mut self,
+        source: &Name,
+        queue: &Name,
+        complete_since: Option<Time>,
+        watch: &Watch,
+        now: Time,
+    ) {
         if let Some(queue) = self.reported_queue(source, queue, watch, now) {
             queue.backlog_read(complete_since);
         }
@@ -189,7 +202,8 @@ impl Inflow {
     pub fn review(&mut self, key: &Key, world: World<'_>, board: &mut Board) {
         let (Some(name), Some(job_type)) = (&key.queue, &key.job_type) else { return };
         let Some(queue) = self.queues.get_mut(&key.source).and_then(|queues| queues.get_mut(name)) else { return };
-        let open = queue.visit([&key.source, name, job_type], world, board.now, |job, scene| job.review(key, scene, board));
+        let open =
+            queue.visit([&key.source, name, job_type], world, board.now, |job, scene| job.review(key, scene, board));
         if open != Some(true) {
             self.open.remove(key);
         } else if !self.open.contains(key) {
@@ -208,7 +222,8 @@ impl Inflow {
     /// Takes on an alert that receivers know of and the history did not raise, so that it can resolve.
     pub fn adopt(&mut self, key: &Key, alert: &Alert, world: World<'_>, board: &Board) {
         let (Some(name), Some(job_type), now) = (&key.queue, &key.job_type, board.now) else { return };
-        let queue = queue_in(&mut self.queues, &mut self.usage, &key.source, name, || Queue::new(world.watch, true, now));
+        let queue =
+            queue_in(&mut self.queues, &mut self.usage, &key.source, name, || Queue::new(world.watch, true, now));
         queue.jobs.entry(job_type.clone()).or_default().origin = alert.origin.clone();
         let told = alert.evidence.as_ref().map(|told| (board.clock.steady(told.since).min(now), told.observed));
         let (onset, deaths) = told.unwrap_or((now, 0.0));
@@ -219,7 +234,7 @@ impl Inflow {
                     (whole.last, whole.last_heard) = (now, now);
                 }
                 let times = (onset, whole.last);
- job::declare(whole, None, times, deaths, scene);
+                job::declare(whole, None, times, deaths, scene);
                 job.incident = Incident::open(job, scene).map(Box::new);
             }
             job.incident.iter_mut().for_each(|incident| incident.inherit());

@@ -15,7 +15,7 @@ use super::{DEATHS, Scene, less};
 use crate::model::{Death, Name, Span, Time};
 
 /// The surprise that pages at normal sensitivity.
-const SURPRISE: f64 = 11.0;
+const SURPRISE: f64 = 14.0;
 /// Trouble is likelier just after a deploy, so it takes less to believe in it.
 const DEPLOY_DISCOUNT: f64 = 3.0;
 const AFTER_DEPLOY: Span = Span::from_mins(15);

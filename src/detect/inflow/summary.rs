@@ -1,11 +1,11 @@
 //! The sentences of a firing spike or regression.
 
 use super::super::words::{dead_letters, length, number, percent};
+use super::Scene;
 use super::blame::Blame;
 use super::history::slot_of;
 use super::series::Series;
 use super::trouble::Trouble;
-use super::Scene;
 use crate::model::{Evidence, Span};
 
 /// With less history than this, a cause that is new to dlqd may be old to the team.
@@ -24,11 +24,19 @@ pub fn firing(
     let onset = trouble.onset;
     let unseen = series.history.range(0, slot_of(onset)).is_empty() && evidence.expected == 0.0;
     let new = of_cause && unseen && onset - scene.since.max(series.since) >= KNOWS_THE_PAST;
-    let kind = if new { " with a new error" } else if of_cause { " with this error" } else { "" };
+    let kind = if new {
+        " with a new error"
+    } else if of_cause {
+        " with this error"
+    } else {
+        ""
+    };
     let window = length(Span::from_millis((1000.0 * evidence.window_seconds.unwrap_or_default()) as i64));
     let usual = match evidence.expected {
         _ if new => String::new(),
-        expected if trouble.batch > 0.0 => format!(", where the batch at this time usually brings {}", number(expected)),
+        expected if trouble.batch > 0.0 => {
+            format!(", where the batch at this time usually brings {}", number(expected))
+        }
         0.0 => ", where there are usually none".into(),
         ..0.95 => ", where less than 1 is usual".into(),
         expected => format!(", where about {} would be usual", number(expected)),

@@ -14,7 +14,9 @@ const FLOOD_PER_SECOND: f64 = 20.0;
 const FLOOD_RATIO: f64 = 100.0;
 
 pub enum Traffic {
-    Unexplained { usual_share: Option<f64> },
+    Unexplained {
+        usual_share: Option<f64>,
+    },
     Explained,
     /// The throughput report that would decide is still to come.
     Unreported,
@@ -33,7 +35,8 @@ pub fn judge(series: &Series, window: &mut Window, needed: f64, waiting: Option<
     let forecast = Forecast { mean: window.forecast.mean.map(|mean| mean * surge), ..window.forecast };
     let per_second = window.seen[DEATHS] / (window.until - window.from).max(series.delay()).seconds().max(0.25);
     let flood = per_second >= FLOOD_PER_SECOND.max(FLOOD_RATIO * window.rate[DEATHS]);
-    let overdue = waiting.is_some_and(|since| (scene.now - since.max(reported)).seconds() > 2.0 * interval.seconds() + 2.0);
+    let overdue =
+        waiting.is_some_and(|since| (scene.now - since.max(reported)).seconds() > 2.0 * interval.seconds() + 2.0);
     if forecast.alarm(window.seen) < needed {
         Traffic::Explained
     } else if flood || overdue || forecast.alarm(series.recent.between(window.from, reported)) >= needed / 2.0 {
@@ -52,7 +55,8 @@ fn usual_share(series: &Series, jobs: &Curve, until: Time, scene: &Scene<'_>) ->
         let from = from.max(series.recent.from).max(series.known_since(scene));
         (series.recent.between(from, until - Span::from_millis(1))[DEATHS], jobs.between(from, until))
     } else {
-        let tally = |from: u32, to: u32| (series.history.sum(from, to)[DEATHS], jobs.between(start_of(from), start_of(to)));
+        let tally =
+            |from: u32, to: u32| (series.history.sum(from, to)[DEATHS], jobs.between(start_of(from), start_of(to)));
         let (first, mut end) = (slot_from(from.max(series.history.trimmed)), slot_of(until));
         let mut total = tally(first, end);
         for (start, stop) in series.troubles.touching(from, until) {

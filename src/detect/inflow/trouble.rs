@@ -81,7 +81,17 @@ impl Trouble {
     pub fn declared(baseline: &Baseline, (onset, found): (Time, Time), deaths: f64) -> Self {
         let mean = UNITS.map(|unit| baseline.seen[unit] / baseline.watched.max(1.0));
         let usual = Forecast { mean, burstiness: baseline.burstiness, doubt: baseline.wander };
-        Self { onset, found, deaths, batch: 0.0, fixed_at: None, usual, grounded: 1.0, usual_share: None, lead_in: vec![] }
+        Self {
+            onset,
+            found,
+            deaths,
+            batch: 0.0,
+            fixed_at: None,
+            usual,
+            grounded: 1.0,
+            usual_share: None,
+            lead_in: vec![],
+        }
     }
 
     /// The deaths that would have been usual from the onset until `until`.

@@ -27,7 +27,7 @@ impl Inflow {
         let (mut expected, mut variance, mut batches) = (0.0, 0.0, 0.0);
         for (_, job) in queue.jobs.iter().filter(|(name, _)| job_type.is_none_or(|wanted| **name == wanted)) {
             let series = &job.whole;
-let learned;
+            let learned;
             let baseline = match series.baseline.as_deref() {
                 Some(baseline) if baseline.is_mature() => baseline,
                 _ => {
