@@ -1,0 +1,30 @@
+#!/usr/bin/env bash
+# RabbitMQ 3.10 and 4.2, a Spring AMQP and Spring Cloud Stream worker, and Celery.
+# shellcheck source=scripts/setup/common.sh
+source "$(dirname "$0")/common.sh"
+
+debian rabbitmq-server openssl
+conda rabbitmq4 rabbitmq-server=4.2
+
+# Debian's command is a wrapper that changes user, so the tests run the release's own.
+mkdir -p "$DLQD_TOOLS/rabbitmq3"
+ln -sfn /usr/lib/rabbitmq/bin "$DLQD_TOOLS/rabbitmq3/bin"
+
+venv=$DLQD_TOOLS/rabbitmq-python
+if [ ! -e "$venv/.installed" ]; then
+  python3 -c 'import ensurepip' 2>/dev/null || debian python3 python3-venv
+  python3 -m venv "$venv"
+  "$venv/bin/pip" install -q --disable-pip-version-check 'celery==5.5.*' 'pika==1.3.*'
+  touch "$venv/.installed"
+fi
+
+fixture=$ROOT/tests/fixtures/rabbitmq/spring
+spring=$DLQD_TOOLS/rabbitmq-spring
+sources=$(cat "$fixture/pom.xml" "$fixture"/*.java | sha256sum)
+if [ "$(cat "$spring/.built" 2>/dev/null)" != "$sources" ]; then
+  command -v mvn >/dev/null && command -v javac >/dev/null || debian maven default-jdk-headless
+  rm -rf "$spring"
+  mvn -q -B -f "$fixture/pom.xml" dependency:copy-dependencies -DoutputDirectory="$spring/lib"
+  javac -proc:none -parameters -cp "$spring/lib/*" -d "$spring/classes" "$fixture"/*.java
+  echo "$sources" >"$spring/.built"
+fi

@@ -1,0 +1,134 @@
+//! Reads an AMQP field table in place. Nothing is decoded until it is asked for, so neither
+//! nesting nor a name that is not UTF-8 can make a table unreadable.
+
+use std::borrow::Cow;
+use std::iter;
+
+#[derive(Clone, Copy, Default)]
+pub struct Table<'a>(pub &'a [u8]);
+
+/// A value as it is on the wire: its type's letter, then its bytes.
+#[derive(Clone, Copy)]
+pub struct Field<'a>(pub &'a [u8]);
+
+impl<'a> Table<'a> {
+    /// In order, repeats included. It ends early at an entry that is malformed.
+    pub fn entries(self) -> impl Iterator<Item = (&'a [u8], Field<'a>)> {
+        let mut rest = self.0;
+        iter::from_fn(move || Some((take_short(&mut rest)?, Field::take(&mut rest)?)))
+    }
+
+    pub fn get(self, name: &str) -> Option<Field<'a>> {
+        self.entries().find(|(key, _)| *key == name.as_bytes()).map(|(_, field)| field)
+    }
+
+    pub fn text(self, name: &str) -> Option<Cow<'a, str>> {
+        self.get(name)?.text()
+    }
+
+    pub fn number<T: TryFrom<i64>>(self, name: &str) -> Option<T> {
+        let field = self.get(name)?;
+        field.integer().or_else(|| field.text()?.parse().ok())?.try_into().ok()
+    }
+}
+
+impl<'a> Field<'a> {
+    /// The letters are RabbitMQ's, which differ from the specification's.
+    fn take(rest: &mut &'a [u8]) -> Option<Self> {
+        let size = match rest.first()? {
+            b'V' => 0,
+            b't' | b'b' | b'B' => 1,
+            b's' | b'u' => 2,
+            b'I' | b'i' | b'f' => 4,
+            b'D' => 5,
+            b'l' | b'L' | b'd' | b'T' => 8,
+            b'S' | b'x' | b'A' | b'F' => 4 + take_long(&mut &rest[1..])?.len(),
+            _ => return None,
+        };
+        rest.split_off(..=size).map(Self)
+    }
+
+    fn contents(self, letters: &[u8]) -> Option<&'a [u8]> {
+        self.0.get(5..).filter(|_| letters.contains(&self.0[0]))
+    }
+
+    pub fn bytes(self) -> Option<&'a [u8]> {
+        self.contents(b"Sx")
+    }
+
+    pub fn table(self) -> Option<Table<'a>> {
+        self.contents(b"F").map(Table)
+    }
+
+    /// Nothing, unless it is an array.
+    pub fn items(self) -> impl Iterator<Item = Field<'a>> {
+        let mut rest = self.contents(b"A").unwrap_or_default();
+        iter::from_fn(move || Self::take(&mut rest))
+    }
+
+    fn integer(self) -> Option<i64> {
+        let (letter, bytes) = self.0.split_first()?;
+        let fill = match letter {
+            b'B' | b'u' | b'i' | b'T' => 0,
+            b'b' | b's' | b'I' | b'l' | b'L' => i64::from(bytes.first()?.cast_signed() >> 7),
+            _ => return None,
+        };
+        Some(bytes.iter().fold(fill, |number, &byte| number << 8 | i64::from(byte)))
+    }
+
+    /// Strings, numbers and booleans.
+    pub fn text(self) -> Option<Cow<'a, str>> {
+        Some(match self.0 {
+            [b't', value] => (*value != 0).to_string().into(),
+            [b'f', bytes @ ..] => f32::from_be_bytes(bytes.try_into().ok()?).to_string().into(),
+            [b'd', bytes @ ..] => f64::from_be_bytes(bytes.try_into().ok()?).to_string().into(),
+            _ => self.bytes().map(String::from_utf8_lossy).or_else(|| Some(self.integer()?.to_string().into()))?,
+        })
+    }
+}
+
+/// A table being written.
+#[derive(Default)]
+pub struct TableBuilder(pub Vec<u8>);
+
+impl TableBuilder {
+    pub fn field(&mut self, name: &[u8], field: Field<'_>) {
+        put_short(&mut self.0, name);
+        self.0.extend(field.0);
+    }
+
+    pub fn text(&mut self, name: &str, text: &[u8]) {
+        self.field(name.as_bytes(), Field(b"S"));
+        put_long(&mut self.0, text);
+    }
+
+    pub fn integer(&mut self, name: &str, number: i64) {
+        self.field(name.as_bytes(), Field(b"l"));
+        self.0.extend(number.to_be_bytes());
+    }
+}
+
+pub fn take_array<const N: usize>(rest: &mut &[u8]) -> Option<[u8; N]> {
+    rest.split_off(..N)?.try_into().ok()
+}
+
+pub fn take_short<'a>(rest: &mut &'a [u8]) -> Option<&'a [u8]> {
+    let [size] = take_array(rest)?;
+    rest.split_off(..usize::from(size))
+}
+
+pub fn take_long<'a>(rest: &mut &'a [u8]) -> Option<&'a [u8]> {
+    let size = u32::from_be_bytes(take_array(rest)?);
+    rest.split_off(..size as usize)
+}
+
+pub fn put_short(out: &mut Vec<u8>, bytes: &[u8]) {
+    let size = u8::try_from(bytes.len()).unwrap_or(u8::MAX);
+    out.push(size);
+    out.extend(&bytes[..size.into()]);
+}
+
+pub fn put_long(out: &mut Vec<u8>, bytes: &[u8]) {
+    out.extend((bytes.len() as u32).to_be_bytes());
+    out.extend(bytes);
+}

@@ -1,0 +1,192 @@
+use proptest::prelude::*;
+use serde_json::{Value, json};
+
+use super::*;
+use crate::sources::rabbitmq::amqp::{TableBuilder, methods};
+use crate::sources::rabbitmq::seeded;
+use crate::sources::rabbitmq::topology::tests::{queue, vhost};
+
+fn with_headers(headers: &[u8]) -> Message {
+    let mut properties = Properties::default();
+    properties.set(Property::Headers, Some(headers));
+    Message { properties: properties.write(), routing_key: b"dead".to_vec(), ..Message::default() }
+}
+
+/// The library writes the table, so that the reader is checked against another's encoding.
+fn message(headers: &Value) -> Message {
+    let written = amq_protocol::types::generation::gen_field_table(&methods::table(headers))(Vec::new().into());
+    with_headers(&written.unwrap().write[4..])
+}
+
+fn shop() -> Vhost {
+    let wait = json!({ "dead-letter-exchange": "", "dead-letter-routing-key": "orders", "message-ttl": 1 });
+    let queues = [queue("orders", json!({})), queue("orders.retry", wait), queue("dlq", json!({}))];
+    vhost(&queues, &["topic1 order.* orders"], json!([]))
+}
+
+#[track_caller]
+fn check(headers: &Value, expected: &Value) {
+    let (message, vhost) = (message(headers), shop());
+    let letter = Letter::read(&message, &vhost, &vhost.queues["dlq"], &SourceConfig::default());
+    let dead = letter.dead_letter(Time::EPOCH);
+    let found = json!({
+        "origin": dead.origin, "job_type": dead.job_type, "class": dead.failure.class, "error": dead.failure.message,
+        "attempts": dead.attempts, "died_at": letter.died_at.map(Time::millis), "id": dead.id,
+        "first_failed_at": dead.first_failed_at.map(Time::millis), "key": str::from_utf8(letter.routing_key).unwrap(),
+    });
+    for (name, value) in expected.as_object().unwrap() {
+        assert_eq!(&found[name], value, "{name} in {found}");
+    }
+}
+
+fn death(queue: &str, reason: &str, count: u32) -> Value {
+    json!({ "queue": queue, "reason": reason, "count": count, "time": 1_700_000_000, "routing-keys": ["order.placed"] })
+}
+
+#[test]
+fn a_rejection_gives_its_queue_key_and_time() {
+    check(
+        &json!({ "x-death": [death("orders", "rejected", 1)] }),
+        &json!({
+            "origin": "orders", "job_type": "order.placed", "error": "Rejected by the consumer", "attempts": 1,
+            "died_at": 1_700_000_000_000_i64, "first_failed_at": null,
+        }),
+    );
+}
+
+#[test]
+fn the_wait_queue_of_a_retry_loop_is_not_the_origin() {
+    check(
+        &json!({ "x-death": [death("orders.retry", "expired", 3), death("orders", "rejected", 3)] }),
+        &json!({ "origin": "orders", "attempts": 3, "died_at": null, "first_failed_at": 1_700_000_000_000_i64 }),
+    );
+}
+
+#[test]
+fn springs_origin_is_found_by_its_route() {
+    check(
+        &json!({ "x-exception-message": "boom", "x-original-exchange": "topic1", "x-original-routingKey": "order.paid" }),
+        &json!({ "origin": "orders", "job_type": "order.paid", "error": "boom", "key": "order.paid" }),
+    );
+}
+
+#[test]
+fn masstransit_faults_and_skips_are_read() {
+    check(
+        &json!({
+            "MT-Reason": "fault", "MT-Fault-ExceptionType": "System.TimeoutException", "MT-Fault-Message": "slow",
+            "MT-Fault-MessageType": "Shop.Submit", "MT-Fault-RetryCount": 2,
+            "MT-Fault-InputAddress": "rabbitmq://host/vhost/orders?bind=true",
+            "MT-Fault-Timestamp": "2023-11-14T22:13:20.1234567Z",
+        }),
+        &json!({
+            "origin": "orders", "job_type": "Shop.Submit", "class": "System.TimeoutException", "error": "slow",
+            "attempts": 3, "died_at": 1_700_000_000_123_i64,
+        }),
+    );
+    check(
+        &json!({ "MT-Reason": "dead-letter", "MT-MessageType": "urn:message:Shop:Submit;urn:message:Shop:ICommand" }),
+        &json!({ "job_type": "Shop.Submit", "error": "Skipped: no consumer handles this message type" }),
+    );
+}
+
+#[test]
+fn nservicebus_failures_are_read() {
+    check(
+        &json!({
+            "NServiceBus.FailedQ": "orders", "NServiceBus.EnclosedMessageTypes": "Shop.Submit, Shop, Version=1.0",
+            "NServiceBus.ExceptionInfo.ExceptionType": "System.Exception", "NServiceBus.MessageId": "m1",
+            "NServiceBus.TimeOfFailure": "2023-11-14 22:13:20:123456 Z",
+        }),
+        &json!({
+            "origin": "orders", "job_type": "Shop.Submit", "class": "System.Exception", "id": "m1",
+            "died_at": 1_700_000_000_123_i64,
+        }),
+    );
+}
+
+#[test]
+fn a_repeated_header_is_read_once() {
+    let mut headers = TableBuilder::default();
+    headers.text("task", b"first");
+    headers.text("task", b"second");
+    assert_eq!(with_headers(&headers.0).properties().headers().text("task").unwrap(), "first");
+}
+
+fn any_headers() -> impl Strategy<Value = Value> {
+    let names = [
+        "x-death",
+        "queue",
+        "reason",
+        "count",
+        "time",
+        "routing-keys",
+        "task",
+        "retries",
+        "MT-Reason",
+        "MT-Fault-InputAddress",
+        "MT-Fault-Timestamp",
+        "MT-Fault-RetryCount",
+        "MT-MessageType",
+        "NServiceBus.FailedQ",
+        "NServiceBus.TimeSent",
+        "x-original-exchange",
+        "x-original-routingKey",
+        "x-exception-message",
+        REPLAY_COUNT,
+    ];
+    let table = move |values: BoxedStrategy<Value>| {
+        prop::collection::vec((prop::sample::select(names.to_vec()), values), 0..8).prop_map(Value::from_iter)
+    };
+    let scalar = prop_oneof![
+        Just(Value::Null),
+        any::<bool>().prop_map(Value::from),
+        any::<i64>().prop_map(Value::from),
+        any::<f64>().prop_map(Value::from),
+        ".{0,20}|topic1|orders".prop_map(Value::from),
+    ];
+    let nested = scalar.prop_recursive(3, 30, 5, move |inner| {
+        prop_oneof![prop::collection::vec(inner.clone(), 0..4).prop_map(Value::from), table(inner)]
+    });
+    table(nested.boxed())
+}
+
+fn read_whole(message: &Message) {
+    let (vhost, now) = (shop(), Time::from_millis(1_800_000_000_000));
+    let letter = Letter::read(message, &vhost, &vhost.queues["dlq"], &SourceConfig::default());
+    assert!(letter.best_time(now) <= now && letter.dead_letter(now).job_type.is_some());
+    assert_eq!(message.fingerprint(1), message.fingerprint(1));
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn every_value_that_the_library_writes_is_read_back(headers in any_headers()) {
+        let message = message(&headers);
+        let table = message.properties().headers();
+        prop_assert_eq!(table.entries().count(), headers.as_object().unwrap().len());
+        for (name, value) in headers.as_object().unwrap() {
+            prop_assert!(value.as_i64().is_none_or(|number| table.number(name) == Some(number)));
+            prop_assert!(value.as_str().is_none_or(|text| table.text(name).as_deref() == Some(text)));
+            prop_assert!(value.as_array().is_none_or(|items| table.get(name).unwrap().items().count() == items.len()));
+        }
+        prop_assert_eq!(&message.properties().write(), &message.properties);
+        read_whole(&message);
+    }
+
+    #[test]
+    fn damaged_properties_still_give_a_dead_letter(
+        headers in any_headers(),
+        damage in prop::collection::vec(any::<(prop::sample::Index, u8)>(), 1..6),
+        end: prop::sample::Index,
+    ) {
+        let mut message = message(&headers);
+        for (place, byte) in damage {
+            *place.get_mut(&mut message.properties) = byte;
+        }
+        read_whole(&message);
+        message.properties.truncate(end.index(message.properties.len()));
+        read_whole(&message);
+    }
+}

@@ -1,0 +1,119 @@
+//! Dead letters written by real client frameworks.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use serde_json::json;
+use tempfile::TempDir;
+
+use super::broker::Release;
+use super::site::Site;
+use crate::support::{Daemon, Process, dlqd, eventually, repository, tool};
+
+on_both_releases!(unreadable_messages_are_counted_and_do_not_leak);
+
+const TOTAL: &str = "dlqd_dead_letters_total";
+
+/// It fails its jobs until `fix`.
+struct Worker {
+    process: Process,
+    folder: TempDir,
+}
+
+impl Worker {
+    async fn start(command: &mut Command, ready: &str) -> Self {
+        let folder = TempDir::new().unwrap();
+        let log = File::create(folder.path().join("log")).unwrap();
+        command.current_dir(&folder).stdin(Stdio::piped()).stdout(log.try_clone().unwrap()).stderr(log);
+        let worker = Self { process: Process::spawn(command), folder };
+        worker.wait_for_output(ready, 1).await;
+        worker
+    }
+
+    async fn wait_for_output(&self, text: &str, times: usize) {
+        eventually(&format!("{text} {times} times"), || async {
+            let log = fs::read_to_string(self.folder.path().join("log")).unwrap();
+            if log.matches(text).count() == times { Ok(()) } else { Err(log) }
+        })
+        .await;
+    }
+}
+
+fn fixture(name: &str) -> PathBuf {
+    repository().join("tests/fixtures/rabbitmq").join(name)
+}
+
+pub fn python(script: &str, site: &Site<'_>) -> Command {
+    let mut command = Command::new(tool("rabbitmq-python/bin/python"));
+    command.arg("-B").arg(fixture(script)).arg(site.amqp_url());
+    command
+}
+
+pub async fn run(command: &mut Command) -> String {
+    let mut command = std::mem::replace(command, Command::new(""));
+    let output = tokio::task::spawn_blocking(move || command.output().unwrap()).await.unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+async fn assert_exported(daemon: &Daemon, texts: &[&str]) {
+    let export = daemon.text("/v1/export").await;
+    for text in texts {
+        assert!(export.contains(text), "{text} is not in {export}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs RabbitMQ 4 and Java"]
+async fn spring_amqp_and_spring_cloud_stream() {
+    let site = Site::new(Release::V4).await;
+    let (built, mut java) = (tool("rabbitmq-spring").display().to_string(), Command::new("java"));
+    java.args(["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-cp", &format!("{built}/classes:{built}/lib/*")]);
+    java.args(["shop.Worker", &format!("--spring.rabbitmq.addresses={}", site.amqp_url())]);
+    let mut worker = Worker::start(&mut java, "ready\n").await;
+    let daemon = site.watch("&tap=on", "replay.allow = true\nrabbitmq.settle = \"1s\"").await;
+    site.wait_for_taps(2).await;
+    writeln!(worker.process.child.stdin.as_mut().unwrap(), "12").unwrap();
+
+    for (queue, job_type) in [("shop-errors", "shop.Worker$OrderPlaced"), ("invoices.billing.dlq", "invoices")] {
+        daemon.wait_for_metric(TOTAL, &[("queue", &site.label(queue)), ("job_type", job_type)], 12.0).await;
+        site.expect(&daemon, queue, 12, 12).await;
+    }
+    assert_eq!(daemon.metrics().await.0.lines().filter(|line| line.starts_with("dlqd_errors_total{")).count(), 2);
+    let origins = ["orders", "invoices.billing"].map(|queue| format!(r#""origin":"{}""#, site.label(queue)));
+    assert_exported(&daemon, &["IllegalStateException", "ArithmeticException", &origins[0], &origins[1]]).await;
+    daemon.assert_nowhere("ada@example.com").await;
+}
+
+#[tokio::test]
+#[ignore = "needs RabbitMQ 3.10 and Celery"]
+async fn celery() {
+    let site = Site::new(Release::V3).await;
+    site.exchange("dlx", "fanout").await;
+    site.queue("failed", json!({})).await;
+    site.bind("dlx", "", "failed").await;
+    let worker = Worker::start(&mut python("celery_worker.py", &site), " ready.").await;
+    let daemon = site.watch("&tap=on", "replay.allow = true\nrabbitmq.settle = \"1s\"").await;
+    run(python("celery_worker.py", &site).arg("6")).await;
+    for task in ["shop.resize", "shop.notify"] {
+        daemon.wait_for_metric(TOTAL, &[("job_type", task)], 6.0).await;
+    }
+    site.expect(&daemon, "failed", 12, 12).await;
+    assert_exported(&daemon, &[&format!(r#""origin":"{}""#, site.label("tasks"))]).await;
+}
+
+async fn unreadable_messages_are_counted_and_do_not_leak(release: Release) {
+    let site = Site::with_orders(release).await;
+    site.bind("orders.dlx", "orders", "orders.dlq").await;
+    let daemon = site.watch("&tap=durable", "keep.order = \"order.id\"").await;
+    let count: usize = run(python("hostile.py", &site).arg("orders")).await.trim().parse().unwrap();
+    site.fail("orders.placed", 0..1).await;
+    site.expect(&daemon, "orders.dlq", count + 1, count + 1).await;
+    assert_eq!(daemon.metrics().await.sum(TOTAL, &[("job_type", "unknown")]).unwrap_or(0.0), 0.0);
+    assert!(!daemon.log().contains("no tap"), "{}", daemon.log());
+    daemon.assert_nowhere("grace@example.com").await;
+    let scan = dlqd(&["scan", &site.url(""), "--inspect"]).await.ok().stdout;
+    assert!(scan.contains("orders.placed") && !scan.contains("grace@example.com"), "{scan}");
+}
