@@ -1,15 +1,74 @@
+//! Kafka's dead letter topics, read by a consumer that is in no group and so can move none.
+
+mod audit;
+mod config;
+mod connection;
+mod dialect;
+mod letter;
+mod names;
+mod native;
+mod offsets;
+mod record;
+mod replay;
+mod scan;
+mod shared;
+mod snapshot;
+mod status;
+mod timeline;
+mod watch;
+mod worker;
+
 use std::sync::Arc;
 
-use serde::Deserialize;
+use async_trait::async_trait;
+use tokio_util::sync::CancellationToken;
 
-use super::{Source, SourceConfig, SourceError};
-use crate::model::Name;
+pub use self::config::Config;
+use self::connection::Client;
+use self::shared::Shared;
+use super::{Feed, Inventory, Reach, Replayer, Source, SourceConfig, SourceError};
+use crate::model::{Finding, Name};
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize, schemars::JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-#[schemars(rename = "KafkaConfig")]
-pub struct Config {}
+struct Kafka {
+    source: Arc<SourceConfig>,
+    shared: Arc<Shared>,
+}
 
-pub fn open(_name: &Name, _config: &SourceConfig) -> Result<Arc<dyn Source>, SourceError> {
-    Err(SourceError::Config("this build has no Kafka source".into()))
+pub fn open(_name: &Name, config: &SourceConfig) -> Result<Arc<dyn Source>, SourceError> {
+    Ok(Arc::new(Kafka { source: Arc::new(config::resolve(config)?), shared: Arc::default() }))
+}
+
+impl Kafka {
+    async fn connect(&self) -> Result<Client, SourceError> {
+        Client::connect(self.source.kafka.consumer(&self.source.endpoint()?)).await
+    }
+}
+
+#[async_trait]
+impl Source for Kafka {
+    fn broker(&self) -> &'static str {
+        "Kafka"
+    }
+
+    async fn watch(&self, feed: &mut Feed, stop: &CancellationToken) -> Result<(), SourceError> {
+        watch::watch(&self.source, &self.shared, feed, stop).await
+    }
+
+    async fn scan(&self, reach: Reach, inventory: &mut dyn Inventory) -> Result<(), SourceError> {
+        let client = self.connect().await?;
+        let scanned = scan::scan(&client, &self.source, reach, inventory).await;
+        client.close().await;
+        scanned
+    }
+
+    async fn audit(&self) -> Result<Vec<Finding>, SourceError> {
+        let client = self.connect().await?;
+        let findings = audit::audit(&client, &self.source).await;
+        client.close().await;
+        findings
+    }
+
+    async fn replayer(&self, queue: &str, target: Option<&str>, feed: Feed) -> Result<Box<dyn Replayer>, SourceError> {
+        Ok(Box::new(replay::TopicReplayer::open(&self.source, &self.shared, queue, target, feed).await?))
+    }
 }

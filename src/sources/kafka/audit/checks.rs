@@ -1,0 +1,300 @@
+//! The settings that lose dead letters, each with its fix.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::model::{Finding, Span};
+use crate::sources::SourceConfig;
+use crate::sources::kafka::connection::{Listing, denied};
+use crate::sources::kafka::dialect::Dialect;
+use crate::sources::kafka::names;
+use crate::sources::kafka::native::Settings;
+use crate::sources::kafka::snapshot::Cleanup;
+
+pub const TOPIC_KEYS: &[&str] = &[
+    "cleanup.policy",
+    "retention.ms",
+    "retention.bytes",
+    "max.message.bytes",
+    "message.timestamp.type",
+    "message.timestamp.before.max.ms",
+    "message.timestamp.difference.max.ms",
+    "unclean.leader.election.enable",
+];
+
+/// What a deep Java stack trace and the other error headers add to a record.
+const HEADER_ROOM: i64 = 32 << 10;
+
+pub struct Cluster {
+    pub listing: Listing,
+    /// Of the dead letter topics and their origins.
+    pub settings: BTreeMap<String, Settings>,
+    pub dead: BTreeMap<String, Sample>,
+    pub offsets_retention: Span,
+}
+
+/// What a dead letter topic's latest records, and its name, show.
+#[derive(Default)]
+pub struct Sample {
+    pub records: usize,
+    pub dialects: BTreeSet<Dialect>,
+    pub origins: BTreeSet<String>,
+    /// Replay groups with offsets here and no member.
+    pub idle_groups: BTreeSet<String>,
+}
+
+struct Report<'a> {
+    topic: &'a str,
+    findings: &'a mut Vec<Finding>,
+}
+
+impl Report<'_> {
+    fn loss(&mut self, check: &str, problem: String, fix: String) -> &mut Finding {
+        self.findings.push_mut(Finding {
+            queue: self.topic.into(),
+            check: check.into(),
+            advice_only: false,
+            problem,
+            fix,
+        })
+    }
+
+    fn advice(&mut self, check: &str, problem: String, fix: String) {
+        self.loss(check, problem, fix).advice_only = true;
+    }
+
+    fn setting(&mut self, check: &str, problem: String, setting: &str) {
+        let command = "kafka-configs.sh --bootstrap-server BROKER --alter --entity-type topics";
+        self.loss(check, problem, format!("{command} --entity-name {} --add-config {setting}", self.topic));
+    }
+}
+
+/// `None` also for Kafka's two ways to say "no limit".
+fn limit(settings: &Settings, key: &str) -> Option<i64> {
+    settings.get(key)?.parse().ok().filter(|number| (0..i64::MAX).contains(number))
+}
+
+impl Cluster {
+    pub fn findings(&self, source: &SourceConfig) -> Vec<Finding> {
+        let mut findings = Vec::new();
+        for (topic, sample) in &self.dead {
+            let (Some(settings), report) = (self.settings.get(topic), &mut Report { topic, findings: &mut findings })
+            else {
+                continue;
+            };
+            self.check_storage(report, settings);
+            self.check_writers(report, settings, sample);
+            self.check_readers(report, settings, sample);
+            for origin in &sample.origins {
+                self.check_against_origin(report, settings, sample, origin);
+            }
+        }
+        self.check_missing(source, &mut findings);
+        findings
+    }
+
+    fn check_storage(&self, report: &mut Report<'_>, settings: &Settings) {
+        if Cleanup::of(settings).compacts {
+            let problem = "cleanup.policy has compact: a dead letter erases the earlier ones with its key, and one without a key is rejected";
+            report.setting("compacted", problem.into(), "cleanup.policy=delete");
+        }
+        if let Some(bytes) = limit(settings, "retention.bytes") {
+            let problem = format!("retention.bytes is {bytes}: a flood deletes earlier dead letters, however new");
+            report.setting("size_retention", problem, "retention.bytes=-1");
+        }
+        // A single broker has nowhere to put a second copy.
+        let (brokers, topic) = (self.listing.brokers.len(), report.topic);
+        let replicas = self.listing.topics.get(topic).map_or(0, |shape| shape.replicas);
+        if replicas == 1 && brokers > 1 {
+            let problem = "the replication factor is 1: the dead letters go with one broker's disk, and none can be written while it is down";
+            let fix =
+                format!("give each partition of {topic} {} replicas with kafka-reassign-partitions.sh", brokers.min(3));
+            report.loss("single_replica", problem.into(), fix);
+        }
+        if settings.get("unclean.leader.election.enable").is_some_and(|enabled| enabled == "true") {
+            let problem = "unclean.leader.election.enable is true: a replica that is behind can take over, and drop the newest dead letters";
+            report.setting("unclean_election", problem.into(), "unclean.leader.election.enable=false");
+        }
+    }
+
+    fn check_writers(&self, report: &mut Report<'_>, settings: &Settings, sample: &Sample) {
+        let keeps_stamps = settings.get("message.timestamp.type").is_some_and(|clock| clock == "CreateTime");
+        if let Some(writer) = sample.dialects.iter().find(|dialect| dialect.keeps_timestamp() && keeps_stamps) {
+            let oldest_allowed = ["message.timestamp.before.max.ms", "message.timestamp.difference.max.ms"]
+                .iter()
+                .find_map(|key| Some((key, Span::from_millis(limit(settings, key)?))));
+            let effect = match oldest_allowed {
+                Some((key, age)) => {
+                    Some(format!("{key} rejects the dead letter of a record older than {}", age.rounded()))
+                }
+                None => {
+                    Cleanup::of(settings).retention.map(|_| "an old record can expire minutes after it dies".into())
+                }
+            };
+            if let Some(effect) = effect {
+                let problem = format!(
+                    "message.timestamp.type is CreateTime and {} keeps the original timestamp: {effect}",
+                    writer.name()
+                );
+                report.setting("original_timestamps", problem, "message.timestamp.type=LogAppendTime");
+            }
+        }
+        if sample.records > 0 && sample.dialects.is_empty() {
+            let problem =
+                "the latest records have no error headers: why they failed, and where they came from, is lost";
+            let fix = "in Connect, set errors.deadletterqueue.context.headers.enable=true; in Spring Cloud Stream, use headerMode=headers";
+            report.loss("no_error_headers", problem.into(), fix.into());
+        }
+        let renamed = report.topic.strip_suffix(".DLT").map(|origin| format!("{origin}-dlt"));
+        if let Some(renamed) = renamed.filter(|topic| self.listing.topics.contains_key(topic)) {
+            let problem = format!(
+                "{renamed} exists too: Spring Kafka 3.3 changed the suffix, so whatever handles one topic misses the other"
+            );
+            let fix =
+                "give every DeadLetterPublishingRecoverer the same destination, then drain and delete the other topic";
+            report.loss("two_suffixes", problem, fix.into());
+        }
+    }
+
+    fn check_readers(&self, report: &mut Report<'_>, settings: &Settings, sample: &Sample) {
+        let outlasts = Cleanup::of(settings).retention.is_none_or(|retention| retention > self.offsets_retention);
+        for group in sample.idle_groups.iter().filter(|_| outlasts) {
+            let kept = self.offsets_retention.rounded();
+            let problem = format!(
+                "the replay group {group} has no member: after {kept} idle Kafka forgets its offsets, and it repeats or skips what the topic holds"
+            );
+            let fix =
+                format!("run {group} more often than every {kept}, or raise the brokers' offsets.retention.minutes");
+            report.advice("replay_group_idle", problem, fix);
+        }
+    }
+
+    fn check_against_origin(&self, report: &mut Report<'_>, settings: &Settings, sample: &Sample, origin: &str) {
+        let topic = report.topic;
+        let [own, needed] = [topic, origin].map(|name| self.listing.topics.get(name).map_or(0, |it| it.partitions));
+        let wrote = |dialect| sample.dialects.contains(&dialect);
+        let unused = sample.records == 0;
+        if own < needed {
+            let fix =
+                format!("kafka-topics.sh --bootstrap-server BROKER --alter --topic {topic} --partitions {needed}");
+            let fewer = format!("it has fewer partitions than {origin} ({own} against {needed})");
+            if wrote(Dialect::CloudStream) || (unused && topic.starts_with("error.")) {
+                let effect = "Spring Cloud Stream writes to the same partition by default, and only logs a failed send";
+                report.loss("fewer_partitions", format!("{fewer}: {effect}"), fix);
+            } else if wrote(Dialect::Spring)
+                || wrote(Dialect::SpringRetry)
+                || (unused && (topic.ends_with(".DLT") || topic.ends_with("-dlt")))
+            {
+                let effect = "Spring Kafka writes to the same partition, and falls back to another only while verifyPartition is on";
+                report.advice("fewer_partitions", format!("{fewer}: {effect}"), fix);
+            }
+        }
+
+        let Some(of_origin) = self.settings.get(origin) else {
+            let problem = format!("retention and record size were not compared with {origin}");
+            return report.advice("origin_unchecked", problem, denied("DescribeConfigs", "topic", origin).to_string());
+        };
+        // A topic that is kept for ever still has the record, whenever its dead letter goes.
+        if let Some((own, theirs)) = Cleanup::of(settings).retention.zip(Cleanup::of(of_origin).retention)
+            && own <= theirs
+        {
+            let problem = format!(
+                "retention.ms ({}) is not above that of {origin} ({}): a dead letter gets no more time than a healthy record, and then no copy is left",
+                own.rounded(),
+                theirs.rounded()
+            );
+            report.setting("short_retention", problem, &format!("retention.ms={}", theirs.millis().saturating_mul(2)));
+        }
+        if let Some((own, theirs)) = limit(settings, "max.message.bytes").zip(limit(of_origin, "max.message.bytes"))
+            && own < theirs.saturating_add(HEADER_ROOM).min(i32::MAX.into())
+        {
+            let problem = format!(
+                "max.message.bytes ({own}) leaves no room above that of {origin} ({theirs}): a large record with its stack trace is rejected"
+            );
+            let roomy = theirs.saturating_add(8 * HEADER_ROOM).min(i32::MAX.into());
+            report.setting("no_room_for_headers", problem, &format!("max.message.bytes={roomy}"));
+        }
+    }
+
+    fn check_missing(&self, source: &SourceConfig, findings: &mut Vec<Finding>) {
+        let topics = &self.listing.topics;
+        let named = source.kafka.topics.patterns().filter(|name| names::is_legal(name) && !topics.contains_key(name));
+        let mut missing: BTreeMap<_, _> = named.map(|topic| (topic, "it is named in the config".to_owned())).collect();
+        let served: BTreeSet<_> = (self.dead.values().flat_map(|sample| &sample.origins).map(String::as_str))
+            .chain(topics.keys().filter_map(|topic| names::named_origin(topic)))
+            .collect();
+        for (origin, _) in topics.keys().filter_map(|topic| names::retry(topic)) {
+            // Spring can put a word for the exception before the suffix.
+            let has_own =
+                || served.range(origin..).next().is_some_and(|it| it.starts_with(origin) && !topics.contains_key(*it));
+            if topics.contains_key(origin) && !self.dead.contains_key(origin) && !served.contains(origin) && !has_own()
+            {
+                missing.insert(format!("{origin}-dlt"), format!("{origin} has retry topics"));
+            }
+        }
+        for (topic, why) in missing.iter().filter(|(topic, _)| names::is_watched(source, topic)) {
+            let problem = format!(
+                "{why}, but the topic does not exist or is hidden from this user: what fails for good is dropped or blocks its partition"
+            );
+            let fix = format!("kafka-topics.sh --bootstrap-server BROKER --create --topic {topic}");
+            Report { topic, findings }.loss("missing_topic", problem, fix);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sources::kafka::connection::Shape;
+
+    /// `a` and its sound dead letter topic, on three brokers.
+    fn checks(change: impl FnOnce(&mut Cluster)) -> Vec<String> {
+        let shape = Shape { partitions: 3, led: Vec::new(), replicas: 3 };
+        let settings = |retention: &str, size: &str| {
+            let pairs = [("cleanup.policy", "delete"), ("retention.ms", retention), ("max.message.bytes", size)];
+            pairs.map(|(key, value)| (key.to_owned(), value.to_owned())).into()
+        };
+        let sample = Sample {
+            records: 1,
+            dialects: [Dialect::Spring].into(),
+            origins: ["a".into()].into(),
+            ..Sample::default()
+        };
+        let mut cluster = Cluster {
+            listing: Listing {
+                brokers: vec![1, 2, 3],
+                topics: ["a", "a-dlt"].map(|it| (it.into(), shape.clone())).into(),
+            },
+            settings: [("a".into(), settings("1000", "1000000")), ("a-dlt".into(), settings("-1", "2000000"))].into(),
+            dead: [("a-dlt".into(), sample)].into(),
+            offsets_retention: Span::from_days(7),
+        };
+        change(&mut cluster);
+        cluster.findings(&SourceConfig::default()).into_iter().map(|finding| finding.check).collect()
+    }
+
+    #[test]
+    fn one_replica_is_a_finding_where_there_could_be_more() {
+        let single = |cluster: &mut Cluster| cluster.listing.topics.get_mut("a-dlt").unwrap().replicas = 1;
+        assert_eq!(checks(|_| ()), [""; 0]);
+        assert_eq!(checks(single), ["single_replica"]);
+        let alone = checks(|cluster| {
+            single(cluster);
+            cluster.listing.brokers.truncate(1);
+        });
+        assert_eq!(alone, [""; 0]);
+    }
+
+    #[test]
+    fn retry_topics_need_some_dead_letter_topic() {
+        let with = |topics: &[&str]| {
+            checks(|cluster| cluster.listing.topics.extend(topics.iter().map(|&it| (it.into(), Shape::default()))))
+        };
+        assert_eq!(with(&["b", "b-retry-0", "b-retry-1", "bb", "bb-dlt"]), ["missing_topic"]);
+        assert_eq!(with(&["b", "b-retry-0", "b-timeout-dlt"]), [""; 0]);
+    }
+
+    #[test]
+    fn an_origin_that_cannot_be_seen_is_not_passed_as_sound() {
+        assert_eq!(checks(|cluster| _ = cluster.settings.remove("a")), ["origin_unchecked"]);
+    }
+}

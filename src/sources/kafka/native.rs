@@ -1,0 +1,318 @@
+//! The parts of librdkafka that the `rdkafka` crate leaves out. All of dlqd's `unsafe` is here.
+//!
+//! The crate has no topic ids, batched offsets or other groups' offsets. It reads only as a member of a group,
+//! does not say which topic an error is about, and panics on a header name that is not UTF-8.
+//!
+//! Two rules make this sound. librdkafka copies the arguments of a call before it returns. Whatever it
+//! returns from an event lives as long as the event, which cannot outlive its handle.
+
+use std::borrow::Cow;
+use std::collections::{BTreeMap, HashMap};
+use std::ffi::{CStr, CString, c_char, c_void};
+use std::marker::PhantomData;
+use std::time::Duration;
+use std::{ptr, slice};
+
+use rdkafka::bindings::*;
+use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::error::RDKafkaErrorCode as Code;
+use rdkafka::message::OwnedHeaders;
+use rdkafka::{Offset, TopicPartitionList};
+
+use super::record::{Header, Record};
+
+/// A consumer in no group, so it cannot commit. Records, errors and answers all arrive through `poll`.
+pub struct Handle {
+    queue: *mut rd_kafka_queue_t,
+    fetching: HashMap<(String, i32), *mut rd_kafka_topic_t>,
+    pub consumer: BaseConsumer,
+}
+
+pub enum Request<'a> {
+    Ping,
+    TopicIds(&'a [&'a str]),
+    Offsets(&'a TopicPartitionList, End),
+    Committed { group: &'a str, partitions: &'a TopicPartitionList },
+    Configs { of_broker: bool, names: &'a [&'a str], keys: &'a [&'a str] },
+}
+
+/// Where a partition is taken to end.
+#[derive(Clone, Copy, PartialEq)]
+pub enum End {
+    /// Before the first open transaction, which is as far as can be read.
+    Stable,
+    Written,
+}
+
+pub struct Event<'a>(*mut rd_kafka_event_t, PhantomData<&'a Handle>);
+
+pub enum Kind {
+    Record,
+    Error,
+    Log,
+    Answer,
+}
+
+pub struct Place {
+    pub topic: String,
+    pub partition: i32,
+    pub offset: i64,
+    pub code: Code,
+}
+
+pub type Settings = BTreeMap<String, String>;
+
+impl Handle {
+    pub fn new(consumer: BaseConsumer) -> Self {
+        let queue = unsafe { rd_kafka_queue_get_main(consumer.client().native_ptr()) };
+        Self { queue, fetching: HashMap::new(), consumer }
+    }
+
+    /// False when librdkafka refuses the topic's name or the offset.
+    pub fn fetch(&mut self, topic: &str, partition: i32, from: Offset) -> bool {
+        self.stop(topic, partition);
+        let Some(offset) = from.to_raw() else { return false };
+        unsafe {
+            let native = rd_kafka_topic_new(self.consumer.client().native_ptr(), c(topic).as_ptr(), ptr::null_mut());
+            if native.is_null() {
+                return false;
+            }
+            self.fetching.insert((topic.to_owned(), partition), native);
+            rd_kafka_consume_start_queue(native, partition, offset, self.queue) == 0
+        }
+    }
+
+    /// Also discards what was fetched ahead.
+    pub fn stop(&mut self, topic: &str, partition: i32) {
+        if let Some(native) = self.fetching.remove(&(topic.to_owned(), partition)) {
+            unsafe {
+                rd_kafka_consume_stop(native, partition);
+                rd_kafka_topic_destroy(native);
+            }
+        }
+    }
+
+    pub fn stop_all(&mut self) {
+        for (topic, partition) in self.fetching.keys().cloned().collect::<Vec<_>>() {
+            self.stop(&topic, partition);
+        }
+    }
+
+    pub fn is_fetching(&self) -> bool {
+        !self.fetching.is_empty()
+    }
+
+    pub fn poll(&self, wait: Duration) -> Option<Event<'_>> {
+        let event = unsafe { rd_kafka_queue_poll(self.queue, wait.as_millis() as i32) };
+        (!event.is_null()).then(|| Event(event, PhantomData))
+    }
+
+    /// Exactly one `Kind::Answer` follows, at the latest after `timeout`.
+    pub fn request(&self, request: &Request<'_>, timeout: Duration) {
+        let (client, queue) = (self.consumer.client().native_ptr(), self.queue);
+        unsafe {
+            let options = rd_kafka_AdminOptions_new(client, rd_kafka_admin_op_t::RD_KAFKA_ADMIN_OP_ANY);
+            rd_kafka_AdminOptions_set_request_timeout(options, timeout.as_millis() as i32, ptr::null_mut(), 0);
+            match *request {
+                Request::Ping => rd_kafka_DescribeCluster(client, options, queue),
+                Request::TopicIds(names) => {
+                    let names: Vec<_> = names.iter().map(|name| c(name)).collect();
+                    let mut pointers: Vec<_> = names.iter().map(|name| name.as_ptr()).collect();
+                    let topics = rd_kafka_TopicCollection_of_topic_names(pointers.as_mut_ptr(), pointers.len());
+                    rd_kafka_DescribeTopics(client, topics, options, queue);
+                    rd_kafka_TopicCollection_destroy(topics);
+                }
+                Request::Offsets(partitions, end) => {
+                    if end == End::Stable {
+                        let level = rd_kafka_IsolationLevel_t::RD_KAFKA_ISOLATION_LEVEL_READ_COMMITTED;
+                        rd_kafka_AdminOptions_set_isolation_level(options, level);
+                    }
+                    rd_kafka_ListOffsets(client, partitions.ptr(), options, queue);
+                }
+                Request::Committed { group, partitions } => {
+                    let mut wanted = rd_kafka_ListConsumerGroupOffsets_new(c(group).as_ptr(), partitions.ptr());
+                    rd_kafka_ListConsumerGroupOffsets(client, &mut wanted, 1, options, queue);
+                    rd_kafka_ListConsumerGroupOffsets_destroy(wanted);
+                }
+                Request::Configs { of_broker, names, keys } => {
+                    use rd_kafka_ResourceType_t::{RD_KAFKA_RESOURCE_BROKER, RD_KAFKA_RESOURCE_TOPIC};
+                    let kind = if of_broker { RD_KAFKA_RESOURCE_BROKER } else { RD_KAFKA_RESOURCE_TOPIC };
+                    let resources = names.iter().map(|name| rd_kafka_ConfigResource_new(kind, c(name).as_ptr()));
+                    let mut resources: Vec<_> = resources.filter(|resource| !resource.is_null()).collect();
+                    for (&resource, key) in resources.iter().flat_map(|it| keys.iter().map(move |key| (it, key))) {
+                        rd_kafka_ConfigResource_set_config(resource, c(key).as_ptr(), c"".as_ptr());
+                    }
+                    rd_kafka_DescribeConfigs(client, resources.as_mut_ptr(), resources.len(), options, queue);
+                    rd_kafka_ConfigResource_destroy_array(resources.as_mut_ptr(), resources.len());
+                }
+            }
+            rd_kafka_AdminOptions_destroy(options);
+        }
+    }
+}
+
+impl Drop for Handle {
+    /// The consumer, dropped after this, waits for every topic and queue to be released.
+    fn drop(&mut self) {
+        self.stop_all();
+        unsafe { rd_kafka_queue_destroy(self.queue) }
+    }
+}
+
+impl Event<'_> {
+    pub fn kind(&self) -> Kind {
+        match unsafe { rd_kafka_event_type(self.0) } {
+            RD_KAFKA_EVENT_FETCH => Kind::Record,
+            RD_KAFKA_EVENT_ERROR => Kind::Error,
+            RD_KAFKA_EVENT_LOG | RD_KAFKA_EVENT_STATS | RD_KAFKA_EVENT_OAUTHBEARER_TOKEN_REFRESH => Kind::Log,
+            _ => Kind::Answer,
+        }
+    }
+
+    pub fn code(&self) -> Code {
+        unsafe { rd_kafka_event_error(self.0) }.into()
+    }
+
+    pub fn reason(&self) -> String {
+        unsafe { text(rd_kafka_event_error_string(self.0)) }.into_owned()
+    }
+
+    /// The partition that an error is about.
+    pub fn place(&self) -> Option<Place> {
+        unsafe {
+            let native = rd_kafka_event_topic_partition(self.0);
+            let found = place(native.as_ref()?);
+            rd_kafka_topic_partition_destroy(native);
+            Some(found)
+        }
+    }
+
+    /// Gives the record once.
+    pub fn record(&self) -> Option<Record<'_>> {
+        use rd_kafka_timestamp_type_t::{RD_KAFKA_TIMESTAMP_LOG_APPEND_TIME, RD_KAFKA_TIMESTAMP_NOT_AVAILABLE};
+        unsafe {
+            let message = rd_kafka_event_message_next(self.0).as_ref()?;
+            let (mut clock, mut list, mut headers) = (RD_KAFKA_TIMESTAMP_NOT_AVAILABLE, ptr::null_mut(), Vec::new());
+            let stamp = rd_kafka_message_timestamp(message, &mut clock);
+            let parsed = Code::from(rd_kafka_message_headers(message, &mut list));
+            if parsed == Code::NoError {
+                headers.extend((0..rd_kafka_header_cnt(list)).map(|index| {
+                    let (mut name, mut value, mut size) = (c"".as_ptr(), ptr::null(), 0);
+                    rd_kafka_header_get_all(list, index, &mut name, &mut value, &mut size);
+                    Header { name: CStr::from_ptr(name).to_bytes().into(), value: bytes(value, size) }
+                }));
+            }
+            Some(Record {
+                topic: text(rd_kafka_topic_name(message.rkt)),
+                partition: message.partition,
+                offset: message.offset,
+                stamp,
+                stamped_by_broker: clock == RD_KAFKA_TIMESTAMP_LOG_APPEND_TIME,
+                key: bytes(message.key, message.key_len),
+                value: bytes(message.payload, message.len),
+                headers,
+                headers_lost: !matches!(parsed, Code::NoError | Code::NoEnt),
+            })
+        }
+    }
+
+    pub fn topic_ids(&self) -> Vec<(String, Result<String, Code>)> {
+        unsafe {
+            let topics = items(rd_kafka_event_DescribeTopics_result(self.0), rd_kafka_DescribeTopics_result_topics);
+            let describe = |&topic: &*const rd_kafka_TopicDescription_t| {
+                let id = rd_kafka_TopicDescription_topic_id(topic);
+                let id = checked(rd_kafka_TopicDescription_error(topic)).map(|()| {
+                    let high = rd_kafka_Uuid_most_significant_bits(id);
+                    format!("{high:016x}{:016x}", rd_kafka_Uuid_least_significant_bits(id))
+                });
+                (text(rd_kafka_TopicDescription_name(topic)).into_owned(), id)
+            };
+            topics.iter().map(describe).collect()
+        }
+    }
+
+    pub fn offsets(&self) -> Vec<Place> {
+        unsafe {
+            let infos = items(rd_kafka_event_ListOffsets_result(self.0), rd_kafka_ListOffsets_result_infos);
+            infos.iter().map(|&info| place(&*rd_kafka_ListOffsetsResultInfo_topic_partition(info))).collect()
+        }
+    }
+
+    pub fn committed(&self) -> Result<Vec<Place>, Code> {
+        let mut places = Vec::new();
+        unsafe {
+            let result = rd_kafka_event_ListConsumerGroupOffsets_result(self.0);
+            for &group in items(result, rd_kafka_ListConsumerGroupOffsets_result_groups) {
+                checked(rd_kafka_group_result_error(group))?;
+                if let Some(list) = rd_kafka_group_result_partitions(group).as_ref() {
+                    places.extend((0..list.cnt as usize).map(|index| place(&*list.elems.add(index))));
+                }
+            }
+        }
+        Ok(places)
+    }
+
+    pub fn configs(&self) -> Vec<(String, Result<Settings, Code>)> {
+        unsafe {
+            let setting = |&entry: &*const rd_kafka_ConfigEntry_t| {
+                (text(rd_kafka_ConfigEntry_name(entry)).into(), text(rd_kafka_ConfigEntry_value(entry)).into())
+            };
+            let describe = |&resource: &*const rd_kafka_ConfigResource_t| {
+                let settings = match rd_kafka_ConfigResource_error(resource).into() {
+                    Code::NoError => Ok(items(resource, rd_kafka_ConfigResource_configs).iter().map(setting).collect()),
+                    code => Err(code),
+                };
+                (text(rd_kafka_ConfigResource_name(resource)).into_owned(), settings)
+            };
+            let result = rd_kafka_event_DescribeConfigs_result(self.0);
+            items(result, rd_kafka_DescribeConfigs_result_resources).iter().map(describe).collect()
+        }
+    }
+}
+
+impl Drop for Event<'_> {
+    fn drop(&mut self) {
+        unsafe { rd_kafka_event_destroy(self.0) }
+    }
+}
+
+/// Headers to publish, whatever bytes their names hold.
+pub fn headers(headers: &[Header<'_>]) -> OwnedHeaders {
+    let owned = OwnedHeaders::new_with_capacity(headers.len());
+    // A `BorrowedHeaders` is an empty type at the address of the native list, which `owned` alone holds.
+    let list = ptr::from_ref(owned.as_borrowed()).cast::<rd_kafka_headers_t>().cast_mut();
+    for Header { name, value } in headers {
+        let (value, size) = value.as_deref().map_or((ptr::null(), 0), |value| (value.as_ptr(), value.len()));
+        unsafe { rd_kafka_header_add(list, name.as_ptr().cast(), name.len() as isize, value.cast(), size as isize) };
+    }
+    owned
+}
+
+/// No topic or group has a NUL in its name, so one that does becomes a name that the broker does not know.
+fn c(name: &str) -> CString {
+    CString::new(name).unwrap_or_else(|_| c"?".into())
+}
+
+unsafe fn text<'a>(native: *const c_char) -> Cow<'a, str> {
+    if native.is_null() { "".into() } else { unsafe { CStr::from_ptr(native) }.to_string_lossy() }
+}
+
+unsafe fn bytes<'a>(start: *const c_void, size: usize) -> Option<Cow<'a, [u8]>> {
+    (!start.is_null()).then(|| unsafe { slice::from_raw_parts(start.cast(), size) }.into())
+}
+
+/// An event of another kind has a null `owner`, and so no items.
+unsafe fn items<'a, O, T>(owner: *const O, list: unsafe extern "C" fn(*const O, *mut usize) -> *mut T) -> &'a [T] {
+    let mut count = 0;
+    let start = if owner.is_null() { ptr::null_mut() } else { unsafe { list(owner, &mut count) } };
+    if start.is_null() { &[] } else { unsafe { slice::from_raw_parts(start, count) } }
+}
+
+unsafe fn checked(error: *const rd_kafka_error_t) -> Result<(), Code> {
+    if error.is_null() { Ok(()) } else { Err(unsafe { rd_kafka_error_code(error) }.into()) }
+}
+
+unsafe fn place(native: &rd_kafka_topic_partition_t) -> Place {
+    let topic = unsafe { text(native.topic) }.into_owned();
+    Place { topic, partition: native.partition, offset: native.offset, code: native.err.into() }
+}

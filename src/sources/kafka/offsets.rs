@@ -1,0 +1,156 @@
+//! A set of offsets in one partition: a bit for each, and next to nothing for an unbroken run.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD_NO_PAD as BASE64;
+
+const WORDS: usize = 64;
+const BLOCK: i64 = 64 * WORDS as i64;
+const EMPTY: &Words = &[0; WORDS];
+const FULL: &Words = &[u64::MAX; WORDS];
+
+type Words = [u64; WORDS];
+
+/// Saved a block at a time, so that a change writes only its own blocks.
+#[derive(Clone, Debug, Default)]
+pub struct Offsets {
+    /// `None` is a full block. An empty one is absent.
+    blocks: BTreeMap<i64, Option<Box<Words>>>,
+    changed: BTreeSet<i64>,
+}
+
+impl Offsets {
+    pub const NONE: &Self = &Self { blocks: BTreeMap::new(), changed: BTreeSet::new() };
+
+    pub fn insert(&mut self, offset: i64) {
+        self.edit(offset / BLOCK, |words| words[(offset % BLOCK / 64) as usize] |= 1 << (offset % 64));
+    }
+
+    pub fn contains(&self, offset: i64) -> bool {
+        self.words(offset / BLOCK)[(offset % BLOCK / 64) as usize] >> (offset % 64) & 1 == 1
+    }
+
+    /// How many in `range` are not in `except`, and the first of them.
+    pub fn tally(&self, except: &Self, range: Range<i64>) -> (u64, Option<i64>) {
+        let (mut count, mut first) = (0, None);
+        for &index in self.blocks.range(range.start / BLOCK..).map(|(index, _)| index) {
+            for (slot, (own, other)) in self.words(index).iter().zip(except.words(index)).enumerate() {
+                let base = index * BLOCK + 64 * slot as i64;
+                let word = own & !other & mask(base, &range);
+                count += u64::from(word.count_ones());
+                if word != 0 && first.is_none() {
+                    first = Some(base + i64::from(word.trailing_zeros()));
+                }
+            }
+        }
+        (count, first)
+    }
+
+    /// Removes those in `range` that are not in `except`.
+    pub fn remove(&mut self, except: &Self, range: Range<i64>) {
+        if range.is_empty() {
+            return;
+        }
+        let touched = self.blocks.range(range.start / BLOCK..=(range.end - 1) / BLOCK);
+        for index in touched.map(|(&index, _)| index).collect::<Vec<_>>() {
+            let mut kept = *self.words(index);
+            for (slot, (word, other)) in kept.iter_mut().zip(except.words(index)).enumerate() {
+                *word &= other | !mask(index * BLOCK + 64 * slot as i64, &range);
+            }
+            if kept != *self.words(index) {
+                self.edit(index, |words| *words = kept);
+            }
+        }
+    }
+
+    /// The blocks that changed since the last call, as entries to save under `prefix`. `None` deletes one.
+    pub fn take_changes(&mut self, prefix: &str) -> Vec<(String, Option<String>)> {
+        let encode = |block: &Option<Box<Words>>| {
+            let bytes: Vec<_> = block.iter().flat_map(|words| words.iter()).flat_map(|it| it.to_le_bytes()).collect();
+            BASE64.encode(&bytes[..bytes.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)])
+        };
+        let changed = std::mem::take(&mut self.changed).into_iter();
+        changed.map(|index| (format!("{prefix}{index}"), self.blocks.get(&index).map(encode))).collect()
+    }
+
+    /// Adds a block that `take_changes` gave.
+    pub fn restore(&mut self, index: &str, saved: &str) -> Option<()> {
+        let (index, bytes) = (index.parse().ok()?, BASE64.decode(saved).ok()?);
+        let was_changed = self.changed.contains(&index);
+        self.edit(index, |words| {
+            if bytes.is_empty() {
+                *words = *FULL;
+            }
+            for (place, &byte) in bytes.iter().enumerate().take(8 * WORDS) {
+                words[place / 8] |= u64::from(byte) << (place % 8 * 8);
+            }
+        });
+        if !was_changed {
+            self.changed.remove(&index);
+        }
+        Some(())
+    }
+
+    fn words(&self, index: i64) -> &Words {
+        self.blocks.get(&index).map_or(EMPTY, |block| block.as_deref().unwrap_or(FULL))
+    }
+
+    fn edit(&mut self, index: i64, change: impl FnOnce(&mut Words)) {
+        let block = self.blocks.entry(index).or_insert_with(|| Some(Box::new(*EMPTY)));
+        let words = block.get_or_insert_with(|| Box::new(*FULL));
+        change(words);
+        if **words == *FULL {
+            *block = None;
+        } else if **words == *EMPTY {
+            self.blocks.remove(&index);
+        }
+        self.changed.insert(index);
+    }
+}
+
+/// The bits of the word that starts at `base` whose offsets are in `range`.
+fn mask(base: i64, range: &Range<i64>) -> u64 {
+    let from = |offset: i64| u64::MAX.checked_shl((offset - base).clamp(0, 64) as u32).unwrap_or(0);
+    from(range.start) & !from(range.end)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn runs() -> impl Strategy<Value = BTreeSet<i64>> {
+        let run = (0..3 * BLOCK, prop_oneof![1..70i64, 1..2 * BLOCK]).prop_map(|(start, length)| start..start + length);
+        prop::collection::vec(run, 0..4).prop_map(|runs| runs.into_iter().flatten().collect())
+    }
+
+    fn set(offsets: &BTreeSet<i64>) -> Offsets {
+        let mut set = Offsets::default();
+        offsets.iter().for_each(|&offset| set.insert(offset));
+        set
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 24, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..ProptestConfig::default() })]
+
+        #[test]
+        fn it_agrees_with_a_plain_set_and_survives_saving(own in runs(), other in runs(), start in 0..2 * BLOCK, length in 0..3 * BLOCK) {
+            let (mut offsets, except, range) = (set(&own), set(&other), start..start + length);
+            let open: BTreeSet<_> = own.difference(&other).copied().filter(|offset| range.contains(offset)).collect();
+            prop_assert_eq!(offsets.tally(&except, range.clone()), (open.len() as u64, open.first().copied()));
+
+            let mut saved: BTreeMap<_, _> = offsets.take_changes("").into_iter().collect();
+            offsets.remove(&except, range);
+            saved.extend(offsets.take_changes(""));
+            let mut restored = Offsets::default();
+            for (index, block) in saved {
+                block.inspect(|block| restored.restore(&index, block).unwrap());
+            }
+            prop_assert!((0..5 * BLOCK).filter(|&offset| restored.contains(offset)).eq(own.difference(&open).copied()));
+        }
+    }
+}

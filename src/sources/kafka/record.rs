@@ -1,0 +1,63 @@
+//! A record as the broker holds it.
+
+use std::borrow::Cow;
+
+use crate::model::Time;
+
+/// Unmasked: never store or log it.
+#[derive(Clone, Default)]
+pub struct Record<'a> {
+    pub topic: Cow<'a, str>,
+    pub partition: i32,
+    pub offset: i64,
+    /// Epoch milliseconds as the producer gave them, however absurd.
+    pub stamp: i64,
+    pub stamped_by_broker: bool,
+    pub key: Option<Cow<'a, [u8]>>,
+    pub value: Option<Cow<'a, [u8]>>,
+    /// In order. Names repeat.
+    pub headers: Vec<Header<'a>>,
+    /// librdkafka could not parse the headers.
+    pub headers_lost: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Header<'a> {
+    pub name: Cow<'a, [u8]>,
+    pub value: Option<Cow<'a, [u8]>>,
+}
+
+impl Record<'_> {
+    /// The last header of that name.
+    pub fn header(&self, name: &str) -> Option<Cow<'_, str>> {
+        self.headers.iter().rfind(|header| *header.name == *name.as_bytes())?.value.as_deref().map(text)
+    }
+
+    /// What retention counts from. Without a timestamp, the broker goes by when it wrote the file.
+    pub fn retained_from(&self, now: Time) -> Time {
+        if self.stamp > 0 { Time::from_millis(self.stamp).min(now) } else { now }
+    }
+
+    pub fn into_owned(self) -> Record<'static> {
+        let own = |bytes: Cow<'_, [u8]>| Cow::Owned(bytes.into_owned());
+        let headers = self.headers.into_iter().map(|it| Header { name: own(it.name), value: it.value.map(own) });
+        Record {
+            topic: self.topic.into_owned().into(),
+            key: self.key.map(own),
+            value: self.value.map(own),
+            headers: headers.collect(),
+            ..self
+        }
+    }
+}
+
+impl Header<'static> {
+    pub fn new(name: &str, value: impl Into<Vec<u8>>) -> Self {
+        Self { name: name.as_bytes().to_vec().into(), value: Some(value.into().into()) }
+    }
+}
+
+/// On a valid stack trace, the strict check is many times faster than the lossy one.
+pub fn text(bytes: &[u8]) -> Cow<'_, str> {
+    str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Cow::Borrowed)
+}

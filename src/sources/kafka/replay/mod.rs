@@ -1,0 +1,203 @@
+//! Replays records by publishing copies. The originals stay in their topic, and the ledger remembers them as resolved.
+
+mod groups;
+mod outcome;
+mod publisher;
+mod send;
+mod survey;
+mod tokens;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+
+use self::groups::Groups;
+use self::outcome::Judge;
+use self::publisher::Publisher;
+use self::send::Intents;
+use self::tokens::Locator;
+use super::connection::{Client, Listing};
+use super::dialect::Dialect;
+use super::letter::Letter;
+use super::names;
+use super::native::End;
+use super::shared::{Shared, partition_key};
+use super::snapshot::{Layout, Snapshot};
+use super::worker::Worker;
+use crate::model::{Outcome, Time};
+use crate::sources::{Candidate, Delivery, Feed, Item, Pending, Replayer, SourceConfig, SourceError, Survey};
+
+const GONE: &str = "it is no longer in the topic";
+const RESOLVED: &str = "it was already replayed or dismissed";
+
+pub struct TopicReplayer {
+    source: Arc<SourceConfig>,
+    shared: Arc<Shared>,
+    feed: Feed,
+    queue: String,
+    target: Option<String>,
+    /// `None` once closed.
+    client: Option<Client>,
+    /// Started by the first send, so that a plan has no producer.
+    publisher: Option<Worker<Publisher>>,
+    intents: Intents,
+    groups: Groups,
+    judge: Judge,
+}
+
+impl TopicReplayer {
+    pub async fn open(
+        source: &Arc<SourceConfig>,
+        shared: &Arc<Shared>,
+        queue: &str,
+        target: Option<&str>,
+        feed: Feed,
+    ) -> Result<Self, SourceError> {
+        if target.is_some_and(|target| !names::is_legal(target) || target.starts_with("__")) {
+            return Err(SourceError::Refused("the target is not a name that a user's topic can have".into()));
+        }
+        if target == Some(queue) {
+            return Err(SourceError::Refused(format!("{queue} cannot be its own target: name the topic to replay to")));
+        }
+        let saved = feed.saved().await?;
+        shared.lock().restore(&saved)?;
+        Ok(Self {
+            client: Some(Client::connect(source.kafka.consumer(&source.replay_endpoint()?)).await?),
+            intents: Intents::restore(queue, &saved),
+            judge: Judge::new(source.kafka.settle),
+            source: source.clone(),
+            shared: shared.clone(),
+            feed,
+            queue: queue.to_owned(),
+            target: target.map(str::to_owned),
+            publisher: None,
+            groups: Groups::default(),
+        })
+    }
+
+    fn client(&self) -> Result<&Client, SourceError> {
+        self.client.as_ref().ok_or(SourceError::Stopping)
+    }
+
+    async fn snapshot(&self) -> Result<(Snapshot, Layout), SourceError> {
+        let snapshot = self.client()?.snapshot(&self.source, Some(&self.queue), End::Stable).await?;
+        snapshot.require_whole()?;
+        let unknown =
+            || SourceError::Refused(format!("{} is not a dead letter topic that this user can see", self.queue));
+        let layout = snapshot.topics.get(&self.queue).cloned().ok_or_else(unknown)?;
+        Ok((snapshot, layout))
+    }
+
+    /// The topic that the record would go to, or why there is none.
+    fn route<'a>(&'a self, letter: &Letter<'a>, listing: &Listing) -> Result<&'a str, &'static str> {
+        let Letter { record, story } = letter;
+        if record.headers_lost {
+            return Err("its headers cannot be read");
+        }
+        if story.dialect == Some(Dialect::ShareGroup) && record.value.is_none() {
+            return Err("the share group did not copy its payload");
+        }
+        match self.target.as_deref().or(story.topic) {
+            None => Err("it does not name its original topic: give a target"),
+            Some(topic) if topic == self.queue => Err("it names the dead letter topic as its origin: give a target"),
+            Some(topic) if topic.starts_with("__") || !listing.topics.contains_key(topic) => {
+                Err("its original topic does not exist or is hidden from the replay user")
+            }
+            Some(topic) => Ok(topic),
+        }
+    }
+
+    /// The item's record, if it is still to be dealt with.
+    fn locate(&self, item: &Item, layout: &Layout) -> Result<Locator, &'static str> {
+        let locator = Locator::parse(&item.locator, &layout.id).ok_or(GONE)?;
+        let bounds = layout.bounds.get(&locator.partition).ok_or(GONE)?;
+        if self.shared.lock().resolved(&self.key(layout, locator.partition)).contains(locator.offset) {
+            Err(RESOLVED)
+        } else if !bounds.offsets.contains(&locator.offset) {
+            Err(GONE)
+        } else if locator.offset < bounds.passed {
+            Err("a replay group has taken it")
+        } else {
+            Ok(locator)
+        }
+    }
+
+    fn key(&self, layout: &Layout, partition: i32) -> String {
+        partition_key(&self.queue, &layout.id, partition)
+    }
+
+    /// Takes the items that are done out of the depth, durably.
+    async fn resolve(&mut self, items: &[Item], deliveries: &[Delivery], layout: &Layout) -> Result<(), SourceError> {
+        let done = items.iter().zip(deliveries).filter(|(_, delivery)| matches!(delivery, Delivery::Done { .. }));
+        let locators = done.filter_map(|(item, _)| Locator::parse(&item.locator, &layout.id));
+        let records: Vec<_> = locators.map(|it| (self.key(layout, it.partition), it.offset)).collect();
+        self.shared.resolve(&mut self.feed, &records).await
+    }
+}
+
+fn skipped(reason: &str) -> Delivery {
+    Delivery::Skipped { reason: reason.into() }
+}
+
+#[async_trait]
+impl Replayer for TopicReplayer {
+    async fn survey(
+        &mut self,
+        wanted: &mut (dyn for<'a> FnMut(&Candidate<'a>) -> bool + Send),
+    ) -> Result<Survey, SourceError> {
+        self.look_over(wanted).await
+    }
+
+    async fn send(&mut self, items: &[Item]) -> Result<Vec<Delivery>, SourceError> {
+        self.send_once(items).await
+    }
+
+    async fn infer(&mut self, pending: &[Pending]) -> Result<Vec<Option<Outcome>>, SourceError> {
+        let client = self.client.as_ref().ok_or(SourceError::Stopping)?;
+        let receipts: Vec<_> = pending.iter().map(|it| tokens::Receipt::parse(&it.receipt)).collect();
+        let mut offsets = BTreeMap::new();
+        for receipt in receipts.iter().flatten() {
+            let whose = (receipt.topic.as_str(), receipt.group.as_deref());
+            if !offsets.contains_key(&whose) {
+                offsets.insert(whose, self.groups.offsets(client, whose.0, whose.1).await?);
+            }
+        }
+        let (shared, now) = (self.shared.lock(), Time::now());
+        let seen_until = if shared.unread.contains(&self.queue) { Time::EPOCH } else { shared.horizon };
+        let judge = |(pending, receipt): (&Pending, &Option<tokens::Receipt>)| match receipt {
+            _ if shared.has_failed(&pending.replay_id) => None,
+            None => Some(Outcome::Unknown),
+            Some(receipt) => {
+                let consumed = offsets[&(receipt.topic.as_str(), receipt.group.as_deref())].consumed(receipt);
+                self.judge.judge(pending, receipt.chain, consumed, seen_until, now)
+            }
+        };
+        Ok(pending.iter().zip(&receipts).map(judge).collect())
+    }
+
+    async fn waiting(&mut self, target: &str) -> Result<Option<u64>, SourceError> {
+        let client = self.client.as_ref().ok_or(SourceError::Stopping)?;
+        self.groups.lag(client, target).await
+    }
+
+    async fn dismiss(&mut self, items: &[Item]) -> Result<Vec<Delivery>, SourceError> {
+        let (_, layout) = self.snapshot().await?;
+        let dismiss = |item: &Item| match self.locate(item, &layout) {
+            Err(reason) if !(item.resent && reason == RESOLVED) => skipped(reason),
+            _ => Delivery::Done { receipt: String::new() },
+        };
+        let deliveries: Vec<_> = items.iter().map(dismiss).collect();
+        self.resolve(items, &deliveries, &layout).await?;
+        Ok(deliveries)
+    }
+
+    async fn close(&mut self) {
+        if let Some(publisher) = self.publisher.take() {
+            publisher.close().await;
+        }
+        if let Some(client) = self.client.take() {
+            client.close().await;
+        }
+    }
+}

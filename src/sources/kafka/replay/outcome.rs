@@ -1,0 +1,77 @@
+//! Kafka records no success. A replay has succeeded when it was consumed, and then did not come back.
+
+use std::collections::HashMap;
+
+use super::groups::Consumed;
+use crate::model::{Outcome, Span, Time};
+use crate::sources::Pending;
+
+/// How many settle times to wait for a sign of the consumer, when it is not known which one to follow.
+const PATIENCE: i64 = 10;
+
+pub struct Judge {
+    settle: Span,
+    /// When each replay was first seen to be consumed.
+    consumed_at: HashMap<String, Time>,
+}
+
+impl Judge {
+    pub fn new(settle: Span) -> Self {
+        Self { settle, consumed_at: HashMap::new() }
+    }
+
+    /// `seen_until` is how far the watcher has read: a failure before it would have been reported.
+    pub fn judge(
+        &mut self,
+        pending: &Pending,
+        chain: Span,
+        consumed: Consumed,
+        seen_until: Time,
+        now: Time,
+    ) -> Option<Outcome> {
+        // A group commits when it hands a record to the first retry topic, long before the last.
+        let wait = self.settle.millis().saturating_add(chain.millis());
+        let (from, wait, outcome) = match consumed {
+            Consumed::NotYet => return None,
+            Consumed::Yes => {
+                (*self.consumed_at.entry(pending.replay_id.clone()).or_insert(now), wait, Outcome::Succeeded)
+            }
+            Consumed::CannotTell => (pending.sent_at, wait.saturating_mul(PATIENCE), Outcome::Unknown),
+        };
+        (seen_until >= from + Span::from_millis(wait)).then(|| {
+            self.consumed_at.remove(&pending.replay_id);
+            outcome
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn verdicts<const N: usize>(chain: i64, steps: [(Consumed, i64, i64); N]) -> [Option<Outcome>; N] {
+        let second = |second: i64| Time::from_millis(second * 1000);
+        let pending = Pending { replay_id: "a".into(), receipt: String::new(), sent_at: second(0) };
+        let (mut judge, chain) = (Judge::new(Span::from_secs(30)), Span::from_secs(chain));
+        steps.map(|(consumed, seen, now)| judge.judge(&pending, chain, consumed, second(seen), second(now)))
+    }
+
+    #[test]
+    fn success_waits_for_the_group_the_settle_time_and_the_watcher() {
+        use Consumed::{NotYet, Yes};
+        let steps = [(NotYet, 900, 900), (Yes, 1000, 1000), (Yes, 1029, 1029), (Yes, 1029, 2000), (Yes, 1030, 2001)];
+        assert_eq!(verdicts(0, steps), [None, None, None, None, Some(Outcome::Succeeded)]);
+    }
+
+    #[test]
+    fn a_retry_chain_lengthens_the_wait() {
+        let steps = [0, 89, 90].map(|now| (Consumed::Yes, now, now));
+        assert_eq!(verdicts(60, steps), [None, None, Some(Outcome::Succeeded)]);
+    }
+
+    #[test]
+    fn without_a_group_to_follow_the_outcome_is_unknown() {
+        let steps = [299, 300].map(|now| (Consumed::CannotTell, now, now));
+        assert_eq!(verdicts(0, steps), [None, Some(Outcome::Unknown)]);
+    }
+}

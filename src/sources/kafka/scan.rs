@@ -1,0 +1,58 @@
+//! Reads what the dead letter topics hold now.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+
+use super::connection::Client;
+use super::letter::{Context, Letter};
+use super::native::End;
+use super::record::Record;
+use super::status::Contents;
+use crate::intake::HashKey;
+use crate::model::Time;
+use crate::sources::{Inventory, Reach, SourceConfig, SourceError};
+
+pub async fn scan(
+    client: &Client,
+    source: &Arc<SourceConfig>,
+    reach: Reach,
+    inventory: &mut dyn Inventory,
+) -> Result<(), SourceError> {
+    let snapshot = client.snapshot(source, None, End::Stable).await?;
+    snapshot.require_whole()?;
+    let ranges = snapshot.ranges(|_, bounds| bounds.floor()..bounds.offsets.end);
+    let mut found = BTreeMap::<&str, (Contents, bool)>::new();
+    found.extend(snapshot.topics.keys().map(|topic| (topic.as_str(), Default::default())));
+    let mut add = |topic: &str, more: Contents, bare: bool| {
+        if let Some(sum) = found.get_mut(topic) {
+            *sum = (sum.0.plus(more), bare);
+        }
+    };
+    if reach == Reach::Queues {
+        for ((topic, _), range) in &ranges {
+            let depth = (range.end - range.start).max(0) as u64;
+            add(topic, Contents { depth, estimated: depth > 0, ..Contents::default() }, false);
+        }
+        client.call(|connection| connection.try_reading(ranges.into_keys().collect())).await?;
+    } else {
+        let (first_delays, mut seen, mut begun) = (snapshot.first_delays(), HashSet::new(), HashSet::new());
+        let each = |record: &Record<'_>| {
+            let (letter, now) = (Letter::read(record), Time::now());
+            let (died, identity) = (letter.found(now), HashKey::default().identity(letter.coordinates()));
+            let is_first = begun.insert(HashKey::default().identity((&record.topic, record.partition)));
+            let retained_from = is_first.then(|| record.retained_from(now));
+            let one = Contents { depth: 1, estimated: false, oldest: Some(died), retained_from };
+            add(&record.topic, one, letter.story.dialect.is_none());
+            // A second publish takes room in the topic, but is not a second death.
+            if seen.insert(identity) {
+                let context = Context { source, first_delays: &first_delays, died, identity: None, backlog: true };
+                letter.show(&context, |letter| inventory.dead_letter(letter));
+            }
+        };
+        client.stream(ranges, each).await?;
+    }
+    for (topic, (contents, bare)) in found {
+        inventory.queue(contents.state(topic, &snapshot.topics[topic], bare));
+    }
+    Ok(())
+}

@@ -1,0 +1,94 @@
+//! When the records of a partition died, in a bounded number of marks.
+
+use serde::{Deserialize, Serialize};
+
+use super::letter::Moment;
+use crate::model::{Span, Time};
+
+const MAX_MARKS: usize = 96;
+/// Records that die this close together share a mark and still count as exact.
+const GRAIN: Span = Span::from_secs(1);
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Timeline {
+    marks: Vec<Mark>,
+    /// The latest timestamp on any record so far.
+    pub newest_stamp: Time,
+}
+
+/// Stands for the records from `offset` up to the next mark.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+struct Mark {
+    offset: i64,
+    first: Time,
+    last: Time,
+    exact: bool,
+    /// Segments go in order and by their newest timestamp, so retention counts from no earlier than this.
+    retained_from: Time,
+}
+
+impl Timeline {
+    pub fn add(&mut self, offset: i64, died: Moment, stamp: Time, now: Time) {
+        self.newest_stamp = self.newest_stamp.max(stamp);
+        let (first, last) = (died.at, died.at);
+        let mark = Mark { offset, first, last, exact: died.exact, retained_from: self.newest_stamp };
+        match self.marks.last_mut() {
+            Some(latest) if died.at - latest.first <= GRAIN => latest.absorb(&mark),
+            _ => self.marks.push(mark),
+        }
+        if self.marks.len() > MAX_MARKS {
+            // Merging where it blurs least, relative to age, keeps separate incidents apart.
+            let blur = |index: usize| {
+                let (earlier, later) = (&self.marks[index - 1], &self.marks[index]);
+                (later.last - earlier.first).seconds() / (now - later.last).seconds().max(GRAIN.seconds())
+            };
+            let least = (1..MAX_MARKS).map(|index| (blur(index), index)).min_by(|a, b| a.0.total_cmp(&b.0));
+            let index = least.map_or(1, |(_, index)| index);
+            let later = self.marks.remove(index);
+            self.marks[index - 1].absorb(&later);
+        }
+    }
+
+    /// When the record at `offset` died, or a little earlier, and when its retention began at the earliest.
+    pub fn at(&self, offset: i64) -> Option<(Moment, Time)> {
+        let mark = self.marks.get(self.index(offset))?;
+        let exact = mark.exact && (mark.offset >= offset || mark.last - mark.first <= GRAIN);
+        Some((Moment { at: mark.first, exact }, mark.retained_from))
+    }
+
+    pub fn forget_before(&mut self, offset: i64) {
+        self.marks.drain(..self.index(offset));
+    }
+
+    fn index(&self, offset: i64) -> usize {
+        self.marks.partition_point(|mark| mark.offset <= offset).saturating_sub(1)
+    }
+}
+
+impl Mark {
+    fn absorb(&mut self, later: &Self) {
+        (self.first, self.last) = (self.first.min(later.first), self.last.max(later.last));
+        self.exact &= later.exact;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_week_of_deaths_fits_and_every_age_is_close() {
+        let died = |offset: i64| Time::from_millis(1_800_000_000_000 + offset * 60_000);
+        let (mut timeline, count) = (Timeline::default(), 7 * 24 * 60);
+        for offset in 0..count {
+            timeline.add(offset, Moment { at: died(offset), exact: true }, died(offset), died(offset));
+        }
+        assert_eq!(timeline.marks.len(), MAX_MARKS);
+        assert_eq!(timeline.at(0).unwrap().0, Moment { at: died(0), exact: true });
+        for offset in 0..count {
+            let (Moment { at, exact }, _) = timeline.at(offset).unwrap();
+            assert!(at <= died(offset) && exact == (at == died(offset)));
+            assert!((died(offset) - at).seconds() <= 0.2 * (died(count) - died(offset)).seconds(), "{offset}");
+        }
+    }
+}

@@ -1,0 +1,292 @@
+//! What the watcher knows of one partition.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD_NO_PAD as BASE64;
+use serde::{Deserialize, Serialize};
+
+use crate::model::{Span, Time};
+use crate::sources::kafka::letter::Moment;
+use crate::sources::kafka::offsets::Offsets;
+use crate::sources::kafka::shared::{damaged, save_all, under};
+use crate::sources::kafka::snapshot::Bounds;
+use crate::sources::kafka::status::Contents;
+use crate::sources::kafka::timeline::Timeline;
+use crate::sources::{Feed, SourceError};
+
+/// How much older than its arrival a record's timestamp may be before the writer's clock is doubted.
+const SLACK: Span = Span::from_secs(5);
+
+/// Committed with the deaths before it, so a crash neither loses nor repeats one.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+struct Cursor {
+    next: i64,
+    /// The records below this were there when dlqd found the partition.
+    found_end: i64,
+    /// Of those, the ones that died before this are backlog.
+    backlog_until: Time,
+    /// After the log was cut back: up to this offset, a record no newer than this time was counted before.
+    counted: Option<(i64, Time)>,
+    timeline: Timeline,
+}
+
+/// Records that arrived while dlqd was not reading.
+#[derive(Clone, Debug, Default)]
+struct Gap {
+    offsets: Range<i64>,
+    from: Time,
+    to: Time,
+}
+
+#[derive(Debug, Default)]
+pub struct Partition {
+    pub key: String,
+    pub bounds: Bounds,
+    cursor: Cursor,
+    /// The committed records that have been read and are still there.
+    held: Offsets,
+    gap: Gap,
+    unsaved: bool,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Arrival {
+    Backlog,
+    Inflow,
+    Counted,
+}
+
+impl Partition {
+    pub fn found(key: String, bounds: &Bounds, backlog_until: Time) -> Self {
+        let Range { start, end } = bounds.offsets;
+        let cursor = Cursor { next: start, found_end: end, backlog_until, ..Cursor::default() };
+        Self { key, bounds: bounds.clone(), cursor, unsaved: true, ..Self::default() }
+    }
+
+    pub fn restore(key: String, saved: &BTreeMap<String, String>) -> Result<Option<Self>, SourceError> {
+        let Some(cursor) = saved.get(&format!("cursor/{key}")) else { return Ok(None) };
+        let cursor = BASE64.decode(cursor).ok().and_then(|bytes| postcard::from_bytes(&bytes).ok());
+        let mut partition = Self { cursor: cursor.ok_or_else(|| damaged(&key))?, ..Self::default() };
+        for (index, block) in under(saved, &format!("held/{key}")) {
+            partition.held.restore(index, block).ok_or_else(|| damaged(&key))?;
+        }
+        Ok(Some(Self { key, ..partition }))
+    }
+
+    pub fn save(&mut self, feed: &mut Feed) {
+        if std::mem::take(&mut self.unsaved) {
+            let cursor = postcard::to_stdvec(&self.cursor).unwrap_or_default();
+            feed.save(format!("cursor/{}", self.key), BASE64.encode(cursor));
+            save_all(feed, self.held.take_changes(&format!("held/{}", self.key)));
+        }
+    }
+
+    pub fn erase(mut self, feed: &mut Feed) {
+        self.held.remove(Offsets::NONE, 0..i64::MAX);
+        feed.forget(format!("cursor/{}", self.key));
+        save_all(feed, self.held.take_changes(&format!("held/{}", self.key)));
+    }
+
+    pub fn next(&self) -> i64 {
+        self.cursor.next
+    }
+
+    pub fn lag(&self) -> i64 {
+        (self.bounds.offsets.end - self.cursor.next).max(0)
+    }
+
+    pub fn has_backlog(&self) -> bool {
+        self.cursor.next < self.cursor.found_end
+    }
+
+    pub fn is_in_gap(&self) -> bool {
+        self.cursor.next < self.gap.offsets.end
+    }
+
+    /// Reading starts again. What waits arrived between the two times.
+    pub fn resume(&mut self, from: Time, to: Time) {
+        self.gap = Gap { offsets: self.cursor.next..self.bounds.offsets.end, from: from.min(to), to };
+    }
+
+    /// Takes in the next record. `horizon` is a time at which a record beyond the gap did not exist yet.
+    pub fn read(
+        &mut self,
+        offset: i64,
+        stamped: Option<Moment>,
+        stamp: Time,
+        horizon: Time,
+        now: Time,
+    ) -> (Arrival, Moment) {
+        let Cursor { found_end, backlog_until, counted, .. } = self.cursor;
+        let is_old = backlog_until == Time::MAX || stamped.is_some_and(|it| it.exact && it.at + SLACK < backlog_until);
+        let as_stamped = stamped.unwrap_or(Moment { at: now, exact: false });
+        let (arrival, died) = if counted.is_some_and(|(end, newest)| offset < end && stamp <= newest) {
+            (Arrival::Counted, as_stamped)
+        } else if offset < found_end && is_old {
+            (Arrival::Backlog, as_stamped)
+        } else if offset < self.gap.offsets.end {
+            (Arrival::Inflow, self.gap.place(offset, stamped))
+        } else {
+            let believed = stamped.filter(|it| it.exact && it.at + SLACK >= horizon.max(self.gap.to).min(now));
+            (Arrival::Inflow, believed.unwrap_or(Moment { at: now, exact: true }))
+        };
+        self.held.insert(offset);
+        self.cursor.timeline.add(offset, died, stamp, now);
+        (self.cursor.next, self.unsaved) = (offset + 1, true);
+        (arrival, died)
+    }
+
+    /// Whether the log was cut back and is being read again. Asking after its first new record ends that.
+    pub fn take_rewritten(&mut self) -> bool {
+        self.cursor.counted.take().is_some()
+    }
+
+    /// There is no committed record before `offset`. What an open transaction hides will be inflow.
+    pub fn reached_end(&mut self, offset: i64) {
+        self.unsaved |= offset > self.cursor.next || self.has_backlog();
+        self.cursor.next = self.cursor.next.max(offset);
+        self.cursor.found_end = self.cursor.found_end.min(self.cursor.next);
+        self.gap.offsets.end = self.gap.offsets.end.min(self.cursor.next);
+    }
+
+    /// Takes new bounds. Returns how many unresolved records retention took, and how many offsets it took unread.
+    pub fn trim(&mut self, bounds: &Bounds, resolved: &Offsets) -> (u64, u64) {
+        let start = bounds.offsets.start;
+        let moved = start != std::mem::replace(&mut self.bounds, bounds.clone()).offsets.start;
+        if !moved && start <= self.cursor.next {
+            return (0, 0);
+        }
+        let expired = self.drop_records(resolved, Offsets::NONE, 0..start);
+        self.cursor.timeline.forget_before(start);
+        let backlog_end = if self.cursor.backlog_until == Time::MAX { self.cursor.found_end } else { 0 };
+        let missed = (start - self.cursor.next.max(backlog_end)).max(0);
+        self.cursor.next = self.cursor.next.max(start);
+        (expired, missed as u64)
+    }
+
+    /// Drops the records in `range` that are not in `except`, and returns how many of them were unresolved.
+    pub fn drop_records(&mut self, resolved: &Offsets, except: &Offsets, range: Range<i64>) -> u64 {
+        let unresolved = |held: &Offsets| held.tally(resolved, self.bounds.passed..range.end).0;
+        let before = unresolved(&self.held);
+        self.held.remove(except, range.clone());
+        self.unsaved = true;
+        before - unresolved(&self.held)
+    }
+
+    /// The broker has lost the end of the log, or all of it, and gives its offsets to new records.
+    /// Returns how many unresolved records are known to be lost.
+    pub fn rewind(&mut self, resolved: &Offsets) -> u64 {
+        let Range { start, end } = self.bounds.offsets;
+        let lost = self.drop_records(resolved, Offsets::NONE, end..i64::MAX);
+        self.held.remove(Offsets::NONE, 0..end);
+        let counted = Some((end, self.cursor.timeline.newest_stamp));
+        self.cursor = Cursor { next: start, counted, ..Cursor::default() };
+        lost
+    }
+
+    /// `behind` says that offsets wait to be read for some other reason than a gap.
+    pub fn contents(&self, resolved: &Offsets, behind: bool) -> Contents {
+        let (read, first) = self.held.tally(resolved, self.bounds.floor()..i64::MAX);
+        let unread =
+            if behind || self.is_in_gap() { self.bounds.offsets.end - self.next().max(self.bounds.floor()) } else { 0 };
+        let (oldest, retained_from) = first.and_then(|offset| self.cursor.timeline.at(offset)).unzip();
+        Contents { depth: read + unread.max(0) as u64, estimated: unread > 0, oldest, retained_from }
+    }
+
+    /// When the first retained record died.
+    pub fn earliest(&self) -> Option<Moment> {
+        let first = self.held.tally(Offsets::NONE, 0..i64::MAX).1?;
+        self.cursor.timeline.at(first).map(|(died, _)| died)
+    }
+}
+
+impl Gap {
+    /// Deaths without a usable time are spread over the gap, so that catching up is not a burst.
+    fn place(&self, offset: i64, stamped: Option<Moment>) -> Moment {
+        stamped.filter(|it| it.exact || it.at >= self.from).unwrap_or_else(|| {
+            let share = (offset + 1 - self.offsets.start) as f64 / (self.offsets.end - self.offsets.start) as f64;
+            let into = Span::from_millis(((self.to - self.from).millis() as f64 * share) as i64);
+            Moment { at: self.from + into, exact: self.to - self.from <= SLACK }
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn minute(minute: i64) -> Time {
+        Time::from_millis(1_800_000_000_000) + Span::from_mins(minute)
+    }
+
+    fn bounds(offsets: Range<i64>) -> Bounds {
+        Bounds { offsets, passed: 0 }
+    }
+
+    fn stamp(at: i64, exact: bool) -> Option<Moment> {
+        Some(Moment { at: minute(at), exact })
+    }
+
+    /// Reads a record at minute 100, with everything known up to minute 99.
+    fn read(partition: &mut Partition, offset: i64, stamped: Option<Moment>) -> (Arrival, Time) {
+        let stamp = stamped.map_or(minute(100), |it| it.at);
+        let (arrival, died) = partition.read(offset, stamped, stamp, minute(99), minute(100));
+        (arrival, died.at)
+    }
+
+    #[test]
+    fn a_live_death_is_dated_by_arrival_unless_its_timestamp_fits() {
+        let mut partition = Partition::found(String::new(), &bounds(0..1), Time::MAX);
+        assert_eq!(read(&mut partition, 0, stamp(5, true)), (Arrival::Backlog, minute(5)));
+        for (offset, (stamped, died)) in
+            (1..).zip([(stamp(99, true), 99), (stamp(50, true), 100), (stamp(99, false), 100), (None, 100)])
+        {
+            assert_eq!(read(&mut partition, offset, stamped), (Arrival::Inflow, minute(died)));
+        }
+    }
+
+    #[test]
+    fn deaths_without_a_time_are_spread_over_a_pause() {
+        let mut partition = Partition::found(String::new(), &bounds(0..0), Time::MAX);
+        partition.trim(&bounds(0..4), Offsets::NONE);
+        partition.resume(minute(60), minute(100));
+        let stamps = [stamp(1, false), None, stamp(61, false), stamp(62, true)];
+        let times: Vec<_> = (0..).zip(stamps).map(|(offset, it)| read(&mut partition, offset, it).1).collect();
+        assert_eq!(times, [70, 80, 61, 62].map(minute));
+    }
+
+    #[test]
+    fn a_topic_that_only_became_visible_brings_its_past_as_backlog() {
+        let mut partition = Partition::found(String::new(), &bounds(0..3), minute(99));
+        let stamps = [stamp(5, true), stamp(5, false), stamp(99, true)];
+        let arrivals: Vec<_> = (0..).zip(stamps).map(|(offset, it)| read(&mut partition, offset, it).0).collect();
+        assert_eq!(arrivals, [Arrival::Backlog, Arrival::Inflow, Arrival::Inflow]);
+    }
+
+    #[test]
+    fn retention_loses_only_what_was_unresolved_or_unread() {
+        let mut partition = Partition::found(String::new(), &bounds(0..0), Time::MAX);
+        for offset in [0, 2, 4, 6] {
+            read(&mut partition, offset, None);
+        }
+        let mut resolved = Offsets::default();
+        resolved.insert(4);
+        assert_eq!(partition.trim(&Bounds { offsets: 10..12, passed: 1 }, &resolved), (2, 3));
+        assert_eq!((partition.next(), partition.contents(&resolved, false).depth), (10, 0));
+    }
+
+    #[test]
+    fn a_log_that_was_cut_back_is_read_again_and_only_new_records_count() {
+        let mut partition = Partition::found(String::new(), &bounds(0..5), Time::MAX);
+        for offset in 0..5 {
+            read(&mut partition, offset, stamp(offset, true));
+        }
+        partition.trim(&bounds(0..2), Offsets::NONE);
+        assert_eq!(partition.rewind(Offsets::NONE), 3);
+        assert_eq!(read(&mut partition, 0, stamp(0, true)).0, Arrival::Counted);
+        assert_eq!(read(&mut partition, 1, stamp(99, true)).0, Arrival::Inflow);
+        assert_eq!(partition.contents(Offsets::NONE, false).depth, 2);
+    }
+}
