@@ -1,0 +1,86 @@
+//! What watching does to a broker, and what a failing broker or a killed dlqd does to the counts.
+
+use super::broker::Broker;
+use super::records::{Record, deaths, flush, produce};
+use super::{dead_letter_topic, expect, watching};
+use crate::support::dlqd;
+
+/// One test, because a broker of its own costs seconds of CPU each time that it starts.
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn watching_changes_nothing_and_outlasts_a_hang_and_a_restart() {
+    let mut broker = Broker::private().await;
+    for topic in ["orders", "orders-retry-0", "orders-dlt", "error.orders.billing", "dead-letter-topic-prices"] {
+        broker.create(topic, 1, &[]).await;
+        broker.send(topic, deaths(0..2));
+    }
+    let (url, before) = (format!("kafka://{}?refresh=300ms", broker.address), broker.state());
+    let mut daemon = watching(&url).await;
+    expect(&daemon, 0, 6).await;
+    daemon.stop().await;
+    for command in ["scan", "audit"] {
+        let output = dlqd(&[command, &format!("{url}&topics=orders-dlt,absent-dlt")]).await;
+        assert!(output.stdout.contains("orders-dlt"), "{output:?}");
+    }
+    assert_eq!(broker.state(), before);
+    assert!(before.iter().all(|line| !line.contains("__consumer_offsets")), "even a lookup of a group would show");
+
+    daemon.restart().await;
+    daemon.wait_for_metric("dlqd_source_up", &[], 1.0).await;
+    broker.signal("STOP");
+    daemon.wait_for_metric("dlqd_source_up", &[], 0.0).await;
+    broker.signal("CONT");
+    broker.send("orders-dlt", deaths(2..5));
+    expect(&daemon, 3, 9).await;
+
+    broker.kill();
+    daemon.wait_for_metric("dlqd_source_up", &[], 0.0).await;
+    broker.restart().await;
+    broker.send("orders-dlt", deaths(5..9));
+    expect(&daemon, 7, 13).await;
+}
+
+/// The moments are seeded, but where dlqd is at each depends on the machine.
+async fn kill_under_load(kills: usize) {
+    let (broker, topic) = dead_letter_topic(3, &[]).await;
+    let (mut daemon, producer, mut random) =
+        (watching(&broker.url(&topic)).await, broker.producer(&[]), fastrand::Rng::with_seed(7));
+    for _ in 0..kills {
+        produce(&producer, &topic, (0..1500).map(|number| Record::of("x").on(number % 3)));
+        tokio::time::sleep(std::time::Duration::from_millis(random.u64(0..600))).await;
+        daemon.restart().await;
+    }
+    flush(&producer);
+    expect(&daemon, kills * 1500, kills * 1500).await;
+}
+
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn kills_under_load_neither_lose_nor_double_a_death() {
+    kill_under_load(5).await;
+}
+
+mod long {
+    use super::*;
+
+    #[tokio::test]
+    #[ignore = "needs Kafka"]
+    async fn a_hundred_kills_under_load() {
+        kill_under_load(100).await;
+    }
+
+    #[tokio::test]
+    #[ignore = "needs Kafka"]
+    async fn a_broker_that_lost_its_data_is_read_from_the_start() {
+        let mut broker = Broker::private().await;
+        broker.create("orders-dlt", 1, &[]).await;
+        let daemon = watching(&broker.url("orders-dlt")).await;
+        broker.send("orders-dlt", deaths(0..10));
+        expect(&daemon, 10, 10).await;
+        broker.lose_data();
+        broker.restart().await;
+        broker.create("orders-dlt", 1, &[]).await;
+        broker.send("orders-dlt", deaths(10..14));
+        expect(&daemon, 14, 4).await;
+    }
+}

@@ -1,0 +1,218 @@
+//! The replayer itself, on a ledger in memory that can fail at a chosen commit.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use async_trait::async_trait;
+use dlqd::causes::Classifier;
+use dlqd::intake::{HashKey, Intake};
+use dlqd::model::{Name, Time};
+use dlqd::sources::{self, Batch, Delivery, Feed, Item, Known, Replayer, SourceConfig, SourceError, Store, Survey};
+use rdkafka::Message;
+use rdkafka::message::Headers;
+
+use super::apps::app;
+use super::broker::{Broker, Doors};
+use super::counts::send_with_header;
+use super::records::{HOUR, Record, now};
+use crate::support::{eventually, unique};
+
+#[derive(Default)]
+struct Ledger {
+    saved: Mutex<BTreeMap<String, String>>,
+    /// The next commit of a key with this prefix fails, as if dlqd had died just before it.
+    crash_at: Mutex<Option<&'static str>>,
+}
+
+#[async_trait]
+impl Store for Ledger {
+    async fn commit(&self, _: &Name, batch: Batch) -> Result<(), SourceError> {
+        let crashes = |prefix: &mut &str| batch.saves.iter().any(|(key, _)| key.starts_with(*prefix));
+        if self.crash_at.lock().unwrap().take_if(crashes).is_some() {
+            return Err(SourceError::Stopping);
+        }
+        let mut saved = self.saved.lock().unwrap();
+        for (key, value) in batch.saves {
+            saved.remove(&key);
+            saved.extend(value.map(|value| (key, value)));
+        }
+        Ok(())
+    }
+
+    async fn saved(&self, _: &Name) -> Result<BTreeMap<String, String>, SourceError> {
+        Ok(self.saved.lock().unwrap().clone())
+    }
+
+    async fn known(&self, _: &Name, _: Time) -> Result<Known, SourceError> {
+        Ok(Known::default())
+    }
+}
+
+struct Scene {
+    broker: &'static Broker,
+    origin: String,
+    queue: String,
+    url: String,
+    ledger: Arc<Ledger>,
+}
+
+impl Scene {
+    async fn new(origin_settings: &[(&str, &str)]) -> Self {
+        let (broker, origin) = (Broker::shared().await, unique("orders"));
+        let queue = format!("{origin}-dlt");
+        broker.create(&origin, 3, origin_settings).await;
+        broker.create(&queue, 1, &[]).await;
+        Self { broker, url: broker.url(&queue), origin, queue, ledger: Arc::default() }
+    }
+
+    fn die(&self, offsets: std::ops::Range<i64>) {
+        self.broker.send(&self.queue, offsets.map(|offset| Record::spring(&self.origin, offset)));
+    }
+
+    /// Shares nothing with an earlier one but the ledger, as after a restart.
+    async fn open(&self, target: Option<&str>) -> Box<dyn Replayer> {
+        let (name, intake) = (Name::from("main"), Intake::new(Classifier::new(&Default::default()).unwrap()));
+        let feed = Feed::new(name.clone(), self.ledger.clone(), intake, HashKey::default(), Time::now());
+        sources::open(&name, &SourceConfig::from_url(&self.url))
+            .unwrap()
+            .replayer(&self.queue, target, feed)
+            .await
+            .unwrap()
+    }
+
+    /// What can be replayed, and why the rest cannot.
+    async fn plan(&self, target: Option<&str>) -> (Vec<Item>, Vec<String>, Survey) {
+        let (mut items, mut obstacles) = (Vec::new(), Vec::new());
+        let mut replayer = self.open(target).await;
+        let survey = replayer
+            .survey(&mut |candidate| {
+                match candidate.obstacle {
+                    Some(obstacle) => obstacles.push(obstacle.to_owned()),
+                    None => {
+                        items.push(Item { replay_id: unique("r"), locator: candidate.locator.into(), resent: false })
+                    }
+                }
+                true
+            })
+            .await
+            .unwrap();
+        (items, obstacles, survey)
+    }
+}
+
+fn done(deliveries: Vec<Delivery>) -> Vec<bool> {
+    deliveries.iter().map(|delivery| matches!(delivery, Delivery::Done { .. })).collect()
+}
+
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn bytes_key_partition_and_user_headers_arrive_unchanged() {
+    let scene = Scene::new(&[]).await;
+    let mut first = Record::spring(&scene.origin, 0).keyed([0, 0xff]).stamped(now() - HOUR);
+    first =
+        first.header("trace", [0xfe]).header("trace", "").header("kafka_dlt-original-partition", 2i32.to_be_bytes());
+    first = first.header("dlqd-replay-id", "earlier").header("dlqd-replay-count", "1");
+    first.headers.push(("nothing".into(), None));
+    first.value = Some((0..=255).collect());
+    let empty = Record { value: Some(Vec::new()), ..Record::spring(&scene.origin, 1).keyed("") };
+    let null = Record { value: None, ..Record::spring(&scene.origin, 2) };
+    scene.broker.send(&scene.queue, [first.clone(), empty, null]);
+    let ((items, ..), since) = (scene.plan(None).await, now());
+    assert_eq!(done(scene.open(None).await.send(&items).await.unwrap()), [true; 3]);
+
+    let copy = scene.broker.read(&scene.origin, 2).remove(0);
+    assert_eq!((copy.key(), copy.payload()), (first.key.as_deref(), first.value.as_deref()));
+    let headers: Vec<_> = copy.headers().unwrap().iter().map(|header| (header.key, header.value)).collect();
+    let own = [("dlqd-replay-id", Some(items[0].replay_id.as_bytes())), ("dlqd-replay-count", Some(b"2"))];
+    assert_eq!(headers, [("trace", Some(&[0xfe][..])), ("trace", Some(&[])), ("nothing", None), own[0], own[1]]);
+    assert!(copy.timestamp().to_millis().unwrap() >= since);
+    let rest = scene.broker.read(&scene.origin, 0);
+    assert_eq!(
+        [rest[0].key(), rest[0].payload(), rest[1].key(), rest[1].payload()],
+        [Some(&[][..]), Some(&[]), None, None]
+    );
+}
+
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn a_record_without_an_origin_needs_a_target_and_keeps_even_a_binary_header_name() {
+    let scene = Scene::new(&[]).await;
+    send_with_header(scene.broker, &scene.queue, b"\xff\xfe=\xfd");
+    assert_eq!(scene.plan(None).await.1, ["it does not name its original topic: give a target"]);
+    let (items, ..) = scene.plan(Some(&scene.origin)).await;
+    assert_eq!(done(scene.open(Some(&scene.origin)).await.send(&items).await.unwrap()), [true]);
+    let mut kcat = std::process::Command::new("kcat");
+    let headers =
+        kcat.args(["-C", "-e", "-b", &scene.broker.address, "-t", &scene.origin, "-f", "%h"]).output().unwrap();
+    assert!(headers.stdout.starts_with(b"\xff\xfe=\xfd,dlqd-replay-id="), "{headers:?}");
+}
+
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn a_crash_at_any_step_of_a_send_neither_loses_nor_doubles() {
+    let scene = Scene::new(&[]).await;
+    scene.die(0..9);
+    let (items, ..) = scene.plan(None).await;
+    for (batch, crash_at) in items.chunks(3).zip([Some("sending/"), Some("resolved/"), None]) {
+        *scene.ledger.crash_at.lock().unwrap() = crash_at;
+        assert_eq!(scene.open(None).await.send(batch).await.is_err(), crash_at.is_some());
+        let again: Vec<_> = batch.iter().map(|item| Item { resent: true, ..item.clone() }).collect();
+        assert_eq!(done(scene.open(None).await.send(&again).await.unwrap()), [true; 3]);
+    }
+    let copies = scene.broker.read(&scene.origin, 0);
+    let payloads: Vec<_> = copies.iter().map(|copy| copy.payload_view::<str>().unwrap().unwrap()).collect();
+    assert_eq!(payloads, (0..9).map(|offset| format!("payload-{offset}")).collect::<Vec<_>>());
+    assert!(scene.plan(None).await.0.is_empty());
+}
+
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn what_is_resolved_gone_doubled_or_too_large_is_not_sent() {
+    let scene = Scene::new(&[("max.message.bytes", "2000")]).await;
+    scene.die(0..3);
+    scene.broker.send(&scene.queue, [Record::spring(&scene.origin, 3).keyed([0; 3000]), Record::spring("nowhere", 0)]);
+    scene.die(1..2);
+    let (items, obstacles, _) = scene.plan(None).await;
+    assert!(obstacles[0].contains("does not exist") && obstacles[1].contains("second publish"), "{obstacles:?}");
+    scene.broker.delete_before(&scene.queue, 1).await;
+    let mut replayer = scene.open(None).await;
+    assert_eq!(done(replayer.dismiss(&items[1..2]).await.unwrap()), [true]);
+    assert_eq!(done(replayer.send(&items).await.unwrap()), [false, false, true, false]);
+    assert_eq!(scene.broker.written(&scene.origin, 3), 1);
+    let (items, obstacles, _) = scene.plan(None).await;
+    assert_eq!((items.len(), obstacles.len()), (1, 2));
+}
+
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn the_survey_lists_the_other_groups_unless_the_target_is_another_topic() {
+    let (scene, bystander, elsewhere) = (Scene::new(&[]).await, unique("audit"), unique("redo"));
+    scene.die(0..1);
+    scene.broker.create(&elsewhere, 1, &[]).await;
+    for (group, topic) in [("workers", &scene.origin), (&bystander, &scene.origin), (&bystander, &elsewhere)] {
+        scene.broker.commit(group, topic, 0).await;
+    }
+    assert_eq!(scene.plan(None).await.2.other_groups, [&*bystander]);
+    assert_eq!(scene.plan(Some(&scene.origin)).await.2.other_groups, [&*bystander]);
+    assert!(scene.plan(Some(&elsewhere)).await.2.other_groups.is_empty());
+}
+
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn a_missing_write_permission_is_named_and_loses_nothing() {
+    let mut scene = Scene::new(&[]).await;
+    scene.url = format!("kafka://replayer:replayer-secret@{}", Doors::shared().await.sasl);
+    scene.die(0..2);
+    app(&["allow", &scene.queue, "topic", "replayer", "read"]).await;
+    app(&["allow", &scene.origin, "topic", "replayer", "describe"]).await;
+    let (items, ..) = scene.plan(None).await;
+    let refusal = scene.open(None).await.send(&items).await.unwrap_err().to_string();
+    assert!(refusal.ends_with(&format!("Write permission on the topic {}", scene.origin)), "{refusal}");
+
+    app(&["allow", &scene.origin, "topic", "replayer", "write"]).await;
+    let again: Vec<_> = items.into_iter().map(|item| Item { resent: true, ..item }).collect();
+    let sent =
+        eventually("the send", || async { scene.open(None).await.send(&again).await.map_err(|it| it.to_string()) });
+    assert_eq!(done(sent.await), [true; 2]);
+    assert_eq!(scene.broker.written(&scene.origin, 3), 2);
+}
