@@ -1,6 +1,48 @@
 //! One suite that every broker must pass.
 
+pub mod replay;
+pub mod watch;
+
+use std::ops::Range;
+
 use async_trait::async_trait;
+
+use crate::support::{Daemon, eventually};
+
+/// Makes a module `contract` with the whole suite. `$duplicates` is how many jobs one crash during a replay may run twice.
+macro_rules! suite {
+    ($rig:ty, duplicates_per_crash = $duplicates:expr) => {
+        mod contract {
+            use super::*;
+
+            crate::contract::suite!(@cases $rig:
+                watch::counts_equal_the_truth_across_a_crash(),
+                watch::a_flood_after_a_deploy_pages_once_and_names_it(),
+                watch::scan_shows_the_backlog_and_changes_nothing(),
+                replay::halts_before_the_fix_and_replays_exactly_the_cause_after_it(),
+                replay::loses_nothing_to_crashes(4, $duplicates),
+                replay::dismisses_only_what_was_selected()
+            );
+
+            mod long {
+                use super::*;
+
+                crate::contract::suite!(@cases $rig:
+                    watch::counts_survive_a_hundred_crashes_under_load(),
+                    replay::loses_nothing_to_crashes(30, $duplicates)
+                );
+            }
+        }
+    };
+    (@cases $rig:ty: $($part:ident::$case:ident($($argument:expr),*)),*) => {$(
+        #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+        #[ignore = "needs a broker"]
+        async fn $case() {
+            crate::contract::$part::$case::<$rig>($($argument),*).await;
+        }
+    )*};
+}
+pub(crate) use suite;
 
 /// A work queue and its dead letter queue on a real broker, with a real worker, apart from every other test.
 #[async_trait]
@@ -37,4 +79,38 @@ pub struct Job {
     pub job_type: String,
     /// The message of the error that the worker throws until it is fixed. It travels in the payload.
     pub error: String,
+}
+
+/// `{n}` in the error stands for each job's number.
+fn jobs(job_type: &str, numbers: Range<usize>, error: &str) -> Vec<Job> {
+    let job = |n: usize| Job {
+        key: format!("{job_type}-{n}"),
+        job_type: job_type.into(),
+        error: error.replace("{n}", &(1000 + n).to_string()),
+    };
+    numbers.map(job).collect()
+}
+
+/// Returns once dlqd sees the rig's queue at this depth, with job types.
+async fn watch(rig: &impl Rig, args: &[&str], source_config: &str, more_config: &str, depth: usize) -> Daemon {
+    let config = format!("{more_config}\n[sources.main]\nurl = {:?}\n{source_config}", rig.url());
+    let daemon = Daemon::start(args, &config).await;
+    wait_for_sight(&daemon, rig).await;
+    wait_for_depth(&daemon, rig, depth).await;
+    daemon
+}
+
+async fn wait_for_sight(daemon: &Daemon, rig: &impl Rig) {
+    eventually("exact inflow", || async {
+        let status = daemon.get("/v1/status").await;
+        let sees = |queue: &serde_json::Value| {
+            queue["queue"] == rig.queue() && queue["inflow"] == "exact" && queue["sees"].is_string()
+        };
+        if status["queues"].as_array().unwrap().iter().any(sees) { Ok(()) } else { Err(status.to_string()) }
+    })
+    .await;
+}
+
+async fn wait_for_depth(daemon: &Daemon, rig: &impl Rig, depth: usize) {
+    daemon.wait_for_metric("dlqd_depth", &[("queue", &rig.queue())], depth as f64).await;
 }

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 pub use daemon::{BINARY, Daemon, Metrics, Output, dlqd};
 pub use process::Process;
-pub use receiver::Receiver;
+pub use receiver::{Call, Receiver};
 pub use tls::Certificates;
 
 /// Generous, because it only matters when a test fails, and the machine may be busy.

@@ -1,0 +1,127 @@
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use serde_json::Value;
+
+use super::{Job, Rig, jobs, wait_for_depth, watch};
+use crate::support::{Daemon, eventually};
+
+const BUG: &str = "invoice {n} has no currency";
+
+/// A daemon that has watched the dead letters arrive, and the id of the bug's cause.
+async fn prepare(rig: &impl Rig, config: &str, bugs: usize, others: usize) -> (Daemon, String, Vec<Job>) {
+    let daemon = watch(rig, &[], &rig.replay_config(), config, 0).await;
+    let broken = jobs("charge", 0..bugs, BUG);
+    let mut all = [broken.clone(), jobs("charge", bugs..bugs + others, "card {n} was declined")].concat();
+    fastrand::Rng::with_seed(1).shuffle(&mut all);
+    rig.fail(&all).await;
+    daemon.wait_for_metric("dlqd_dead_letters_total", &[], all.len() as f64).await;
+    let causes = daemon.get("/v1/causes").await;
+    let cause = causes["causes"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|cause| cause["title"].as_str().unwrap().contains("no currency"));
+    let cause = cause.unwrap()["cause"].as_str().unwrap().to_owned();
+    (daemon, cause, broken)
+}
+
+fn keys(jobs: &[Job]) -> BTreeSet<String> {
+    jobs.iter().map(|job| job.key.clone()).collect()
+}
+
+fn id(run: &Value) -> &str {
+    run["id"].as_str().unwrap()
+}
+
+pub async fn halts_before_the_fix_and_replays_exactly_the_cause_after_it<R: Rig>() {
+    let rig = R::new().await;
+    let (daemon, cause, broken) = prepare(&rig, "replay.max_rate = 2000\nreplay.max_waiting = 5000", 5000, 300).await;
+
+    let plan = daemon.cli(&["replay", "--cause", &cause, "--json"]).await.ok().json();
+    assert_eq!([&plan["plan"]["count"], &plan["plan"]["unselected"]], [5000, 300], "{plan}");
+    assert_eq!((&plan["state"], rig.failures().await), (&"planned".into(), 5300), "nothing moves before approval");
+
+    let halted = daemon.cli(&["replay", "approve", id(&plan), "--json"]).await;
+    let run = halted.json();
+    assert_eq!((halted.code, &run["state"]), (1, &"halted".into()), "{run}");
+    assert!(run["approved_by"].as_str().unwrap().contains("loopback"));
+    daemon.cli(&["replay", "cancel", id(&plan)]).await.ok();
+    let tried = eventually("every tried replay to fail", || async {
+        let progress = daemon.get(&format!("/v1/replays/{}", id(&plan))).await["progress"].take();
+        let (sent, failures) = (progress["sent"].as_u64().unwrap() as usize, rig.failures().await);
+        if progress["failed"] == sent && failures == 5300 + sent {
+            Ok(sent)
+        } else {
+            Err(format!("{progress}, {failures} failures"))
+        }
+    })
+    .await;
+    assert!((1..=20).contains(&tried), "{tried} were replayed before the halt");
+    daemon.wait_for_metric("dlqd_dead_letters_total", &[], (5300 + tried) as f64).await;
+
+    rig.fix().await;
+    let run = daemon.cli(&["replay", "--cause", &cause, "--yes", "--json"]).await.ok().json();
+    assert_eq!((&run["state"], &run["progress"]["succeeded"]), (&"completed".into(), &5000.into()), "{run}");
+    let succeeded = eventually("the worker to finish", || async {
+        let succeeded = rig.succeeded().await;
+        if succeeded.len() >= 5000 { Ok(succeeded) } else { Err(format!("{} succeeded", succeeded.len())) }
+    })
+    .await;
+    assert_eq!((succeeded.len(), BTreeSet::from_iter(succeeded)), (5000, keys(&broken)));
+    wait_for_depth(&daemon, &rig, 300).await;
+    for (outcome, count) in [("succeeded", 5000), ("failed", tried)] {
+        daemon
+            .wait_for_metric("dlqd_replays_total", &[("job_type", "charge"), ("outcome", outcome)], count as f64)
+            .await;
+    }
+}
+
+pub async fn loses_nothing_to_crashes<R: Rig>(crashes: usize, duplicates_per_crash: usize) {
+    let rig = R::new().await;
+    let count = (crashes * 170).min(5000);
+    let (mut daemon, cause, broken) =
+        prepare(&rig, "replay.sample = 100\nreplay.max_rate = 800", count, count * 6 / 100).await;
+    rig.fix().await;
+    let run = daemon.cli(&["replay", "--cause", &cause, "--yes", "--detach", "--json"]).await.ok().json();
+    let path = format!("/v1/replays/{}", id(&run));
+
+    // Where success is inferred, a crash leaves outcomes unknown, and it takes a person to go on.
+    let progress = async |daemon: &Daemon| {
+        let run = daemon.get(&path).await;
+        if run["state"] == "halted" {
+            assert!(run["reason"].as_str().unwrap().contains("unknown") && run["plan"]["inferred"] == true, "{run}");
+            daemon.cli(&["replay", "resume", id(&run), "--detach"]).await.ok();
+        }
+        run
+    };
+    let (mut random, mut sent) = (fastrand::Rng::with_seed(9), 0);
+    for _ in 0..crashes {
+        sent = eventually("the run to go on", || async {
+            let run = progress(&daemon).await;
+            let now = run["progress"]["sent"].as_u64().unwrap() as usize;
+            if now > sent || now == count { Ok(now) } else { Err(run.to_string()) }
+        })
+        .await;
+        tokio::time::sleep(Duration::from_millis(random.u64(0..400))).await;
+        daemon.restart().await;
+    }
+    let succeeded = eventually("every job to succeed", || async {
+        let (run, succeeded) = (progress(&daemon).await, rig.succeeded().await);
+        let is_done = run["state"] == "completed" && BTreeSet::from_iter(succeeded.clone()) == keys(&broken);
+        if is_done { Ok(succeeded.len()) } else { Err(format!("{} succeeded: {run}", succeeded.len())) }
+    })
+    .await;
+    assert!(succeeded - count <= crashes * duplicates_per_crash, "{} ran twice", succeeded - count);
+    wait_for_depth(&daemon, &rig, count * 6 / 100).await;
+}
+
+pub async fn dismisses_only_what_was_selected<R: Rig>() {
+    let rig = R::new().await;
+    let (daemon, cause, _) = prepare(&rig, "", 30, 4).await;
+    let run = daemon.cli(&["replay", "--cause", &cause, "--dismiss", "--yes", "--json"]).await.ok().json();
+    assert_eq!((&run["state"], &run["progress"]["sent"]), (&"completed".into(), &30.into()), "{run}");
+    wait_for_depth(&daemon, &rig, 4).await;
+    let rest = daemon.cli(&["replay", "--queue", &rig.queue(), "--json"]).await.ok().json();
+    assert_eq!((&rest["plan"]["count"], rig.failures().await), (&4.into(), 34), "{rest}");
+}
