@@ -1,7 +1,6 @@
 //! Reads the management API. It sends nothing but GET.
 
 use std::collections::BTreeMap;
-use std::error::Error;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
@@ -12,9 +11,9 @@ use serde_json::Value;
 
 use super::settings::{Api, Settings};
 use super::topology::{Listing, Version, Vhost};
+use crate::net;
 use crate::sources::SourceError;
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const TIMEOUT: Duration = Duration::from_secs(20);
 const MAX_ANSWER_BYTES: usize = 256 << 20;
 
@@ -50,14 +49,13 @@ pub struct Traffic {
 
 impl Management {
     pub fn new(api: &Api) -> Result<Self, SourceError> {
-        let client = reqwest::Client::builder()
+        let client = net::client_for(api.urls[0].as_str())
             .tls_backend_preconfigured((*api.tls).clone())
+            // It is reached as AMQP is, which knows no proxy.
             .no_proxy()
-            .redirect(reqwest::redirect::Policy::none())
-            .connect_timeout(CONNECT_TIMEOUT)
             .timeout(TIMEOUT)
             .build()
-            .map_err(|error| SourceError::Config(format!("cannot set up HTTP: {}", root_cause(&error))))?;
+            .map_err(|error| SourceError::Config(format!("cannot set up HTTP: {}", net::describe(error))))?;
         Ok(Self { client, api: api.clone(), current: AtomicUsize::new(0) })
     }
 
@@ -153,7 +151,7 @@ impl Management {
         let failed = |error: reqwest::Error| {
             let hint = ". Enable the rabbitmq_management plugin, or give its address with ?management=URL";
             let hint = if error.is_connect() { hint } else { "" };
-            SourceError::Unavailable(format!("cannot read {api}: {}{hint}", root_cause(&error.without_url())))
+            SourceError::Unavailable(format!("cannot read {api}: {}{hint}", net::describe(error)))
         };
         let request = (self.client.get(url).basic_auth(&self.api.username, Some(self.api.password.expose())))
             .query(&[("columns", columns), ("enable_queue_totals", "true")]);
@@ -207,8 +205,4 @@ fn share_out<T>(
             list(listing).push(item);
         }
     }
-}
-
-fn root_cause(error: &(dyn Error + 'static)) -> String {
-    error.source().map_or_else(|| error.to_string(), root_cause)
 }

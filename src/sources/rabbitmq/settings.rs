@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use percent_encoding::percent_decode_str;
+use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{ClientConfig, RootCertStore};
@@ -154,7 +155,10 @@ fn client_tls(files: &TlsConfig, used: bool) -> Result<Arc<ClientConfig>, Source
             all => Ok(all),
         }
     };
-    let builder = ClientConfig::builder();
+    crate::net::install_tls();
+    let provider =
+        CryptoProvider::get_default().cloned().ok_or_else(|| wrong(rustls::Error::General("no provider".into())))?;
+    let builder = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions().map_err(wrong)?;
     let builder = if used && files.ca.is_none() {
         builder.with_platform_verifier().map_err(wrong)?
     } else {

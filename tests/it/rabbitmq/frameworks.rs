@@ -9,6 +9,7 @@ use serde_json::json;
 use tempfile::TempDir;
 
 use super::broker::Release;
+use super::replay::{ALLOW, replay};
 use super::site::Site;
 use crate::support::{Daemon, Process, dlqd, eventually, repository, tool};
 
@@ -32,6 +33,10 @@ impl Worker {
         worker
     }
 
+    fn fix(&self) {
+        fs::write(self.folder.path().join("fixed"), "").unwrap();
+    }
+
     async fn wait_for_output(&self, text: &str, times: usize) {
         eventually(&format!("{text} {times} times"), || async {
             let log = fs::read_to_string(self.folder.path().join("log")).unwrap();
@@ -45,13 +50,13 @@ fn fixture(name: &str) -> PathBuf {
     repository().join("tests/fixtures/rabbitmq").join(name)
 }
 
-pub fn python(script: &str, site: &Site<'_>) -> Command {
+fn python(script: &str, site: &Site<'_>) -> Command {
     let mut command = Command::new(tool("rabbitmq-python/bin/python"));
     command.arg("-B").arg(fixture(script)).arg(site.amqp_url());
     command
 }
 
-pub async fn run(command: &mut Command) -> String {
+async fn run(command: &mut Command) -> String {
     let mut command = std::mem::replace(command, Command::new(""));
     let output = tokio::task::spawn_blocking(move || command.output().unwrap()).await.unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
@@ -73,7 +78,7 @@ async fn spring_amqp_and_spring_cloud_stream() {
     java.args(["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-cp", &format!("{built}/classes:{built}/lib/*")]);
     java.args(["shop.Worker", &format!("--spring.rabbitmq.addresses={}", site.amqp_url())]);
     let mut worker = Worker::start(&mut java, "ready\n").await;
-    let daemon = site.watch("&tap=on", "replay.allow = true\nrabbitmq.settle = \"1s\"").await;
+    let daemon = site.watch("&tap=on", ALLOW).await;
     site.wait_for_taps(2).await;
     writeln!(worker.process.child.stdin.as_mut().unwrap(), "12").unwrap();
 
@@ -85,6 +90,18 @@ async fn spring_amqp_and_spring_cloud_stream() {
     let origins = ["orders", "invoices.billing"].map(|queue| format!(r#""origin":"{}""#, site.label(queue)));
     assert_exported(&daemon, &["IllegalStateException", "ArithmeticException", &origins[0], &origins[1]]).await;
     daemon.assert_nowhere("ada@example.com").await;
+
+    // A second failure comes back with the replay's exchange in Spring's headers, and must still find its way.
+    let queues = ["shop-errors", "invoices.billing.dlq"];
+    for queue in queues {
+        assert_eq!(replay(&daemon, &site, queue, &["--limit", "1"]).await["progress"]["failed"], 1);
+    }
+    worker.fix();
+    for (queue, output) in queues.into_iter().zip(["charged ", "invoiced "]) {
+        assert_eq!(replay(&daemon, &site, queue, &[]).await["progress"]["succeeded"], 12);
+        worker.wait_for_output(output, 12).await;
+    }
+    assert_eq!(daemon.metrics().await.sum(TOTAL, &[("job_type", "invoices")]), Some(13.0));
 }
 
 #[tokio::test]
@@ -95,19 +112,28 @@ async fn celery() {
     site.queue("failed", json!({})).await;
     site.bind("dlx", "", "failed").await;
     let worker = Worker::start(&mut python("celery_worker.py", &site), " ready.").await;
-    let daemon = site.watch("&tap=on", "replay.allow = true\nrabbitmq.settle = \"1s\"").await;
+    let daemon = site.watch("&tap=on", ALLOW).await;
     run(python("celery_worker.py", &site).arg("6")).await;
     for task in ["shop.resize", "shop.notify"] {
         daemon.wait_for_metric(TOTAL, &[("job_type", task)], 6.0).await;
     }
     site.expect(&daemon, "failed", 12, 12).await;
     assert_exported(&daemon, &[&format!(r#""origin":"{}""#, site.label("tasks"))]).await;
+
+    worker.fix();
+    assert_eq!(replay(&daemon, &site, "failed", &["--job-type", "shop.resize"]).await["progress"]["succeeded"], 6);
+    worker.wait_for_output("resized ", 6).await;
+    site.wait_for_ready("failed", 6).await;
+    // Celery sends later retries to it.
+    assert_eq!(site.own("exchanges").await.len(), 1);
+    dlqd(&["cleanup", &site.url("")]).await.ok();
+    assert_eq!(site.own("exchanges").await, [""; 0]);
 }
 
 async fn unreadable_messages_are_counted_and_do_not_leak(release: Release) {
     let site = Site::with_orders(release).await;
     site.bind("orders.dlx", "orders", "orders.dlq").await;
-    let daemon = site.watch("&tap=durable", "keep.order = \"order.id\"").await;
+    let daemon = site.watch("&tap=durable", &format!("keep.order = \"order.id\"\n{ALLOW}\nsample = 20")).await;
     let count: usize = run(python("hostile.py", &site).arg("orders")).await.trim().parse().unwrap();
     site.fail("orders.placed", 0..1).await;
     site.expect(&daemon, "orders.dlq", count + 1, count + 1).await;
@@ -116,4 +142,9 @@ async fn unreadable_messages_are_counted_and_do_not_leak(release: Release) {
     daemon.assert_nowhere("grace@example.com").await;
     let scan = dlqd(&["scan", &site.url(""), "--inspect"]).await.ok().stdout;
     assert!(scan.contains("orders.placed") && !scan.contains("grace@example.com"), "{scan}");
+
+    site.queue("elsewhere", json!({})).await;
+    assert_eq!(replay(&daemon, &site, "orders.dlq", &["--target", "elsewhere"]).await["progress"]["sent"], count + 1);
+    site.wait_for_ready("elsewhere", count + 1).await;
+    daemon.assert_nowhere("grace@example.com").await;
 }

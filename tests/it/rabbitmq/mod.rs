@@ -24,6 +24,7 @@ mod broker;
 mod faults;
 mod frameworks;
 mod harmless;
+mod replay;
 mod rig;
 mod site;
 mod watching;

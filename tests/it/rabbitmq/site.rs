@@ -156,15 +156,18 @@ impl<'b> Site<'b> {
 
     /// Takes the next messages of a queue, and acknowledges or rejects them in order.
     pub async fn take(&self, queue: &str, count: usize, succeed: bool) -> Vec<Delivery> {
-        let (channel, consumer) = self.consume(queue).await;
-        let taken = tokio::time::timeout(PATIENCE, consumer.take(count).map(Result::unwrap).collect::<Vec<_>>()).await;
-        let taken = taken.unwrap_or_else(|_| panic!("{queue} holds fewer than {count}"));
-        for delivery in &taken {
+        let ((channel, mut consumer), mut taken) = (self.consume(queue).await, Vec::new());
+        while taken.len() < count {
+            let next = tokio::time::timeout(PATIENCE, consumer.next()).await;
+            let delivery = next.unwrap_or_else(|_| panic!("{queue} holds fewer than {count}")).unwrap().unwrap();
+            // Many at once, since closing a channel drops what a quorum queue has not yet taken in.
             let settled = match succeed {
-                true => delivery.ack(BasicAckOptions::default()).await,
-                false => delivery.nack(BasicNackOptions::default()).await,
+                _ if (count - taken.len() - 1) % 1000 != 0 => Ok(true),
+                true => delivery.ack(BasicAckOptions { multiple: true }).await,
+                false => delivery.nack(BasicNackOptions { multiple: true, requeue: false }).await,
             };
             settled.unwrap();
+            taken.push(delivery);
         }
         channel.close(200, "".into()).await.unwrap();
         taken

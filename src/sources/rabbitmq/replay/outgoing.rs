@@ -56,3 +56,32 @@ pub fn recounted(message: &Message) -> Vec<u8> {
     properties.set(Property::UserId, None);
     properties.write()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sources::rabbitmq::amqp::{Field, Properties};
+
+    #[test]
+    fn binary_and_repeated_headers_keep_their_bytes_and_order_through_two_replays() {
+        let mut headers = TableBuilder::default();
+        headers.text("z", b"1");
+        headers.field(b"\xff", Field(b"V"));
+        headers.text("z", b"\xfe");
+        let user_headers = headers.0.clone();
+        headers.text("CC", b"other");
+        let mut first = Properties::default();
+        first.set(Property::Headers, Some(&headers.0));
+        first.set(Property::CorrelationId, Some(b"\x80"));
+
+        let mut message = Message { properties: first.write(), ..Message::default() };
+        for replays in 0..2 {
+            message.properties = properties(&message, "dlqd", "orders", "id", replays);
+        }
+        let sent = message.properties();
+        assert!(sent.headers().0.starts_with(&user_headers));
+        assert_eq!(sent.get(Property::CorrelationId), Some(&b"\x80"[..]));
+        assert_eq!((sent.headers().entries().count(), sent.headers().number(REPLAY_COUNT)), (7, Some(2)));
+        assert_eq!(sent.headers().text("x-dlqd-original-CC").unwrap(), "other");
+    }
+}

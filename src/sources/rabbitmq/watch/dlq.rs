@@ -59,6 +59,8 @@ pub struct Dlq {
     pub tap: Option<Tap>,
     /// Why the tap is not there, and since when.
     pub trouble: Option<(String, Time)>,
+    /// How many polls to sit out before asking again for a tap that was refused.
+    pub refused_for: u8,
     /// The exact depth at first sight.
     pub first_depth: Option<u64>,
     /// When depth was last read.
@@ -78,8 +80,8 @@ impl Dlq {
 
     pub fn resume(label: &str, saved: Saved, all: &BTreeMap<String, String>, read_at: Time) -> Self {
         let (label, recent) = (label.to_owned(), Recent::load(all, label));
-        let (tap, trouble, first_depth, gap, committed, reported) = Default::default();
-        Self { label, saved, tap, trouble, first_depth, read_at, gap, recent, committed, reported }
+        let (tap, trouble, refused_for, first_depth, gap, committed, reported) = Default::default();
+        Self { label, saved, tap, trouble, refused_for, first_depth, read_at, gap, recent, committed, reported }
     }
 
     pub fn take_backlog(&mut self, depth: u64, feed: &mut Feed, now: Time) {

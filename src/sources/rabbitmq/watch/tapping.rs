@@ -19,6 +19,8 @@ use crate::sources::rabbitmq::{UNBIND_WAIT, quoted};
 
 /// An exclusive tap has no at-least-once source to wait for, unless one came since the last poll.
 const UNBIND_WAIT_AT_STOP: Duration = Duration::from_millis(300);
+/// Each refusal is an error in the broker's log, so a refused tap is asked for only once in this many polls.
+const REFUSED_POLLS: u8 = 6;
 /// A longer body is not searched for fields, so the rest of it is not kept.
 const BODY_LIMIT: usize = (4 << 20) + 1;
 
@@ -33,10 +35,15 @@ impl VhostWatcher {
     /// Makes the taps match the plans, which are by the name of the watched queue.
     pub(super) async fn arrange_taps(&mut self, plans: &BTreeMap<&str, Plan<'_>>) {
         let vhost = self.books.vhost.clone();
-        let wanted: Vec<_> = (plans.iter().filter(|(_, plan)| !plan.bindings.is_empty()))
+        let mut wanted: Vec<_> = (plans.iter().filter(|(_, plan)| !plan.bindings.is_empty()))
             .filter_map(|(name, plan)| Some((vhost.queues.get(*name)?, plan)))
             .collect();
         let retiring = self.unwanted_taps(&wanted);
+        wanted.retain(|(queue, _)| {
+            let Some(dlq) = self.books.queues.get_mut(&queue.name) else { return false };
+            dlq.refused_for = dlq.refused_for.saturating_sub(1);
+            dlq.refused_for == 0
+        });
         let connected = if wanted.is_empty() && retiring.is_empty() { Ok(()) } else { self.connect().await };
         if connected.is_ok() && !retiring.is_empty() {
             self.retire(retiring, UNBIND_WAIT).await;
@@ -49,7 +56,10 @@ impl VhostWatcher {
                 Err(error) => error.to_string(),
                 Ok(()) => match self.tap(queue, &plan.bindings).await {
                     Ok(()) => continue,
-                    Err(SourceError::Denied(refusal)) => self.name_permission(&refusal, &plan.bindings),
+                    Err(SourceError::Denied(refusal)) => {
+                        self.books.queues.entry(queue.name.clone()).and_modify(|dlq| dlq.refused_for = REFUSED_POLLS);
+                        self.name_permission(&refusal, &plan.bindings)
+                    }
                     Err(error) => error.to_string(),
                 },
             };
