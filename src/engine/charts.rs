@@ -8,6 +8,7 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::{Engine, Handle};
 use crate::ledger::{LedgerError, STEPS};
+use crate::measures::{CauseView, JobTally, QueueTally, Series};
 use crate::model::{CauseId, Name, OTHER, Span, Time};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -29,6 +30,16 @@ pub enum Range {
 
 impl Range {
     pub const ALL: [Self; 6] = [Self::QuarterHour, Self::Hour, Self::SixHours, Self::Day, Self::Week, Self::Month];
+
+    pub fn as_str(self) -> &'static str {
+        ["15m", "1h", "6h", "24h", "7d", "30d"][self as usize]
+    }
+
+    /// The shortest, from an hour up, that shows a moment of this age and some time before it.
+    pub fn holding(age: Span) -> Self {
+        let holds = |range: &Self| range.layout().0.seconds() * 0.8 >= age.seconds();
+        Self::ALL.into_iter().skip(1).find(holds).unwrap_or(Self::Month)
+    }
 
     /// Its length, the step of its chart, and the stored step that the chart is made from.
     fn layout(self) -> (Span, Span, Span) {
@@ -69,6 +80,15 @@ pub struct Chart {
     pub causes: Vec<(CauseId, u64)>,
     /// For each step, when the chart is of one queue and of all causes. Null while not known.
     pub usual: Vec<Option<UsualBand>>,
+    #[serde(skip)]
+    trends: HashMap<CauseId, Vec<u64>>,
+}
+
+impl Chart {
+    /// A cause's count in each step. Empty when it has none in the range.
+    pub fn trend(&self, cause: &str) -> &[u64] {
+        self.trends.get(cause).map_or(&[], Vec::as_slice)
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -86,19 +106,36 @@ pub struct UsualBand {
 /// The queues to read, and the job type and cause of each series that is wanted.
 type Selection = (Vec<i64>, HashMap<i64, (Name, CauseId)>);
 
+impl ChartQuery {
+    fn has_queue(&self, queue: &QueueTally) -> bool {
+        is(&self.source, &queue.source) && is(&self.queue, &queue.queue)
+    }
+
+    fn has_series(&self, job: &JobTally, series: &Series) -> bool {
+        is(&self.job_type, &job.job_type) && is(&self.cause, &series.cause.id)
+    }
+}
+
+fn is(wanted: &Option<Name>, name: &Name) -> bool {
+    wanted.as_ref().is_none_or(|wanted| wanted == name)
+}
+
 impl Engine {
+    /// Every cause that the chart could show, whatever its range.
+    pub fn charted_causes(&self, query: &ChartQuery) -> Vec<CauseView> {
+        let queues = self.tally.queues(self.now).filter(|queue| query.has_queue(queue));
+        let series = queues.flat_map(QueueTally::series).filter(|(_, job, series)| query.has_series(job, series));
+        let resolved = |view: CauseView| CauseView { resolved_at: self.resolved.get(&view.cause).copied(), ..view };
+        CauseView::list(series, None, usize::MAX, self.now).into_iter().map(resolved).collect()
+    }
+
     fn plan_chart(&self, query: &ChartQuery) -> (Chart, Selection) {
         let (length, step, _) = query.range.layout();
         let (from, steps) = ((self.now + step).floor(step) - length, (length.millis() / step.millis()) as usize);
-        let is = |wanted: &Option<Name>, name: &Name| wanted.as_ref().is_none_or(|wanted| wanted == name);
-        let queues: Vec<_> = self
-            .tally
-            .queues(self.now)
-            .filter(|queue| is(&query.source, &queue.source) && is(&query.queue, &queue.queue))
-            .collect();
+        let queues: Vec<_> = self.tally.queues(self.now).filter(|queue| query.has_queue(queue)).collect();
         let (mut ids, mut wanted) = (Vec::new(), HashMap::default());
         for (queue, job, series) in queues.iter().flat_map(|queue| queue.series()) {
-            if is(&query.job_type, &job.job_type) && is(&query.cause, &series.cause.id) && series.last_seen >= from {
+            if query.has_series(job, series) && series.last_seen >= from {
                 ids.push(queue.id);
                 wanted.insert(series.id, (job.job_type.clone(), series.cause.id.clone()));
             }
@@ -115,7 +152,15 @@ impl Engine {
             _ => Vec::new(),
         };
         (
-            Chart { from, step_seconds: step.seconds(), steps, job_types: Vec::new(), causes: Vec::new(), usual },
+            Chart {
+                from,
+                step_seconds: step.seconds(),
+                steps,
+                job_types: Vec::new(),
+                causes: Vec::new(),
+                usual,
+                trends: HashMap::default(),
+            },
             (ids, wanted),
         )
     }
@@ -139,20 +184,19 @@ impl Handle {
             }
             // A series that is not known any more was folded into `other`.
             let other = (Name::from(OTHER), CauseId::from(OTHER));
-            let (mut job_types, mut causes) = (HashMap::<&Name, Vec<u64>>::default(), HashMap::<&Name, u64>::default());
+            let mut job_types = HashMap::<Name, Vec<u64>>::default();
             for (series, counts) in by_series {
                 let (job_type, cause) = wanted.get(&series).unwrap_or(&other);
-                *causes.entry(cause).or_default() += counts.iter().sum::<u64>();
-                let sums = job_types.entry(job_type).or_insert_with(|| vec![0; chart.steps]);
-                sums.iter_mut().zip(counts).for_each(|(sum, count)| *sum += count);
+                for (all, name) in [(&mut job_types, job_type), (&mut chart.trends, cause)] {
+                    let sums = all.entry(name.clone()).or_insert_with(|| vec![0; chart.steps]);
+                    sums.iter_mut().zip(&counts).for_each(|(sum, count)| *sum += count);
+                }
             }
-            chart
-                .job_types
-                .extend(job_types.into_iter().map(|(name, counts)| ChartSeries { job_type: name.clone(), counts }));
+            chart.job_types.extend(job_types.into_iter().map(|(job_type, counts)| ChartSeries { job_type, counts }));
             chart
                 .job_types
                 .sort_by_cached_key(|series| (Reverse(series.counts.iter().sum::<u64>()), series.job_type.clone()));
-            chart.causes.extend(causes.into_iter().map(|(cause, count)| (cause.clone(), count)));
+            chart.causes.extend(chart.trends.iter().map(|(cause, counts)| (cause.clone(), counts.iter().sum())));
             chart.causes.sort_by_key(|(cause, count)| (Reverse(*count), cause.clone()));
             Ok(chart)
         };

@@ -1,0 +1,193 @@
+//! Alerts and throttles, as the pages show them.
+
+use maud::{Markup, html};
+
+use super::link::{Link, Subject};
+use super::past::{self, Past};
+use super::session::Visit;
+use super::{controls, show};
+use crate::engine::AlertView;
+use crate::measures::CauseView;
+use crate::model::{Alert, Rule, Span, Time, UNKNOWN};
+use crate::throttle::Lease;
+
+const MAX_LISTED: usize = 8;
+
+/// What is known around an alert, beyond the alert itself.
+pub struct Scene<'a> {
+    pub visit: &'a Visit,
+    pub past: &'a Past,
+    pub causes: &'a [CauseView],
+    pub throttles: &'a [Lease],
+    pub now: Time,
+}
+
+/// Answers the four questions of someone who has just been woken.
+pub fn firing(view: &AlertView, scene: &Scene<'_>) -> Markup {
+    let alert = &view.alert;
+    let throttles = scene.throttles.iter().filter(|lease| lease.job_type.is_none() || lease.job_type == alert.job_type);
+    let id = format!("alert-{}", alert.key().replace(' ', "%20"));
+    html! { section id=(id) class={ "card incident " (alert.severity.as_str()) } {
+        div.lead {
+            div {
+                h2 { (badges(view)) bdi { (alert.headline()) } }
+                p { (alert.summary) }
+            }
+            div.actions {
+                @if let Some(url) = &view.runbook { span.button { (show::outside(Some(url), "Runbook")) } }
+                (controls::silence(scene.visit, "Silence this alert", &Subject::of_alert(alert), Some(alert.rule)))
+                @if let Some(cause) = &alert.cause { a.button.primary href=(Link::cause(cause)) { "Stack trace" } }
+            }
+        }
+        (answers(alert, scene))
+        @for lease in throttles { p.held { (throttle(lease)) } }
+    } }
+}
+
+/// For someone who follows a link after the trouble has ended.
+pub fn ended(alert: &Alert, scene: &Scene<'_>) -> Markup {
+    html! { section #ended .card.incident.good {
+        div.lead { div {
+            h2 { span.badge.good { "resolved" } bdi { (alert.headline()) } }
+            p { "Resolved " (show::ago(alert.at, scene.now)) ". " (alert.summary) }
+        } }
+        (answers(alert, scene))
+    } }
+}
+
+pub fn list(alerts: &[AlertView], now: Time) -> Markup {
+    html! {
+        ul.alerts { @for view @ AlertView { alert, .. } in alerts.iter().take(MAX_LISTED) {
+            li data-key=(alert.key()) class=(alert.severity.as_str()) {
+                div.line {
+                    (badges(view))
+                    @if alert.queue.is_some() {
+                        a.name.covers href=(Subject::of_alert(alert).link("queue")) { (alert.headline()) }
+                    } @else {
+                        span.name { (alert.headline()) }
+                    }
+                    @if let Some(blamed) = alert.blamed() { span.tag.deploy { (blamed) } }
+                    small { "Fired " (show::ago(alert.fired_at, now)) }
+                }
+                @if let Some(title) = &alert.cause_title { p.error.cut { (title) } }
+                p.hint { (alert.summary) }
+            }
+        } }
+        @if alerts.len() > MAX_LISTED {
+            p.more { "And " (show::count((alerts.len() - MAX_LISTED) as u64)) " more. Their queues come first in the list." }
+        }
+    }
+}
+
+pub fn throttle(lease: &Lease) -> Markup {
+    html! {
+        span.badge.warning { "throttled" }
+        span {
+            "Producers of "
+            @if let Some(job_type) = &lease.job_type { b { (job_type) } " in " }
+            bdi { (lease.queue) }
+            @if let Some(version) = &lease.version { " at version " code { (version) } }
+            " are told to let " b { (show::percent(lease.admit)) } " through. "
+            span.hint.sentence { (lease.reason) }
+        }
+    }
+}
+
+pub fn rule_name(rule: Rule) -> String {
+    rule.as_str().replace('_', " ")
+}
+
+fn badges(view: &AlertView) -> Markup {
+    let severity = view.alert.severity.as_str();
+    html! {
+        span class={ "badge " (severity) } { (severity) }
+        @if view.silenced { a.badge href=(Link::to("silences")) { "silenced" } }
+    }
+}
+
+fn answers(alert: &Alert, scene: &Scene<'_>) -> Markup {
+    let since = alert.evidence.as_ref().map_or(alert.fired_at, |evidence| evidence.since);
+    let cause = scene.causes.iter().find(|cause| Some(&cause.cause) == alert.cause.as_ref());
+    html! { dl.answers {
+        div {
+            dt { "What broke" }
+            dd.answer { @match alert.job_type.as_ref().filter(|job_type| **job_type != UNKNOWN) {
+                Some(job_type) => (job_type),
+                None => (alert.queue.as_ref().unwrap_or(&alert.source)),
+            } }
+            dd { (extent(alert)) }
+        }
+        div.why {
+            dt { "Why" }
+            @if let Some((id, title)) = alert.cause.as_ref().zip(alert.cause_title.as_ref()) {
+                dd.answer { a href=(Link::cause(id)) { (title) } }
+                dd { @if let Some(nature) = alert.nature { (show::nature(nature)) " " (show::nature_meaning(nature)) } }
+            } @else if let Some(commonest) = scene.causes.first() {
+                dd.answer { a href=(Link::cause(&commonest.cause)) { (commonest.title) } }
+                dd { "The alert names no single cause. This is the commonest here." }
+            } @else {
+                dd.answer { (show::unknown("dlqd has seen no error here")) }
+            }
+        }
+        div {
+            dt { "Since when" }
+            dd.answer { (show::ago(since, scene.now)) }
+            dd {
+                (show::moment(since))
+                @if let Some(cause) = cause.filter(|cause| since - cause.first_seen > Span::from_hours(1)) {
+                    br; "Cause first seen " (show::ago(cause.first_seen, scene.now))
+                }
+            }
+        }
+        div { dt { "Was it a deploy?" } (blame(alert, since, scene.past)) }
+    } }
+}
+
+/// The evidence, in the rule's own unit.
+fn extent(alert: &Alert) -> String {
+    let Some(evidence) = &alert.evidence else { return String::new() };
+    let (observed, expected) = (evidence.observed, evidence.expected);
+    let letters = show::counted(observed.round() as u64, "dead letter");
+    match (alert.rule, evidence.failure_share, evidence.window_seconds) {
+        (Rule::ReplayDrop, ..) => format!("{} of replays succeed", show::percent(observed)),
+        (Rule::OldestAge, ..) => format!("{} old; the limit is {}", show::seconds(observed), show::seconds(expected)),
+        (Rule::Depth, ..) => format!("{letters}; the limit is {}", show::count(expected as u64)),
+        (Rule::Expiring | Rule::SourceDown, ..) => String::new(),
+        (_, Some(share), _) => format!("{} of these jobs fail", show::percent(share)),
+        (_, None, Some(window)) => format!("{letters} in {}", show::seconds(window)),
+        (_, None, None) => letters,
+    }
+}
+
+fn blame(alert: &Alert, since: Time, past: &Past) -> Markup {
+    if let Some(version) = &alert.version {
+        let is_blamed = |view: &&crate::engine::DeployView| {
+            Some(&view.deploy.service) == alert.service.as_ref() && view.deploy.version == *version
+        };
+        let deployed = past.deploys.iter().filter(is_blamed).find(|view| view.at <= alert.at);
+        let name = html! { bdi { (alert.service.as_deref().unwrap_or("version")) } " " code { (version) } };
+        return html! {
+            dd.answer { "Likely: " (show::outside(alert.deploy_url.as_deref(), name)) }
+            dd { @match deployed {
+                Some(view) if view.at <= since => { "Deployed " (show::age(since - view.at)) " before it began" }
+                Some(_) => "It began during the rollout",
+                None if alert.service.is_none() => "This version is new on the dead letters",
+                None => {}
+            } }
+        };
+    }
+    html! { @match past.deploy_before(since) {
+        Some(view) => {
+            dd.answer { "None is blamed" }
+            dd { "The last was " (past::deploy_name(view)) ", " (show::age(since - view.at)) " before it began" }
+        }
+        None if past.knows_deploys => {
+            dd.answer { "None is blamed" }
+            dd { "dlqd knows of no earlier deploy to this queue" }
+        }
+        None => {
+            dd.answer { (show::unknown("dlqd has not been told of any deploy")) }
+            dd { "Announce deploys with " code { "dlqd deploy" } }
+        }
+    } }
+}

@@ -1,0 +1,89 @@
+//! Lists of causes: one queue's error distribution, and the page of all.
+
+use axum::extract::State;
+use maud::{Markup, html};
+
+use super::frame::{self, Page};
+use super::link::Link;
+use super::session::Visit;
+use super::{chart, show};
+use crate::engine::{CauseFilter, Chart, Range};
+use crate::http::{ApiError, App};
+use crate::measures::CauseView;
+use crate::model::{Span, Time};
+
+const MAX_LISTED: usize = 100;
+const NEW_FOR: Span = Span::from_days(1);
+
+pub async fn page(visit: Visit, State(app): State<App>) -> Result<Markup, ApiError> {
+    let filter = CauseFilter { limit: Some(MAX_LISTED), ..CauseFilter::default() };
+    let (causes, now) = app.engine.call(move |engine| (engine.causes(&filter), engine.now())).await?;
+    let content = html! {
+        (frame::list_heading("Causes", "Each is one thing to fix, whichever queues it shows in. The busiest come first."))
+        div.width.stack { section.card {
+            @if causes.is_empty() {
+                (show::empty("No causes yet", "dlqd groups the errors on dead letters into causes as they arrive."))
+            } @else { table {
+                thead { tr { th { "Cause" } th.number { "Last hour" } th.number { "In all" } th.share.wide { "Share" } } }
+                tbody { @for cause in &causes { tr data-key=(cause.cause) {
+                    td { (name(cause, place(cause), now)) }
+                    td.number { (show::count(cause.last_hour)) }
+                    td.number { (show::count(cause.dead_letters + cause.backlog)) }
+                    td.share.wide { (share((cause.share * 1e6).ceil() as u64, 1_000_000)) }
+                } } }
+            } }
+            @if causes.len() == MAX_LISTED { p.more { "The busiest " (MAX_LISTED) ". A queue's page lists all of its own." } }
+        } }
+    };
+    Ok(Page::new("Causes", "causes").show(&visit, content))
+}
+
+/// Shares are of the dead letters in the chart.
+pub fn distribution(causes: &[CauseView], chart: &Chart, range: Range, now: Time) -> Markup {
+    let all = chart.causes.iter().map(|(_, count)| count).sum();
+    html! { table {
+        thead { tr {
+            th { "Cause" } th.trend.wide { "Trend" } th.number { "Last " (range.as_str()) } th.share.wide { "Share" }
+        } }
+        tbody { @for cause in causes {
+            @let counts = chart.trend(&cause.cause);
+            @let count = counts.iter().sum();
+            tr data-key=(cause.cause) {
+                td { (name(cause, format!("{} in all", show::count(cause.dead_letters + cause.backlog)), now)) }
+                td.trend.wide { (chart::sparkline(counts, false)) }
+                td.number { (show::count(count)) }
+                td.share.wide { (share(count, all)) }
+            }
+        } }
+    } }
+}
+
+pub fn status(cause: &CauseView, now: Time) -> Markup {
+    html! { @match cause.resolved_at {
+        Some(at) if cause.last_seen > at => span.badge.critical title="It has come back since it was marked as resolved" { "returned" },
+        Some(_) => span.badge.good { "resolved" },
+        None if now - cause.first_seen < NEW_FOR => span.badge.info title="First seen in the last day" { "new" },
+        None => {}
+    } }
+}
+
+fn name(cause: &CauseView, detail: String, now: Time) -> Markup {
+    html! {
+        a.name.covers.clamp href=(Link::cause(&cause.cause)) { (cause.title) }
+        div.line {
+            (status(cause, now))
+            (show::nature(cause.nature))
+            small { (detail) " · last " (show::ago(cause.last_seen, now)) }
+        }
+    }
+}
+
+fn place(cause: &CauseView) -> String {
+    let Some(first) = cause.places.first() else { return String::new() };
+    let is_elsewhere = cause.places.iter().any(|place| (&place.source, &place.queue) != (&first.source, &first.queue));
+    format!("{}{}", first.queue, if is_elsewhere { " and more" } else { "" })
+}
+
+fn share(part: u64, whole: u64) -> Markup {
+    html! { @if part > 0 { div { (chart::meter(&[("series0", part)], whole)) span { (show::percent(part as f64 / whole as f64)) } } } }
+}

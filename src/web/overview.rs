@@ -1,0 +1,203 @@
+//! Every queue, the neediest first.
+
+use std::cmp::Reverse;
+
+use axum::extract::State;
+use foldhash::HashMap;
+use maud::{Markup, html};
+use serde::Deserialize;
+
+use super::frame::{self, Page};
+use super::link::Link;
+use super::session::Visit;
+use super::{alerts, chart, health, past, show};
+use crate::engine::{AlertView, DeployView, Status};
+use crate::http::{ApiError, App, Params};
+use crate::ledger::History;
+use crate::measures::QueueView;
+use crate::model::{Inflow, Name, Time};
+
+const PAGE_SIZE: usize = 50;
+const MAX_LISTED: usize = 6;
+
+#[derive(Deserialize)]
+pub struct Query {
+    #[serde(default)]
+    find: String,
+    #[serde(default)]
+    page: usize,
+}
+
+struct Row<'a> {
+    queue: &'a QueueView,
+    /// The most severe.
+    alert: Option<&'a AlertView>,
+    /// The lowest share that is let through.
+    admit: Option<f64>,
+}
+
+pub async fn page(visit: Visit, State(app): State<App>, Params(query): Params<Query>) -> Result<Markup, ApiError> {
+    let status = app.engine.call(|engine| engine.status()).await?;
+    let deploys: Vec<DeployView> =
+        app.engine.read(|ledger| ledger.history(History::Deploy, None, Time::EPOCH, MAX_LISTED as u32)).await?;
+    let Status { at: now, alerts, throttles, .. } = &status;
+    let content = html! { div.width.stack {
+        h1.unseen { "Overview" }
+        (health::warnings(&status.health))
+        @for source in &status.sources { (health::blindness(source)) }
+        @if status.queues.is_empty() && alerts.is_empty() { (welcome(&status)) } @else { (totals(&status)) }
+        div.columns {
+            div.stack {
+                @if !alerts.is_empty() { (frame::card("alerts", "Firing now", "", alerts::list(alerts, *now))) }
+                @if !status.queues.is_empty() { (queues(&status, &query, &visit.here)) }
+            }
+            aside.stack {
+                @if !throttles.is_empty() { (frame::card("throttles", "Throttles", "", html! {
+                    @for lease in throttles.iter().take(MAX_LISTED) { p.held { (alerts::throttle(lease)) } }
+                    @if throttles.len() > MAX_LISTED { p.more { "And " (throttles.len() - MAX_LISTED) " more." } }
+                })) }
+                (health::sources(&status.sources, &status.health))
+                (frame::card("deploys", "Latest deploys", "", html! {
+                    @if deploys.is_empty() {
+                        p.hint.inset { "Run " code { "dlqd deploy" } " from CI, and an alert can name the deploy behind it." }
+                    } @else {
+                        ol.timeline { @for view in &deploys { (past::deploy_entry(view, *now)) } }
+                    }
+                }))
+            }
+        }
+    } };
+    let title = if alerts.is_empty() { "Overview".into() } else { format!("({}) Overview", alerts.len()) };
+    Ok(Page::new(&title, "").show(&visit, content))
+}
+
+fn welcome(status: &Status) -> Markup {
+    html! { section.card { div.empty {
+        @if status.sources.is_empty() {
+            h3 { "Nothing is being watched yet" }
+            p { "Give dlqd a broker's URL, and it finds the dead letter queues by itself." }
+            pre { "dlqd run redis://localhost:6379\ndlqd run amqp://user:password@localhost\ndlqd run kafka://localhost:9092" }
+            p { "Or send dead letters to " code { "POST /v1/events" } ". For a tour with no broker, run " code { "dlqd demo" } "." }
+        } @else {
+            h3 { "No dead letter queue has been found yet" }
+            p { "Queues show here as dlqd discovers them. " code { "dlqd check" } " tries each source and says what it sees." }
+        }
+    } } }
+}
+
+fn totals(Status { queues, alerts, .. }: &Status) -> Markup {
+    let deep = || queues.iter().filter(|queue| queue.depth.is_some());
+    let unseen = (queues.len() - deep().count()) as u64;
+    let depth = show::count(deep().filter_map(|queue| queue.depth).sum());
+    let oldest = (queues.iter().filter_map(|queue| Some((queue.oldest_age_seconds?, queue))))
+        .max_by(|(one, _), (other, _)| one.total_cmp(other));
+    let is_short = queues.iter().any(|queue| queue.inflow == Inflow::LowerBound);
+    let last_hour = queues.iter().map(|queue| queue.last_hour).sum();
+    let active = queues.iter().filter(|queue| queue.last_hour > 0).count() as u64;
+    let silenced = alerts.iter().filter(|view| view.silenced).count();
+    html! { dl.card.figures {
+        (show::figure(
+            "Alerts firing",
+            html! { span.alarm[alerts.len() > silenced] { (show::count(alerts.len() as u64)) } },
+            html! { @if alerts.is_empty() { span.state.good { "All quiet" } } @else { (silenced) " silenced" } },
+        ))
+        (show::figure(
+            "Died in the last hour",
+            show::inflow(last_hour, if is_short { Inflow::LowerBound } else { Inflow::Exact }),
+            format!("in {} of {}", show::count(active), show::counted(queues.len() as u64, "queue")),
+        ))
+        (show::figure(
+            "In the queues now",
+            html! { @if deep().next().is_none() { (show::unknown("dlqd cannot see the depth of any queue")) } @else {
+                @if unseen > 0 { "≥" } (show::estimate(depth, deep().any(|queue| queue.depth_estimated)))
+            } },
+            html! { @if unseen > 0 { "unknown for " (show::counted(unseen, "queue")) } @else { "dead letters" } },
+        ))
+        @match oldest {
+            Some((_, queue)) => (show::figure("Oldest", show::oldest(queue), format!("in {}", queue.queue))),
+            None if !queues.is_empty() && queues.iter().all(|queue| queue.depth == Some(0)) => {
+                (show::figure("Oldest", show::nothing("none"), "every queue is empty"))
+            }
+            None => (show::figure("Oldest", show::unknown("dlqd cannot see the age of any dead letter"), "")),
+        }
+    } }
+}
+
+/// Alerts first, then throttles. Among equals the status has the busiest first, then the deepest.
+fn rank<'a>(status: &'a Status, find: &str) -> Vec<Row<'a>> {
+    let mut alerts: HashMap<(&Name, &Name), &AlertView> = HashMap::default();
+    for view in &status.alerts {
+        if let Some(queue) = &view.alert.queue {
+            let worst = alerts.entry((&view.alert.source, queue)).or_insert(view);
+            *worst = if worst.silenced && !view.silenced { view } else { worst };
+        }
+    }
+    let mut admits: HashMap<(&Name, &Name), f64> = HashMap::default();
+    for lease in &status.throttles {
+        let lowest = admits.entry((&lease.source, &lease.queue)).or_insert(lease.admit);
+        *lowest = lowest.min(lease.admit);
+    }
+    let find = find.trim().to_lowercase();
+    let has = |name: &Name| name.to_lowercase().contains(&find);
+    let mut rows: Vec<_> = (status.queues.iter())
+        .filter(|queue| find.is_empty() || has(&queue.queue) || has(&queue.source))
+        .map(|queue| Row {
+            queue,
+            alert: alerts.get(&(&queue.source, &queue.queue)).copied(),
+            admit: admits.get(&(&queue.source, queue.origin.as_ref().unwrap_or(&queue.queue))).copied(),
+        })
+        .collect();
+    rows.sort_by_key(|row| Reverse((row.alert.map(|view| (!view.silenced, view.alert.severity)), row.admit.is_some())));
+    rows
+}
+
+fn queues(status: &Status, query: &Query, here: &Link) -> Markup {
+    let rows = rank(status, &query.find);
+    let pages = rows.len().div_ceil(PAGE_SIZE).max(1);
+    let page = query.page.clamp(1, pages);
+    let turn = |page: usize| here.set("page", Some(&page.to_string()));
+    let search = html! { form role="search" action=(Link::home()) {
+        input #find type="search" name="find" value=(query.find) placeholder="Find a queue" aria-label="Find a queue"
+            autocomplete="off";
+    } };
+    let content = html! {
+        @if rows.is_empty() {
+            (show::empty("No queue has that in its name", html! { a href=(Link::home()) { "Show all queues" } }))
+        } @else { table {
+            thead { tr {
+                th { "Queue" } th.trend.wide { "Trend" } th.number { "Last hour" } th.number { "Depth" }
+                th.number.wide { "Oldest" }
+            } }
+            tbody { @for found in rows.iter().skip((page - 1) * PAGE_SIZE).take(PAGE_SIZE) { (row(found)) } }
+        } }
+        @if pages > 1 { nav.more aria-label="Pages" {
+            span { "Page " (page) " of " (pages) " · " (show::counted(rows.len() as u64, "queue")) }
+            @if page > 1 { a.button data-key="previous" href=(turn(page - 1)) { "Previous" } }
+            @if page < pages { a.button data-key="next" href=(turn(page + 1)) { "Next" } }
+        } }
+    };
+    frame::card("queues", "Queues", search, content)
+}
+
+fn row(Row { queue, alert, admit }: &Row<'_>) -> Markup {
+    let link = Link::queue(&queue.source, &queue.queue);
+    let busiest = queue.job_types.first().filter(|job| job.last_hour > 0 && job.job_type != crate::model::UNKNOWN);
+    html! { tr data-key=(link) {
+        td {
+            div.line {
+                a.name.covers href=(link) { (queue.queue) }
+                @if let Some(AlertView { alert, silenced, .. }) = alert {
+                    span class={ "badge " (if *silenced { "" } else { alert.severity.as_str() }) } {
+                        (alerts::rule_name(alert.rule)) @if *silenced { ", silenced" }
+                    }
+                }
+                @if let Some(admit) = admit { span.badge.warning { "throttled to " (show::percent(*admit)) } }
+            }
+            small.cut { (queue.source) @if let Some(job) = busiest { " · most from " (job.job_type) } }
+        }
+        td.trend.wide { (chart::sparkline(&queue.per_minute, alert.is_some())) }
+        td.number { (show::inflow(queue.last_hour, queue.inflow)) }
+        td.number { (show::depth(queue)) }
+        td.number.wide { (show::oldest(queue)) }
+    } }
+}

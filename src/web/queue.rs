@@ -1,0 +1,282 @@
+//! One queue, or one job type in it. Alerts link here.
+
+use std::cmp::Reverse;
+
+use axum::extract::State;
+use axum::http::StatusCode;
+use maud::{Markup, html};
+use serde::Deserialize;
+
+use super::alerts::{self, Scene};
+use super::chart::{self, Layer};
+use super::frame::{self, Page};
+use super::link::{Link, Subject};
+use super::past::Past;
+use super::session::Visit;
+use super::{cause_table, controls, health, replays, show};
+use crate::alerts::QueueInfo;
+use crate::engine::{Chart, Engine, Range, SourceView};
+use crate::http::{ApiError, App, Params};
+use crate::measures::{CauseView, JobTypeView, Quantiles, QueueView};
+use crate::model::{Alert, Name, PUSH, Span, Time};
+use crate::replay::RunView;
+use crate::throttle::Lease;
+
+const MAX_INCIDENTS: usize = 3;
+const MAX_ROWS: usize = 12;
+const ENDED_SHOWN_FOR: Span = Span::from_days(1);
+
+#[derive(Clone, Deserialize)]
+pub struct Query {
+    source: Option<Name>,
+    queue: Name,
+    job_type: Option<Name>,
+    range: Option<Range>,
+    /// Lists every cause and job type.
+    #[serde(default)]
+    all: bool,
+}
+
+struct Facts {
+    subject: Subject,
+    queue: QueueView,
+    /// With only this queue's findings. `None` once it has left the config.
+    source: Option<SourceView>,
+    info: QueueInfo,
+    causes: Vec<CauseView>,
+    throttles: Vec<Lease>,
+    replays: Vec<RunView>,
+    now: Time,
+}
+
+pub async fn page(visit: Visit, State(app): State<App>, Params(query): Params<Query>) -> Result<Markup, ApiError> {
+    let asked = query.clone();
+    let mut facts = app.engine.call(move |engine| Facts::gather(engine, asked)).await?.ok_or_else(|| {
+        let why = "It may have been deleted, or be watched by another instance";
+        ApiError::new(StatusCode::NOT_FOUND, format!("dlqd knows no queue named “{}”. {why}.", query.queue))
+    })?;
+    let (queue, job_type, now) = (&facts.queue, facts.subject.job_type.as_ref(), facts.now);
+    let concerns = |alert: &Alert| {
+        (&alert.source, alert.queue.as_ref()) == (&queue.source, Some(&queue.queue))
+            && alert.job_type.as_ref().zip(job_type).is_none_or(|(its, wanted)| its == wanted)
+    };
+    let mut past = Past::load(&app, vec![(queue.queue.clone(), queue.origin.clone())], concerns).await?;
+    // The alert that was followed comes before those on the whole queue.
+    past.firing.sort_by_key(|view| job_type.is_some() && view.alert.job_type.is_none());
+    let ended = past.resolved().next().filter(|alert| {
+        let is_followed = job_type.is_some() && alert.job_type.is_some();
+        let hides = |other: &Alert| !is_followed || other.job_type.is_some();
+        now - alert.at < ENDED_SHOWN_FOR && !past.firing.iter().any(|view| hides(&view.alert))
+    });
+    let onset = (past.firing.iter().map(|view| &view.alert).chain(ended))
+        .find(|alert| alert.job_type.is_some())
+        .map(|alert| alert.evidence.as_ref().map_or(alert.fired_at, |evidence| evidence.since));
+    let of_interest = onset.or(facts.causes.iter().map(|cause| cause.last_seen).max());
+    let range = query.range.unwrap_or_else(|| Range::holding(now - of_interest.unwrap_or(now)));
+    let chart = app.engine.chart(facts.subject.chart(range)).await??;
+    facts.causes.sort_by_cached_key(|cause| Reverse(chart.trend(&cause.cause).iter().sum::<u64>()));
+
+    let scene = Scene { visit: &visit, past: &past, causes: &facts.causes, throttles: &facts.throttles, now };
+    let rows = if query.all { usize::MAX } else { MAX_ROWS };
+    let inflow = chart::inflow(&chart, facts.layers(&chart, &visit.here), &past, now);
+    let content = html! {
+        (facts.heading(&visit))
+        div.width.stack {
+            @if let Some(source) = &facts.source { (health::blindness(source)) }
+            (facts.warnings())
+            @if let Some(alert) = ended { (alerts::ended(alert, &scene)) }
+            @for view in past.firing.iter().take(MAX_INCIDENTS) { (alerts::firing(view, &scene)) }
+            @if let Some(rest @ [_, ..]) = past.firing.get(MAX_INCIDENTS..) {
+                (frame::card("alerts", "Also firing", "", alerts::list(rest, now)))
+            }
+            div.columns {
+                div.stack {
+                    (frame::card("inflow", "Inflow", chart::ranges(range, &visit.here), inflow))
+                    (facts.distribution(&chart, range, rows, &visit.here))
+                    @if facts.subject.job_type.is_none() { (facts.job_types(rows, &visit.here)) }
+                    @if let Some(source) = facts.source.as_ref().filter(|source| source.name != PUSH) {
+                        (health::audit(source.findings.as_deref()))
+                    }
+                }
+                aside.stack {
+                    (facts.measures())
+                    @if !facts.throttles.is_empty() { (frame::card("throttles", "Throttles", "", html! {
+                        @for lease in &facts.throttles { p.held { (alerts::throttle(lease)) } }
+                    })) }
+                    (replays::recent(&facts.replays, now))
+                    (past.timeline(now))
+                }
+            }
+        }
+    };
+    let title = job_type.map_or_else(|| queue.queue.to_string(), |job_type| format!("{job_type} in {}", queue.queue));
+    Ok(Page::new(&title, "").show(&visit, content))
+}
+
+impl Facts {
+    fn gather(engine: &Engine, query: Query) -> Option<Self> {
+        let now = engine.now();
+        let tally = match &query.source {
+            Some(source) => engine.tally.find(source, &query.queue)?,
+            None => engine.tally.queues(now).find(|tally| tally.queue == query.queue)?,
+        };
+        let queue = QueueView::new(tally, now);
+        let job_type = query.job_type.filter(|job_type| !job_type.is_empty());
+        let subject = Subject { source: Some(queue.source.clone()), queue: Some(query.queue), job_type, cause: None };
+        let written_to = queue.origin.as_ref().unwrap_or(&queue.queue);
+        let mut source = engine.sources().into_iter().find(|source| source.name == queue.source);
+        if let Some(findings) = source.as_mut().and_then(|source| source.findings.as_mut()) {
+            findings.retain(|finding| [&queue.queue, written_to].contains(&&finding.queue));
+        }
+        let mut throttles = engine.throttles.leases(now);
+        throttles.retain(|lease| lease.source == queue.source && lease.queue == *written_to);
+        let mut replays = engine.replays.views();
+        replays.retain(|run| run.source == queue.source && run.queue == queue.queue);
+        let causes = engine.charted_causes(&subject.chart(Range::default()));
+        let info = engine.outbox.routing().queue_info(&queue.queue);
+        Some(Self { subject, queue, source, info, causes, throttles, replays, now })
+    }
+
+    fn heading(&self, visit: &Visit) -> Markup {
+        let Self { queue, subject, info, .. } = self;
+        let trail = html! {
+            a href=(Link::home()) { "Queues" }
+            a href=(Link::home().with("find", &queue.source)) { (queue.source) }
+            @if subject.job_type.is_some() { a href=(visit.here.set("job_type", None)) { (queue.queue) } }
+        };
+        let about = html! {
+            @if subject.job_type.is_some() {
+                span { "Job type in " a href=(visit.here.set("job_type", None)) { (queue.queue) } }
+            }
+            @if let Some(source) = self.source.as_ref().filter(|source| source.name != PUSH) { span { (source.broker) } }
+            @if let Some(origin) = &queue.origin { span { "Dead letters from " b { (origin) } } }
+            @if let Some(owner) = &info.owner { span { "Owner " b { (owner) } } }
+            @if let Some(url) = &info.runbook { span { (show::outside(Some(url), "Runbook")) } }
+            @if let Some(sees) = &queue.sees { span { "dlqd sees " (sees) } }
+        };
+        let actions = html! {
+            (controls::silence(visit, "Silence", subject, None))
+            (controls::replay(visit, subject, &[(queue.source.clone(), queue.queue.clone())], self.source.as_slice()))
+        };
+        frame::heading(trail, subject.job_type.as_deref().unwrap_or(&queue.queue), about, actions)
+    }
+
+    fn warnings(&self) -> Markup {
+        let QueueView { advice, missed_events, .. } = &self.queue;
+        html! {
+            @if let Some(advice) = advice { p.banner.info { b { "dlqd could see more here." } " " span.sentence { (advice) } } }
+            @if *missed_events > 0 { p.banner.warning {
+                b { "dlqd has missed " (show::counted(*missed_events, "broker event")) " here." } " Some may have been deaths."
+            } }
+        }
+    }
+
+    /// A queue's bars are split by job type, and a job type's by cause.
+    fn layers(&self, chart: &Chart, here: &Link) -> Vec<Layer> {
+        if self.subject.job_type.is_none() {
+            let layer = |series: &crate::engine::ChartSeries| Layer {
+                name: series.job_type.to_string(),
+                link: Some(here.set("job_type", Some(&series.job_type))),
+                counts: series.counts.clone(),
+            };
+            return chart.job_types.iter().map(layer).collect();
+        }
+        let layer = |cause: &CauseView| Layer {
+            name: cause.title.clone(),
+            link: Some(Link::cause(&cause.cause)),
+            counts: chart.trend(&cause.cause).to_vec(),
+        };
+        self.causes.iter().map(layer).filter(|layer| !layer.counts.is_empty()).collect()
+    }
+
+    fn distribution(&self, chart: &Chart, range: Range, rows: usize, here: &Link) -> Markup {
+        let content = html! {
+            @if self.causes.is_empty() {
+                (show::empty("No errors have been seen here", "When a job dies, its error is grouped into a cause and listed here."))
+            } @else {
+                (cause_table::distribution(&self.causes[..rows.min(self.causes.len())], chart, range, self.now))
+                (show_all(self.causes.len(), rows, "cause", here))
+            }
+        };
+        frame::card("causes", "Causes", "", content)
+    }
+
+    fn job_types(&self, rows: usize, here: &Link) -> Markup {
+        let (jobs, trust) = (&self.queue.job_types, self.queue.inflow);
+        let content = html! {
+            table {
+                thead { tr {
+                    th { "Job type" } th.number { "Last hour" } th.number { "In all" }
+                    th.number.wide title="The median, from the first failure" { "Time to DLQ" } th.number.wide { "Replay success" }
+                } }
+                tbody { @for job in jobs.iter().take(rows) { tr data-key=(job.job_type) {
+                    td { a.name.covers href=(here.set("job_type", Some(&job.job_type))) { (job.job_type) } }
+                    td.number { (show::inflow(job.last_hour, trust)) }
+                    td.number { (show::inflow(job.dead_letters + job.backlog, trust)) }
+                    td.number.wide { (median(job.time_to_dlq.since_first_failure.as_ref())) }
+                    td.number.wide { (show::success_rate(&job.replays)) }
+                } } }
+            }
+            (show_all(jobs.len(), rows, "job type", here))
+        };
+        html! { @if !jobs.is_empty() { (frame::card("job-types", "Job types", "", content)) } }
+    }
+
+    fn measures(&self) -> Markup {
+        let queue = &self.queue;
+        let whole = JobTypeView {
+            job_type: Name::default(),
+            dead_letters: queue.dead_letters,
+            backlog: queue.backlog,
+            last_hour: queue.last_hour,
+            replays: queue.replays.clone(),
+            time_to_dlq: queue.time_to_dlq.clone(),
+        };
+        let (own, of_queue) = match &self.subject.job_type {
+            Some(wanted) => (queue.job_types.iter().find(|job| job.job_type == *wanted), "in the whole queue"),
+            None => (Some(&whole), "now"),
+        };
+        let repeats = queue
+            .repeat_cause_ratio
+            .map_or_else(|| show::unknown("No inflow with a known cause"), |ratio| html! { (show::percent(ratio)) });
+        html! { dl #measures .card.figures.paired {
+            (show::figure("Depth", show::depth(queue), of_queue))
+            (show::figure("Oldest", show::oldest(queue), of_queue))
+            @if let Some(JobTypeView { last_hour, dead_letters, replays, time_to_dlq, .. }) = own {
+                (show::figure("Last hour", show::inflow(*last_hour, queue.inflow), html! { (show::inflow(*dead_letters, queue.inflow)) " while watched" }))
+                (show::figure("Replay success", show::success_rate(replays), html! {
+                    @if replays.success_rate.is_some() {
+                        (show::count(replays.succeeded)) " of " (show::count(replays.succeeded + replays.failed))
+                    }
+                    @if replays.unknown > 0 { " (" (show::count(replays.unknown)) " unknown)" }
+                }))
+                (time_to_die("First failure to DLQ", time_to_dlq.since_first_failure.as_ref()))
+                (time_to_die("Enqueue to DLQ", time_to_dlq.since_enqueue.as_ref()))
+            }
+            @if self.subject.job_type.is_none() {
+                (show::figure("Repeat causes", repeats, "of inflow"))
+                (show::figure("Expired", show::count(queue.expired), html! {
+                    @if let Some(at) = queue.expires_at { "next in " (show::age(at - self.now)) } @else { "seen deleted unresolved" }
+                }))
+            }
+        } }
+    }
+}
+
+fn time_to_die(label: &str, quantiles: Option<&Quantiles>) -> Markup {
+    let tail = quantiles.map(|quantiles| format!("median · p95 ~{}", show::seconds(quantiles.p95_seconds)));
+    show::figure(label, median(quantiles), tail.unwrap_or_default())
+}
+
+fn median(quantiles: Option<&Quantiles>) -> Markup {
+    match quantiles {
+        Some(quantiles) => show::estimate(show::seconds(quantiles.p50_seconds), true),
+        None => show::unknown("No dead letter here has carried that time"),
+    }
+}
+
+fn show_all(count: usize, shown: usize, noun: &str, here: &Link) -> Markup {
+    html! { @if count > shown {
+        p.more { a href=(here.set("all", Some("true"))) { "Show all " (show::counted(count as u64, noun)) } }
+    } }
+}

@@ -1,0 +1,148 @@
+//! Figures and times, spelt alike on every page. What is unknown or estimated says so.
+
+use maud::{Markup, Render, html};
+
+use crate::measures::{QueueView, Replays};
+use crate::model::{Inflow, Nature, Span, Time};
+
+pub fn count(value: u64) -> String {
+    match value {
+        ..1000 => value.to_string(),
+        _ => format!("{},{:03}", count(value / 1000), value % 1000),
+    }
+}
+
+/// "1 queue", "2 queues".
+pub fn counted(value: u64, noun: &str) -> String {
+    format!("{} {noun}{}", count(value), if value == 1 { "" } else { "s" })
+}
+
+/// Only none is 0%, and only all is 100%.
+pub fn percent(share: f64) -> String {
+    match share * 100.0 {
+        percent if percent > 0.0 && percent < 1.0 => "<1%".into(),
+        percent if percent > 99.0 && percent < 100.0 => ">99%".into(),
+        percent => format!("{percent:.0}%"),
+    }
+}
+
+pub fn seconds(seconds: f64) -> String {
+    Span::from_millis((seconds * 1000.0).round() as i64).rounded()
+}
+
+/// Drops the seconds after a minute, so that a page does not flicker with them.
+pub fn age(span: Span) -> String {
+    let unit = if span < Span::from_mins(1) { 1000 } else { 60_000 };
+    Span::from_millis(span.millis() / unit * unit).rounded()
+}
+
+/// The script respells what carries `data-at` in the reader's time zone.
+pub fn moment(at: Time) -> Markup {
+    html! { time datetime=(at) data-at=(at.millis()) data-as="full" { (at.utc().format("%b %-d, %H:%M:%S UTC")) } }
+}
+
+pub fn ago(at: Time, now: Time) -> Markup {
+    html! { time datetime=(at) title=(at) data-at=(at.millis()) data-as="title" { (age(now - at)) " ago" } }
+}
+
+pub fn unknown(why: &str) -> Markup {
+    html! { span.unknown title=(why) { "unknown" } }
+}
+
+pub fn nothing(text: &str) -> Markup {
+    html! { span.unknown { (text) } }
+}
+
+pub fn estimate(figure: String, is_estimated: bool) -> Markup {
+    html! { @if is_estimated { abbr title="Estimated" { "~" (figure) } } @else { (figure) } }
+}
+
+pub fn depth(queue: &QueueView) -> Markup {
+    match queue.depth {
+        Some(depth) => estimate(count(depth), queue.depth_estimated),
+        None => unknown("dlqd cannot see what is in this queue"),
+    }
+}
+
+pub fn oldest(queue: &QueueView) -> Markup {
+    match queue.oldest_age_seconds {
+        Some(oldest) => estimate(age(Span::from_secs(oldest as i64)), queue.oldest_estimated),
+        None if queue.depth == Some(0) => nothing("empty"),
+        None => unknown("dlqd cannot see the oldest dead letter in this queue"),
+    }
+}
+
+pub fn inflow(value: u64, trust: Inflow) -> Markup {
+    match trust {
+        Inflow::Exact => html! { (count(value)) },
+        Inflow::LowerBound => html! { abbr title="At least: taken from rises in depth" { "≥" (count(value)) } },
+        Inflow::Elsewhere => html! { span.unknown title="These are copies, counted on another queue" { "elsewhere" } },
+    }
+}
+
+pub fn success_rate(replays: &Replays) -> Markup {
+    match replays.success_rate {
+        Some(rate) => html! { (percent(rate)) },
+        None if replays.unknown > 0 => unknown("No replay has a known outcome"),
+        None => nothing("none yet"),
+    }
+}
+
+pub fn nature(nature: Nature) -> Markup {
+    html! { span class={ "tag " (nature.as_str()) } title=(nature_meaning(nature)) {
+        @if nature == Nature::Unknown { "nature " } (nature.as_str())
+    } }
+}
+
+pub fn nature_meaning(nature: Nature) -> &'static str {
+    match nature {
+        Nature::Transient => "An unchanged retry may succeed.",
+        Nature::Persistent => "A retry will fail until the code or the data is fixed.",
+        Nature::Unknown => "dlqd cannot tell whether a retry would help.",
+    }
+}
+
+/// A link that someone else supplied. Anything but a web address stays text.
+pub fn outside(url: Option<&str>, text: impl Render) -> Markup {
+    match url.filter(|url| url.starts_with("https://") || url.starts_with("http://")) {
+        Some(url) => html! { a.outside href=(url) rel="noreferrer" { (text) } },
+        None => html! { span title=[url] { (text) } },
+    }
+}
+
+/// One figure of a `dl.figures`.
+pub fn figure(label: &str, value: impl Render, note: impl Render) -> Markup {
+    html! { div { dt { (label) } dd.value { (value) } dd.note { (note) } } }
+}
+
+pub fn empty(title: &str, help: impl Render) -> Markup {
+    html! { div.empty { h3 { (title) } p { (help) } } }
+}
+
+/// Cuts text where CSS cannot.
+pub fn short(text: &str, max_chars: usize) -> String {
+    let kept: String = text.chars().take(max_chars).collect();
+    if kept.len() < text.len() { kept + "…" } else { kept }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rounding_never_hides_a_failure_or_a_success() {
+        assert_eq!([0.0, 0.001, 0.5, 0.999, 1.0].map(percent), ["0%", "<1%", "50%", ">99%", "100%"]);
+    }
+
+    #[test]
+    fn counts_and_ages_are_readable() {
+        assert_eq!([0, 999, 1000, 12_003_045].map(count), ["0", "999", "1,000", "12,003,045"]);
+        assert_eq!([400, 59_900, 61_000, 3_660_000].map(Span::from_millis).map(age), ["0s", "59s", "1m", "1h 1m"]);
+    }
+
+    #[test]
+    fn only_a_web_address_becomes_a_link() {
+        assert!(outside(Some("https://example.com"), "x").0.contains("href"));
+        assert!(!outside(Some("javascript:alert(1)"), "x").0.contains("href"));
+    }
+}
