@@ -16,6 +16,8 @@ use super::worker::Worker;
 use crate::sources::SourceError;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
+/// librdkafka tries one address of each name in a round, and a broker may listen only on the last.
+const CONNECT_ROUNDS: u32 = 4;
 /// A read fails when no record comes for this long.
 const READ_TIMEOUT: Duration = Duration::from_secs(30);
 /// How soon a wait notices that it was cancelled.
@@ -296,7 +298,7 @@ impl Connection {
     ) -> Result<T, SourceError> {
         self.check_cancelled()?;
         // Trouble from before the question says nothing about now, unless the password is wrong.
-        let mut trouble = None;
+        let (mut trouble, mut rounds) = (None, 1);
         while let Some(event) = self.handle.poll(Duration::ZERO) {
             self.note(&event, &mut trouble)?;
         }
@@ -305,6 +307,7 @@ impl Connection {
             self.check_cancelled()?;
             let Some(event) = self.handle.poll(TICK) else { continue };
             match (event.kind(), event.code()) {
+                (Kind::Error, Code::AllBrokersDown) if rounds < CONNECT_ROUNDS => rounds += 1,
                 (Kind::Answer, Code::OperationTimedOut) | (Kind::Error, Code::AllBrokersDown) => {
                     self.cancel.cancel();
                     return Err(self.failed(doing, trouble.unwrap_or_else(|| event.reason())));

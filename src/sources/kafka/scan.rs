@@ -1,7 +1,9 @@
 //! Reads what the dead letter topics hold now.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
+
+use foldhash::HashSet;
 
 use super::connection::Client;
 use super::letter::{Context, Letter};
@@ -35,19 +37,17 @@ pub async fn scan(
         }
         client.call(|connection| connection.try_reading(ranges.into_keys().collect())).await?;
     } else {
-        let (first_delays, mut seen, mut begun) = (snapshot.first_delays(), HashSet::new(), HashSet::new());
+        let (first_delays, cluster) = (snapshot.first_delays(), source.endpoint()?.to_string());
+        let mut begun = HashSet::default();
         let each = |record: &Record<'_>| {
-            let (letter, now) = (Letter::read(record), Time::now());
-            let (died, identity) = (letter.found(now), HashKey::default().identity(letter.coordinates()));
-            let is_first = begun.insert(HashKey::default().identity((&record.topic, record.partition)));
+            let (letter, now, key) = (Letter::read(record), Time::now(), HashKey::default());
+            let (died, identity) = (letter.found(now), Some(key.identity((&cluster, letter.coordinates()))));
+            let is_first = begun.insert(key.identity((&record.topic, record.partition)));
             let retained_from = is_first.then(|| record.retained_from(now));
             let one = Contents { depth: 1, estimated: false, oldest: Some(died), retained_from };
             add(&record.topic, one, letter.story.dialect.is_none());
-            // A second publish takes room in the topic, but is not a second death.
-            if seen.insert(identity) {
-                let context = Context { source, first_delays: &first_delays, died, identity: None, backlog: true };
-                letter.show(&context, |letter| inventory.dead_letter(letter));
-            }
+            let context = Context { source, first_delays: &first_delays, died, identity, backlog: true };
+            letter.show(&context, |letter| inventory.dead_letter(letter));
         };
         client.stream(ranges, each).await?;
     }

@@ -61,12 +61,46 @@ async fn kills_under_load_neither_lose_nor_double_a_death() {
 }
 
 mod long {
+    use rdkafka::producer::Producer;
+
     use super::*;
+    use crate::kafka::records::{HOUR, now};
+    use crate::kafka::{events, millis};
+    use crate::support::PATIENCE;
 
     #[tokio::test]
     #[ignore = "needs Kafka"]
     async fn a_hundred_kills_under_load() {
         kill_under_load(100).await;
+    }
+
+    #[tokio::test]
+    #[ignore = "needs Kafka"]
+    async fn what_arrives_while_dlqd_is_suspended_is_not_a_burst() {
+        let (broker, topic) = dead_letter_topic(1, &[]).await;
+        let daemon = watching(&broker.url(&topic)).await;
+        daemon.signal("STOP");
+        broker.send(&topic, (0..10).map(|offset| Record::connect("orders", offset, now() - HOUR)));
+        tokio::time::sleep(std::time::Duration::from_secs(20)).await;
+        daemon.signal("CONT");
+        let deaths = events(&daemon, "dead_letter", 10).await;
+        assert!(millis(&deaths[9]["at"]) - millis(&deaths[0]["at"]) >= 18_000, "{deaths:?}");
+    }
+
+    #[tokio::test]
+    #[ignore = "needs Kafka"]
+    async fn a_transaction_that_stays_open_is_reported() {
+        let (broker, topic) = dead_letter_topic(1, &[]).await;
+        let daemon = watching(&broker.url(&topic)).await;
+        let producer = broker.producer(&[("transactional.id", &topic), ("transaction.timeout.ms", "600000")]);
+        producer.init_transactions(PATIENCE).unwrap();
+        producer.begin_transaction().unwrap();
+        produce(&producer, &topic, deaths(0..1));
+        flush(&producer);
+        broker.send(&topic, deaths(1..3));
+        daemon.wait_for_log("a transaction that is still open").await;
+        producer.abort_transaction(PATIENCE).unwrap();
+        expect(&daemon, 2, 2).await;
     }
 
     #[tokio::test]

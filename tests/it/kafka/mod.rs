@@ -7,6 +7,7 @@ mod counts;
 mod faults;
 mod frameworks;
 mod records;
+mod replay;
 mod replayer;
 mod security;
 

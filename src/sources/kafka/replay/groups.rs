@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use super::tokens::Receipt;
-use crate::sources::SourceError;
+use super::tokens::{Audience, Receipt};
 use crate::sources::kafka::connection::{Client, Connection, Part};
 use crate::sources::kafka::native::End;
+use crate::sources::{Feed, SourceError};
 
 /// Finding a topic's readers asks every group of the cluster, so the answer is kept this long.
-const FRESH: Duration = Duration::from_secs(15);
+const FRESH: Duration = Duration::from_secs(5);
 
 type Committed = BTreeMap<Part, i64>;
 
@@ -41,8 +41,7 @@ pub enum Consumed {
 
 impl Groups {
     pub async fn readers(&mut self, client: &Client, topic: &str) -> Result<Readers, SourceError> {
-        let is_fresh = |readers: &&Readers| readers.found.elapsed() < FRESH && !readers.names.is_empty();
-        if let Some(readers) = self.topics.get(topic).filter(is_fresh) {
+        if let Some(readers) = self.topics.get(topic).filter(|readers| readers.found.elapsed() < FRESH) {
             return Ok(readers.clone());
         }
         let name = topic.to_owned();
@@ -51,16 +50,20 @@ impl Groups {
         Ok(readers)
     }
 
-    /// Of `group`, or else of every reader.
+    /// Of the group that failed or, where that is not the one to follow, of every reader.
     pub async fn offsets(
         &mut self,
         client: &Client,
-        topic: &str,
-        group: Option<&str>,
+        feed: &Feed,
+        audience: &Audience,
     ) -> Result<Progress, SourceError> {
-        let Readers { names, parts, .. } = self.readers(client, topic).await?;
-        self.followed.entry(topic.to_owned()).or_default().extend(group.map(str::to_owned));
-        let names = group.map_or(names, |group| vec![group.to_owned()]);
+        let Readers { mut names, parts, .. } = self.readers(client, &audience.topic).await?;
+        let failed = |name: &String| audience.group == Some(feed.identity(name).0);
+        // When the group that failed cannot be seen, a bystander's progress must not pass for success.
+        if names.iter().any(failed) || (audience.is_origin && audience.group.is_some()) {
+            names.retain(failed);
+            self.followed.entry(audience.topic.clone()).or_default().extend(names.clone());
+        }
         client.call(move |connection| committed(connection, &names, &parts).map(Progress)).await
     }
 
@@ -82,7 +85,7 @@ impl Groups {
 
 impl Progress {
     pub fn consumed(&self, receipt: &Receipt) -> Consumed {
-        let part = (receipt.topic.clone(), receipt.partition);
+        let part = (receipt.audience.topic.clone(), receipt.partition);
         let passed = |group: &Committed| group.get(&part).is_some_and(|&next| next > receipt.offset);
         match (self.0.len(), self.0.iter().all(passed)) {
             (1.., true) => Consumed::Yes,

@@ -7,7 +7,7 @@ mod send;
 mod survey;
 mod tokens;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -16,7 +16,7 @@ use self::groups::Groups;
 use self::outcome::Judge;
 use self::publisher::Publisher;
 use self::send::Intents;
-use self::tokens::Locator;
+use self::tokens::{Locator, Receipt};
 use super::connection::{Client, Listing};
 use super::dialect::Dialect;
 use super::letter::Letter;
@@ -155,21 +155,18 @@ impl Replayer for TopicReplayer {
 
     async fn infer(&mut self, pending: &[Pending]) -> Result<Vec<Option<Outcome>>, SourceError> {
         let client = self.client.as_ref().ok_or(SourceError::Stopping)?;
-        let receipts: Vec<_> = pending.iter().map(|it| tokens::Receipt::parse(&it.receipt)).collect();
+        let receipts: Vec<_> = pending.iter().map(|it| Receipt::parse(&it.receipt)).collect();
         let mut offsets = BTreeMap::new();
-        for receipt in receipts.iter().flatten() {
-            let whose = (receipt.topic.as_str(), receipt.group.as_deref());
-            if !offsets.contains_key(&whose) {
-                offsets.insert(whose, self.groups.offsets(client, whose.0, whose.1).await?);
-            }
+        for audience in receipts.iter().flatten().map(|receipt| &receipt.audience).collect::<BTreeSet<_>>() {
+            offsets.insert(audience, self.groups.offsets(client, &self.feed, audience).await?);
         }
         let (shared, now) = (self.shared.lock(), Time::now());
         let seen_until = if shared.unread.contains(&self.queue) { Time::EPOCH } else { shared.horizon };
-        let judge = |(pending, receipt): (&Pending, &Option<tokens::Receipt>)| match receipt {
+        let judge = |(pending, receipt): (&Pending, &Option<Receipt>)| match receipt {
             _ if shared.has_failed(&pending.replay_id) => None,
             None => Some(Outcome::Unknown),
             Some(receipt) => {
-                let consumed = offsets[&(receipt.topic.as_str(), receipt.group.as_deref())].consumed(receipt);
+                let consumed = offsets[&receipt.audience].consumed(receipt);
                 self.judge.judge(pending, receipt.chain, consumed, seen_until, now)
             }
         };

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use serde::{Deserialize, Serialize};
 
 use super::publisher::Publisher;
-use super::tokens::{Locator, Receipt};
+use super::tokens::{Audience, Locator, Receipt};
 use super::{GONE, RESOLVED, TopicReplayer, skipped};
 use crate::model::{Span, Time};
 use crate::sources::kafka::connection::{Listing, Part, Ranges};
@@ -88,14 +88,14 @@ impl TopicReplayer {
                 .and_then(|_| self.copy(item, letter.as_ref().ok_or(GONE)?, &snapshot.listing));
             deliveries.push(match (landed.get(&item.replay_id), copy) {
                 (Some(((topic, partition), offset)), _) => {
-                    let receipt = self.receipt(topic, letter.as_ref()).await?;
+                    let receipt = self.receipt(topic, letter.as_ref());
                     Delivery::Done { receipt: Receipt { partition: *partition, offset: *offset, ..receipt }.text() }
                 }
                 // It was sent, but the copy cannot be seen. Its outcome will be unknown.
                 (None, Err(RESOLVED)) if item.resent && !ends.is_empty() => Delivery::Done { receipt: String::new() },
                 (None, Err(reason)) => skipped(reason),
                 (None, Ok(copy)) => {
-                    receipts.push((deliveries.len(), self.receipt(&copy.topic, letter.as_ref()).await?));
+                    receipts.push((deliveries.len(), self.receipt(&copy.topic, letter.as_ref())));
                     copies.push(copy);
                     skipped(GONE)
                 }
@@ -201,16 +201,11 @@ impl TopicReplayer {
     }
 
     /// Lacks the partition and the offset.
-    async fn receipt(&mut self, topic: &str, letter: Option<&Letter<'_>>) -> Result<Receipt, SourceError> {
-        let client = self.client.as_ref().ok_or(SourceError::Stopping)?;
-        let readers = self.groups.readers(client, topic).await?.names;
-        // The name is the broker's and not the header's, which could hold anything.
-        let group = readers.into_iter().find(|name| letter.and_then(|it| it.story.group.as_deref()) == Some(name));
-        Ok(Receipt {
-            topic: topic.to_owned(),
-            group,
-            chain: letter.map_or(Span::ZERO, Letter::retry_chain),
-            ..Receipt::default()
-        })
+    fn receipt(&self, topic: &str, letter: Option<&Letter<'_>>) -> Receipt {
+        let story = letter.map(|letter| &letter.story);
+        let group = story.and_then(|story| story.group.as_deref()).map(|name| self.feed.identity(name).0);
+        let audience =
+            Audience { topic: topic.to_owned(), group, is_origin: story.and_then(|it| it.topic) == Some(topic) };
+        Receipt { audience, partition: 0, offset: 0, chain: letter.map_or(Span::ZERO, Letter::retry_chain) }
     }
 }

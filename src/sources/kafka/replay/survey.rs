@@ -7,6 +7,7 @@ use super::tokens::Locator;
 use crate::model::Time;
 use crate::sources::kafka::letter::{Context, Letter};
 use crate::sources::kafka::record::Record;
+use crate::sources::kafka::watch::saved_timeline;
 use crate::sources::{Candidate, SourceError, Survey};
 
 /// More failing groups than this for one topic are treated as unknown ones.
@@ -23,6 +24,11 @@ impl TopicReplayer {
                 "the topic {target} does not exist or is hidden from the replay user: dlqd creates none"
             )));
         }
+        let (saved, mut timelines) = (self.feed.saved().await?, BTreeMap::new());
+        for &partition in layout.bounds.keys() {
+            timelines.insert(partition, saved_timeline(self.key(&layout, partition), &saved)?);
+        }
+        drop(saved);
         let (first_delays, mut seen) = (snapshot.first_delays(), HashSet::new());
         // For each topic that gets its own records back, the groups that they failed in.
         let (mut failed_in, mut any_taken) = (BTreeMap::<String, BTreeSet<Option<String>>>::new(), false);
@@ -39,7 +45,12 @@ impl TopicReplayer {
             let obstacle =
                 if is_first { route.err() } else { Some("it is a second publish of an earlier dead letter") };
             let (locator, target) = (Locator::of(record).text(&layout.id), route.unwrap_or_default());
-            let (died, identity) = (letter.found(Time::now()), Some(identity));
+            // A selection by time means when it died, which for some records only the watcher knows.
+            let (now, identity) = (Time::now(), Some(identity));
+            let (stamped, watched) = (letter.stamped(now), timelines[&record.partition].at(record.offset));
+            let watched =
+                watched.map(|(died, _)| died).filter(|died| stamped.is_none_or(|it| !it.exact && it.at < died.at));
+            let died = watched.unwrap_or_else(|| letter.found(now));
             let context = Context { source: &self.source, first_delays: &first_delays, died, identity, backlog: false };
             let replays = letter.replays();
             let taken = letter

@@ -32,20 +32,29 @@ impl Locator {
 }
 
 /// Where a copy landed, and who must consume it.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Receipt {
-    pub topic: String,
+    pub audience: Audience,
     pub partition: i32,
     pub offset: i64,
-    /// The group that failed, if the record named one that reads the topic.
-    pub group: Option<String>,
     /// How long the record's retry topics took last time.
     pub chain: Span,
 }
 
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Audience {
+    pub topic: String,
+    /// The group that failed, as a keyed hash, since a header could hold anything.
+    pub group: Option<u64>,
+    /// The record failed on this very topic.
+    pub is_origin: bool,
+}
+
 impl Receipt {
+    /// As arrays, since a run holds thousands.
     pub fn text(&self) -> String {
-        serde_json::json!([self.topic, self.partition, self.offset, self.group, self.chain]).to_string()
+        let Self { audience: Audience { topic, group, is_origin }, partition, offset, chain } = self;
+        serde_json::json!([[topic, group, is_origin], partition, offset, chain]).to_string()
     }
 
     pub fn parse(text: &str) -> Option<Self> {

@@ -22,6 +22,7 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use self::lanes::Lanes;
+pub use self::partition::saved_timeline;
 use self::reader::Reader;
 use self::tracker::Tracker;
 use super::connection::{Client, Part};
@@ -30,11 +31,8 @@ use super::offsets::Offsets;
 use super::shared::Shared;
 use super::snapshot::Snapshot;
 use super::worker::Worker;
-use crate::model::Span;
 use crate::sources::{Feed, SourceConfig, SourceError};
 
-/// Java's producers abort a transaction after a minute by default.
-const LONG_TRANSACTION: Span = Span::from_secs(90);
 const REFRESHES_PER_RECOUNT: u32 = 12;
 /// Recounting takes at most one part in this many of the time.
 const RECOUNT_SHARE: u32 = 30;

@@ -138,7 +138,7 @@ impl Partition {
         (arrival, died)
     }
 
-    /// Whether the log was cut back and is being read again. Asking after its first new record ends that.
+    /// Call it on each record that counts. True for the first one after the log was cut back.
     pub fn take_rewritten(&mut self) -> bool {
         self.cursor.counted.take().is_some()
     }
@@ -200,6 +200,11 @@ impl Partition {
         let first = self.held.tally(Offsets::NONE, 0..i64::MAX).1?;
         self.cursor.timeline.at(first).map(|(died, _)| died)
     }
+}
+
+/// When the watcher saw a partition's records die. Empty if it has not read the partition.
+pub fn saved_timeline(key: String, saved: &BTreeMap<String, String>) -> Result<Timeline, SourceError> {
+    Ok(Partition::restore(key, saved)?.unwrap_or_default().cursor.timeline)
 }
 
 impl Gap {

@@ -1,5 +1,6 @@
 //! The watcher's thread: polls the lanes, and commits one batch while it fills the next.
 
+use std::mem;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
@@ -10,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 use super::Update;
 use super::lanes::{Lane, Lanes};
 use super::tracker::Tracker;
-use crate::model::Time;
+use crate::model::{Span, Time};
 use crate::sources::SourceError;
 use crate::sources::kafka::connection::TICK;
 use crate::sources::kafka::native::Kind;
@@ -21,6 +22,8 @@ const TURN: usize = 250;
 /// A batch that is not full waits this long after the last one, so that a trickle is not an fsync a record.
 const MIN_COMMIT_INTERVAL: Duration = Duration::from_millis(50);
 const SHORT_WAIT: Duration = Duration::from_millis(10);
+/// A suspended machine or a stuck ledger, after which waiting records have not just arrived.
+const LONG_PAUSE: Span = Span::from_secs(15);
 
 pub struct Reader {
     tracker: Tracker,
@@ -29,11 +32,13 @@ pub struct Reader {
     cancel: CancellationToken,
     commit: Option<JoinHandle<Result<(), SourceError>>>,
     committed: Instant,
+    /// By the wall clock, which goes on during a suspension.
+    awake: Time,
 }
 
 impl Reader {
     pub fn new(tracker: Tracker, lanes: Lanes, runtime: runtime::Handle, cancel: CancellationToken) -> Self {
-        Self { tracker, lanes, runtime, cancel, commit: None, committed: Instant::now() }
+        Self { tracker, lanes, runtime, cancel, commit: None, committed: Instant::now(), awake: Time::now() }
     }
 
     pub fn run(&mut self, updates: &Receiver<Update>) -> Result<(), SourceError> {
@@ -43,6 +48,9 @@ impl Reader {
 
     fn follow(&mut self, updates: &Receiver<Update>) -> Result<(), SourceError> {
         while !self.cancel.is_cancelled() {
+            if Time::now() - mem::replace(&mut self.awake, Time::now()) > LONG_PAUSE {
+                self.tracker.on_pause(&mut self.lanes);
+            }
             let [live, catching_up] = [Lane::Live, Lane::CatchUp].map(|lane| self.lanes.get(lane).is_some());
             let wait = if catching_up || self.tracker.has_news() { SHORT_WAIT } else { TICK };
             match updates.recv_timeout(if live || catching_up { Duration::ZERO } else { wait }) {
@@ -74,9 +82,13 @@ impl Reader {
             && notice.is_none()
             && let Some(event) = handle.poll(if count == 0 { wait } else { Duration::ZERO })
         {
+            let now = Time::now();
+            if now - self.awake > LONG_PAUSE {
+                break;
+            }
             count += 1;
             match event.kind() {
-                Kind::Record => event.record().into_iter().for_each(|it| self.tracker.on_record(&it, Time::now())),
+                Kind::Record => event.record().into_iter().for_each(|it| self.tracker.on_record(&it, now)),
                 // Trouble with a whole broker is for librdkafka to retry, and for the snapshots to report.
                 Kind::Error => notice = event.place(),
                 Kind::Log | Kind::Answer => {}

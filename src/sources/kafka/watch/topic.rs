@@ -7,11 +7,14 @@ use serde::{Deserialize, Serialize};
 
 use super::lanes::Lane;
 use super::partition::Partition;
-use crate::model::{Inflow, QueueState, Time};
+use crate::model::{Inflow, QueueState, Span, Time};
 use crate::sources::kafka::shared::{State, damaged, partition_key, under};
 use crate::sources::kafka::snapshot::Layout;
 use crate::sources::kafka::status::Contents;
 use crate::sources::{Feed, SourceError};
+
+/// Java's producers abort a transaction after a minute by default.
+const LONG_TRANSACTION: Span = Span::from_secs(90);
 
 /// The part of a topic that outlives a restart, beside its partitions.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -127,7 +130,9 @@ impl Topic {
     fn report(&mut self, feed: &mut Feed, shared: &State, horizon: Time) {
         let problem = self.problem();
         let partitions = || self.slots.values().map(|slot| &slot.partition);
-        if problem.is_some() {
+        let blocked_since = self.slots.values().filter_map(|slot| slot.blocked).map(|(_, since)| since).min();
+        let blocked = blocked_since.is_some_and(|since| Time::now() - since > LONG_TRANSACTION);
+        if problem.is_some() || blocked {
             self.memory.unread_since.get_or_insert(horizon);
         } else if !partitions().any(Partition::is_in_gap) {
             self.memory.unread_since = None;
@@ -146,11 +151,9 @@ impl Topic {
         if self.slots.len() < self.layout.partitions as usize {
             state.depth = None;
         }
-        let blocked =
-            |slot: &Slot| slot.blocked.is_some_and(|(_, since)| Time::now() - since > super::LONG_TRANSACTION);
         if let Some(problem) = problem {
             (state.inflow, state.sees, state.advice) = (Inflow::LowerBound, "offsets only".into(), Some(problem));
-        } else if self.slots.values().any(blocked) {
+        } else if blocked {
             (state.inflow, state.depth_estimated) = (Inflow::LowerBound, true);
             state.sees = "nothing after a transaction that is still open".into();
             state.advice = Some("end it, or find it with kafka-transactions.sh find-hanging".into());

@@ -144,6 +144,12 @@ impl Tracker {
         Ok(())
     }
 
+    /// dlqd stood still. The next snapshot starts the lanes again, and what arrived meanwhile is then a gap.
+    pub fn on_pause(&mut self, lanes: &mut Lanes) {
+        lanes.clear();
+        self.topics.values_mut().flat_map(|topic| topic.slots.values_mut()).for_each(Slot::stop);
+    }
+
     pub fn on_recount(&mut self, (name, index): &Part, id: &str, range: Range<i64>, left: &Offsets) {
         let Some(topic) = self.topics.get_mut(name).filter(|topic| topic.memory.id == id) else { return };
         let Some(slot) = topic.slots.get_mut(index) else { return };
