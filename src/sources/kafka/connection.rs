@@ -16,8 +16,8 @@ use super::worker::Worker;
 use crate::sources::SourceError;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
-/// librdkafka tries one address of each name in a round, and a broker may listen only on the last.
-const CONNECT_ROUNDS: u32 = 4;
+/// librdkafka calls a broker down before it has tried its other addresses, such as both of localhost.
+const CONNECT_GRACE: Duration = Duration::from_secs(2);
 /// A read fails when no record comes for this long.
 const READ_TIMEOUT: Duration = Duration::from_secs(30);
 /// How soon a wait notices that it was cancelled.
@@ -298,7 +298,7 @@ impl Connection {
     ) -> Result<T, SourceError> {
         self.check_cancelled()?;
         // Trouble from before the question says nothing about now, unless the password is wrong.
-        let (mut trouble, mut rounds) = (None, 1);
+        let (mut trouble, began) = (None, Instant::now());
         while let Some(event) = self.handle.poll(Duration::ZERO) {
             self.note(&event, &mut trouble)?;
         }
@@ -307,7 +307,7 @@ impl Connection {
             self.check_cancelled()?;
             let Some(event) = self.handle.poll(TICK) else { continue };
             match (event.kind(), event.code()) {
-                (Kind::Error, Code::AllBrokersDown) if rounds < CONNECT_ROUNDS => rounds += 1,
+                (Kind::Error, Code::AllBrokersDown) if began.elapsed() < CONNECT_GRACE => {}
                 (Kind::Answer, Code::OperationTimedOut) | (Kind::Error, Code::AllBrokersDown) => {
                     self.cancel.cancel();
                     return Err(self.failed(doing, trouble.unwrap_or_else(|| event.reason())));
