@@ -1,6 +1,6 @@
 //! Finds queues. BullMQ keeps no list of them, so it takes a walk through the keys.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use base64::Engine;
@@ -36,11 +36,15 @@ pub enum Sighting {
     FirstPassDone,
 }
 
+/// The queues that a running watcher has found, which spares the daemon's audits and replays a walk of their own.
+pub type Roster = Arc<Mutex<Weak<Mutex<HashSet<Name>>>>>;
+
 pub struct Directory {
     link: Link,
     config: Arc<SourceConfig>,
     /// Queues that need not be reported again.
-    reported: Mutex<HashSet<Name>>,
+    reported: Arc<Mutex<HashSet<Name>>>,
+    roster: Roster,
     /// The queues that envelopes come from, once they are known to be watched.
     watched_sources: Mutex<HashSet<Name>>,
     unreadable: Mutex<HashSet<Name>>,
@@ -54,9 +58,9 @@ struct Walk {
 }
 
 impl Directory {
-    pub fn new(link: Link, config: Arc<SourceConfig>) -> Self {
+    pub fn new(link: Link, config: Arc<SourceConfig>, roster: Roster) -> Self {
         let empty = Mutex::default;
-        Self { link, config, reported: empty(), watched_sources: empty(), unreadable: empty() }
+        Self { link, config, reported: Arc::default(), roster, watched_sources: empty(), unreadable: empty() }
     }
 
     pub fn queue(&self, name: &str) -> Queue {
@@ -69,9 +73,12 @@ impl Directory {
             && (listed.is_empty() || listed.iter().any(|name| queue.label == &**name || queue.base == &**name))
     }
 
-    /// Every watched queue, in one walk at full speed.
+    /// Every watched queue, from the roster or else from one walk at full speed.
     pub async fn all(&self) -> Result<Vec<Queue>, SourceError> {
-        let (mut walk, mut queues) = (Some(Walk::default()), Vec::new());
+        let roster = self.roster.lock().unwrap().upgrade();
+        let mut walk = roster.is_none().then(Walk::default);
+        let mut queues: Vec<_> =
+            roster.map_or_else(Vec::new, |bases| bases.lock().unwrap().iter().map(|base| self.queue(base)).collect());
         while walk.is_some() {
             queues.extend(self.step(&mut walk).await?);
         }
@@ -108,6 +115,7 @@ impl Directory {
                 }
             }
             if std::mem::take(&mut first_pass) {
+                *self.roster.lock().unwrap() = Arc::downgrade(&self.reported);
                 _ = sightings.send(Sighting::FirstPassDone);
             }
             sleep_until(started + PASS_INTERVAL).await;

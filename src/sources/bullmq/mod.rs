@@ -21,7 +21,7 @@ use async_trait::async_trait;
 use tokio_util::sync::CancellationToken;
 
 pub use config::Config;
-use discover::Directory;
+use discover::{Directory, Roster};
 use link::Link;
 use server::Server;
 
@@ -31,6 +31,7 @@ use crate::model::{Finding, Name};
 struct BullMq {
     config: Arc<SourceConfig>,
     server: Server,
+    roster: Roster,
 }
 
 pub fn open(_name: &Name, config: &SourceConfig) -> Result<Arc<dyn Source>, SourceError> {
@@ -38,13 +39,17 @@ pub fn open(_name: &Name, config: &SourceConfig) -> Result<Arc<dyn Source>, Sour
     if lookups.any(|lookup| matches!(lookup, Lookup::Header(_))) {
         return Err(SourceError::Config("BullMQ jobs have no headers: give a path into the job's data".into()));
     }
-    Ok(Arc::new(BullMq { server: Server::new(&config.endpoint()?, &config.bullmq)?, config: Arc::new(config.clone()) }))
+    Ok(Arc::new(BullMq {
+        server: Server::new(&config.endpoint()?, &config.bullmq)?,
+        config: Arc::new(config.clone()),
+        roster: Roster::default(),
+    }))
 }
 
 impl BullMq {
     async fn connect(&self) -> Result<(Link, Directory), SourceError> {
         let link = Link::open(&self.server).await?;
-        Ok((link.clone(), Directory::new(link, self.config.clone())))
+        Ok((link.clone(), Directory::new(link, self.config.clone(), self.roster.clone())))
     }
 }
 
@@ -55,7 +60,7 @@ impl Source for BullMq {
     }
 
     async fn watch(&self, feed: &mut Feed, stop: &CancellationToken) -> Result<(), SourceError> {
-        watch::watch(&self.server, &self.config, feed, stop).await
+        watch::watch(self, feed, stop).await
     }
 
     async fn scan(&self, reach: Reach, inventory: &mut dyn Inventory) -> Result<(), SourceError> {

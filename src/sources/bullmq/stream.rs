@@ -39,7 +39,9 @@ pub enum Event {
     AwaitsChildren,
     Stalled,
     /// `waiting` after `failed`: a replay, but in BullMQ 4 and early 5 also a retry without backoff.
+    /// dlqd's own also names the job, which may be done and removed before its hash can be read.
     Revived {
+        name: Option<String>,
         replay_id: Option<String>,
     },
     /// Only versions that keep retries and replays apart say what the state was before.
@@ -206,7 +208,7 @@ impl Entry {
             "active" => Event::Active,
             "delayed" => Event::Deferred,
             "waiting" if prev() == Some("active") => Event::Deferred,
-            "waiting" if prev() == Some("failed") => Event::Revived { replay_id: text("replayId") },
+            "waiting" if prev() == Some("failed") => Event::Revived { name: text("name"), replay_id: text("replayId") },
             "waiting-children" => Event::AwaitsChildren,
             "stalled" => Event::Stalled,
             "completed" => Event::Completed { names_prev: prev().is_some() },

@@ -31,7 +31,7 @@ async fn each_setting_that_loses_dead_letters_is_found_and_a_sound_set_up_passes
     let named = |finding: &serde_json::Value| {
         format!("{} {}", finding["queue"].as_str().unwrap(), finding["check"].as_str().unwrap())
     };
-    let mut found: Vec<_> = findings.as_array().unwrap().iter().map(named).collect();
+    let mut found: Vec<_> = findings["findings"].as_array().unwrap().iter().map(named).collect();
     found.sort();
     assert_eq!(
         found,

@@ -4,6 +4,7 @@ mod access;
 mod audit;
 mod faults;
 mod harness;
+mod replay;
 mod rig;
 mod watch;
 

@@ -34,7 +34,8 @@ if how == "add" then
   event = announce(events, meta, "added", "jobId", id, "name", name, "replayId", replay_id)
   announce(events, meta, "waiting", "jobId", id)
 else
-  local finished, priority, started, parent = unpack(call("HMGET", job, "finishedOn", "priority", "ats", "parentKey"))
+  local fields = call("HMGET", job, "finishedOn", "priority", "ats", "parentKey", "name")
+  local finished, priority, started, parent, own_name = unpack(fields)
   if finished ~= stamp or not call("ZSCORE", failed, id) then
     return { "gone" }
   end
@@ -60,7 +61,7 @@ else
   call("ZREM", failed, id)
   call("HDEL", job, "finishedOn", "processedOn", "failedReason", "defa")
   call("HSET", job, "opts", opts)
-  event = announce(events, meta, "waiting", "jobId", id, "prev", "failed", "replayId", replay_id)
+  event = announce(events, meta, "waiting", "jobId", id, "prev", "failed", "name", own_name or "", "replayId", replay_id)
 end
 call("ZADD", marker, 0, "0")
 call("HSET", receipt, "replayId", replay_id, "event", event, "jobId", id)

@@ -11,6 +11,7 @@ use crate::model::{Name, Time};
 use crate::sources::bullmq::contents::{Member, all_members, jobs_of};
 use crate::sources::bullmq::job::{Fields, Job};
 use crate::sources::bullmq::letter::{Letter, is_failed_parent, raw_field};
+use crate::sources::bullmq::link::on;
 use crate::sources::bullmq::queue::{Queue, label_of};
 use crate::sources::bullmq::reply::Reply;
 use crate::sources::{Candidate, SourceError, Survey};
@@ -23,6 +24,7 @@ const NO_ORIGIN: &str =
 const INCOMPLETE: &str = "the original job is gone, and the envelope may hold a sanitized payload: \
                           set bullmq.envelope.payload_complete if it is whole";
 const MALFORMED: &str = "the envelope lacks the job's name or payload";
+const PAUSED: &str = "its queue is paused: resume that first";
 const PARENT: &str = "it is a flow's parent that failed with its child: retry it once the child has succeeded";
 
 /// A job in a queue, with what is needed to find its twin.
@@ -49,12 +51,14 @@ impl Replay {
             if self.queue.holds_envelopes { self.envelope_cases().await? } else { self.failed_cases().await? };
         cases.sort_by_key(|case| case.shown().map(|held| held.stamp));
         let (mut targets, mut envelope_queues, mut new_jobs) = (BTreeSet::new(), BTreeSet::new(), false);
+        let (paused, mut any_taken) = (self.paused_origins(&cases).await?, false);
         for page in cases.chunks(READ_AT_ONCE) {
             let jobs = try_join_all(page.iter().map(|case| self.read(case)).collect::<Vec<_>>()).await?;
             for (case, (queue, mut job)) in page.iter().zip(jobs).filter_map(|(case, job)| Some((case, job?))) {
                 let mut letter = Letter::read(&queue, &self.config, &mut job, None);
                 letter.died_at(letter.at.min(Time::now()));
-                let obstacle = self.obstacle(case, &job, &letter);
+                let is_paused = case.origin.as_ref().is_some_and(|origin| paused.contains(origin));
+                let obstacle = self.obstacle(case, &job, &letter).or(is_paused.then_some(PAUSED));
                 let candidate = Candidate {
                     letter: &letter.view(&self.queue),
                     locator: &self.locator(case).encode(),
@@ -62,14 +66,17 @@ impl Replay {
                     replays: replays_of(&job),
                     obstacle,
                 };
-                if wanted(&candidate) && obstacle.is_none() {
+                let taken = wanted(&candidate);
+                any_taken |= taken;
+                if taken && obstacle.is_none() {
                     targets.extend(case.origin.clone());
                     envelope_queues.extend(case.envelope.as_ref().map(|envelope| envelope.queue.clone()));
                     new_jobs |= case.original.is_none();
                 }
             }
         }
-        for base in &targets {
+        // A pause does not stand in the way of dismissing, so it refuses the plan only if it leaves nothing of it.
+        for base in targets.iter().chain(paused.iter().filter(|_| !any_taken)) {
             scripts::check_send(&self.writer, &self.directory.queue(base)).await?;
         }
         let mut notes = vec![String::from(
@@ -85,6 +92,16 @@ impl Replay {
             );
         }
         Ok(Survey { notes, ..Survey::default() })
+    }
+
+    async fn paused_origins(&self, cases: &[Case]) -> Result<BTreeSet<Name>, SourceError> {
+        let mut paused = BTreeSet::new();
+        for base in cases.iter().filter_map(|case| case.origin.clone()).collect::<BTreeSet<_>>() {
+            let queue = self.directory.queue(&base);
+            let flag = self.reader.call(&queue, on(queue.key("meta"), "HMGET", "paused")).await?;
+            paused.extend(flag.item(0).bytes().map(|_| base));
+        }
+        Ok(paused)
     }
 
     async fn failed_cases(&self) -> Result<Vec<Case>, SourceError> {

@@ -20,6 +20,7 @@ use tokio_util::sync::CancellationToken;
 pub use bookmark::Bookmark;
 use session::Session;
 
+use super::BullMq;
 use super::discover::Directory;
 use super::link::Link;
 use super::queue::Queue;
@@ -47,16 +48,12 @@ struct Context {
 struct Committer(Option<JoinHandle<Result<(), SourceError>>>);
 
 /// Starts over after a failover or resharding, which is no outage.
-pub async fn watch(
-    server: &Server,
-    config: &Arc<SourceConfig>,
-    feed: &mut Feed,
-    stop: &CancellationToken,
-) -> Result<(), SourceError> {
+pub async fn watch(source: &BullMq, feed: &mut Feed, stop: &CancellationToken) -> Result<(), SourceError> {
+    let server = &source.server;
     let Some(topology) = stop.run_until_cancelled(server.topology()).await else { return Ok(()) };
     let mut topology = topology?;
     loop {
-        let mut session = Session::start(Context::connect(server, &topology, config, feed).await?, feed).await?;
+        let mut session = Session::start(Context::connect(source, &topology, feed).await?, feed).await?;
         let ending = tokio::select! {
             result = session.run(stop) => result.map(|()| None),
             successor = next_topology(server, &topology) => Ok(Some(successor)),
@@ -83,16 +80,12 @@ async fn next_topology(server: &Server, current: &Topology) -> Topology {
 }
 
 impl Context {
-    async fn connect(
-        server: &Server,
-        topology: &Topology,
-        config: &Arc<SourceConfig>,
-        feed: &Feed,
-    ) -> Result<Self, SourceError> {
+    async fn connect(source: &BullMq, topology: &Topology, feed: &Feed) -> Result<Self, SourceError> {
+        let BullMq { server, config, roster } = source;
         let live = Link::to(server, topology).await?;
         live.compare_clocks().await?;
         let bulk = live.twin(server, topology).await?;
-        let directory = Directory::new(live.clone(), config.clone());
+        let directory = Directory::new(live.clone(), config.clone(), roster.clone());
         Ok(Self { config: config.clone(), live, bulk, directory, feed: feed.fork(), reading: Mutex::default() })
     }
 

@@ -52,7 +52,7 @@ pub async fn look_up(
     for (key, entry) in page.iter().filter(|(key, _)| met.insert(*key)) {
         let life = tracker.life(*key);
         match entry.event {
-            Event::Added { .. } | Event::Removed => continue,
+            Event::Added { .. } | Event::Revived { name: Some(_), .. } | Event::Removed => continue,
             Event::Revived { .. } if life.is_none_or(|life| life.running.is_none()) => revived.push(entry.job.clone()),
             _ if life.is_none_or(|life| life.name.is_none()) => strangers.push(entry.job.clone()),
             _ => {}

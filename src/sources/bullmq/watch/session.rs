@@ -35,8 +35,8 @@ const VISITS_AT_ONCE: usize = 16;
 const BACKFILLS_AT_ONCE: usize = 4;
 /// A queue whose stream keeps overflowing is compared with the ledger for this share of the time at most.
 const BACKFILL_DUTY: u32 = 10;
-/// About 25 MB. Beyond it, names come from the jobs' hashes.
-const MAX_TRACKED_JOBS: usize = 200_000;
+/// About 10 MB. Beyond it, names come from the jobs' hashes.
+const MAX_TRACKED_JOBS: usize = 100_000;
 const BOOKMARK_RETENTION: Span = Span::from_days(7);
 /// Saved once every queue has been looked for, with a hash of the settings that chose them.
 const SURVEYED_KEY: &str = "surveyed";

@@ -62,7 +62,8 @@ impl Tracker {
                 }
             }
             Event::Active => self.jobs.entry(job).or_default().running = Some(true),
-            Event::Revived { replay_id } if replay_id.is_some() || !self.is_running(job) => {
+            Event::Revived { name, replay_id } if replay_id.is_some() || !self.is_running(job) => {
+                self.learn(job, name.as_deref(), false);
                 let life = self.jobs.entry(job).or_default();
                 *life = Life { name: life.name.take(), whole: true, running: Some(false), ..Life::default() };
                 self.begin_replay(job, replay_id.clone(), at);
@@ -79,7 +80,12 @@ impl Tracker {
                 self.retries_are_distinct |= *event == Event::Completed { names_prev: true };
                 let replay = self.replays.remove(&job);
                 self.changed.extend(replay.is_some().then_some(job));
-                return Some(Ended { life: self.jobs.remove(&job).unwrap_or_default(), replay });
+                let life = self.jobs.remove(&job).unwrap_or_default();
+                // A replay by someone else can be over, and its job removed, before there is time to ask for the name.
+                if matches!(event, Event::Failed { .. }) {
+                    self.jobs.insert(job, Life { name: life.name.clone(), running: Some(false), ..Life::default() });
+                }
+                return Some(Ended { life, replay });
             }
             Event::Cleaned | Event::Other => {}
         }
@@ -148,7 +154,7 @@ impl Tracker {
         self.jobs.len()
     }
 
-    /// Forgets the jobs that only wait, or all if that frees too little. Their hashes can name them again.
+    /// Forgets the jobs that only wait or are dead, or all if that frees too little. Their hashes can name them again.
     pub fn shed(&mut self) {
         let before = self.jobs.len();
         self.jobs.retain(|_, life| life.running == Some(true) || life.first_failed_at.is_some());
@@ -183,7 +189,7 @@ mod tests {
     use super::*;
 
     const JOB: Identity = Identity(1);
-    const REVIVED: Event = Event::Revived { replay_id: None };
+    const REVIVED: Event = Event::Revived { name: None, replay_id: None };
     const FAILED: Event = Event::Failed { reason: None };
 
     /// Adds a job at second 0, and gives it one event each second after that.
