@@ -1,21 +1,42 @@
-//! What producers ask for.
+//! The leases that producers ask for, and throttles as operators see, set and clear them.
+
+use std::collections::BTreeSet;
 
 use axum::extract::State;
-use axum::routing::get;
+use axum::http::StatusCode;
+use axum::http::header::CACHE_CONTROL;
+use axum::response::IntoResponse;
+use axum::routing::{get, post};
 use axum::{Json, Router};
 use serde::{Deserialize, Serialize};
-use utoipa::{OpenApi, ToSchema};
+use utoipa::{IntoParams, OpenApi, ToSchema};
 
-use super::access::CanReadThrottles;
-use super::{ApiError, App};
-use crate::throttle::Lease;
+use super::access::{CanAdmin, CanRead, CanReadThrottles};
+use super::{ApiError, App, Body, Params};
+use crate::engine::Engine;
+use crate::ledger::History;
+use crate::model::{Name, PUSH, Span, Time};
+use crate::throttle::{Change, Lease, Manual, Scope, Selection, Throttle};
+
+const REVISION_HEADER: &str = "dlqd-revision";
+/// Under the idle timeout of most proxies.
+const LONGEST_WAIT: Span = Span::from_secs(55);
+const LONGEST_THROTTLE: Span = Span::from_days(7);
+const HOLD_OFF: Span = Span::from_mins(30);
+const MAX_NAME_BYTES: usize = 255;
+const MAX_REASON_BYTES: usize = 1000;
+const MAX_HISTORY: u32 = 10_000;
 
 #[derive(OpenApi)]
-#[openapi(paths(throttles))]
+#[openapi(paths(throttles, all_throttles, throttle_history, set_throttle, clear_throttles))]
 pub struct Api;
 
 pub fn routes() -> Router<App> {
-    Router::new().route("/v1/throttles", get(throttles))
+    Router::new()
+        .route("/v1/throttles", get(throttles).post(set_throttle))
+        .route("/v1/throttles/all", get(all_throttles))
+        .route("/v1/throttles/history", get(throttle_history))
+        .route("/v1/throttles/clear", post(clear_throttles))
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -23,8 +44,208 @@ pub struct Throttles {
     pub throttles: Vec<Lease>,
 }
 
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct ThrottleList {
+    pub throttles: Vec<Throttle>,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct ThrottleHistory {
+    /// Newest first.
+    pub changes: Vec<Change>,
+}
+
+/// Unknown keys are refused, since a misspelt one would throttle more than was meant.
+#[derive(Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NewThrottle {
+    /// Needed only when several sources have such a queue.
+    pub source: Option<Name>,
+    /// The queue that producers write to.
+    pub queue: Name,
+    /// Null means all.
+    pub job_type: Option<Name>,
+    /// Null means all.
+    pub version: Option<Name>,
+    /// The share of jobs to let through: 0 pauses, and 1 exempts from automatic throttles.
+    pub admit: f64,
+    /// Up to 7d.
+    pub duration: Span,
+    #[serde(default)]
+    pub reason: String,
+}
+
+/// What is left out matches everything.
+#[derive(Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ClearThrottle {
+    pub source: Option<Name>,
+    pub queue: Name,
+    pub job_type: Option<Name>,
+    pub version: Option<Name>,
+    /// How long an automatic throttle stays off. The default is 30m.
+    pub hold_off: Option<Span>,
+    #[serde(default)]
+    pub reason: String,
+}
+
+impl NewThrottle {
+    pub async fn set(self, app: &App, by: String) -> Result<Throttle, ApiError> {
+        let Self { source, queue, job_type, version, admit, duration, reason } = self;
+        check([source.as_ref(), Some(&queue), job_type.as_ref(), version.as_ref()], duration, &reason)?;
+        if !(0.0..=1.0).contains(&admit) {
+            return Err(ApiError::bad_request("admit is the share of jobs to let through, from 0 to 1"));
+        }
+        let set = move |engine: &mut Engine| {
+            let scope = Scope { source: source_of(engine, source, &queue)?, queue, job_type, version };
+            let set = engine.throttles.set(Manual { scope, admit, duration, by, reason }, engine.now());
+            set.map_err(|error| ApiError::new(StatusCode::CONFLICT, error))
+        };
+        app.engine.call(set).await?
+    }
+}
+
+impl ClearThrottle {
+    /// Returns the throttles that it ended.
+    pub async fn clear(self, app: &App, by: String) -> Result<Vec<Throttle>, ApiError> {
+        let Self { source, queue, job_type, version, hold_off, reason } = self;
+        let hold_off = hold_off.unwrap_or(HOLD_OFF);
+        check([source.as_ref(), Some(&queue), job_type.as_ref(), version.as_ref()], hold_off, &reason)?;
+        let missing =
+            ApiError::not_found(format!("no such throttle is in force on {queue:?}; dlqd throttle lists them"));
+        let which = Selection { source, queue, job_type, version };
+        let clear = move |engine: &mut Engine| engine.throttles.clear(&which, hold_off, &by, &reason, engine.now());
+        Some(app.engine.call(clear).await?).filter(|ended| !ended.is_empty()).ok_or(missing)
+    }
+}
+
+fn check(names: [Option<&Name>; 4], duration: Span, reason: &str) -> Result<(), ApiError> {
+    let names = || names.iter().flatten();
+    Err(ApiError::bad_request(if names().any(|name| name.is_empty() || name.len() > MAX_NAME_BYTES) {
+        format!("a name has from 1 to {MAX_NAME_BYTES} bytes")
+    } else if names().any(|name| name.contains('*')) {
+        "a throttle takes exact names, not patterns: leave out the job type or version to mean all".into()
+    } else if duration == Span::ZERO || duration > LONGEST_THROTTLE {
+        "give a time of more than 0s, and up to 7d".into()
+    } else if reason.len() > MAX_REASON_BYTES {
+        format!("a reason has up to {MAX_REASON_BYTES} bytes")
+    } else {
+        return Ok(());
+    }))
+}
+
+/// A queue that has had no dead letter may be unknown, and can be throttled all the same.
+fn source_of(engine: &Engine, given: Option<Name>, queue: &Name) -> Result<Name, ApiError> {
+    let configured = &engine.config().sources;
+    if let Some(source) = given {
+        let unknown = ApiError::bad_request(format!("there is no source named {source:?}"));
+        return (source == PUSH || configured.contains_key(&source)).then_some(source).ok_or(unknown);
+    }
+    let queues = || engine.tally.queues(engine.now());
+    let fed = queues().filter(|known| known.origin.as_ref().unwrap_or(&known.queue) == queue);
+    let mut sources: BTreeSet<&Name> = fed.map(|known| &known.source).collect();
+    if sources.is_empty() {
+        if let Some(origin) = queues().filter(|known| known.queue == *queue).find_map(|known| known.origin.as_ref()) {
+            return Err(ApiError::bad_request(format!(
+                "{queue:?} is a dead letter queue: producers write to {origin:?}"
+            )));
+        }
+        sources.extend(configured.keys().filter(|_| configured.len() == 1));
+    }
+    if sources.len() > 1 {
+        return Err(ApiError::bad_request(format!("name the source: {queue:?} is on each of {sources:?}")));
+    }
+    Ok(sources.pop_first().map_or_else(|| PUSH.into(), Name::clone))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct Poll {
+    /// The `Dlqd-Revision` of the last answer. With any other, or an empty one, the answer comes at once.
+    after: Option<String>,
+    /// Seconds to wait for a change, up to 55. While a lease is in force, the answer comes in time to renew it.
+    wait: Option<u32>,
+}
+
 /// The leases in force. Scope: producer or read.
-#[utoipa::path(get, path = "/v1/throttles", responses((status = 200, body = Throttles)))]
-async fn throttles(_: CanReadThrottles, State(app): State<App>) -> Result<Json<Throttles>, ApiError> {
-    Ok(Json(Throttles { throttles: app.engine.call(|engine| engine.throttles.leases(engine.now())).await? }))
+#[utoipa::path(
+    get, path = "/v1/throttles", params(Poll),
+    responses((status = 200, body = Throttles, headers(("Dlqd-Revision" = String, description = "For `after`")))),
+)]
+async fn throttles(
+    _: CanReadThrottles,
+    State(app): State<App>,
+    Params(poll): Params<Poll>,
+) -> Result<impl IntoResponse, ApiError> {
+    let mut revisions = app.engine.throttle_revision.clone();
+    // The revision is read first. If the leases are newer than it, the next poll merely returns at once.
+    let mut revision = *revisions.borrow_and_update();
+    let read = |engine: &mut Engine| (engine.throttles.leases(engine.now()), engine.throttles.renewal());
+    let (mut throttles, renewal) = app.engine.call(read).await?;
+
+    if let Some(wait) = poll.wait.filter(|_| poll.after.is_none_or(|after| after == revision.to_string())) {
+        let wait = Span::from_secs(wait.into()).min(if throttles.is_empty() { LONGEST_WAIT } else { renewal });
+        let changed = app.stopping.run_until_cancelled(tokio::time::timeout(wait.duration(), revisions.changed()));
+        if changed.await.is_some() {
+            revision = *revisions.borrow();
+            (throttles, _) = app.engine.call(read).await?;
+        }
+    }
+    let headers = [(REVISION_HEADER, revision.to_string())];
+    Ok((headers, [(CACHE_CONTROL, "no-store")], Json(Throttles { throttles })))
+}
+
+/// The leases, with report-only throttles and exemptions, and who or what set each. Scope: read.
+#[utoipa::path(get, path = "/v1/throttles/all", responses((status = 200, body = ThrottleList)))]
+async fn all_throttles(_: CanRead, State(app): State<App>) -> Result<Json<ThrottleList>, ApiError> {
+    Ok(Json(ThrottleList { throttles: app.engine.call(|engine| engine.throttles.list(engine.now())).await? }))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct HistoryQuery {
+    /// The queue that producers write to.
+    queue: Option<String>,
+    /// Up to 10,000. The default is 100.
+    limit: Option<u32>,
+}
+
+/// Each time that a throttle engaged, changed or was released, with the reason. Scope: read.
+#[utoipa::path(
+    get, path = "/v1/throttles/history", params(HistoryQuery), responses((status = 200, body = ThrottleHistory)),
+)]
+async fn throttle_history(
+    _: CanRead,
+    State(app): State<App>,
+    Params(HistoryQuery { queue, limit }): Params<HistoryQuery>,
+) -> Result<Json<ThrottleHistory>, ApiError> {
+    let limit = limit.unwrap_or(100).min(MAX_HISTORY);
+    let changes =
+        app.engine.read(move |ledger| ledger.history(History::Throttle, queue.as_deref(), Time::EPOCH, limit));
+    Ok(Json(ThrottleHistory { changes: changes.await? }))
+}
+
+/// Set a throttle by hand. It replaces any other of the same queue, job type and version. Scope: admin.
+#[utoipa::path(
+    post, path = "/v1/throttles", request_body = NewThrottle, responses((status = 200, body = Throttle), (status = 400)),
+)]
+async fn set_throttle(
+    admin: CanAdmin,
+    State(app): State<App>,
+    Body(new): Body<NewThrottle>,
+) -> Result<Json<Throttle>, ApiError> {
+    new.set(&app, admin.0.name).await.map(Json)
+}
+
+/// End throttles, and keep automatic ones off for a time. Answers with those that it ended. Scope: admin.
+#[utoipa::path(
+    post, path = "/v1/throttles/clear", request_body = ClearThrottle,
+    responses((status = 200, body = ThrottleList), (status = 400), (status = 404)),
+)]
+async fn clear_throttles(
+    admin: CanAdmin,
+    State(app): State<App>,
+    Body(which): Body<ClearThrottle>,
+) -> Result<Json<ThrottleList>, ApiError> {
+    Ok(Json(ThrottleList { throttles: which.clear(&app, admin.0.name).await? }))
 }

@@ -1,22 +1,25 @@
 //! Decides how far producers should slow down. It reads no clock and does no I/O.
+//!
+//! Each inflow alert has a `Watch`, with a `Hold` for every policy that applies to it. A hold cuts, probes and
+//! recovers on what its `Gauge` reads. The `Book` merges holds with throttles set by hand, and reports what changed.
+
+mod book;
+mod config;
+mod controller;
+mod gauge;
+mod hold;
+#[cfg(test)]
+mod tests;
+mod watch;
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::detect;
-use crate::model::{Alert, Event, Name, Time};
+pub use book::{Manual, Selection, TooMany};
+pub use config::{Config, Policy};
+pub use controller::{Controller, Saved};
 
-/// The `[throttle]` table.
-#[derive(Clone, Debug, Default, PartialEq, Deserialize, schemars::JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-#[schemars(rename = "ThrottleConfig")]
-pub struct Config {}
-
-impl Config {
-    pub fn validate(&self) -> Result<(), String> {
-        Ok(())
-    }
-}
+use crate::model::{Name, Time};
 
 /// Tells producers what share of some jobs to let through, for a limited time.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -49,38 +52,56 @@ pub struct Change {
     pub transition: Transition,
     /// It is recorded and shown, but no producer is told.
     pub report_only: bool,
+    /// It is being lifted in steps, which may yet fail.
+    #[serde(default)]
+    pub recovering: bool,
     #[serde(flatten)]
     pub lease: Lease,
 }
 
-/// What must outlive a restart. The ledger stores it as JSON after each change.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Saved {}
+/// A throttle as operators see it. One with an `admit` of 1 is an exemption, of which producers are not told.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Throttle {
+    #[serde(flatten)]
+    pub lease: Lease,
+    /// It is recorded and shown, but no producer is told.
+    pub report_only: bool,
+    /// It is being lifted in steps, which may yet fail.
+    #[serde(default)]
+    pub recovering: bool,
+    pub since: Time,
+    /// When one that was set by hand ends.
+    pub until: Option<Time>,
+    /// Who set it by hand.
+    pub by: Option<String>,
+    /// Null for the default, and for one that was set by hand.
+    pub policy: Option<Name>,
+}
 
-/// Call `handle` for each event and `on_alert` for each change of an alert, then `poll`, several times a second.
-pub struct Controller {}
+/// The jobs that a lease is for.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Scope {
+    pub source: Name,
+    pub queue: Name,
+    pub job_type: Option<Name>,
+    pub version: Option<Name>,
+}
 
-impl Controller {
-    pub fn new(_config: &Config, _detect: &detect::Config, _saved: Saved, _firing: &[Alert]) -> Self {
-        Self {}
+impl Lease {
+    pub fn scope(&self) -> Scope {
+        let Self { source, queue, job_type, version, .. } = self.clone();
+        Scope { source, queue, job_type, version }
     }
+}
 
-    pub fn reconfigure(&mut self, _config: &Config, _detect: &detect::Config) {}
-
-    pub fn handle(&mut self, _event: &Event) {}
-
-    pub fn on_alert(&mut self, _alert: &Alert) {}
-
-    pub fn poll(&mut self, _now: Time) -> Vec<Change> {
-        Vec::new()
+impl Scope {
+    fn lease(self, admit: f64, reason: String) -> Lease {
+        let Self { source, queue, job_type, version } = self;
+        Lease { source, queue, job_type, version, admit, ttl_seconds: 0, reason }
     }
+}
 
-    /// What producers are told.
-    pub fn leases(&self, _now: Time) -> Vec<Lease> {
-        Vec::new()
-    }
-
-    pub fn saved(&self) -> Saved {
-        Saved {}
-    }
+/// Follows a jump of the wall clock.
+fn shift(time: &mut Time, by_millis: i64) {
+    *time = Time::from_millis(time.millis().saturating_add(by_millis));
 }

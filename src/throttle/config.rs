@@ -1,0 +1,105 @@
+//! The `[throttle]` table.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use crate::model::{Globs, Name, Nature, Span};
+
+const SHORTEST_LEASE: Span = Span::from_secs(3);
+const LONGEST_LEASE: Span = Span::from_mins(10);
+
+/// When producers are told to slow down. With no setting, that is when an alert's job type mostly fails.
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+#[schemars(rename = "ThrottleConfig")]
+pub struct Config {
+    /// Throttle a job type that has an alert and no policy once more than half of its jobs fail. The default is true.
+    pub automatic: bool,
+    /// Record and show what would be throttled, but tell no producer. Throttles set by hand still apply.
+    pub report_only: bool,
+    /// How long producers obey a throttle after they last heard from dlqd, from 3s to 10m. The default is 30s.
+    pub lease: Span,
+    /// What to throttle, and how far, when a spike or regression fires. The most exact policy wins.
+    pub policies: BTreeMap<Name, Policy>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self { automatic: true, report_only: false, lease: Span::from_secs(30), policies: BTreeMap::new() }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+#[schemars(rename = "ThrottlePolicy")]
+pub struct Policy {
+    /// The alert's queue: the dead letter queue, or the one that producers write to. Leave it out for all.
+    pub queue: Globs,
+    /// The alert's job type. Leave it out for all. A critical job type is throttled only if it is spelt out here.
+    pub job_type: Globs,
+    /// Throttle only the event version that most of the dead letters carry, if it matches. `"*"` is any version.
+    pub version: Globs,
+    /// Apply only when the alert's cause is of this nature, such as `transient` for an outage downstream.
+    pub nature: Option<Nature>,
+    /// Apply only while more than this share of the job type's jobs fail. Leave it out to apply while the alert fires.
+    pub failure_share: Option<f64>,
+    /// The share of jobs to let through: 0 pauses, and 1 exempts. Leave it out for a trickle of about one a second.
+    pub admit: Option<f64>,
+    /// Throttle these job types in place of the alert's. A critical one must be spelt out.
+    pub shed: Globs,
+    /// The queue that the job types in `shed` are published to. The default is the alert's.
+    pub shed_queue: Option<Name>,
+    /// How long a pause lasts before a trickle tests whether the fault is still there. The default is 1m.
+    pub probe_after: Option<Span>,
+    /// Record and show what this policy would do, while everything goes on as if it were not there.
+    pub report_only: bool,
+}
+
+impl Config {
+    pub fn validate(&self) -> Result<(), String> {
+        if !(SHORTEST_LEASE..=LONGEST_LEASE).contains(&self.lease) {
+            return Err(format!("throttle.lease: give a time from {SHORTEST_LEASE} to {LONGEST_LEASE}"));
+        }
+        let mut problems = self.policies.iter().filter_map(|(name, policy)| Some((name, policy.problem()?)));
+        problems.next().map_or(Ok(()), |(name, problem)| Err(format!("throttle.policies.{name}.{problem}")))
+    }
+}
+
+impl Policy {
+    pub(super) fn sheds(&self) -> bool {
+        !self.shed.is_empty()
+    }
+
+    fn problem(&self) -> Option<&'static str> {
+        let pauses = self.admit == Some(0.0) && !self.sheds();
+        Some(if self.admit.is_some_and(|admit| !(0.0..=1.0).contains(&admit)) {
+            "admit: give a share from 0 to 1, such as 0.25"
+        } else if self.failure_share.is_some_and(|share| !(share > 0.0 && share < 1.0)) {
+            "failure_share: give a share above 0 and below 1, or leave it out"
+        } else if self.sheds() && self.admit.is_none() {
+            "admit: say what share of the job types in shed to let through"
+        } else if self.sheds() && !self.version.is_empty() {
+            "version: a policy throttles either one version or the job types in shed"
+        } else if self.shed_queue.is_some() && !self.sheds() {
+            "shed_queue: it does nothing without shed"
+        } else if self.shed_queue.as_deref().is_some_and(|queue| queue.is_empty() || is_pattern(queue)) {
+            "shed_queue: give one queue's name, not a pattern"
+        } else if self.probe_after.is_some() && !pauses {
+            "probe_after: it is only for a pause, which is admit = 0 without shed"
+        } else if self.probe_after == Some(Span::ZERO) {
+            "probe_after: give a time above zero"
+        } else {
+            return None;
+        })
+    }
+}
+
+pub(super) fn is_pattern(text: &str) -> bool {
+    text.contains(['*', '?'])
+}
+
+pub(super) fn spells_out(globs: &Globs, name: &str) -> bool {
+    globs.patterns().any(|pattern| pattern == name)
+}

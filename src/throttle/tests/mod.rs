@@ -1,0 +1,4 @@
+mod control;
+mod leases;
+mod policies;
+mod world;
