@@ -89,7 +89,9 @@ pub async fn exact_depths(access: &Access, vhost: &Vhost, queues: &[&Queue]) -> 
         queues.iter().find(|queue| askable(queue))?;
         let mut connection = Connection::open(access, &vhost.name).await.ok()?;
         for (depth, queue) in depths.iter_mut().zip(queues).filter(|(_, queue)| askable(queue)) {
-            *depth = connection.usage(&queue.name).await.ok().map(|usage| usage.ready + queue.unacknowledged());
+            // Messages that the statistics show as held may be ready again by now.
+            let with_held = |ready: u64| (ready + queue.unacknowledged()).min(ready.max(queue.depth().unwrap_or(0)));
+            *depth = connection.usage(&queue.name).await.ok().map(|usage| with_held(usage.ready));
         }
         connection.close().await;
         Some(())

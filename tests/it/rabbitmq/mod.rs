@@ -30,3 +30,5 @@ mod site;
 mod watching;
 
 pub use rig::RabbitRig;
+
+crate::contract::suite!(RabbitRig, duplicates_per_crash = 20);

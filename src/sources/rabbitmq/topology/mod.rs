@@ -57,6 +57,7 @@ pub struct Exchange {
     policy: Value,
     #[serde(skip)]
     alternate: Option<String>,
+    /// In the order of their keys.
     #[serde(skip)]
     bindings: Vec<Binding>,
 }
@@ -88,7 +89,7 @@ impl Version {
 impl Vhost {
     /// `named` are dead letter queues whatever they look like.
     pub fn new(name: String, version: Version, listing: Listing, named: &Globs) -> Self {
-        let Listing { queues, exchanges, bindings, mut policies, mut operator_policies } = listing;
+        let Listing { queues, exchanges, mut bindings, mut policies, mut operator_policies } = listing;
         for policies in [&mut policies, &mut operator_policies] {
             policies.sort_by_key(|policy| std::cmp::Reverse(policy.priority));
         }
@@ -107,6 +108,7 @@ impl Vhost {
             }
             vhost.queues.insert(queue.name.clone(), queue);
         }
+        bindings.sort_by(|a, b| a.routing_key.cmp(&b.routing_key));
         for binding in bindings.into_iter().filter(|binding| !binding.source.is_empty()) {
             let queue = vhost.queues.get_mut(&binding.destination).filter(|_| binding.destination_type == "queue");
             if let Some(queue) = queue {

@@ -44,10 +44,10 @@ pub struct Queue {
     /// All but the one from the default exchange.
     #[serde(skip)]
     pub bindings: Vec<Binding>,
-    /// The queues that its dead letters can reach.
+    /// The queues that its dead letters can reach, in order of name.
     #[serde(skip)]
     pub targets: Vec<String>,
-    /// The other queues whose dead letters can reach it.
+    /// The other queues whose dead letters can reach it, in order of name.
     #[serde(skip)]
     pub feeders: Vec<String>,
     /// Its dead letters can come back to it by way of another queue.

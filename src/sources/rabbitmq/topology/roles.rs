@@ -61,10 +61,10 @@ impl Vhost {
     pub fn leads_back(&self, queue: &Queue, through: impl Fn(&Queue) -> bool) -> bool {
         let (mut ahead, mut seen) = (vec![queue], HashSet::default());
         while let Some(next) = ahead.pop() {
+            if next.feeders.binary_search(&queue.name).is_ok() {
+                return true;
+            }
             for feeder in self.each(&next.feeders) {
-                if feeder.name == queue.name {
-                    return true;
-                }
                 if !feeder.feeders.is_empty() && through(feeder) && seen.insert(&feeder.name) {
                     ahead.push(feeder);
                 }

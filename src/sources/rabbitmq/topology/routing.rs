@@ -26,7 +26,9 @@ impl Vhost {
                 continue;
             }
             let mut surely_routed = false;
-            for binding in exchange.bindings.iter().filter(|binding| !binding.destination.starts_with(OWN_PREFIX)) {
+            for binding in
+                exchange.candidates(key).iter().filter(|binding| !binding.destination.starts_with(OWN_PREFIX))
+            {
                 let taken = exchange.takes(binding, key);
                 surely_routed |= taken == Some(true);
                 match taken {
@@ -84,6 +86,13 @@ impl Vhost {
 }
 
 impl Exchange {
+    /// One direct exchange may serve thousands of dead letter queues.
+    fn candidates(&self, key: Option<&str>) -> &[Binding] {
+        let Some(key) = key.filter(|_| self.kind == "direct") else { return &self.bindings };
+        let rest = &self.bindings[self.bindings.partition_point(|binding| binding.routing_key.as_str() < key)..];
+        &rest[..rest.partition_point(|binding| binding.routing_key == key)]
+    }
+
     /// `None` when it depends on what is not known.
     fn takes(&self, binding: &Binding, key: Option<&str>) -> Option<bool> {
         match self.kind.as_str() {
