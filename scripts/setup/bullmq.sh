@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
-# Redis, Node, and the four generations of BullMQ that the tests run as real workers.
+# Redis, Node, the four generations of BullMQ that the tests run as real workers, and faketime to skew a clock.
 # shellcheck source=scripts/setup/common.sh
 source "$(dirname "$0")/common.sh"
 
 command -v redis-server >/dev/null || debian redis-server
 command -v npm >/dev/null || debian nodejs npm
+debian faketime
 
 manifest=$ROOT/tests/fixtures/bullmq/package.json
 folder=$DLQD_TOOLS/bullmq

@@ -8,7 +8,7 @@ use super::letter::Letter;
 use super::link::{Link, on};
 use super::queue::Queue;
 use super::reply::Reply;
-use super::stream::Info;
+use super::stream::{Entry, Info, StreamId};
 use crate::model::{Inflow, QueueState, Span, Time};
 use crate::sources::SourceError;
 
@@ -210,6 +210,16 @@ impl<'a> Members<'a> {
         chunk.sort_by_key(|member| member.stamp);
         Ok((!chunk.is_empty()).then_some(chunk))
     }
+}
+
+/// Tries each kind of read once, so that a missing permission is named at the start and not during an incident.
+pub async fn prove_access(link: &Link, queue: &Queue) -> Result<(), SourceError> {
+    Gauge::read(link, queue, Some(Entry::command(queue, StreamId::default(), StreamId::default()))).await?;
+    let mut commands = pipe();
+    commands.cmd("XREAD").arg(("STREAMS", queue.key("events"), "$"));
+    commands.add_command(on(queue.key("failed"), "ZSCAN", (0, "COUNT", 1)));
+    commands.add_command(Place::List("wait").head(queue, 1));
+    link.run(queue, &mut commands).await.map(drop)
 }
 
 /// Every dead letter of a queue, once.

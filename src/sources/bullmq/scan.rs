@@ -6,12 +6,12 @@ use foldhash::HashMap;
 use foldhash::fast::FixedState;
 use futures_util::TryStreamExt;
 
-use super::contents::{Gauge, Oldest, all_members, jobs_of};
+use super::contents::{Gauge, Oldest, all_members, jobs_of, prove_access};
 use super::discover::Directory;
 use super::letter::Letter;
 use super::link::Link;
 use super::queue::Queue;
-use super::stream::{Entry, StreamId};
+
 use crate::model::Time;
 use crate::sources::{Inventory, Reach, SourceConfig, SourceError};
 
@@ -26,10 +26,11 @@ pub async fn scan(
     let mut queues = directory.all().await?;
     queues.sort_by_key(|queue| queue.holds_envelopes);
     let mut originals = queues.last().is_some_and(|queue| queue.holds_envelopes).then(Originals::default);
+    if let Some(queue) = queues.first().filter(|_| reach == Reach::Queues) {
+        prove_access(link, queue).await?;
+    }
     for queue in &queues {
-        // Asks for no events, but proves that they could be read.
-        let no_events = Entry::command(queue, StreamId::default(), StreamId::default());
-        let (gauge, _) = Gauge::read(link, queue, Some(no_events)).await?;
+        let (gauge, _) = Gauge::read(link, queue, None).await?;
         let mut oldest = Oldest::default();
         oldest.update(link, queue, &gauge, true).await?;
         let members = if reach == Reach::Queues { Vec::new() } else { all_members(link, queue).await? };

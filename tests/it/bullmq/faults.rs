@@ -1,9 +1,10 @@
 //! dlqd is killed, Redis restarts, hangs or forgets, and clocks are wrong.
 
+use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use super::{App, Redis, assert_inflow_is_true, exported, watch};
-use crate::support::Daemon;
+use crate::support::{BINARY, Daemon, Process, eventually, free_port, http};
 
 const JOBS: &[(&str, &str)] = &[("queue", "jobs")];
 
@@ -184,4 +185,37 @@ async fn malformed_jobs_and_keys_are_counted_and_stop_nothing() {
     app.run("await kill(queue('jobs'), 'job', 1)").await;
     daemon.wait_for_metric("dlqd_dead_letters_total", JOBS, 5.0).await;
     crate::support::dlqd(&["scan", &redis.url()]).await.ok();
+}
+
+#[tokio::test]
+#[ignore = "needs Redis, BullMQ and faketime"]
+async fn deaths_are_timed_by_dlqds_clock_when_redis_is_an_hour_off() {
+    for skew in ["+1h", "-1h"] {
+        let (redis, folder) = (Redis::start().await, tempfile::TempDir::new().unwrap());
+        let app = App::start("bullmq5", &redis);
+        app.run("work('jobs'); await kill(queue('jobs'), 'before', 1)").await;
+        let address = format!("127.0.0.1:{}", free_port());
+        let mut command = Command::new("faketime");
+        command.args(["-m", "-f", skew, BINARY, "run", &redis.url(), "--listen", &address, "--data-dir", "data"]);
+        let _dlqd =
+            Process::spawn(command.env("FAKETIME_DONT_FAKE_MONOTONIC", "1").current_dir(&folder).stderr(Stdio::null()));
+        let death = async |job_type: &str| {
+            eventually(job_type, || async {
+                let reply = http()
+                    .get(format!("http://{address}/v1/export"))
+                    .send()
+                    .await
+                    .map_err(|error| error.to_string())?;
+                let history = reply.text().await.unwrap();
+                let line = history.lines().find(|line| line.contains("dead_letter") && line.contains(job_type));
+                line.map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap()).ok_or(history.clone())
+            })
+            .await
+        };
+        assert_eq!(death("before").await["backlog"], true, "{skew}");
+        app.run("await kill(queue('jobs'), 'after', 1)").await;
+        let after = death("after").await;
+        let time = |key: &str| after[key].as_str().unwrap().parse::<dlqd::model::Time>().unwrap();
+        assert!(after["backlog"] == false && (time("seen_at") - time("at")).seconds() < 600.0, "{skew}: {after}");
+    }
 }

@@ -15,6 +15,8 @@ pub use rig::BullRig;
 
 use crate::support::{Daemon, eventually, repository};
 
+crate::contract::suite!(BullRig, duplicates_per_crash = 0);
+
 /// Returns once the source is up. `more` goes on from its table in the config.
 async fn watch(redis: &Redis, more: &str) -> Daemon {
     watch_url(&redis.url(), more).await

@@ -184,7 +184,7 @@ async fn an_envelope_queue_counts_only_what_no_other_queue_does() {
 #[ignore = "needs Redis and BullMQ"]
 async fn queues_are_found_under_any_prefix_and_among_many_keys() {
     let redis = Redis::with("enable-debug-command local", &[]).await;
-    // At its pace, dlqd's walk through these keys would outlast the test's patience.
+    // One walk through these keys takes dlqd minutes.
     redis.call::<()>("DEBUG POPULATE 800000");
     redis.call::<()>("HSET user:1:meta plan free");
     redis.call::<()>("XADD app:events * event signup user 1");

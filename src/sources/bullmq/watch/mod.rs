@@ -48,12 +48,12 @@ struct Context {
 struct Committer(Option<JoinHandle<Result<(), SourceError>>>);
 
 /// Starts over after a failover or resharding, which is no outage.
-pub async fn watch(source: &BullMq, feed: &mut Feed, stop: &CancellationToken) -> Result<(), SourceError> {
+pub async fn watch(source: &BullMq, feed: &Feed, stop: &CancellationToken) -> Result<(), SourceError> {
     let server = &source.server;
     let Some(topology) = stop.run_until_cancelled(server.topology()).await else { return Ok(()) };
     let mut topology = topology?;
     loop {
-        let mut session = Session::start(Context::connect(source, &topology, feed).await?, feed).await?;
+        let mut session = Session::start(Context::connect(source, &topology, feed).await?).await?;
         let ending = tokio::select! {
             result = session.run(stop) => result.map(|()| None),
             successor = next_topology(server, &topology) => Ok(Some(successor)),

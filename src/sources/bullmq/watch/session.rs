@@ -18,6 +18,7 @@ use super::follower::Follower;
 use super::tally::{CALM_INTERVAL, Flush};
 use super::{Committer, Context};
 use crate::model::{Name, Span, Time};
+use crate::sources::bullmq::contents::prove_access;
 use crate::sources::bullmq::discover::Sighting;
 use crate::sources::bullmq::queue::Queue;
 use crate::sources::bullmq::reply::Reply;
@@ -33,8 +34,9 @@ const COMMIT_INTERVAL: Duration = Duration::from_millis(100);
 const MAX_PENDING_FACTS: usize = 4000;
 const VISITS_AT_ONCE: usize = 16;
 const BACKFILLS_AT_ONCE: usize = 4;
-/// A queue whose stream keeps overflowing is compared with the ledger for this share of the time at most.
+/// A queue whose stream keeps overflowing is compared with the ledger for a tenth of the time at most.
 const BACKFILL_DUTY: u32 = 10;
+const SHORTEST_REST: Duration = Duration::from_millis(500);
 /// About 10 MB. Beyond it, names come from the jobs' hashes.
 const MAX_TRACKED_JOBS: usize = 100_000;
 const BOOKMARK_RETENTION: Span = Span::from_days(7);
@@ -43,9 +45,9 @@ const SURVEYED_KEY: &str = "surveyed";
 
 type Backfilled = Result<Option<Time>, SourceError>;
 
-pub struct Session<'a> {
+pub struct Session {
     cx: Arc<Context>,
-    feed: &'a mut Feed,
+    feed: Feed,
     followers: BTreeMap<Name, Follower>,
     departed: HashMap<Name, Bookmark>,
     /// A queue that is found from now on is new.
@@ -64,8 +66,9 @@ pub struct Session<'a> {
     next_calm_report: Instant,
 }
 
-impl<'a> Session<'a> {
-    pub async fn start(cx: Context, feed: &'a mut Feed) -> Result<Self, SourceError> {
+impl Session {
+    pub async fn start(cx: Context) -> Result<Self, SourceError> {
+        let feed = cx.feed.fork();
         let (saved, now) = (feed.saved().await?, Instant::now());
         let (found, sightings) = unbounded_channel();
         let mut session = Self {
@@ -106,13 +109,12 @@ impl<'a> Session<'a> {
                 () = stop.cancelled() => break,
             }
         }
-        self.followers.values_mut().for_each(|follower| follower.report_throughput(self.feed, Flush::All));
+        self.followers.values_mut().for_each(|follower| follower.report_throughput(&mut self.feed, Flush::All));
         self.commit().await
     }
 
     /// Leaves nothing running, so that the next session starts from all that this one committed.
     pub async fn close(mut self) -> Result<(), SourceError> {
-        drop(self.feed.start_commit());
         self.backfills.shutdown().await;
         self.committer.finish().await
     }
@@ -163,7 +165,7 @@ impl<'a> Session<'a> {
     fn dismiss(&mut self, leaves: impl Fn(&Follower) -> bool) {
         for (base, mut follower) in self.followers.extract_if(.., |_, follower| leaves(follower)) {
             follower.backfill.take().inspect(|backfill| backfill.abort());
-            follower.give_up_replays(self.feed, Time::MAX);
+            follower.give_up_replays(&mut self.feed, Time::MAX);
             follower.bookmark.gone_at = Some(Time::now());
             self.feed.save(Bookmark::key(&base), follower.bookmark.encode());
             self.feed.queue_gone(&follower.queue().label);
@@ -179,6 +181,10 @@ impl<'a> Session<'a> {
         }
         if Instant::now() >= self.next_probe {
             self.probe().await?;
+        }
+        if let Some(follower) = self.followers.values().next().filter(|_| !self.proven) {
+            prove_access(&self.cx.live, follower.queue()).await?;
+            self.proven = true;
         }
         self.visit_due().await?;
         self.tend_backfills()?;
@@ -197,9 +203,9 @@ impl<'a> Session<'a> {
     }
 
     async fn commit(&mut self) -> Result<(), SourceError> {
-        self.followers.values_mut().for_each(|follower| follower.save(self.feed));
+        self.followers.values_mut().for_each(|follower| follower.save(&mut self.feed));
         (self.wants_commit, self.next_commit) = (false, Instant::now() + COMMIT_INTERVAL);
-        self.committer.submit(self.feed).await
+        self.committer.submit(&mut self.feed).await
     }
 
     /// Asks which streams have grown, with one command for each slot.
@@ -235,10 +241,10 @@ impl<'a> Session<'a> {
         let mut due: Vec<_> = self.followers.values_mut().filter(|follower| follower.due <= now).collect();
         due.sort_by_key(|follower| follower.due);
         due.truncate(VISITS_AT_ONCE);
-        let feed = Mutex::new(&mut *self.feed);
+        let feed = Mutex::new(&mut self.feed);
         let visits: Vec<_> = due.into_iter().map(|follower| follower.visit(&self.cx, &feed)).collect();
         let changes = try_join_all(visits).await?;
-        self.proven |= !changes.is_empty();
+
         self.wants_commit |= changes.contains(&true);
         Ok(())
     }
@@ -256,9 +262,11 @@ impl<'a> Session<'a> {
             let Some((base, started, blind_until)) = self.running.remove(&id) else { continue };
             let Some(follower) = self.followers.get_mut(&base) else { continue };
             if follower.backfill.as_ref().is_some_and(|backfill| backfill.id() == id) {
-                let rest = if follower.bookmark.history_end.is_some() { 0 } else { BACKFILL_DUTY };
-                follower.backfilled(self.feed, blind_until, result?);
-                follower.backfill_after = Some(Instant::now() + started.elapsed() * rest);
+                if follower.bookmark.history_end.is_none() {
+                    follower.backfill_after =
+                        Some(Instant::now() + (started.elapsed() * BACKFILL_DUTY).max(SHORTEST_REST));
+                }
+                follower.backfilled(&mut self.feed, blind_until, result?);
                 self.wants_commit = true;
             }
         }
@@ -270,7 +278,7 @@ impl<'a> Session<'a> {
                 continue;
             }
             if follower.paired {
-                follower.backfilled(self.feed, blind_until, None);
+                follower.backfilled(&mut self.feed, blind_until, None);
                 continue;
             }
             // A queue with next to nothing in it, as a new one, does not wait behind long backfills.
@@ -299,8 +307,8 @@ impl<'a> Session<'a> {
         self.cx.forget_old_reading();
         let mut tracked = 0;
         for follower in self.followers.values_mut() {
-            follower.report_throughput(self.feed, if calm_report { Flush::All } else { Flush::Alert });
-            follower.give_up_replays(self.feed, Time::now());
+            follower.report_throughput(&mut self.feed, if calm_report { Flush::All } else { Flush::Alert });
+            follower.give_up_replays(&mut self.feed, Time::now());
             if follower.backfill.is_none() {
                 follower.deaths.forget_old();
             }
