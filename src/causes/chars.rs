@@ -24,11 +24,13 @@ static CLASSES: [u8; 256] = {
     classes
 };
 
+#[inline(always)]
 pub fn class(byte: u8) -> u8 {
     CLASSES[usize::from(byte)]
 }
 
 /// Zero beyond either end, so that `at.wrapping_sub(1)` needs no check.
+#[inline(always)]
 pub fn byte(text: &[u8], at: usize) -> u8 {
     text.get(at).copied().unwrap_or(0)
 }
@@ -50,11 +52,13 @@ pub fn run(text: &[u8], start: usize) -> (usize, u8) {
 }
 
 /// The first place from `start` on whose byte is not `wanted`.
+#[inline]
 pub fn skip(text: &[u8], start: usize, wanted: impl Fn(u8) -> bool) -> usize {
     start + text.get(start..).unwrap_or_default().iter().take_while(|&&byte| wanted(byte)).count()
 }
 
 /// The start of the `wanted` bytes that end at `end`, looking at `limit` at most.
+#[inline]
 pub fn skip_back(text: &[u8], end: usize, limit: usize, wanted: impl Fn(u8) -> bool) -> usize {
     end - text[..end].iter().rev().take(limit).take_while(|&&byte| wanted(byte)).count()
 }
@@ -69,11 +73,14 @@ pub fn line_end(text: &[u8], start: usize) -> usize {
     memchr::memchr2(b'\n', b'\r', &text[start..]).map_or(text.len(), |offset| start + offset)
 }
 
+#[inline]
 pub fn is_uuid(text: &[u8]) -> bool {
     let fits = |(at, byte): (usize, &u8)| {
         if matches!(at, 8 | 13 | 18 | 23) { *byte == b'-' } else { byte.is_ascii_hexdigit() }
     };
-    text.len() >= UUID_LEN && text[8] == b'-' && text[..UUID_LEN].iter().enumerate().all(fits)
+    text.len() >= UUID_LEN
+        && text[8] == b'-'
+        && text[..UUID_LEN].iter().enumerate().fold(true, |all, each| all & fits(each))
 }
 
 /// Tells `sMfoVEINDkE` from `maxRetryCount`: most letters of a name stand in lower-case syllables.

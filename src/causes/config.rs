@@ -4,7 +4,7 @@ use regex::{Regex, RegexBuilder};
 use serde::Deserialize;
 
 use super::mask::Masker;
-use super::trace::Ownership;
+use super::trace::{Ownership, Reading};
 use crate::model::{Globs, Nature};
 
 const MAX_PATTERN_BYTES: usize = 1 << 20;
@@ -82,18 +82,15 @@ impl Rules {
         })
     }
 
-    pub fn has_overrides(&self) -> bool {
-        !self.overrides.is_empty()
-    }
-
     /// `messages` are masked.
-    pub fn overrides(&self, classes: &[&str], messages: [&str; 2], function: impl Fn() -> String) -> Override {
+    pub fn overrides(&self, reading: &Reading<'_>, messages: [&str; 2]) -> Override {
+        let function = || reading.frame.map(|frame| frame.name()).unwrap_or_default();
         let mut result = Override::default();
         for (rule, pattern) in &self.overrides {
             let message =
                 messages.iter().find(|message| pattern.as_ref().is_none_or(|pattern| pattern.is_match(message)));
             let Some(message) = message else { continue };
-            if !classes.iter().any(|class| rule.class.admits(class))
+            if !reading.classes().any(|class| rule.class.admits(class))
                 || !rule.function.is_empty() && !rule.function.matches(&function())
             {
                 continue;
@@ -127,9 +124,28 @@ fn check(rule: &RuleConfig, name: &str) -> Result<(RuleConfig, Option<Regex>), R
     } else {
         let pattern =
             rule.message.as_ref().map(|pattern| compile(pattern, &format!("{name}, `message`"))).transpose()?;
-        return Ok((rule.clone(), pattern));
+        if !pattern.as_ref().zip(rule.title.as_ref()).is_some_and(|(pattern, title)| lacks_group(pattern, title)) {
+            return Ok((rule.clone(), pattern));
+        }
+        "`title` names a group that `message` does not have; write $$ for a dollar sign, and ${1} before a letter"
     };
     Err(RuleError(format!("{name}: {fault}")))
+}
+
+/// Such a reference would silently expand to nothing.
+fn lacks_group(pattern: &Regex, title: &str) -> bool {
+    let is_group = |name: &str| match name.parse::<usize>() {
+        Ok(number) => number < pattern.captures_len(),
+        Err(_) => name.is_empty() || pattern.capture_names().any(|known| known == Some(name)),
+    };
+    let is_unknown = |reference: &str| {
+        !reference
+            .trim_start_matches('{')
+            .split(|c: char| !c.is_ascii_alphanumeric() && c != '_')
+            .next()
+            .is_some_and(is_group)
+    };
+    pattern.captures_len() > 1 && title.replace("$$", "").split('$').skip(1).any(is_unknown)
 }
 
 fn compile(pattern: &str, name: &str) -> Result<Regex, RuleError> {

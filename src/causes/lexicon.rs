@@ -5,6 +5,8 @@ use std::sync::LazyLock;
 
 use foldhash::HashMap;
 
+use super::chars::looks_random;
+
 pub const WORDS: &str = include_str!("words.txt");
 const MAX_WORD_BYTES: usize = 32;
 
@@ -24,7 +26,7 @@ macro_rules! roles {
 roles! {
     KNOWN = 0, GRAMMAR = 1, FAULT = 2, ENTITY = 3, OWNER = 4, LITERAL = 5, NAMING = 6, CODE = 7, REPLY = 8,
     REASON = 9, REJECTING = 10, PROSE = 11, TYPE = 12, UNIT = 13, DATE = 14, GERMAN = 15, PERSON = 16,
-    SUFFIX = 17, SOURCE = 18, ROOT = 19, LIBRARY = 20, PARTICLE = 21,
+    SUFFIX = 17, SOURCE = 18, ROOT = 19, LIBRARY = 20, PARTICLE = 21, ACRONYM = 22,
 }
 
 impl Roles {
@@ -33,8 +35,9 @@ impl Roles {
         self.0 & wanted.0 != 0
     }
 
-    pub fn without(self, unwanted: Self) -> Self {
-        Self(self.0 & !unwanted.0)
+    /// It says nothing of its neighbours.
+    pub fn is_plain(self) -> bool {
+        self.0 & !(Self::KNOWN | Self::ROOT | Self::SUFFIX | Self::LIBRARY).0 == 0
     }
 }
 
@@ -89,6 +92,13 @@ pub fn roles(word: &[u8]) -> Roles {
     } else {
         roles | Roles::KNOWN
     }
+}
+
+/// Short words make `toISOString` and `NoSuchKey` look random, but they are words.
+pub fn is_random(name: &[u8]) -> bool {
+    let words = name.chunk_by(|_, next| next.is_ascii_lowercase());
+    let known = words.filter(|word| word.len() >= 2 && roles(word).has(Roles::KNOWN));
+    looks_random(name) && known.map(<[u8]>::len).sum::<usize>() * 3 < name.len() * 2
 }
 
 fn is_inflected(word: &[u8]) -> bool {

@@ -5,24 +5,27 @@
 
 mod chars;
 mod config;
+mod grouper;
 mod lexicon;
 mod mask;
 mod nature;
 mod signature;
 mod template;
+#[cfg(test)]
+mod tests;
 mod trace;
 
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use foldhash::HashMap;
 use siphasher::sip::SipHasher13;
 
 pub use self::config::{Config, RuleConfig, RuleError};
 use self::config::{Override, Rules};
+use self::grouper::Grouper;
+use self::mask::Field;
 use self::signature::Signature;
-use self::template::{Site, Templater};
-use self::trace::{Exception, Trace};
+use self::trace::{Reading, Trace};
 use crate::model::{Cause, Failure, clip};
 
 /// Raise it with any change of code that gives some error another cause id.
@@ -30,23 +33,14 @@ const METHOD_VERSION: u32 = 1;
 const MAX_ERROR_BYTES: usize = 1024;
 /// How much of a masked message grouping reads.
 const MAX_READ_BYTES: usize = 4096;
-const MAX_CLASS_BYTES: usize = 200;
 const MAX_STACK_BYTES: usize = 16 << 10;
-const MAX_CACHE_BYTES: usize = 1 << 20;
-/// Roughly what a cached cause takes besides its key.
-const CAUSE_BYTES: usize = 400;
-const MAX_WRAPPERS: usize = 8;
 
 /// A clone shares the compiled rules and has caches of its own. Caches never change a result.
 #[derive(Clone)]
 pub struct Classifier {
     rules: Arc<Rules>,
     method: Arc<str>,
-    templater: Templater,
-    template: String,
-    key: Vec<u8>,
-    causes: HashMap<Box<[u8]>, Arc<Cause>>,
-    cached_bytes: usize,
+    grouper: Grouper,
 }
 
 pub struct Classified {
@@ -57,15 +51,7 @@ pub struct Classified {
 
 impl Classifier {
     pub fn new(config: &Config) -> Result<Self, RuleError> {
-        Ok(Self {
-            rules: Arc::new(Rules::new(config)?),
-            method: method(config).into(),
-            templater: Templater::default(),
-            template: String::new(),
-            key: Vec::new(),
-            causes: HashMap::default(),
-            cached_bytes: 0,
-        })
+        Ok(Self { rules: Arc::new(Rules::new(config)?), method: method(config).into(), grouper: Grouper::default() })
     }
 
     /// Changes whenever the same error could get another cause id.
@@ -76,86 +62,37 @@ impl Classifier {
     /// A failure with nothing in it gets one fixed cause.
     pub fn classify(&mut self, failure: &Failure<'_>) -> Classified {
         let Rules { masker, ownership, .. } = &*self.rules;
-        let message = failure.message.map(str::trim_ascii).filter(|message| !message.is_empty());
-        let stack = failure.stack.filter(|stack| !stack.trim_ascii().is_empty());
-        // Some producers have one field, and put the whole trace in it.
-        let is_trace = message.is_some_and(trace::has_frames);
-        let trace =
-            stack.or(message.filter(|_| is_trace)).map(|stack| Trace::read(stack, ownership)).unwrap_or_default();
-
-        let class = failure.class.map(trace::short_class).filter(|class| (1..=MAX_CLASS_BYTES).contains(&class.len()));
-        let printed = Exception::from_header(trace.headers.first().unwrap_or(&""));
-        let outer = Exception {
-            class: class.unwrap_or(printed.class),
-            message: message.filter(|_| !is_trace).unwrap_or(printed.message),
+        let reading = Reading::new(failure, ownership);
+        let message = masker.mask(reading.message, Field::Error, MAX_READ_BYTES);
+        let root = match reading.message.strip_suffix(reading.root.message) {
+            Some("") => Cow::from(&*message),
+            // A wrapper often repeats its cause's message, which is then known to be clean.
+            Some(lead) if lead.ends_with(' ') && std::ptr::eq(&*message, reading.message) => {
+                reading.root.message.into()
+            }
+            _ => masker.mask(reading.root.message, Field::Error, MAX_READ_BYTES),
         };
-
-        let mut root =
-            if trace.is_chain() { Exception::from_header(trace.headers.last().unwrap_or(&"")) } else { outer };
-        let between =
-            trace.headers.iter().map(|header| Exception::from_header(header).class).filter(|_| trace.is_chain());
-        let mut declared = [outer.class].into_iter().chain(between.clone()).find_map(nature::declared);
-        for _ in 0..MAX_WRAPPERS {
-            let Some(inner) = root.wrapped() else { break };
-            declared = declared.or_else(|| nature::declared(inner.class));
-            root = Exception {
-                class: if inner.class == "Error" && !root.class.is_empty() { root.class } else { inner.class },
-                ..inner
-            };
-        }
-
-        let shown = message.unwrap_or(outer.message);
-        let masked_root = masker.mask(root.message, MAX_READ_BYTES);
-        let masked_shown = if std::ptr::eq(shown, root.message) {
-            Cow::from(&*masked_root)
-        } else {
-            masker.mask(shown, MAX_READ_BYTES)
-        };
-        let Override { title, nature } = if self.rules.has_overrides() {
-            let classes: Vec<_> = [outer.class, root.class].into_iter().chain(between).collect();
-            let function = || trace.frame.map(|frame| frame.name()).unwrap_or_default();
-            self.rules.overrides(&classes, [&masked_root, &masked_shown], function)
-        } else {
-            Override::default()
-        };
-        let error = clip(&masked_shown, MAX_ERROR_BYTES).to_owned();
-
-        self.template.clear();
-        self.templater.write(
-            &masked_root,
-            Site { has_frame: trace.frame.is_some(), source: trace.source },
-            &mut self.template,
-        );
+        let Override { title, nature } = self.rules.overrides(&reading, [&root, &message]);
         let signature = Signature {
-            class: root.class,
-            template: &self.template,
-            frame: trace.frame,
-            declared,
+            class: reading.root.class,
+            text: &root,
+            frame: reading.frame,
+            declared: reading.classes().find_map(nature::declared),
             title: title.as_deref(),
             nature,
         };
-        signature.write_key(&mut self.key);
-        if let Some(cause) = self.causes.get(&self.key[..]) {
-            return Classified { cause: cause.clone(), error };
-        }
-        if self.cached_bytes > MAX_CACHE_BYTES {
-            self.causes.clear();
-            self.cached_bytes = 0;
-        }
-        let cause = Arc::new(signature.cause(masker));
-        self.cached_bytes += self.key.len() + CAUSE_BYTES;
-        self.causes.insert(self.key[..].into(), cause.clone());
-        Classified { cause, error }
+        let cause = self.grouper.cause(signature, reading.source, masker);
+        Classified { cause, error: clip(&message, MAX_ERROR_BYTES).to_owned() }
     }
 
     /// Masks personal data and secrets in an id, job type, version or kept field, and leaves the rest.
     pub fn mask<'a>(&self, text: &'a str) -> Cow<'a, str> {
-        self.rules.masker.mask(text, usize::MAX)
+        self.rules.masker.mask(text, Field::Id, usize::MAX)
     }
 
     /// Masks a stack trace and bounds its length, keeping the root exception.
     pub fn mask_stack(&self, stack: &str) -> String {
-        let masked = self.mask(stack);
+        let masked = self.rules.masker.mask(stack, Field::Error, usize::MAX);
         if masked.len() <= MAX_STACK_BYTES {
             return masked.into_owned();
         }

@@ -4,13 +4,10 @@ use super::{Found, Kind, LOOK_BACK};
 use crate::causes::chars::{before, byte, class, skip, skip_back, within};
 
 /// Whoever knows the rest of such a URL can post to it.
+#[rustfmt::skip]
 const SECRET_PATHS: [&str; 6] = [
-    "hooks.slack.com/",
-    "discord.com/api/webhooks/",
-    "discordapp.com/api/webhooks/",
-    "api.telegram.org/bot",
-    "hooks.zapier.com/hooks/",
-    "outlook.office.com/webhook/",
+    "hooks.slack.com/", "discord.com/api/webhooks/", "discordapp.com/api/webhooks/", "api.telegram.org/bot",
+    "hooks.zapier.com/hooks/", "outlook.office.com/webhook/",
 ];
 const MAX_USERINFO: usize = 2048;
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::echoes::{self, Echo};
 use super::values::{self, Link};
 use super::{Found, Kind, placeholder_len};
-use crate::causes::chars::{self, before, byte, looks_random, skip, skip_back, within};
+use crate::causes::chars::{before, byte, looks_random, skip, skip_back, within};
 use crate::causes::lexicon::{self, Roles};
 
 #[derive(Clone, Copy)]
@@ -29,157 +29,51 @@ enum Cue {
 }
 
 /// A space stands for any separator or none, so `api key` is also `apiKey` and `X-API-KEY`. The first match wins.
+#[rustfmt::skip]
 const CUES: &[(Cue, &[&str])] = &[
-    (
-        Cue::Password,
-        &[
-            "password",
-            "passwd",
-            "pwd",
-            "passphrase",
-            "passcode",
-            "passwort",
-            "kennwort",
-            "contraseña",
-            "mot de passe",
-            "senha",
-            "비밀번호",
-            "비밀번호는",
-            "비밀번호가",
-            "패스워드",
-            "암호",
-            "인증번호",
-            "パスワード",
-            "密码",
-            "cvv",
-            "cvc",
-            "cvv2",
-            "otp",
-            "pin",
-            "security code",
-            "verification code",
-            "identified by",
-        ],
-    ),
-    (
-        Cue::Token,
-        &[
-            "token",
-            "secret",
-            "api key",
-            "access key",
-            "secret key",
-            "private key",
-            "signing key",
-            "encryption key",
-            "account key",
-            "license key",
-            "app key",
-            "auth key",
-            "service key",
-            "subscription key",
-            "master key",
-            "credential",
-            "credentials",
-            "signature",
-            "jwt",
-            "bearer",
-            "basic",
-            "토큰",
-            "인증키",
-            "トークン",
-        ],
-    ),
-    (
-        Cue::Setting,
-        &[
-            "pass",
-            "pw",
-            "auth",
-            "sig",
-            "hmac",
-            "session id",
-            "jsessionid",
-            "phpsessid",
-            "sid",
-            "password hash",
-            "password confirmation",
-            "secrets",
-            "tokens",
-            "passwords",
-            "assertion",
-            "code verifier",
-        ],
-    ),
+    (Cue::Password, &[
+        "password", "passwd", "pwd", "passphrase", "passcode", "passwort", "kennwort", "contraseña",
+        "mot de passe", "senha", "비밀번호", "비밀번호는", "비밀번호가", "패스워드", "암호", "인증번호",
+        "パスワード", "密码", "cvv", "cvc", "cvv2", "otp", "pin", "security code", "verification code",
+        "identified by",
+    ]),
+    (Cue::Token, &[
+        "token", "secret", "api key", "access key", "secret key", "private key", "signing key", "encryption key",
+        "account key", "license key", "app key", "auth key", "service key", "subscription key", "master key",
+        "credential", "credentials", "signature", "jwt", "bearer", "basic", "토큰", "인증키", "トークン",
+    ]),
+    (Cue::Setting, &[
+        "pass", "pw", "auth", "sig", "hmac", "session", "session id", "jsessionid", "phpsessid", "sid",
+        "password hash", "password confirmation", "secrets", "tokens", "passwords", "assertion", "code verifier",
+    ]),
     (Cue::Authorization, &["authorization"]),
     (Cue::Cookie, &["cookie", "cookies"]),
-    (
-        Cue::Personal(Kind::NationalId),
-        &[
-            "ssn",
-            "national id",
-            "passport number",
-            "passport no",
-            "tax id",
-            "nino",
-            "license number",
-            "주민등록번호",
-            "주민번호",
-            "여권번호",
-        ],
-    ),
-    (
-        Cue::Personal(Kind::Data),
-        &[
-            "first name",
-            "last name",
-            "full name",
-            "given name",
-            "family name",
-            "surname",
-            "customer name",
-            "holder name",
-            "recipient name",
-            "date of birth",
-            "birth date",
-            "birthday",
-            "dob",
-            "생년월일",
-        ],
-    ),
+    (Cue::Personal(Kind::NationalId), &[
+        "ssn", "national id", "passport number", "passport no", "tax id", "nino", "license number",
+        "주민등록번호", "주민번호", "여권번호",
+    ]),
+    (Cue::Personal(Kind::Data), &[
+        "first name", "last name", "full name", "given name", "family name", "surname", "customer name",
+        "holder name", "recipient name", "date of birth", "birth date", "birthday", "dob", "생년월일",
+    ]),
     (Cue::Field(Kind::Email), &["email", "email address"]),
     (Cue::Field(Kind::Phone), &["phone", "phone number", "mobile", "tel", "msisdn"]),
     (Cue::Field(Kind::Card), &["card number", "card no", "pan"]),
     (Cue::Field(Kind::Account), &["iban", "account number", "bank account"]),
     (Cue::Field(Kind::NationalId), &["passport", "rrn"]),
-    (
-        Cue::Field(Kind::Data),
-        &[
-            "street",
-            "street address",
-            "billing address",
-            "shipping address",
-            "home address",
-            "address line1",
-            "address line2",
-        ],
-    ),
+    (Cue::Field(Kind::Data), &[
+        "street", "street address", "billing address", "shipping address", "home address", "address line1",
+        "address line2",
+    ]),
     (Cue::Name, &["name", "address"]),
     (Cue::Echo(Echo::Row), &["failing row contains"]),
     (Cue::Echo(Echo::Parameters), &["parameters"]),
     (Cue::Echo(Echo::Source), &["source"]),
     (Cue::Echo(Echo::Input), &["input value"]),
-    (
-        Cue::Echo(Echo::Enclosed),
-        &[
-            "duplicate entry",
-            "dup key",
-            "duplicate key value is",
-            "rejected value",
-            "truncated value",
-            "deserialize data",
-        ],
-    ),
+    (Cue::Echo(Echo::Enclosed), &[
+        "duplicate entry", "dup key", "duplicate key value is", "rejected value", "truncated value",
+        "deserialize data",
+    ]),
     (Cue::Echo(Echo::Payload), &["payload", "job data", "request body", "message body", "args", "kwargs"]),
     (Cue::Echo(Echo::AmqpBody), &["body"]),
     (Cue::Echo(Echo::SqlValues), &["values"]),
@@ -190,7 +84,7 @@ const CUES: &[(Cue, &[&str])] = &[
 
 const SLOTS: usize = 4096;
 
-/// For each hash of a word's last two or three bytes, the rows of `CUES` to try. Most words have none.
+/// For each hash of a word's last three bytes, the rows of `CUES` to try. Most words have none.
 static ROWS_BY_ENDING: [u32; SLOTS] = {
     let mut rows = [0; SLOTS];
     let mut row = 0;
@@ -198,14 +92,13 @@ static ROWS_BY_ENDING: [u32; SLOTS] = {
         let mut index = 0;
         while index < CUES[row].1.len() {
             match *CUES[row].1[index].as_bytes() {
-                [.., a, b, c] if a != b' ' => rows[slot(a, b, c)] |= 1 << row,
-                [.., b, c] => {
-                    let mut any = 0;
-                    while any < 128 {
-                        rows[slot(any, b, c)] |= 1 << row;
-                        any += 1;
-                    }
+                // A two-letter last word may follow a separator, or nothing.
+                [.., joined, b' ', b, c] => {
+                    rows[slot(joined, b, c)] |= 1 << row;
+                    rows[slot(b' ', b, c)] |= 1 << row;
                 }
+                [.., a, b, c] => rows[slot(a, b, c)] |= 1 << row,
+                [b, c] => rows[slot(b' ', b, c)] |= 1 << row,
                 _ => {}
             }
             index += 1;
@@ -215,25 +108,49 @@ static ROWS_BY_ENDING: [u32; SLOTS] = {
     rows
 };
 
+/// The rows that can apply when only a space and a word follow.
+const ROWS_IN_SENTENCES: u32 = {
+    let (mut rows, mut row) = (0, 0);
+    while row < CUES.len() {
+        if matches!(CUES[row].0, Cue::Password | Cue::Token | Cue::Parameter | Cue::Echo(Echo::JsonSnippet)) {
+            rows |= 1 << row;
+        }
+        row += 1;
+    }
+    rows
+};
+
 const fn slot(a: u8, b: u8, c: u8) -> usize {
+    let a = if a < b'A' || a == b'_' { b' ' } else { a };
     ((u32::from_le_bytes([a, b, c, 0]) | 0x20_2020).wrapping_mul(0x9e37_79b1) >> 20) as usize
 }
 
 /// A word ends at `end`.
-#[inline]
+#[inline(always)]
 pub fn find(text: &[u8], end: usize) -> Option<Found> {
-    let rows = ROWS_BY_ENDING[slot(byte(text, end.wrapping_sub(3)), byte(text, end.wrapping_sub(2)), text[end - 1])];
-    if rows == 0 || b"./_-".contains(&byte(text, end)) && text[end - 1] != b'N' {
+    let &[.., b, c] = &text[..end] else { return None };
+    let rows = ROWS_BY_ENDING[slot(byte(text, end.wrapping_sub(3)), b, c)];
+    if rows == 0 || matches!(byte(text, end), b'.' | b'/' | b'_' | b'-') && c != b'N' {
         None
     } else {
         find_in_rows(text, end, rows)
     }
 }
 
-fn find_in_rows(text: &[u8], end: usize, rows: u32) -> Option<Found> {
-    let rows = CUES.iter().enumerate().filter(|(row, _)| rows >> row & 1 == 1);
-    let mut matches =
-        rows.filter_map(|(_, (cue, keys))| Some((*cue, keys.iter().find_map(|key| key_start(text, end, key))?)));
+fn find_in_rows(text: &[u8], end: usize, mut rows: u32) -> Option<Found> {
+    if byte(text, end) == b' ' && byte(text, end + 1).is_ascii_alphanumeric() {
+        rows &= ROWS_IN_SENTENCES;
+    }
+    let ending = [text[end - 2] | 0x20, text[end - 1] | 0x20];
+    let ends_alike = |key: &&&str| matches!(*key.as_bytes(), [.., b, c] if [b | 0x20, c | 0x20] == ending);
+    let rows = std::iter::from_fn(|| {
+        let row = CUES.get(rows.trailing_zeros() as usize)?;
+        rows &= rows - 1;
+        Some(row)
+    });
+    let mut matches = rows.filter_map(|(cue, keys)| {
+        Some((*cue, keys.iter().filter(ends_alike).find_map(|key| key_start(text, end, key))?))
+    });
     let (cue, start) = matches.next()?;
     let found = match cue {
         Cue::Echo(echo) => echoes::find(text, start..end, echo),
@@ -262,48 +179,44 @@ fn value_after(text: &[u8], key: Range<usize>, cue: Cue) -> Option<Found> {
     if link == Link::Space && matches!(cue, Cue::Password | Cue::Token) {
         (link, start) = past_fillers(text, start);
     }
+    let is_short = || skip(within(text, start, 20), start, |byte| byte != b' ') < start + 20;
+    if link == Link::Space
+        && !matches!(cue, Cue::Password | Cue::Token)
+        && (!matches!(cue, Cue::Parameter) || is_short())
+    {
+        return None;
+    }
     // The value is judged by its beginning, so that one which is not taken costs little.
     let near = within(text, start, 96);
     let is_quoted = values::quoted(near, start).is_some();
     let head = &text[values::any(near, start)];
     let is_assigned = link == Link::Assignment || is_quoted && link != Link::Space;
-    let is_parser_token = || text[..key.start].ends_with(b"nexpected ") || text[..key.start].ends_with(b"nrecognized ");
-    if head.is_empty() || is_absent(head) || is_complaint(head) && (head.contains(&b' ') || link != Link::Assignment) {
+    if head.is_empty() || is_absent(head) || (link != Link::Assignment || head.contains(&b' ')) && is_complaint(head) {
         return None;
     }
+    let lead = &text[..key.start];
     let kind = match cue {
-        Cue::Token if is_parser_token() && head.len() < 16 => return None,
-        Cue::Password | Cue::Token if is_assigned => Kind::Secret,
-        Cue::Password if link == Link::Colon || is_quoted => Kind::Secret,
+        Cue::Password if is_assigned || is_quoted || link == Link::Colon => Kind::Secret,
+        // A job's id, such as `reset-password:17`.
+        Cue::Password | Cue::Token if link == Link::TightColon && is_job_id(lead, head) => return None,
         Cue::Password if link == Link::TightColon && !is_words(head) => Kind::Secret,
-        Cue::Password
-            if head.len() >= 3
-                && !is_words(head)
-                && !head.iter().all(|&byte| byte.is_ascii_alphabetic() || byte >= 0x80) =>
-        {
-            Kind::Secret
+        Cue::Password if is_password_like(head) || lead.ends_with(b"with ") && !is_words(head) => Kind::Secret,
+        // A parser's token is a piece of syntax.
+        Cue::Token if head.len() < 16 && (lead.ends_with(b"nexpected ") || lead.ends_with(b"nrecognized ")) => {
+            return None;
         }
+        Cue::Token if is_assigned || is_token_like(head) => Kind::Secret,
         Cue::Token if text[key.clone()] == *b"Bearer" && head.len() >= 4 && !is_words(head) => Kind::Secret,
-        Cue::Password | Cue::Token if is_token_like(head) => Kind::Secret,
-        Cue::Setting if is_assigned => Kind::Secret,
-        Cue::Parameter if link == Link::Assignment && b"?&".contains(&before(text, key.start)) && head.len() >= 8 => {
+        Cue::Parameter if link == Link::Assignment && matches!(lead, [.., b'?' | b'&']) && head.len() >= 8 => {
             Kind::Secret
         }
-        Cue::Parameter if text[key.end - 1] | 0x20 == b'y' && head.len() >= 20 && is_random_key(head) => Kind::Secret,
-        Cue::Authorization if link != Link::Space => return credentials(text, start, is_assigned),
-        Cue::Cookie if link != Link::Space && !is_quoted && head.contains(&b'=') => {
-            return Kind::Secret.at(values::until(text, start, b""));
-        }
-        Cue::Cookie if is_assigned => Kind::Secret,
+        Cue::Parameter if text[key.clone()].eq_ignore_ascii_case(b"key") && is_random_key(head) => Kind::Secret,
+        Cue::Authorization => return credentials(text, start, is_assigned),
+        Cue::Cookie if !is_quoted && head.contains(&b'=') => return Kind::Secret.at(values::until(text, start, b"")),
+        Cue::Setting | Cue::Cookie if is_assigned => Kind::Secret,
         Cue::Personal(kind) if is_assigned || link == Link::Colon && !is_words(head) => kind,
         Cue::Field(kind) if is_assigned => kind,
-        Cue::Name
-            if is_assigned
-                && is_quoted
-                && chars::class(before(text, key.start)) == 0
-                && before(text, key.start) != b' '
-                && head.iter().any(|&byte| byte == b' ' || byte >= 0x80) =>
-        {
+        Cue::Name if is_quoted && is_whole_key(lead) && head.iter().any(|&byte| byte == b' ' || byte >= 0x80) => {
             Kind::Data
         }
         _ => return None,
@@ -314,10 +227,26 @@ fn value_after(text: &[u8], key: Range<usize>, cue: Cue) -> Option<Found> {
         Kind::Secret if is_bare && before(text, key.start) == b';' && link == Link::Assignment => {
             values::until(text, start, b";")
         }
+        Kind::Secret if is_bare && link == Link::Colon && matches!(cue, Cue::Password) => {
+            start..phrase_end(text, start)
+        }
         Kind::Secret | Kind::Email => values::any(text, start),
         _ if is_bare => start..words_end(text, start),
         _ => values::any(text, start),
     })
+}
+
+/// A passphrase goes on until the sentence does.
+fn phrase_end(text: &[u8], start: usize) -> usize {
+    let mut end = values::bare(text, start).end;
+    while byte(text, end) == b' ' && byte(text, end + 1).is_ascii_alphanumeric() {
+        let next = values::bare(text, end + 1);
+        if is_complaint(&text[next.clone()]) || byte(text, next.end) == b':' || text[next.clone()].contains(&b'=') {
+            break;
+        }
+        end = next.end;
+    }
+    end
 }
 
 /// A name or a number goes on while its words start with a capital or a digit.
@@ -381,6 +310,25 @@ fn credentials(text: &[u8], start: usize, is_assigned: bool) -> Option<Found> {
     }
 }
 
+fn is_job_id(lead: &[u8], value: &[u8]) -> bool {
+    let verbs = ["reset", "send", "change", "expire", "rotate", "refresh", "forgot"];
+    let lead = lead.strip_suffix(b"-").or(lead.strip_suffix(b"_")).unwrap_or(lead);
+    value.iter().all(u8::is_ascii_digit) && verbs.iter().any(|verb| lead.ends_with(verb.as_bytes()))
+}
+
+/// The key is `name`, and not `file_name` or "bean name".
+fn is_whole_key(lead: &[u8]) -> bool {
+    matches!(lead.trim_ascii_end(), [] | [.., b'"' | b'\'' | b'{' | b'(' | b',' | b'&' | b'?'])
+}
+
+/// In a sentence, where the next word is more often "reset" or "policy".
+fn is_password_like(value: &[u8]) -> bool {
+    let is_word = |rest: &[u8]| rest.iter().all(|&byte| byte.is_ascii_lowercase() || byte >= 0x80);
+    value.len() >= 3
+        && !is_words(value)
+        && (!is_word(&value[1..]) || !value[0].is_ascii_alphabetic() && value[0] < 0x80)
+}
+
 fn is_absent(value: &[u8]) -> bool {
     matches!(value, b"null" | b"undefined" | b"None" | b"nil" | b"true" | b"false" | b"YES" | b"NO" | b"?" | b"%s")
 }
@@ -418,7 +366,8 @@ fn is_token_like(value: &[u8]) -> bool {
 /// After the bare word "key", which far more often names a row or a file.
 fn is_random_key(value: &[u8]) -> bool {
     let last = &value[skip_back(value, value.len(), 96, |byte| byte.is_ascii_alphanumeric())..];
-    last.len() >= 16
+    value.len() >= 20
+        && last.len() >= 16
         && last.iter().any(u8::is_ascii_lowercase)
         && last.iter().any(u8::is_ascii_uppercase)
         && looks_random(last)

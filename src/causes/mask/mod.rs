@@ -23,6 +23,17 @@ const LOOK_BACK: usize = 256;
 /// A URL inside a URL is encoded twice.
 const MAX_DECODINGS: u8 = 2;
 
+/// The bytes at which something may be found.
+static IS_TRIGGER: [bool; 256] = {
+    let mut table = [true; 256];
+    let mut byte = 0u8;
+    while byte < 0x80 {
+        table[byte as usize] = byte.is_ascii_alphanumeric() || matches!(byte, b'@' | b':' | b'=' | b'%' | b'\\' | b'&');
+        byte += 1;
+    }
+    table
+};
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Kind {
     Email,
@@ -55,6 +66,15 @@ impl Kind {
     }
 }
 
+/// What kind of text is being masked.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Field {
+    /// An id, a name or a version, where random text is to be expected.
+    Id,
+    /// A message or a stack trace.
+    Error,
+}
+
 pub struct Masker {
     /// The user's patterns. A capture group, if there is one, is the part to hide.
     pub hide: Vec<Regex>,
@@ -64,11 +84,11 @@ pub struct Masker {
 
 impl Masker {
     /// The result has at most `max_bytes`.
-    pub fn mask<'a>(&self, text: &'a str, max_bytes: usize) -> Cow<'a, str> {
+    pub fn mask<'a>(&self, text: &'a str, field: Field, max_bytes: usize) -> Cow<'a, str> {
         let mut found = Vec::new();
         // An exception can bring hidden text back, and so the scanner could not tell when it has seen enough.
         let enough = if self.keep.is_empty() && self.hide.is_empty() { max_bytes } else { usize::MAX };
-        scan(text.as_bytes(), enough, MAX_DECODINGS, &mut found);
+        scan(text.as_bytes(), field, enough, MAX_DECODINGS, &mut found);
         found.sort_by_key(|found| found.range.start);
         self.apply_patterns(text, &mut found);
         if found.is_empty() {
@@ -106,41 +126,36 @@ impl Masker {
 }
 
 /// Stops once `enough` bytes are known to stay visible.
-fn scan(text: &[u8], enough: usize, decodings: u8, all: &mut Vec<Found>) {
+fn scan(text: &[u8], field: Field, enough: usize, decodings: u8, all: &mut Vec<Found>) {
     let (mut at, mut encoded, mut judged) = (0, false, 0);
     let mut stop = enough.saturating_add(2 * LOOK_BACK);
-    while at < text.len().min(stop) {
+    loop {
+        at = chars::skip(text, at, |byte| !IS_TRIGGER[usize::from(byte)]);
+        if at >= text.len().min(stop) {
+            break;
+        }
         let start = at;
         let (end, classes) = chars::run(text, start);
         at = end.max(start + 1);
-        let found = if end > start {
-            if classes & DIGIT != 0 && chars::is_uuid(&text[start..]) {
+        let found = match text[start] {
+            _ if classes & DIGIT != 0 && chars::is_uuid(&text[start..]) => {
                 at = start + chars::UUID_LEN;
-                continue;
+                None
             }
-            let mut found = tokens::branded(text, start..end);
-            if found.is_none() && classes & DIGIT != 0 {
-                found = numbers::find(text, start..end);
-            }
-            if found.is_none() && end - start >= 8 && classes & (UPPER | LOWER) == UPPER | LOWER && start >= judged {
-                found = tokens::random(text, start..end, &mut judged);
-            }
-            found.or_else(|| cues::find(text, end))
-        } else {
-            match text[start] {
-                b'@' => addresses::around_at_sign(text, start),
-                b':' if text[start..].starts_with(b"://") => addresses::in_url(text, start + 3),
-                b'=' => echoes::key_values(text, start),
-                b'%' | b'\\' | b'&' => {
-                    encoded |= unescape(&text[start..]).is_some();
-                    None
-                }
-                _ => None,
+            _ if end > start => in_word(text, start..end, classes, field, &mut judged),
+            b'@' => addresses::around_at_sign(text, start),
+            b':' => text[start..].starts_with(b"://").then(|| addresses::in_url(text, start + 3)).flatten(),
+            b'=' => echoes::key_values(text, start),
+            _ => {
+                encoded |= unescape(&text[start..]).is_some();
+                None
             }
         };
         if let Some(found) = found {
             stop = stop.saturating_add(found.range.end.saturating_sub(start) + LOOK_BACK);
-            at = at.max(found.range.end);
+            // The host after a URL's credentials is no email address.
+            let is_userinfo = text[start] == b':' && chars::byte(text, found.range.end) == b'@';
+            at = at.max(found.range.end + usize::from(is_userinfo));
             all.push(found);
         }
     }
@@ -148,14 +163,36 @@ fn scan(text: &[u8], enough: usize, decodings: u8, all: &mut Vec<Found>) {
         // What the second reading hides makes room for text that this one has not reached.
         if at < text.len() {
             all.clear();
-            return scan(text, usize::MAX, decodings, all);
+            return scan(text, field, usize::MAX, decodings, all);
         }
-        scan_decoded(text, decodings - 1, all);
+        scan_decoded(text, field, decodings - 1, all);
     }
 }
 
+#[inline(always)]
+fn in_word(text: &[u8], word: Range<usize>, classes: u8, field: Field, judged: &mut usize) -> Option<Found> {
+    if tokens::may_be_branded(text, &word)
+        && let Some(found) = tokens::branded(text, word.clone())
+    {
+        return Some(found);
+    }
+    if classes & DIGIT != 0
+        && let Some(found) = numbers::find(text, word.clone())
+    {
+        return Some(found);
+    }
+    if classes & UPPER != 0
+        && classes & LOWER != 0
+        && word.start >= *judged
+        && let Some(found) = tokens::random(text, word.clone(), field, judged)
+    {
+        return Some(found);
+    }
+    cues::find(text, word.end)
+}
+
 /// Reads the text again with its escapes undone, and reports what is found at its place in the original.
-fn scan_decoded(text: &[u8], decodings: u8, all: &mut Vec<Found>) {
+fn scan_decoded(text: &[u8], field: Field, decodings: u8, all: &mut Vec<Found>) {
     let (mut decoded, mut at) = (Vec::with_capacity(text.len()), 0);
     // After each escape: its end in the decoded text, and in the original.
     let mut ends = vec![(0, 0)];
@@ -174,7 +211,7 @@ fn scan_decoded(text: &[u8], decodings: u8, all: &mut Vec<Found>) {
         original_end + at - decoded_end
     };
     let mut found = Vec::new();
-    scan(&decoded, usize::MAX, decodings, &mut found);
+    scan(&decoded, field, usize::MAX, decodings, &mut found);
     all.extend(
         found.into_iter().filter_map(|Found { range, kind }| kind.at(original(range.start)..original(range.end))),
     );

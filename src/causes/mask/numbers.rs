@@ -9,31 +9,12 @@ const MAX_GROUPS: usize = 7;
 const MAX_DIGITS: usize = 24;
 
 /// Words that, shortly before a number, say what it is; with the fewest and most digits that it then has.
+#[rustfmt::skip]
 const LABELS: [(Kind, Range<usize>, &[&str]); 4] = [
-    (
-        Kind::Phone,
-        7..16,
-        &[
-            "phone",
-            "tel",
-            "mobile",
-            "msisdn",
-            "whatsapp",
-            "fax",
-            "telephone",
-            "telefon",
-            "sms to",
-            "call to",
-            "text to",
-            "전화",
-            "연락처",
-            "휴대폰",
-            "핸드폰",
-            "수신번호",
-            "電話",
-            "手机",
-        ],
-    ),
+    (Kind::Phone, 7..16, &[
+        "phone", "tel", "mobile", "msisdn", "whatsapp", "fax", "telephone", "telefon", "sms to", "call to",
+        "text to", "전화", "연락처", "휴대폰", "핸드폰", "수신번호", "電話", "手机",
+    ]),
     (Kind::Card, 13..20, &["card", "pan", "visa", "mastercard", "amex", "karte", "카드"]),
     (
         Kind::NationalId,
@@ -164,6 +145,9 @@ impl Number {
             return None;
         }
         let end = skip_back(text, start, 5, |byte| b" :=\"'#(-_\\".contains(&byte));
+        if !before(text, end).is_ascii_alphabetic() && before(text, end) < 0x80 && before(text, end) != b'.' {
+            return None;
+        }
         // In a name such as `gift-card-1700000000000`, the word is part of an id.
         let is_in_name = end + 1 == start && b"-_".contains(&text[end]);
         let without = |end: usize, filler: &str| match ends_with(&text[..end], filler) {
@@ -185,7 +169,10 @@ impl Number {
 }
 
 fn ends_with(text: &[u8], word: &str) -> bool {
-    text.len() >= word.len() && text[text.len() - word.len()..].eq_ignore_ascii_case(word.as_bytes())
+    // Most labels differ in their last letter.
+    text.last().map(|last| last | 0x20) == word.bytes().last().map(|last| last | 0x20)
+        && text.len() >= word.len()
+        && text[text.len() - word.len()..].eq_ignore_ascii_case(word.as_bytes())
 }
 
 fn values(digits: &[u8]) -> impl DoubleEndedIterator<Item = u32> {

@@ -2,13 +2,28 @@
 
 use std::ops::Range;
 
-use super::{Found, Kind};
+use super::{Field, Found, Kind};
 use crate::causes::chars::{self, before, byte, looks_random, skip, skip_back, within};
+use crate::causes::lexicon::is_random;
 
 /// Longer than the mixed-case ids in common use: Stripe's have 24 characters, a KSUID 27, Firebase's 28.
-const MIN_RANDOM: usize = 32;
+const MIN_RANDOM_IN_IDS: usize = 32;
+/// In an error, a lost id costs less than a leaked token.
+const MIN_RANDOM_IN_ERRORS: usize = 20;
 
-#[inline]
+/// Rules out nearly every word at a glance.
+#[inline(always)]
+pub fn may_be_branded(text: &[u8], word: &Range<usize>) -> bool {
+    let next = byte(text, word.end);
+    let is_prefix =
+        (word.len() <= 8) & ((next == b'_') | (next == b'-') | (next == b'$') | (next == b'.') & (word.len() <= 4));
+    is_prefix
+        | matches!(
+            [byte(text, word.start + 1), byte(text, word.start + 2)],
+            [b'y', b'J'] | [b'K' | b'S' | b'R', b'I'] | [b'I', b'z']
+        )
+}
+
 pub fn branded(text: &[u8], word: Range<usize>) -> Option<Found> {
     let min_len = match (&text[word.clone()], byte(text, word.end)) {
         ([b'e', b'y', b'J', ..], _) => 12,
@@ -49,12 +64,15 @@ fn private_key(text: &[u8], at: usize) -> Option<Found> {
 }
 
 /// Follows a random word through the punctuation of base64. `judged` saves looking at its later parts again.
-pub fn random(text: &[u8], word: Range<usize>, judged: &mut usize) -> Option<Found> {
-    let joins = |byte: u8| b"+/_-".contains(&byte);
+#[inline]
+pub fn random(text: &[u8], word: Range<usize>, field: Field, judged: &mut usize) -> Option<Found> {
+    let joins = |byte: u8| matches!(byte, b'+' | b'/' | b'_' | b'-');
     let is_alone = !joins(byte(text, word.end)) && !joins(before(text, word.start));
-    if is_alone && word.len() < MIN_RANDOM || !looks_random(&text[word.clone()]) {
+    if word.len() < if is_alone { MIN_RANDOM_IN_ERRORS } else { 8 } || !is_random(&text[word.clone()]) {
         return None;
     }
+    let min_len =
+        if field == Field::Id || has_id_prefix(text, word.start) { MIN_RANDOM_IN_IDS } else { MIN_RANDOM_IN_ERRORS };
     // A plain word, as in a URL's path, ends it.
     let is_part = |part: &[u8]| !part.is_empty() && (part.len() < 5 || !part.iter().all(u8::is_ascii_lowercase));
     let Range { mut start, mut end } = word;
@@ -77,9 +95,18 @@ pub fn random(text: &[u8], word: Range<usize>, judged: &mut usize) -> Option<Fou
     }
     let parts = text[start..end].split(|&byte| joins(byte));
     let mixed = |part: &&[u8]| part.iter().any(u8::is_ascii_uppercase) && (part.len() < 8 || looks_random(part));
-    if parts.filter(mixed).map(|part| part.len() + 1).sum::<usize>() <= MIN_RANDOM {
+    if parts.filter(mixed).map(|part| part.len() + 1).sum::<usize>() <= min_len {
         *judged = end;
         return None;
     }
     Kind::Secret.at(start..skip(text, end, |byte| byte == b'='))
+}
+
+/// Such as the `pi_` of a payment.
+fn has_id_prefix(text: &[u8], word: usize) -> bool {
+    let Some(end) = word.checked_sub(1).filter(|&end| text[end] == b'_') else { return false };
+    let prefix = &text[skip_back(text, end, 8, |byte| byte.is_ascii_alphanumeric())..end];
+    (2..=5).contains(&prefix.len())
+        && prefix.iter().all(u8::is_ascii_lowercase)
+        && !matches!(prefix, b"tok" | b"token" | b"key" | b"api" | b"sec" | b"sess" | b"auth" | b"live" | b"test")
 }

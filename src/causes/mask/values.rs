@@ -27,7 +27,7 @@ pub fn link(text: &[u8], at: usize) -> Option<(Link, usize)> {
         [b'=', b'>', ..] => (Link::Assignment, spaces(sign + 2)),
         // In `password= user=x` the value is empty.
         [b'=', ..] => (Link::Assignment, if sign > unquoted { spaces(sign + 1) } else { sign + 1 }),
-        [b':', ..] if unquoted > at => (Link::Assignment, spaces(sign + 1)),
+        [b':', ..] if unquoted > at => (Link::Assignment, skip(near, sign + 1, |byte| byte.is_ascii_whitespace())),
         [b':', b' ' | b'\t', ..] => (Link::Colon, spaces(sign + 1)),
         [b':', ..] => (Link::TightColon, sign + 1),
         [b'>', next, ..] if sign == at && class(next) != 0 => (Link::Assignment, sign + 1),

@@ -4,81 +4,71 @@ use super::token::{Shape, Token};
 use super::{Link, Writer};
 use crate::causes::lexicon::{self, Roles};
 
+/// In bytes.
+const SYLLABLE: usize = 3;
 const HONORIFICS: [&str; 7] = ["님", "씨", "様", "さん", "さま", "先生", "女士"];
-const SURNAMES: &str = "김이박최정강조윤장임한오서신권황안송류전홍고문양손배백허유남심노하곽성차주우구민진나지엄채원천방공현함변염여추도소석선설마길연위표명기반왕금옥육인맹제모탁국어은편용";
+const SURNAMES: &str = "김이박최정강조윤장임한오서신권황안송류전홍고문양손배백허유남심노하곽성차우구민진나";
 /// A particle's form depends on the sound before it, and so on the value. Each is written one way.
+#[rustfmt::skip]
 const PARTICLES: [(&str, &str); 16] = [
-    ("는", "은"),
-    ("은", "은"),
-    ("가", "이"),
-    ("이", "이"),
-    ("를", "을"),
-    ("을", "을"),
-    ("으로", "으로"),
-    ("로", "으로"),
-    ("와", "과"),
-    ("과", "과"),
-    ("의", "의"),
-    ("에게", "에게"),
-    ("에서", "에서"),
-    ("에", "에"),
-    ("께", "께"),
-    ("입니다", "입니다"),
+    ("는", "은"), ("은", "은"), ("가", "이"), ("이", "이"), ("를", "을"), ("을", "을"), ("으로", "으로"),
+    ("로", "으로"), ("와", "과"), ("과", "과"), ("의", "의"), ("에게", "에게"), ("에서", "에서"), ("에", "에"),
+    ("께", "께"), ("입니다", "입니다"),
 ];
 
 impl Writer<'_> {
     pub(super) fn cjk(&mut self, token: Token) {
         let word = self.text(token);
         let (stem, particle) = without_particle(word);
-        let is_attached = self.follows_gap() && !token.is_spaced;
-        let is_unit = |word: &str| lexicon::listed(word.as_bytes()).has(Roles::UNIT);
         if self.follows_gap() && token.roles.has(Roles::UNIT) {
             return self.gap(1);
         }
-        if !token.is_spaced && stem.is_empty() || is_attached && is_unit(stem) {
+        let is_after_unit = self.follows_gap() && lexicon::listed(stem.as_bytes()).has(Roles::UNIT);
+        // The second form of "은(는)" stays as it is.
+        if !token.is_spaced && (stem.is_empty() || is_after_unit) && !self.out.ends_with('(') {
             return self.put(particle, Roles::default(), 1);
         }
-        if let Some((before, after)) = around_name(word) {
-            if !before.is_empty() {
-                self.put(before, Roles::default(), 0);
-            }
-            self.gap(1);
-            self.out.push_str(after);
-            self.gap_end = None;
-        } else if self.is_korean_name(word) {
-            self.gap(1);
-        } else if self.is_korean_name(stem) {
-            self.gap(1);
-            self.out.push_str(particle);
-            self.gap_end = None;
-        } else if self.is_value_slot(token) && self.lead.link == Link::Assignment && self.lead.is(Roles::KNOWN)
-            || self.lead.is(Roles::OWNER | Roles::ENTITY)
-                && self.lead.link == Link::Space
-                && token.is_spaced
-                && self.roles_ahead(1).has(Roles::GRAMMAR)
+        let words = self.tokens[self.at..].iter().take_while(|token| token.shape == Shape::Cjk).count();
+        let is_in_english = self.is_instance_slot()
+            && self.lead_word().len() > 1
+            && token.is_spaced
+            && self.roles_ahead(words).has(Roles::GRAMMAR);
+        if is_in_english
+            || self.lead.link == Link::Assignment && self.lead.is(Roles::KNOWN) && self.is_value_slot(token)
         {
-            self.gap(1);
-        } else {
-            self.keep(token);
+            return self.gap(words);
         }
+        let around = around_name(word)
+            .or_else(|| self.is_korean_name(stem).then_some(("", particle)).filter(|_| stem.len() == 3 * SYLLABLE))
+            .or_else(|| self.is_korean_name(word).then_some(("", "")));
+        let Some((before, after)) = around else { return self.keep(token) };
+        if !before.is_empty() {
+            self.put(before, Roles::default(), 0);
+        }
+        self.gap(1);
+        self.out.push_str(after);
+        self.gap_end = None;
     }
 
-    /// Three syllables that start with a surname, beside a word for a person or before a phone number.
+    /// It starts with a surname, and stands beside a word for a person or before a phone number.
     fn is_korean_name(&self, word: &str) -> bool {
-        if word.len() != 9
+        let is_listed = lexicon::listed(word.as_bytes()) != Roles::default();
+        if is_listed
+            || !(2..=4).contains(&(word.len() / SYLLABLE))
             || !word.starts_with(|first| SURNAMES.contains(first))
-            || lexicon::listed(word.as_bytes()) != Roles::default()
         {
             return false;
         }
         let next = self.ahead(1).map_or("", |next| self.text(next));
-        let is_before_person = lexicon::listed(without_particle(next).0.as_bytes()).has(Roles::PERSON)
-            && (next.contains('님') || next.starts_with("고객") || next.starts_with('씨'));
+        if ["고객님", "회원님", "님", "씨"].iter().any(|title| next.starts_with(title)) {
+            return true;
+        }
         let is_before_contact = next == "(" && self.shape_ahead(2) == Some(Shape::Value);
-        let is_in_english = self.lead.is(Roles::OWNER | Roles::ENTITY);
-        let is_common_noun = word.ends_with(['이', '가', '을', '를', '는', '에', '된', '할'])
-            && self.text(self.tokens[self.at]).len() == 9;
-        is_before_person || is_before_contact || is_in_english || self.lead.is(Roles::PERSON) && !is_common_noun
+        if is_before_contact && self.lead.is(Roles::PERSON) {
+            return true;
+        }
+        let is_inflected = word.ends_with(['이', '가', '을', '를', '는', '에', '의', '된', '할']);
+        word.len() == 3 * SYLLABLE && !is_inflected && (is_before_contact || self.lead.is(Roles::PERSON | Roles::OWNER))
     }
 }
 

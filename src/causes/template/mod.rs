@@ -3,9 +3,12 @@
 //! There is no learning. Each token is judged by its shape and by the words around it, so one
 //! message always gives one template.
 
+mod codes;
 mod compound;
 mod korean;
+mod places;
 mod quotes;
+mod slots;
 mod token;
 mod words;
 
@@ -16,30 +19,15 @@ pub const GAP: &str = "…";
 pub const MAX_TEMPLATE_BYTES: usize = 1024;
 
 /// Lines that only repeat data or give advice.
+#[rustfmt::skip]
 const NOISE: [&str; 14] = [
-    "DETAIL:",
-    "Detail:",
-    "HINT:",
-    "Hint:",
-    "CONTEXT:",
-    "Where:",
-    "Position:",
-    "LINE ",
-    "Process ",
-    "[parameters:",
-    "(Background on",
-    "For further information",
-    "For more information",
-    "at [Source",
+    "DETAIL:", "Detail:", "HINT:", "Hint:", "CONTEXT:", "Where:", "Position:", "LINE ", "Process ", "[parameters:",
+    "(Background on", "For further information", "For more information", "at [Source",
 ];
 /// From here on there is only an attachment.
-const APPENDICES: [&str; 7] = [
-    "[SQL:",
-    "Call log:",
-    "Require stack:",
-    "Failed validating",
-    "HTTP response headers",
-    "Stacktrace:",
+#[rustfmt::skip]
+const APPENDICES: [&str; 8] = [
+    "+ actual", "[SQL:", "Call log:", "Require stack:", "Failed validating", "HTTP response headers", "Stacktrace:",
     "Traceback (",
 ];
 
@@ -86,19 +74,34 @@ impl Lead {
 #[derive(Clone, Default)]
 pub struct Templater {
     tokens: Vec<Token>,
+    template: String,
 }
 
 impl Templater {
-    /// Appends the template of `message` to `out`.
-    pub fn write(&mut self, message: &str, site: Site<'_>, out: &mut String) {
+    pub fn read(&mut self, message: &str, site: Site<'_>) -> &str {
         token::tokenize(message, &mut self.tokens);
-        let base = out.len();
-        let (tokens, lead) = (&self.tokens[..], Lead::default());
-        let mut writer =
-            Writer { text: message, tokens, site, out, base, at: 0, lead, gap_end: None, braces: 0, last_quote: None };
-        while writer.at < tokens.len() && writer.out.len() - base < MAX_TEMPLATE_BYTES {
+        self.template.clear();
+        let mut writer = Writer {
+            text: message,
+            tokens: &self.tokens,
+            site,
+            out: &mut self.template,
+            at: 0,
+            lead: Lead::default(),
+            gap_end: None,
+            braces: 0,
+            outer_braces: Vec::new(),
+            last_quote: None,
+        };
+        while writer.at < writer.tokens.len() && writer.out.len() < MAX_TEMPLATE_BYTES {
             writer.step();
         }
+        &self.template
+    }
+
+    /// What `read` last returned.
+    pub fn last(&self) -> &str {
+        &self.template
     }
 }
 
@@ -107,13 +110,13 @@ struct Writer<'a> {
     tokens: &'a [Token],
     site: Site<'a>,
     out: &'a mut String,
-    /// Where the template starts in `out`.
-    base: usize,
     at: usize,
     lead: Lead,
     /// Where the last gap ends in `out`, while nothing but light punctuation has followed it.
     gap_end: Option<usize>,
+    /// How deep in JSON this is, and was at each inner message that is still open.
     braces: usize,
+    outer_braces: Vec<usize>,
     /// The token after the last quotation, and whether that was kept: the items of a list fare alike.
     last_quote: Option<(usize, bool)>,
 }
@@ -128,11 +131,11 @@ impl<'a> Writer<'a> {
             Shape::Camel => self.camel(token),
             Shape::Number => self.number(token),
             Shape::Compound => self.compound(token),
-            Shape::Url => self.address(token),
+            Shape::Url => self.place(self.text(token), 1),
             Shape::Cjk => self.cjk(token),
             Shape::Value => self.gap(1),
             Shape::Open(end) => self.quotation(token, end),
-            Shape::Close => self.at += 1,
+            Shape::Close => (self.at, self.braces) = (self.at + 1, self.outer_braces.pop().unwrap_or(self.braces)),
             Shape::Mark(mark) => self.mark(token, mark),
         }
     }
@@ -163,7 +166,7 @@ impl<'a> Writer<'a> {
     }
 
     fn space(&mut self) {
-        if self.tokens[self.at].is_spaced && self.out.len() > self.base && !self.out.ends_with([' ', '\n']) {
+        if self.tokens[self.at].is_spaced && !self.out.is_empty() && !self.out.ends_with([' ', '\n']) {
             self.out.push(' ');
         }
     }
@@ -216,6 +219,7 @@ impl<'a> Writer<'a> {
                 self.at += 2;
                 return;
             }
+            b';' if rest.starts_with("; SQL statement:") => return self.skip_to(usize::MAX),
             b'{' => self.braces += 1,
             b'}' => self.braces = self.braces.saturating_sub(1),
             _ => {}
@@ -242,14 +246,18 @@ impl<'a> Writer<'a> {
     fn new_line(&mut self, token: Token) {
         let line = self.text[token.end..].trim_ascii_start();
         let line_start = self.text.len() - line.len();
-        let line = line.split('\n').next().unwrap_or_default();
+        let mut lines = line.split('\n');
+        let line = lines.next().unwrap_or_default();
+        // A parser shows the input, and points into it on the next line.
+        let is_excerpt =
+            lines.next().is_some_and(|next| next.trim_ascii().trim_start_matches(['-', '~']).starts_with('^'));
         if APPENDICES.iter().any(|start| line.starts_with(start)) {
             self.at = self.tokens.len();
-        } else if NOISE.iter().any(|start| line.starts_with(start)) || is_listing(line) {
+        } else if NOISE.iter().any(|start| line.starts_with(start)) || is_excerpt || is_listing(line) {
             // Jackson names the failing property after the place in the payload.
             self.skip_to(line_start + line.find("(through reference chain").unwrap_or(line.len()));
         } else {
-            if !self.out.ends_with(['\n', '[', '{']) && self.out.len() > self.base {
+            if !self.out.ends_with(['\n', '[', '{']) && !self.out.is_empty() {
                 self.out.push('\n');
             }
             // A JSON array's items are still their key's.

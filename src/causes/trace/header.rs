@@ -1,18 +1,11 @@
 //! Tells an exception's class from its message.
 
-use crate::causes::chars::{byte, skip, within};
+use crate::causes::chars::{ALNUM, byte, class, skip, skip_back, within};
 
 const MAX_CLASS_BYTES: usize = 200;
+#[rustfmt::skip]
 const ENDINGS: [&str; 10] = [
-    "Error",
-    "Exception",
-    "Timeout",
-    "Failure",
-    "Fault",
-    "Violation",
-    "Exceeded",
-    "NotFound",
-    "DoesNotExist",
+    "Error", "Exception", "Timeout", "Failure", "Fault", "Violation", "Exceeded", "NotFound", "DoesNotExist",
     "Throwable",
 ];
 
@@ -32,13 +25,17 @@ impl<'a> Exception<'a> {
     /// Follows the classes that wrappers spell out in their messages, as in "a.Wrapper: b.Root: text".
     pub fn wrapped(self) -> Option<Self> {
         const NESTED: &str = "; nested exception is ";
+        // Nearly every message is ruled out by this one look.
+        if memchr::memchr(b':', self.message.as_bytes()).is_none() && self.message.contains(' ') {
+            return None;
+        }
         let nested = || self.message.contains(NESTED).then(|| self.message.rsplit_once(NESTED))?;
         Self::split(self.message, false).or_else(|| Self::split(nested()?.1, true))
     }
 
     fn split(text: &'a str, is_header: bool) -> Option<Self> {
         let near = within(text.as_bytes(), 0, MAX_CLASS_BYTES);
-        let is_name = |byte: u8| byte.is_ascii_alphanumeric() || matches!(byte, b'.' | b'_' | b'$' | b'\\');
+        let is_name = |byte: u8| class(byte) & ALNUM != 0 || matches!(byte, b'.' | b'_' | b'$' | b'\\');
         let mut end = skip(near, 0, is_name);
         while near[end..].starts_with(b"::") {
             end = skip(near, end + 2, is_name);
@@ -57,7 +54,8 @@ impl<'a> Exception<'a> {
         }
         let class = short_class(&text[..end]);
         let is_capital = class.starts_with(|first: char| first.is_ascii_uppercase());
-        let is_qualified = is_capital && class.len() < end && end < text.len();
+        let is_qualified =
+            is_capital && end < text.len() && (text[..end].matches('.').count() > 1 || text[..end].contains("::"));
         let is_class = is_header && (is_capital || end < text.len())
             || is_qualified
             || is_capital && ENDINGS.iter().any(|ending| class.ends_with(ending));
@@ -71,10 +69,12 @@ pub fn starts_with_class(text: &str) -> bool {
 }
 
 /// `ValidationError` for `pydantic_core.ValidationError`: packages move, and not every source names them.
-pub fn short_class(class: &str) -> &str {
-    let class = class.trim_ascii();
-    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'_' || byte == b'$';
-    let start = class.bytes().rposition(|byte| !is_plain(byte)).map_or(0, |at| at + 1);
-    let is_path = || class[..start].bytes().all(|byte| is_plain(byte) || b".:\\<>+*".contains(&byte));
-    if start > 0 && start < class.len() && is_path() { &class[start..] } else { class }
+pub fn short_class(name: &str) -> &str {
+    let name = name.trim_ascii();
+    let start = skip_back(name.as_bytes(), name.len(), usize::MAX, |byte| {
+        class(byte) & ALNUM != 0 || byte == b'_' || byte == b'$'
+    });
+    let is_qualified =
+        name[..start].ends_with(['.', ':', '\\', '+']) && memchr::memchr3(b' ', b'@', b'=', name.as_bytes()).is_none();
+    if is_qualified && start < name.len() { &name[start..] } else { name }
 }

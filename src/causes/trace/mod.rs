@@ -3,13 +3,15 @@
 mod frame;
 mod header;
 mod python;
+mod reading;
 
 use std::sync::LazyLock;
 
 use memchr::memmem::Finder;
 
 pub use frame::{Frame, Ownership};
-pub use header::{Exception, short_class};
+use header::{Exception, short_class};
+pub use reading::Reading;
 
 /// Real chains have a handful of links. Beyond this, the middle ones are passed over.
 const MAX_CHAIN: usize = 32;
@@ -54,10 +56,6 @@ impl<'a> Trace<'a> {
         Self { headers: sections, frame, source: None }
     }
 
-    pub fn is_chain(&self) -> bool {
-        self.headers.len() > 1
-    }
-
     /// Where the root exception's header starts in the `stack` that was read.
     pub fn root_offset(&self, stack: &str) -> usize {
         self.headers
@@ -67,7 +65,7 @@ impl<'a> Trace<'a> {
 }
 
 /// Whether a message is really a stack trace.
-pub fn has_frames(text: &str) -> bool {
+fn has_frames(text: &str) -> bool {
     memchr::memchr(b'\n', text.as_bytes()).is_some() && !split(text).1.is_empty()
 }
 

@@ -109,6 +109,6 @@ fn frame(body: &str) -> Option<(Frame<'_>, Owner)> {
         || file.contains("/lib/python")
         || file.contains("/lib64/python")
         || file.contains("\\Lib\\")
-        || file.ends_with(".pyx");
+        || !file.ends_with(".py");
     Some((Frame { function, file }, if is_library { Owner::Library } else { Owner::Application }))
 }

@@ -1,0 +1,114 @@
+//! From what was read of an error to its cause, with the caches that make a repeat cheap.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+use super::chars::{self, DIGIT};
+use super::mask::Masker;
+use super::signature::Signature;
+use super::template::{Site, Templater};
+use crate::model::Cause;
+
+const MAX_CACHE_BYTES: usize = 512 << 10;
+/// Roughly what an entry takes besides its key.
+const ENTRY_BYTES: usize = 200;
+const STAND_IN: &str = "1111";
+const STAND_IN_NUMBER: &str = "11111111";
+const STAND_IN_WORD: &str = "1111a1111a111";
+
+#[derive(Clone, Default)]
+pub struct Grouper {
+    templater: Templater,
+    outline: String,
+    key: Vec<u8>,
+    /// `None` where a long number is a code, so that the outline does not settle the cause.
+    by_outline: Cache<Option<Arc<Cause>>>,
+    by_template: Cache<Arc<Cause>>,
+}
+
+impl Grouper {
+    /// The signature's text is the masked message.
+    ///
+    /// The outline is always what is templated first, cached or not, so a cache only saves the work.
+    pub fn cause(&mut self, signature: Signature<'_>, source: Option<&str>, masker: &Masker) -> Arc<Cause> {
+        write_outline(signature.text, &mut self.outline);
+        Signature { text: &self.outline, ..signature }.write_key(&mut self.key);
+        self.key.extend_from_slice(source.unwrap_or_default().as_bytes());
+        let known = self.by_outline.entries.get(&self.key[..]).cloned();
+        if let Some(Some(cause)) = known {
+            return cause;
+        }
+        let site = Site { has_frame: signature.frame.is_some(), source };
+        let outline_key = known.is_none().then(|| Box::from(&self.key[..]));
+        let is_settled = known.is_none() && !self.templater.read(&self.outline, site).contains(STAND_IN);
+        let text = if is_settled { self.templater.last() } else { self.templater.read(signature.text, site) };
+        let signature = Signature { text, ..signature };
+        signature.write_key(&mut self.key);
+        let cause = self.by_template.entries.get(&self.key[..]).cloned().unwrap_or_else(|| {
+            let cause = Arc::new(signature.cause(masker));
+            self.by_template.insert(self.key[..].into(), cause.clone());
+            cause
+        });
+        if let Some(key) = outline_key {
+            self.by_outline.insert(key, is_settled.then(|| cause.clone()));
+        }
+        cause
+    }
+
+    #[cfg(test)]
+    pub fn cached(&self) -> usize {
+        self.by_outline.entries.len() + self.by_template.entries.len()
+    }
+}
+
+/// The message with a stand-in for each long number, UUID and random word: most repeats differ in no more.
+fn write_outline(message: &str, outline: &mut String) {
+    let bytes = message.as_bytes();
+    let (mut copied, mut at) = (0, 0);
+    outline.clear();
+    while let Some(offset) = bytes[at..].iter().position(u8::is_ascii_digit) {
+        let digit = at + offset;
+        let start = chars::skip_back(bytes, digit, offset, |byte| byte.is_ascii_alphabetic());
+        let (end, classes) = chars::run(bytes, start);
+        let digits_end = chars::skip(bytes, digit, |byte| byte.is_ascii_digit());
+        let (replaced, stand_in) = if chars::is_uuid(&bytes[start..]) {
+            (start..start + chars::UUID_LEN, STAND_IN_WORD)
+        } else if classes != DIGIT && end - start >= 12 && chars::looks_random(&bytes[start..end]) {
+            (start..end, STAND_IN_WORD)
+        } else if digits_end - digit >= STAND_IN.len() {
+            (digit..digits_end, &STAND_IN_NUMBER[..STAND_IN_NUMBER.len().min(digits_end - digit)])
+        } else {
+            at = end;
+            continue;
+        };
+        outline.push_str(&message[copied..replaced.start]);
+        outline.push_str(stand_in);
+        (copied, at) = (replaced.end, replaced.end.max(end));
+    }
+    outline.push_str(&message[copied..]);
+}
+
+/// Starts afresh when it is full.
+#[derive(Clone)]
+struct Cache<V> {
+    entries: HashMap<Box<[u8]>, V>,
+    bytes: usize,
+}
+
+impl<V> Default for Cache<V> {
+    fn default() -> Self {
+        Self { entries: HashMap::default(), bytes: 0 }
+    }
+}
+
+impl<V> Cache<V> {
+    fn insert(&mut self, key: Box<[u8]>, value: V) {
+        if self.bytes > MAX_CACHE_BYTES {
+            self.entries.clear();
+            self.bytes = 0;
+        }
+        self.bytes += key.len() + ENTRY_BYTES;
+        self.entries.insert(key, value);
+    }
+}
