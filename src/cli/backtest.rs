@@ -10,7 +10,7 @@ use crate::causes::Classifier;
 use crate::config::Config;
 use crate::detect::{Detector, Sensitivity};
 use crate::intake::{EventFile, Intake};
-use crate::model::{Alert, AlertState, Event, Name, Time, clip};
+use crate::model::{Alert, AlertState, Event, Fact, Name, Time, clip};
 
 const TITLE_BYTES: usize = 60;
 
@@ -39,7 +39,10 @@ pub fn run(args: &Args, config: &Config) -> anyhow::Result<()> {
     let reader = thread::spawn(move || file.history(intake, |batch| _ = sender.send(batch)));
     for mut batch in batches {
         for event in &mut batch {
-            detector.handle(event, &mut alerts);
+            if let Fact::Deploy(deploy) = &mut event.fact {
+config.deploy_queues(deploy);
+}
+detector.handle(event, &mut alerts);
             extent = Some((extent.map_or(event.seen_at, |(first, _)| first), event.seen_at));
         }
         events += batch.len();

@@ -141,11 +141,11 @@ impl Settings<'_> {
         match self.chosen(|given| given.sensitivity).or(self.config.sensitivity).or(DEFAULTS.every_queue.sensitivity) {
             Some(Sensitivity::Low) => 1.6,
             Some(Sensitivity::Normal) | None => 1.0,
-            Some(Sensitivity::High) => Self::LEAST_CAUTION,
+            Some(Sensitivity::High) => 0.65,
         }
     }
 
-    pub const LEAST_CAUTION: f64 = 0.75;
+    
 
     pub fn min_deaths(&self) -> f64 {
         self.get(|given| given.min_deaths).map_or(1, NonZeroU32::get).into()

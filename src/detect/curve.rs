@@ -23,6 +23,10 @@ impl Curve {
         self.push(to, total + amount);
     }
 
+        pub fn forget_before(&mut self, at: Time) {
+        self.0.drain(..self.0.partition_point(|point| point.0 <= at).saturating_sub(1));
+    }
+
     pub fn between(&self, from: Time, to: Time) -> f64 {
         (self.total_at(to) - self.total_at(from)).max(0.0)
     }
@@ -36,6 +40,11 @@ impl Curve {
     pub fn exact_before(&self, at: Time) -> Time {
         let index = self.0.partition_point(|point| point.0 <= at).saturating_sub(1);
         self.0.get(index).map_or(at, |point| point.0)
+    }
+
+        /// The earliest moment from `at` whose total is exact.
+    pub fn exact_after(&self, at: Time) -> Option<Time> {
+        self.0.get(self.0.partition_point(|point| point.0 < at)).map(|point| point.0)
     }
 
     fn total_at(&self, at: Time) -> f64 {

@@ -15,6 +15,8 @@ mod replays;
 mod shares;
 mod sight;
 mod stats;
+#[cfg(test)]
+mod tests;
 mod words;
 
 use std::collections::BTreeMap;
@@ -30,7 +32,7 @@ use self::levels::{Contents, Levels};
 use self::replays::Replays;
 pub use self::shares::{Share, Shares};
 use self::sight::Watch;
-use crate::model::{Alert, Event, Fact, Name, Outcome, Rule, Sight, Span, Time};
+use crate::model::{Alert, AlertState, Event, Fact, Name, Outcome, Rule, Sight, Span, Time};
 
 /// Raise the number when the layout or meaning of the state changes within a release.
 const CHECKPOINT_HEADER: &str = concat!("dlqd ", env!("CARGO_PKG_VERSION"), " detect 1\n");
@@ -297,7 +299,7 @@ impl Detector {
                     evidence.since = board.clock.steady(evidence.since);
                     evidence
                 });
-                board.raise(key, Alert { state: crate::model::AlertState::Firing, evidence, ..alert.clone() });
+                board.raise(key, Alert { state: AlertState::Firing, evidence, ..alert.clone() });
             }
             !untold
         });

@@ -22,6 +22,8 @@ pub struct Shares {
     queues: BTreeMap<Name, BTreeMap<Name, Queue>>,
     entries: usize,
     swept: Time,
+/// Until the first report, deaths are only kept for as long as that one could cover.
+reported: bool,
 }
 
 /// Jobs and deaths over one interval, which begins and ends with a throughput report.
@@ -50,6 +52,8 @@ impl Share {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 struct Queue {
     all: Reports,
+    /// When the source last missed events, which leaves its reports up to then short.
+    missed: Time,
     job_types: BTreeMap<Name, Box<JobType>>,
 }
 
@@ -77,9 +81,11 @@ impl Shares {
     /// `None` when no throughput has been reported after `from`.
     pub fn since(&self, source: &str, queue: &str, job_type: &str, from: Time) -> Option<Share> {
         let (reports, whole_queue, published) = self.reports(source, queue, job_type)?;
-        let until = reports.last().filter(|until| *until > from)?;
-        let from = reports.jobs.exact_before(from);
-        let own = self.queues.get(source).and_then(|queues| queues.get(queue)?.job_types.get(job_type));
+        let own = self.queues.get(source).and_then(|queues| queues.get(queue));
+        let missed = own.filter(|_| !published).map_or(Time::EPOCH, |own| own.missed);
+        let start = reports.jobs.exact_before(from).max(reports.jobs.exact_after(missed)?);
+        let (from, until) = (start, reports.last().filter(|until| *until > from.max(start))?);
+        let own = own.and_then(|own| own.job_types.get(job_type));
         let deaths = own.map_or(0.0, |own| own.deaths.between(from, until));
         let (jobs, interval) = (reports.jobs.between(from, until), reports.interval());
         Some(Share { jobs, deaths, from, until, interval, whole_queue, published })
@@ -93,12 +99,14 @@ impl Shares {
         match &event.fact {
             Fact::DeadLetter(death) if !death.backlog => self.died(&event.source, death, at),
             Fact::Throughput { queue, job_type, count } => {
+self.reported = true;
                 self.with_queue(&event.source, queue, |queue, _| queue.all.add(at, *count));
                 if let Some(job_type) = job_type {
                     self.with_job_type(&event.source, queue, job_type, |own| own.reports.add(at, *count));
                 }
             }
-            Fact::Sight { sight: Sight::Removed, .. } => _ = self.queues.remove(&event.source),
+            Fact::Missed { queue, .. } => self.with_queue(&event.source, queue, |queue, _| queue.missed = now),
+Fact::Sight { sight: Sight::Removed, .. } => _ = self.queues.remove(&event.source),
             _ => {}
         }
     }
@@ -114,9 +122,12 @@ impl Shares {
 
     fn died(&mut self, source: &Name, death: &Death, at: Time) {
         // A death belongs to the step that ends at or after it, as a report ends at its own time.
-        let from = (at - Span::from_millis(1)).floor(DEATH_STEP);
+        let (from, reported) = ((at - Span::from_millis(1)).floor(DEATH_STEP), self.reported);
         self.with_job_type(source, death.producer_queue(), &death.job_type, |own| {
-            own.deaths.add(from, from + DEATH_STEP, death.count.into());
+            if !reported {
+own.deaths.forget_before(at - FIRST_INTERVAL - FIRST_INTERVAL);
+}
+own.deaths.add(from, from + DEATH_STEP, death.count.into());
         });
     }
 

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::history::{History, SLOT, Slot, slot_from, slot_of};
-use super::{CLUMPS, Counts, DEATHS, UNITS, add};
+use super::{CLUMPS, Counts, DEATHS, UNITS, add, each};
 use crate::model::Time;
 
 const HOUR_SLOTS: u32 = 12;
@@ -128,7 +128,7 @@ impl Baseline {
         let (hour, into) = ((hours % 24) as usize, (at.millis() % 3_600_000) as f64 / 1000.0);
         let Some([low, high]) = self.rhythm.get(hour..hour + 2) else { return [at.millis() as f64 / 1000.0; 2] };
         let midnight = (hours / 24) as f64 * DAY_SECONDS;
-        UNITS.map(|unit| midnight + f64::from(low[unit]) * HOUR_SECONDS + f64::from(high[unit] - low[unit]) * into)
+        each(|unit| midnight + f64::from(low[unit]) * HOUR_SECONDS + f64::from(high[unit] - low[unit]) * into)
     }
 
     pub fn busy_between(&self, from: Time, to: Time) -> Counts {
@@ -213,7 +213,7 @@ impl Grid {
 
     /// The variance among the slots of an hour over their mean, pooled over all hours.
     fn scatter(&self) -> Counts {
-        UNITS.map(|unit| {
+        each(|unit| {
             let (mut variance, mut mean) = (0.0, 0.0);
             for hour in self.hours.iter().filter(|hour| hour.sum[unit] > 0.0) {
                 let slots = f64::from(hour.slots.count_ones());

@@ -63,15 +63,16 @@ impl Versions {
 
 /// `cutoff` is when the job type was already known to be in this trouble.
 pub fn find(series: &Series, trouble: &Trouble, cutoff: Time, versions: &Versions, scene: &Scene<'_>) -> Option<Blame> {
-    let (onset, version) = (trouble.onset, series.version());
+    let (onset, version) = (trouble.onset, trouble.version.as_ref());
     let is_new = version.and_then(|version| versions.is_new(version, onset).or(scene.versions.is_new(version, onset)));
     let announced = version.and_then(|version| {
         scene.deploys(Time::EPOCH, scene.now).filter(|(_, deploy)| deploy.version == *version).last()
     });
-    // The dead letters carry the deploy's own version, so it does not matter when the notice was stamped.
-    let by_version = announced.filter(|&(at, _)| {
-        let first = version.and_then(|version| versions.first(version)).unwrap_or(onset);
-        onset - at <= REACH && at - trouble.found <= REACH && (at <= onset || onset - first <= ROLLOUT)
+    // The dead letters carry the deploy's own version, so the notice may be stamped after they began. But
+    // a later deploy of a version that was on them all along is a rollback.
+    let by_version = announced.filter(|&(at, _)| match at <= onset {
+        true => onset - at <= REACH,
+        false => at - trouble.found <= REACH && is_new != Some(false),
     });
     let by_time = || {
         let before = scene.deploys(onset - REACH, cutoff + CLOCK_SLACK);
@@ -84,14 +85,7 @@ pub fn find(series: &Series, trouble: &Trouble, cutoff: Time, versions: &Version
         let version = version.filter(|_| is_new == Some(true) && announced.is_none())?.clone();
         Some(Blame { service: None, at: versions.first(&version).unwrap_or(onset), version, url: None })
     };
-    let late = by_version.is_some_and(|(at, _)| at > onset);
-    match (by_version, by_time()) {
-        // A later deploy of the version that was there all along is a rollback, not a late notice.
-        (Some(_), Some(timely)) if late && is_new == Some(false) => Some(Blame::of(timely)),
-        (Some(deploy), _) if !late || is_new != Some(false) => Some(Blame::of(deploy)),
-        (_, Some(timely)) => Some(Blame::of(timely)),
-        _ => unannounced(),
-    }
+    by_version.or_else(by_time).map(Blame::of).or_else(unannounced)
 }
 
 /// The deploy that trouble stopped with, and whether it went back to an earlier version.

@@ -17,12 +17,14 @@ use crate::model::{Alert, Cause, Evidence, Rule, Span, Time};
 /// Deaths that are later than this are history, unless more keep coming at their own pace for `STEADY_LAG`.
 const STALE: Span = Span::from_mins(2);
 const STEADY_LAG: Span = Span::from_secs(30);
-/// After this, blame is no longer taken back.
+/// After this, blame is no longer moved.
 const SETTLED: Span = Span::from_hours(1);
 /// Trouble that lasts longer is not taken for a batch on the strength of one run.
 const LONGEST_BATCH: Span = Span::from_mins(25);
 /// A cause is named when it brings this much of the excess.
 const LEADING_SHARE: f64 = 0.3;
+/// A cause takes over from one whose trouble has ended only when it is more than a stray burst.
+const SUCCESSOR_DEATHS: f64 = 20.0;
 const QUICK_REVIEW: Span = Span::from_secs(2);
 const SLOW_REVIEW: Span = Span::from_secs(30);
 
@@ -86,7 +88,7 @@ impl Incident {
     /// Returns whether it is still open.
     pub fn review(&mut self, job: &mut Job, key: &Key, scene: &Scene<'_>, board: &mut Board) -> bool {
         let now = scene.now;
-        let admitted = scene.admitted(self.lead(job).and_then(|(series, _)| series.version()));
+        let admitted = scene.admitted(self.lead(job).and_then(|(_, trouble)| trouble.version.as_ref()));
         if self.admitted < 1.0 {
             self.withheld.add(self.reviewed, now, (1.0 - self.admitted) * (now - self.reviewed).seconds());
         }
@@ -146,45 +148,35 @@ impl Incident {
         }
     }
 
+    fn named<'a>(&self, job: &'a Job) -> Option<&'a (Arc<Cause>, Series)> {
+        job.causes.iter().find(|(cause, _)| self.cause.as_ref().is_some_and(|own| own.id == cause.id))
+    }
+
     /// The series that tells the story: the named cause while it is in trouble, or else any that is.
     fn lead<'a>(&self, job: &'a Job) -> Option<(&'a Series, &'a Trouble)> {
-        let named = job.causes.iter().filter(|(cause, _)| self.cause.as_ref().is_some_and(|own| own.id == cause.id));
-        named
-            .map(|(_, series)| series)
-            .chain(job.series())
-            .find_map(|series| Some((series, series.trouble.as_deref()?)))
+        let mut candidates = self.named(job).map(|(_, series)| series).into_iter().chain(job.series());
+        candidates.find_map(|series| Some((series, series.trouble.as_deref()?)))
+    }
+
+    fn is_named(&self, job: &Job, series: &Series) -> bool {
+        self.named(job).is_some_and(|(_, named)| std::ptr::eq(named, series))
     }
 
     fn explain(&mut self, job: &Job, scene: &Scene<'_>) {
         let changed = self.choose_cause(job);
         let Some((series, trouble)) = self.lead(job) else { return };
-        // The trouble that was explained has ended, and what lingers of the rest changes nothing.
-        if self.cause_troubled.is_some_and(|last| last != series.last)
-            || trouble.onset < job.forgot.min(self.opened) && self.blame.is_some()
-        {
+                // The trouble that was explained has ended, and what lingers of the rest changes nothing.
+        if self.cause_troubled.is_some() && !self.is_named(job, series) {
             return;
         }
         if changed || self.blame.is_none() || scene.now - self.opened < SETTLED {
             let cutoff = if trouble.onset <= self.found { self.found } else { trouble.found };
             let found = blame::find(series, trouble, cutoff, &job.versions, scene);
-            let keeps = !changed
-                && series
-                    .version()
-                    .is_none_or(|version| self.blame.as_ref().is_some_and(|blame| blame.version != *version));
-            // Later deaths may carry other versions, which does not clear the first.
-            if found.is_some()
-                || !keeps
-                || self
-                    .blame
-                    .as_ref()
-                    .is_some_and(|blame| trouble.began_before(series, blame.at, scene) && blame.at <= cutoff)
-            {
-                self.blame = found;
-            }
+            self.blame = if changed { found } else { found.or(self.blame.take()) };
         }
     }
 
-    /// Returns whether the cause changed. It takes a clear lead to replace the one that was named.
+    /// Returns whether the story has a new lead. It takes a clear lead to replace the one that was named.
     fn choose_cause(&mut self, job: &Job) -> bool {
         let excess = |series: &Series| match &series.trouble {
             Some(trouble) => trouble.deaths,
@@ -197,12 +189,12 @@ impl Incident {
         let best =
             job.causes.iter().max_by(|a, b| rank(&a.1).partial_cmp(&rank(&b.1)).unwrap_or(std::cmp::Ordering::Equal));
         let Some((cause, series)) = best else { return false };
-        let named = job.causes.iter().find(|known| self.cause.as_ref().is_some_and(|own| own.id == known.0.id));
+        let (named, was_troubled) = (self.named(job), self.cause_troubled.is_some());
         let troubled = series.trouble.is_some();
         let replaces = match named {
             Some((own, _)) if own.id == cause.id => false,
             Some((_, own)) if own.trouble.is_some() => excess(series) > 2.0 * excess(own),
-            _ if self.cause_troubled.is_some() => troubled && self.cause_troubled < Some(series.last - STALE),
+            _ if was_troubled => troubled && self.cause_troubled < Some(series.last - STALE) && excess(series) >= SUCCESSOR_DEATHS,
             Some((_, own)) => troubled || excess(series) > 2.0 * excess(own).max(1.0),
             None => {
                 troubled || (self.cause.is_none() && excess(series) >= (LEADING_SHARE * excess(&job.whole)).max(2.0))
@@ -211,8 +203,8 @@ impl Incident {
         if let Some((cause, series)) = if replaces { best } else { named } {
             self.cause = Some(cause.clone());
             self.cause_troubled = series.trouble.as_ref().map(|_| series.last).or(self.cause_troubled);
-        }
-        replaces
+                }
+        replaces || was_troubled != self.cause_troubled.is_some()
     }
 
     /// `None` when the rule that would explain it is switched off.
@@ -232,7 +224,7 @@ impl Incident {
             failure_share: scene.failure_share(trouble.onset),
         };
         let blame = self.blame.as_ref().filter(|_| rule == Rule::Regression);
-        let of_cause = !std::ptr::eq(series, &job.whole);
+        let of_cause = self.is_named(job, series);
         let summary = super::summary::firing(series, trouble, of_cause, &evidence, blame, scene);
         let mut alert = key.draft(rule, scene.settings, summary);
         (alert.origin, alert.evidence) = (job.origin.clone(), Some(evidence));

@@ -6,6 +6,7 @@
 
 mod baseline;
 mod blame;
+mod gate;
 mod history;
 mod incident;
 mod job;
@@ -49,6 +50,11 @@ type Counts = [f64; 2];
 const DEATHS: usize = 0;
 const CLUMPS: usize = 1;
 const UNITS: [usize; 2] = [DEATHS, CLUMPS];
+
+#[inline(always)]
+fn each(count: impl Fn(usize) -> f64) -> Counts {
+    [count(DEATHS), count(CLUMPS)]
+}
 
 fn add(a: Counts, b: Counts) -> Counts {
     [a[0] + b[0], a[1] + b[1]]

@@ -9,6 +9,7 @@ use super::Usage;
 use super::blame::Versions;
 use super::history::RETENTION;
 use super::job::Job;
+use super::series::Series;
 use crate::model::{Death, Name, OTHER, Span, Time};
 
 const MAX_JOB_TYPES: usize = 1000;
@@ -108,7 +109,7 @@ impl Queue {
                 series.recent.runs.shrink_to_fit();
             }
             job.series_mut().for_each(|series| series.history.trim(now, max_slots));
-            let is_spent = |series: &super::series::Series| {
+            let is_spent = |series: &Series| {
                 let one_off = crowded && series.history.len() <= 1 && now - series.last > IDLE_NEWCOMER;
                 series.trouble.is_none() && (one_off || now - series.last > RETENTION)
             };

@@ -2,14 +2,19 @@
 
 use super::super::periods::Periods;
 use super::baseline::Baseline;
-use super::history::{History, slot_of, start_of};
+use super::history::{History, SLOT, slot_of};
 use super::scan::Forecast;
-use super::{Counts, DEATHS, UNITS, less};
+use super::{Counts, DEATHS, add, less, each};
 use crate::model::{Span, Time};
 
 /// The surprise at which an earlier run stands out, when there are two, and when there is only one.
-const STANDS_OUT: f64 = 3.0;
+const STANDS_OUT: f64 = 4.0;
 const STANDS_ALONE: f64 = 7.0;
+/// On a busy series a batch barely shows, but it does so on most turns.
+const SHOWS: f64 = 1.2;
+const MOSTLY: f64 = 0.55;
+/// A slot is part of a run when it holds this many times the usual.
+const RAISED: f64 = 1.3;
 /// A batch may be this many times its usual size, and this many standard deviations more.
 const GROWTH: f64 = 1.7;
 const DEVIATIONS: f64 = 2.0;
@@ -48,34 +53,50 @@ impl Schedule<'_> {
     /// The second largest run, so that one swollen run does not set the standard.
     fn runs(&self, cycle: &Cycle, from: Time, to: Time, rate: Counts) -> Option<Counts> {
         let hourly = cycle.period == HOURLY.period;
-        let (mut runs, mut alone) = (Vec::new(), None);
+        let (mut runs, mut clear, mut known, mut alone) = (Vec::new(), 0, 0, None);
         for turn in 1..=cycle.turns {
             let ago = Span::from_millis(turn * cycle.period.millis());
-            let (first, end) = (slot_of(from - ago - cycle.slack), slot_of(to - ago + cycle.slack) + 1);
-            let seen = self.history.sum(first, end);
-            if seen[DEATHS] < 3.0 {
-                continue;
-            }
-            let (start, stop) = (start_of(first), start_of(end));
-            let forecast = self.forecast(start, stop, rate);
-            let surprise = UNITS.map(|unit| forecast.surprise(unit, seen[unit])).into_iter().fold(0.0, f64::max);
+            let (start, stop) = (from - ago - cycle.slack, to - ago + cycle.slack);
+            known += usize::from(stop >= self.baseline.from);
+            let Some((size, surprise)) = self.heaviest(start, stop, rate) else { continue };
             let incident = self.incidents.touching(start, stop).next().is_some();
             // Trouble that lasts for hours is there an hour earlier too, and often comes back within one.
-            if surprise >= STANDS_OUT && !(hourly && incident) {
-                runs.push(less(seen, forecast.mean));
-                if turn == 1 && surprise >= STANDS_ALONE && !hourly && !incident {
-                    alone = runs.last().copied();
-                }
+            if surprise >= SHOWS && !(hourly && incident) {
+                runs.push(size);
+                clear += usize::from(surprise >= STANDS_OUT);
+                alone = alone.or((turn == 1 && surprise >= STANDS_ALONE && !hourly && !incident).then_some(size));
             }
         }
         runs.sort_by(|a, b| b[DEATHS].total_cmp(&a[DEATHS]));
-        runs.get(1).copied().or(alone)
+        let regular = clear >= 2 || (runs.len() >= 3 && runs.len() as f64 >= MOSTLY * known as f64);
+        if regular { runs.get(1).copied() } else { alone }
     }
 
-    fn forecast(&self, from: Time, to: Time, rate: Counts) -> Forecast {
+    /// The stretch within an interval that most exceeds the usual: by how much, and how surprisingly.
+    fn heaviest(&self, from: Time, to: Time, rate: Counts) -> Option<(Counts, f64)> {
+        let slots = self.history.range(slot_of(from), slot_of(to) + 1);
+        if slots.iter().map(|slot| u64::from(slot.deaths)).sum::<u64>() < 3 {
+            return None;
+        }
         let (baseline, busy) = (self.baseline, self.baseline.busy_between(from, to));
         let usual = |unit: usize| if baseline.watched > 0.0 { baseline.rate(unit) } else { rate[unit] };
-        let (mean, doubt) = (UNITS.map(|unit| usual(unit) * busy[unit]), UNITS.map(|unit| baseline.doubt(unit)));
-        Forecast { mean, burstiness: baseline.burstiness, doubt }
+        let per_slot = each(|unit| usual(unit) * busy[unit] * SLOT.seconds() / (to - from).seconds());
+        let gain = |seen: Counts, length: u32| seen[DEATHS] - RAISED * per_slot[DEATHS] * f64::from(length);
+        let (mut best, mut first, mut seen) = (None::<(Counts, u32)>, slots[0].index, [0.0; 2]);
+        for slot in slots {
+            if gain(seen, slot.index - first) <= 0.0 {
+                (first, seen) = (slot.index, [0.0; 2]);
+            }
+            seen = add(seen, slot.counts());
+            let length = slot.index + 1 - first;
+            if best.is_none_or(|(most, its_length)| gain(seen, length) > gain(most, its_length)) {
+                best = Some((seen, length));
+            }
+        }
+        let (seen, length) = best?;
+        let mean = per_slot.map(|mean| mean * f64::from(length));
+        let doubt = each(|unit| baseline.doubt(unit));
+        let forecast = Forecast { mean, burstiness: [baseline.clumping, 1.0], doubt };
+        Some((less(seen, mean), each(|unit| forecast.surprise(unit, seen[unit])).into_iter().fold(0.0, f64::max)))
     }
 }

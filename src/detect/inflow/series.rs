@@ -2,9 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::super::config::Settings;
+
 use super::super::periods::Periods;
 use super::baseline::{Baseline, PRIOR_BURSTINESS};
+use super::gate::Gate;
 use super::history::{History, RETENTION, SLOT, slot_of};
 use super::recent::Recent;
 use super::scan::{LONGEST_WINDOW, Scan};
@@ -15,9 +16,9 @@ use super::{DEATHS, Scene, less};
 use crate::model::{Death, Name, Span, Time};
 
 /// The surprise that pages at normal sensitivity.
-const SURPRISE: f64 = 14.0;
+const SURPRISE: f64 = 9.5;
 /// Trouble is likelier just after a deploy, so it takes less to believe in it.
-const DEPLOY_DISCOUNT: f64 = 3.0;
+const DEPLOY_DISCOUNT: f64 = 1.5;
 const AFTER_DEPLOY: Span = Span::from_mins(15);
 /// A rise in depth stands for the deaths since the last look, which is about this long ago.
 const POLL: Span = Span::from_secs(15);
@@ -26,7 +27,7 @@ const BRIEF: Span = Span::from_secs(30);
 const RELEARN: Span = Span::from_hours(12);
 /// For this long after watching begins, trouble may turn out to be a flow that was already running.
 const OPENING: Span = Span::from_mins(15);
-const CHANGED_SINCE_OPENING: f64 = 6.0;
+const CHANGED_SINCE_OPENING: f64 = 4.0;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Series {
@@ -45,7 +46,8 @@ pub struct Series {
     pub incidents: Periods,
     /// Since when a verdict has waited for a throughput report.
     pub waiting: Option<Time>,
-    polled: bool,
+        gate: Gate,
+ polled: bool,
     /// The version on most of the latest deaths, and its lead over the others.
     version: Option<Name>,
     version_lead: u8,
@@ -59,7 +61,8 @@ impl Series {
     /// Returns whether that took a new slot of history, and whether it is worth a new look.
     pub fn add(&mut self, death: &Death, at: Time, now: Time) -> (bool, bool) {
         let grew = now - at < RETENTION && self.history.add(at, death.count);
-        self.last = self.last.max(at);
+        let after = at - self.last;
+self.last = self.last.max(at);
         if death.backlog {
             self.last_backlog = self.last_backlog.max(Some(at));
             return (grew, false);
@@ -71,9 +74,10 @@ impl Series {
             trouble.deaths += f64::from(death.count);
             return (grew, false);
         }
-        // Within a large clump, look again each time that it has grown by a sixteenth or so.
+        self.gate.pour([death.count.into(), f64::from(before == 0)], after);
+// Within a large clump, look again each time that it has grown by a sixteenth or so.
         let step = (before / 16).max(1).ilog2();
-        (grew, before == 0 || before.saturating_add(death.count) >> step != before >> step)
+        (grew, self.gate.is_open(at) && (before == 0 || before.saturating_add(death.count) >> step != before >> step))
     }
 
     pub fn version(&self) -> Option<&Name> {
@@ -88,13 +92,17 @@ impl Series {
         }
         self.relearn(whole, scene);
         let Some(baseline) = self.baseline.as_deref() else { return false };
-        let least = (SURPRISE - DEPLOY_DISCOUNT) * Settings::LEAST_CAUTION;
-        let mut windows = self.scan(baseline, self.known_since(scene), scene).run(least);
+        let caution = scene.settings.caution();
+        let (least, blind) = ((SURPRISE - DEPLOY_DISCOUNT) * caution, &scene.world.watch.blind);
+let Some(scan) = Scan::new(&self.recent, baseline, blind, self.known_since(scene), self.delay()) else { return false };
+if self.gate.is_stale(self.last) {
+scan.set_gate(&mut self.gate, least);
+}
+let windows = if self.gate.is_open(self.last) || waiting.is_some() { scan.windows(least) } else { Vec::new() };
         if windows.is_empty() {
             return false;
         }
-        let (caution, min_deaths) = (scene.settings.caution(), scene.settings.min_deaths());
-        windows.retain(|window| window.surprise >= (SURPRISE - DEPLOY_DISCOUNT) * caution);
+        let min_deaths = scene.settings.min_deaths();
         let (mut batch_from, mut wait) = (None::<Time>, false);
         let found = windows.into_iter().filter(|window| window.seen[DEATHS] >= min_deaths).find_map(|mut window| {
             let deployed = scene.deploys(window.from - AFTER_DEPLOY, window.from + POLL).next().is_some();
@@ -103,7 +111,7 @@ impl Series {
                 return None;
             }
             let batch = self.schedule(baseline, whole, window.from).batch(window.from, window.until, window.rate);
-            if batch.is_some_and(|size| window.forecast.alarm(less(window.seen, Schedule::allowance(size))) < needed) {
+            if batch.is_some_and(|size| window.alarm(less(window.seen, Schedule::allowance(size))) < needed) {
                 batch_from = Some(batch_from.map_or(window.from, |from| from.max(window.from)));
                 return None;
             }
@@ -117,6 +125,7 @@ impl Series {
         let Some((window, batch, usual_share)) = found else {
             self.waiting = wait.then(|| waiting.unwrap_or(scene.now));
             if let Some(from) = batch_from {
+self.gate.explained(self.last);
                 self.recent.runs.iter_mut().filter(|run| run.start >= from).for_each(|run| run.scheduled = true);
             }
             return false;
@@ -139,7 +148,7 @@ impl Series {
             self.incidents.push(trouble.onset, ended);
         }
         self.recent.runs.retain(|run| run.start > ended);
-        self.recent.from = ended;
+        (self.recent.from, self.gate) = (ended, Gate::default());
     }
 
     /// Since when `recent` holds every death.
@@ -186,10 +195,6 @@ impl Series {
         if self.polled { POLL } else { Span::ZERO }
     }
 
-    fn scan<'a>(&'a self, baseline: &'a Baseline, since: Time, scene: &'a Scene<'_>) -> Scan<'a> {
-        Scan { recent: &self.recent, baseline, blind: &scene.world.watch.blind, since, delay: self.delay() }
-    }
-
     /// Whether the backlog ends in this same flow, and nothing has changed since.
     fn was_already_flowing(&self, baseline: &Baseline, scene: &Scene<'_>) -> bool {
         let Some(last) = self.last_backlog else { return false };
@@ -200,7 +205,8 @@ impl Series {
         let closing = self.history.sum(slot_of(last - SLOT), slot_of(last + SLOT) + 1)[DEATHS] - live;
         let usual = if baseline.watched > 0.0 { baseline.rate(DEATHS) * 2.0 * SLOT.seconds() } else { 0.0 };
         let blank = self.learn((last, last), None, &Periods::default());
-        closing > 2.0 * usual && self.scan(&blank, last, scene).run(CHANGED_SINCE_OPENING).is_empty()
+        let scan = Scan::new(&self.recent, &blank, &scene.world.watch.blind, last, self.delay());
+closing > 2.0 * usual && scan.is_none_or(|scan| scan.windows(CHANGED_SINCE_OPENING).is_empty())
     }
 
     fn vote(&mut self, version: &Option<Name>) {

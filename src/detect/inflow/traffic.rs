@@ -3,7 +3,7 @@
 use super::super::curve::Curve;
 use super::history::{slot_from, slot_of, start_of};
 use super::recent::HORIZON;
-use super::scan::{Forecast, Window};
+use super::scan::Window;
 use super::series::Series;
 use super::{DEATHS, Scene};
 use crate::model::{Span, Time};
@@ -32,15 +32,15 @@ pub fn judge(series: &Series, window: &mut Window, needed: f64, waiting: Option<
     let lead = if published { scene.time_to_die } else { Span::ZERO };
     let jobs = reports.jobs.between(window.from - interval - lead, reported.min(window.until + interval));
     let surge = (share * jobs / window.forecast.mean[DEATHS]).max(1.0);
-    let forecast = Forecast { mean: window.forecast.mean.map(|mean| mean * surge), ..window.forecast };
+    window.forecast.mean = window.forecast.mean.map(|mean| mean * surge);
     let per_second = window.seen[DEATHS] / (window.until - window.from).max(series.delay()).seconds().max(0.25);
     let flood = per_second >= FLOOD_PER_SECOND.max(FLOOD_RATIO * window.rate[DEATHS]);
     let overdue =
         waiting.is_some_and(|since| (scene.now - since.max(reported)).seconds() > 2.0 * interval.seconds() + 2.0);
-    if forecast.alarm(window.seen) < needed {
+    if window.alarm(window.seen) < needed {
         Traffic::Explained
-    } else if flood || overdue || forecast.alarm(series.recent.between(window.from, reported)) >= needed / 2.0 {
-        window.forecast = forecast;
+    } else if flood || overdue || window.alarm(series.recent.between(window.from, reported)) >= needed / 2.0 {
+        
         unexplained(Some(share))
     } else {
         Traffic::Unreported

@@ -8,8 +8,8 @@ use super::baseline::{Baseline, burstiness_of};
 use super::recent::Run;
 use super::scan::{Forecast, Window};
 use super::series::Series;
-use super::{CLUMP, CLUMPS, Counts, DEATHS, Scene, UNITS, add};
-use crate::model::{Span, Time};
+use super::{CLUMP, CLUMPS, Counts, DEATHS, Scene, add, each};
+use crate::model::{Name, Span, Time};
 
 /// How surprising a calm must be, were the trouble still going on, to end it.
 const ENDED: f64 = 10.0;
@@ -38,6 +38,8 @@ pub struct Trouble {
     pub batch: f64,
     /// When the cause had been marked as fixed, if this is its return.
     pub fixed_at: Option<Time>,
+        /// The version on most of its first dead letters.
+    pub version: Option<Name>,
     /// The usual, frozen at the onset, with a mean for each second of busy time.
     usual: Forecast,
     grounded: f64,
@@ -69,8 +71,7 @@ impl Trouble {
             found: window.until,
             deaths: window.seen[DEATHS],
             batch,
-            fixed_at: None,
-            usual: Forecast { mean: window.rate, ..window.forecast },
+            fixed_at: None, version: series.version().cloned(), usual: Forecast { mean: window.rate, ..window.forecast },
             grounded: window.grounded,
             usual_share,
             lead_in: series.recent.runs.clone(),
@@ -79,16 +80,14 @@ impl Trouble {
 
     /// Trouble that is known by other means than its count.
     pub fn declared(baseline: &Baseline, (onset, found): (Time, Time), deaths: f64) -> Self {
-        let mean = UNITS.map(|unit| baseline.seen[unit] / baseline.watched.max(1.0));
+        let mean = each(|unit| baseline.seen[unit] / baseline.watched.max(1.0));
         let usual = Forecast { mean, burstiness: baseline.burstiness, doubt: baseline.wander };
         Self {
             onset,
             found,
             deaths,
             batch: 0.0,
-            fixed_at: None,
-            usual,
-            grounded: 1.0,
+            fixed_at: None, version: None, usual, grounded: 1.0,
             usual_share: None,
             lead_in: vec![],
         }
@@ -139,7 +138,7 @@ impl Trouble {
             Some(baseline) => baseline.busy_between(from, to),
             None => [(to - from).seconds(); 2],
         };
-        let mean = UNITS.map(|unit| self.usual.mean[unit] * busy[unit]);
+        let mean = each(|unit| self.usual.mean[unit] * busy[unit]);
         let by_traffic = self.usual_share.and_then(|share| Some(share * scene.reports()?.0.jobs.between(from, to)));
         let surge = (by_traffic.unwrap_or_default() / mean[DEATHS].max(1e-9)).max(1.0);
         Forecast { mean: mean.map(|mean| mean * surge), ..self.usual }

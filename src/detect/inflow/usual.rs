@@ -3,7 +3,7 @@
 use super::super::Band;
 use super::super::sight::Watch;
 use super::schedule::Schedule;
-use super::{DEATHS, Inflow, UNITS};
+use super::{DEATHS, Inflow, each};
 use crate::model::{Span, Time};
 
 const LEAST_KNOWN: Span = Span::from_hours(1);
@@ -36,7 +36,7 @@ impl Inflow {
                     &learned
                 }
             };
-            let rate = UNITS.map(|unit| baseline.seen[unit] / baseline.watched.max(1.0));
+            let rate = each(|unit| baseline.seen[unit] / baseline.watched.max(1.0));
             let mean = rate[DEATHS] * baseline.busy_between(from, to)[DEATHS];
             let batch = series.schedule(baseline, None, from).batch(from, to, rate).unwrap_or_default();
             // A batch may come a little early or late, so it widens the band wherever it may fall.

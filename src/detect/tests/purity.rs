@@ -1,0 +1,144 @@
+//! The alerts depend on the events alone, through ticks, restarts and jumps of the clock.
+
+use std::collections::BTreeMap;
+
+use super::*;
+use crate::model::{Outcome, Span};
+
+const LENGTH: f64 = 4.0 * HOUR;
+
+/// A bit of everything, at random.
+fn eventful(seed: u64) -> History {
+    let mut history = History::seeded(seed);
+    history.config = config("rules = { all = { depth = 50, oldest_age = '10m' }, b = { job_type = 'b', critical = true } }");
+    history.flow(0.0..LENGTH, 0.02, &death("usual")).traffic(0.0..LENGTH, 2.0, 30.0);
+    for (index, at) in history.moments(0.0..LENGTH, 1.0 / 200.0).into_iter().enumerate() {
+        let (pick, part) = (history.random.u8(..8), history.random.f64());
+        let (queue, oldest_at) = (QUEUE.into(), Some(time(at - 700.0 * part)));
+        match pick {
+            0 => history.deploy(at, &format!("v{index}")),
+            1 => history.flow(at..at + 200.0 * part, 1.0, &death(["usual", "other"][index % 2])),
+            2 => history.flow(at..at + 20.0, 3.0 * part, &death_of("b", "x")),
+            3 => history.at(at, Fact::Depth { queue, depth: Some((100.0 * part) as u64), oldest_at, expires_at: None }),
+            4 => history.sight(at, Sight::Down).sight(at + 90.0 * part, Sight::Up),
+            5 => history.throttle(at, 0.1, None).throttle(at + 100.0 * part, 1.0, None),
+            6 => history.at(at, Fact::CauseResolved { cause: "other".into() }),
+            _ => {
+                let outcome = if part < 0.6 { Outcome::Succeeded } else { Outcome::Failed };
+                let replay = Fact::Replay { queue, job_type: None, id: None, outcome, replay_id: None };
+                (0..20).for_each(|_| _ = history.at(at, replay.clone()));
+                &mut history
+            }
+        };
+    }
+    history
+}
+
+/// What receivers know as firing. Checks that each alert fires, is updated and resolves in that order.
+fn told(changes: &[Alert]) -> Vec<Alert> {
+    let mut firing = BTreeMap::new();
+    for alert in changes {
+        assert_eq!(firing.remove(&alert.key()).is_none(), alert.state == AlertState::Firing, "{alert:?}");
+        if alert.state != AlertState::Resolved {
+            firing.insert(alert.key(), alert.clone());
+        }
+    }
+    assert!(changes.is_sorted_by_key(|alert| alert.at));
+    firing.into_values().collect()
+}
+
+#[test]
+fn ticks_and_checkpoints_change_nothing() {
+    for seed in 0..12 {
+        let mut history = eventful(seed);
+        let expected = history.play(2.0 * LENGTH).1.0;
+        assert!(expected.len() > 10 && told(&expected).len() < 4);
+        let (mut random, mut now) = (history.random.fork(), time(-1.0));
+        let (mut detector, mut changes) = (Detector::new(&history.config), Vec::new());
+        for event in history.ordered() {
+            while now < event.seen_at {
+                now = event.seen_at.min(now + Span::from_millis(random.i64(1..9000)));
+                detector.advance(now, &mut changes);
+            }
+            detector.handle(event, &mut changes);
+            if random.u8(..50) == 0 {
+                detector = Detector::restore(&history.config, &detector.checkpoint()).unwrap();
+            }
+        }
+        detector.advance(time(2.0 * LENGTH), &mut changes);
+        assert_eq!(changes, expected, "seed {seed}");
+    }
+}
+
+#[test]
+fn a_daemon_that_restarts_gives_what_its_history_gives() {
+    for seed in 0..40 {
+        let mut history = eventful(seed);
+        let died = LENGTH * (0.2 + 0.7 * history.random.f64());
+        history.events.retain(|event| !(died..died + 40.0).contains(&seconds(event.seen_at)));
+        let checkpoint = history.play(died - 300.0).0.checkpoint();
+        let mut changes = history.play(died).1.0;
+        history.late(died, died + 39.0, Fact::Sight { sight: Sight::Starting, reason: None }).sight(died + 39.5, Sight::Up);
+
+        // After an upgrade the checkpoint is of no use, and the whole history is fed instead.
+        let restored = Detector::restore(&history.config, &checkpoint[usize::from(seed % 4 == 0)..]);
+        let fed_from = if restored.is_some() { time(died - 300.0) } else { Time::EPOCH };
+        let mut detector = restored.unwrap_or_else(|| Detector::new(&history.config));
+        let events = history.ordered().into_iter().filter(|event| event.seen_at > fed_from);
+        let (before, after): (Vec<_>, Vec<_>) = events.partition(|event| event.seen_at <= time(died));
+        before.into_iter().for_each(|event| detector.handle(event, &mut Vec::new()));
+        detector.adopt(&told(&changes));
+        after.into_iter().for_each(|event| detector.handle(event, &mut changes));
+        detector.advance(time(2.0 * LENGTH), &mut changes);
+        assert_eq!(changes, history.play(2.0 * LENGTH).1.0, "seed {seed}");
+    }
+}
+
+#[test]
+fn alerts_that_the_history_does_not_explain_are_adopted_and_resolve_once() {
+    let mut history = History::configured("rules.all = { depth = 5, critical = true }");
+    let mut changes = history.stream(10.0..20.0, 50.0, &death("x")).depth(15.0, 250).play(20.0).1.0;
+    let mut detector = Detector::new(&history.config);
+    detector.adopt(&told(&changes));
+    assert_eq!(detector.firing().len(), 3);
+    history.events.clear();
+    history.sight(20.0, Sight::Starting).sight(30.0, Sight::Up).stream(30.0..90.0, 50.0, &death("x")).depth(95.0, 0);
+    history.ordered().into_iter().for_each(|event| detector.handle(event, &mut changes));
+    assert_eq!(told(&changes).len(), 2);
+    detector.advance(time(HOUR), &mut changes);
+    assert!(changes.len() == 6 && told(&changes).is_empty(), "{}", Changes(changes));
+}
+
+#[test]
+fn an_alert_that_fired_too_late_to_be_told_fires_after_the_restart() {
+    let mut history = History::new();
+    let mut detector = history.stream(10.0..11.0, 200.0, &death("x")).play(11.0).0;
+    detector.adopt(&[]);
+    let mut changes = Vec::new();
+    detector.handle(history.sight(11.0, Sight::Starting).events.last().unwrap(), &mut changes);
+    Changes(changes).one(11.0..11.1);
+}
+
+#[test]
+fn a_jump_of_the_clock_only_moves_the_stamps() {
+    for by in [-3.0 * HOUR, 400.0 * DAY] {
+        let mut history = eventful(3);
+        let jump = LENGTH / 2.0;
+        let outline = |alert: &Alert, shift: f64| (time(seconds(alert.at) + shift), alert.state, alert.summary.clone());
+        let shift = |at: Time| if at >= time(jump) { by } else { 0.0 };
+        let expected: Vec<_> = history.run().0.iter().map(|alert| outline(alert, shift(alert.at))).collect();
+        history.at(jump, Fact::ClockJumped { by_millis: 1000 * by as i64 });
+        let (mut detector, mut changes) = (Detector::new(&history.config), Vec::new());
+        for mut event in history.ordered().into_iter().cloned() {
+            let (shift, was) = (shift(event.at), event.at);
+            let moved = |at: Time| time(seconds(at) + shift);
+            if let Fact::Depth { oldest_at, .. } = &mut event.fact {
+                *oldest_at = oldest_at.map(moved);
+            }
+            (event.at, event.seen_at) = (moved(was), moved(was));
+            detector.handle(&event, &mut changes);
+        }
+        detector.advance(time(LENGTH + DAY + by), &mut changes);
+        assert_eq!(changes.iter().map(|alert| outline(alert, 0.0)).collect::<Vec<_>>(), expected);
+    }
+}
