@@ -3,7 +3,7 @@
 # shellcheck source=scripts/setup/common.sh
 source "$(dirname "$0")/common.sh"
 
-debian prometheus prometheus-alertmanager systemd git
+debian prometheus prometheus-alertmanager systemd procps git
 command -v npm >/dev/null || debian nodejs npm
 conda compose docker-compose
 

@@ -21,7 +21,9 @@ pub fn gather(engine: &Engine) -> Vec<MetricFamily> {
     job_types(&mut out, &queues);
     causes(&mut out, &queues, engine.config().metrics.cause_titles);
     contents(&mut out, &queues, engine.now());
-    responses(&mut out, engine, &queues);
+    throttles(&mut out, engine, &queues);
+    alerts(&mut out, engine);
+    deploys(&mut out, engine);
     health(&mut out, engine);
     out.finish()
 }
@@ -116,7 +118,7 @@ fn contents(out: &mut Families, queues: &[&QueueTally], now: Time) {
         Some(queue.missed as f64)
     });
     each("dlqd_duplicate_dead_letters_total", COUNTER, "Repeats of a death that was already counted.", &|queue| {
-        (queue.duplicates > 0).then_some(queue.duplicates as f64)
+        Some(queue.duplicates as f64)
     });
     each("dlqd_expired_dead_letters_total", COUNTER, "Unresolved dead letters that retention deleted.", &|queue| {
         (queue.expired > 0 || queue.state.as_ref()?.expires_at.is_some()).then_some(queue.expired as f64)
@@ -135,7 +137,7 @@ fn contents(out: &mut Families, queues: &[&QueueTally], now: Time) {
     }
 }
 
-fn responses(out: &mut Families, engine: &Engine, queues: &[&QueueTally]) {
+fn throttles(out: &mut Families, engine: &Engine, queues: &[&QueueTally]) {
     out.begin("dlqd_throttle_admit_ratio", GAUGE, "The share of jobs that producers are told to let through.");
     let leases = engine.throttles.leases(engine.now());
     let mut admits: BTreeMap<[&str; 3], f64> = BTreeMap::new();
@@ -158,16 +160,31 @@ fn responses(out: &mut Families, engine: &Engine, queues: &[&QueueTally]) {
             }
         }
     }
+}
 
+/// An alert names its place, so that a query can tell a redundant pair's one alert from two instances' two.
+fn alerts(out: &mut Families, engine: &Engine) {
+    let mut firing: BTreeMap<(Rule, Severity), BTreeMap<[&str; 2], f64>> = BTreeMap::new();
+    for alert in engine.outbox.firing() {
+        let place = [&*alert.source, alert.queue.as_deref().unwrap_or_default()];
+        *firing.entry((alert.rule, alert.severity)).or_default().entry(place).or_default() += 1.0;
+    }
     out.begin("dlqd_alerts_firing", GAUGE, "Alerts that fire now, silenced ones included.");
-    for rule in <Rule as clap::ValueEnum>::value_variants() {
+    for &rule in <Rule as clap::ValueEnum>::value_variants() {
         for severity in Severity::ALL {
-            let count =
-                engine.outbox.firing().filter(|alert| (alert.rule, alert.severity) == (*rule, severity)).count();
-            out.add(&[("rule", rule.as_str()), ("severity", severity.as_str())], &[], count as f64);
+            let kind = [("rule", rule.as_str()), ("severity", severity.as_str())];
+            let Some(places) = firing.get(&(rule, severity)) else {
+                out.add(&[], &kind, 0.0);
+                continue;
+            };
+            for ([source, queue], count) in places {
+                out.add(&[("source", source), ("queue", queue)], &kind, *count);
+            }
         }
     }
+}
 
+fn deploys(out: &mut Families, engine: &Engine) {
     out.begin("dlqd_deploys_total", COUNTER, "Deploys that were announced.");
     engine.services().for_each(|service| out.add(&[("service", &service.name)], &[], service.deploys as f64));
     out.begin("dlqd_last_deploy_timestamp_seconds", GAUGE, "When each service was last deployed, and which version.");

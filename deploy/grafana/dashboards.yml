@@ -1,0 +1,7 @@
+apiVersion: 1
+providers:
+  - name: dlqd
+    folder: dlqd
+    type: file
+    options:
+      path: /etc/dashboards
