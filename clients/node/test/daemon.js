@@ -1,0 +1,52 @@
+// A stand-in for dlqd on loopback. The real one is used by the daemon's own tests.
+const { once } = require("node:events");
+const http = require("node:http");
+const { text } = require("node:stream/consumers");
+const { setTimeout: sleep } = require("node:timers/promises");
+
+const lease = (more) => ({
+  source: "main",
+  queue: "jobs",
+  job_type: "charge",
+  version: null,
+  admit: 0,
+  ttl_seconds: 600,
+  reason: "it fails",
+  ...more,
+});
+
+/** `override` may answer a request itself, and returns true if it does. */
+async function startDaemon(context, throttles = []) {
+  const daemon = { throttles, revision: 1, reports: [], requests: [], override: () => false };
+  const polls = [];
+  const answer = (reply) =>
+    reply.setHeader("dlqd-revision", daemon.revision).end(JSON.stringify({ throttles: daemon.throttles }));
+  const server = http.createServer(async (request, reply) => {
+    const body = await text(request);
+    daemon.requests.push(request);
+    if (daemon.override(request, reply)) return;
+    if (body) {
+      daemon.reports.push(...body.split("\n").map((line) => JSON.parse(line)));
+      reply.end("{}");
+    } else if (request.url.endsWith(`after=${daemon.revision}`)) polls.push(reply);
+    else answer(reply);
+  });
+  await once(server.listen(0, "127.0.0.1"), "listening");
+  daemon.url = `http://127.0.0.1:${server.address().port}`;
+  daemon.publish = (throttles) => {
+    Object.assign(daemon, { throttles, revision: daemon.revision + 1 });
+    polls.splice(0).forEach(answer);
+  };
+  daemon.reported = () => daemon.reports.reduce((sum, report) => sum + report.count, 0);
+  daemon.stop = () => server.close().closeAllConnections();
+  context.after(daemon.stop);
+  return daemon;
+}
+
+async function until(done) {
+  for (const deadline = performance.now() + 60_000; !done(); await sleep(10)) {
+    if (performance.now() > deadline) throw new Error(`gave up waiting for ${done}`);
+  }
+}
+
+module.exports = { lease, startDaemon, until };
