@@ -11,7 +11,7 @@ use crate::ledger::{LedgerError, STEPS};
 use crate::measures::{CauseView, JobTally, QueueTally, Series};
 use crate::model::{CauseId, Name, OTHER, Span, Time};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
 pub enum Range {
     #[serde(rename = "15m")]
     QuarterHour,
@@ -35,10 +35,10 @@ impl Range {
         ["15m", "1h", "6h", "24h", "7d", "30d"][self as usize]
     }
 
-    /// The shortest, from an hour up, that shows a moment of this age and some time before it.
+    /// The shortest that shows a moment of this age and some time before it.
     pub fn holding(age: Span) -> Self {
         let holds = |range: &Self| range.layout().0.seconds() * 0.8 >= age.seconds();
-        Self::ALL.into_iter().skip(1).find(holds).unwrap_or(Self::Month)
+        Self::ALL.into_iter().find(holds).unwrap_or(Self::Month)
     }
 
     /// Its length, the step of its chart, and the stored step that the chart is made from.
@@ -85,6 +85,14 @@ pub struct Chart {
 }
 
 impl Chart {
+    /// The steps of a range, with nothing in them.
+    pub fn empty(range: Range, now: Time) -> Self {
+        let (length, step, _) = range.layout();
+        let (from, steps) = ((now + step).floor(step) - length, (length.millis() / step.millis()) as usize);
+        let (job_types, causes, usual, trends) = Default::default();
+        Self { from, step_seconds: step.seconds(), steps, job_types, causes, usual, trends }
+    }
+
     /// A cause's count in each step. Empty when it has none in the range.
     pub fn trend(&self, cause: &str) -> &[u64] {
         self.trends.get(cause).map_or(&[], Vec::as_slice)
@@ -103,8 +111,40 @@ pub struct UsualBand {
     pub upper: f64,
 }
 
-/// The queues to read, and the job type and cause of each series that is wanted.
-type Selection = (Vec<i64>, HashMap<i64, (Name, CauseId)>);
+/// What to read from the ledger, and where to add it.
+#[derive(Default)]
+struct Selection {
+    /// Each queue, with the earliest time at which a wanted series has anything.
+    queues: Vec<(i64, Time)>,
+    /// Each wanted series, with its rows in the two tables below.
+    rows: HashMap<i64, [usize; 2]>,
+    job_types: Table,
+    causes: Table,
+}
+
+/// Counts by name and step.
+#[derive(Default)]
+struct Table {
+    rows: HashMap<Name, usize>,
+    counts: Vec<Vec<u64>>,
+}
+
+impl Table {
+    fn row(&mut self, name: &Name) -> usize {
+        *self.rows.entry(name.clone()).or_insert_with(|| {
+            self.counts.push(Vec::new());
+            self.counts.len() - 1
+        })
+    }
+
+    /// The rows that have anything, busiest first.
+    fn ranked(mut self) -> Vec<(Name, Vec<u64>)> {
+        let rows = self.rows.into_iter().map(|(name, row)| (name, std::mem::take(&mut self.counts[row])));
+        let mut rows: Vec<_> = rows.filter(|(_, counts)| !counts.is_empty()).collect();
+        rows.sort_by_cached_key(|(name, counts)| (Reverse(counts.iter().sum::<u64>()), name.clone()));
+        rows
+    }
+}
 
 impl ChartQuery {
     fn has_queue(&self, queue: &QueueTally) -> bool {
@@ -130,39 +170,28 @@ impl Engine {
     }
 
     fn plan_chart(&self, query: &ChartQuery) -> (Chart, Selection) {
-        let (length, step, _) = query.range.layout();
-        let (from, steps) = ((self.now + step).floor(step) - length, (length.millis() / step.millis()) as usize);
+        let (mut chart, mut selection) = (Chart::empty(query.range, self.now), Selection::default());
         let queues: Vec<_> = self.tally.queues(self.now).filter(|queue| query.has_queue(queue)).collect();
-        let (mut ids, mut wanted) = (Vec::new(), HashMap::default());
-        for (queue, job, series) in queues.iter().flat_map(|queue| queue.series()) {
-            if query.has_series(job, series) && series.last_seen >= from {
-                ids.push(queue.id);
-                wanted.insert(series.id, (job.job_type.clone(), series.cause.id.clone()));
+        for queue in &queues {
+            let mut first = Time::MAX;
+            for (_, job, series) in queue.series() {
+                if series.last_seen >= chart.from && query.has_series(job, series) {
+                    first = first.min(series.first_seen);
+                    let rows = [selection.job_types.row(&job.job_type), selection.causes.row(&series.cause.id)];
+                    selection.rows.insert(series.id, rows);
+                }
             }
+            selection.queues.extend((first < Time::MAX).then_some((queue.id, first)));
         }
-        ids.dedup();
-        let usual = match queues[..] {
-            [queue] if query.cause.is_none() => std::iter::successors(Some(from), |start| Some(*start + step))
-                .take(steps)
-                .map(|start| {
-                    self.detector.usual(&queue.source, &queue.queue, query.job_type.as_deref(), start, start + step)
-                })
+        if let ([queue], None) = (&queues[..], &query.cause) {
+            let (step, job_type) = (query.range.layout().1, query.job_type.as_deref());
+            chart.usual = std::iter::successors(Some(chart.from), |start| Some(*start + step))
+                .take(chart.steps)
+                .map(|start| self.detector.usual(&queue.source, &queue.queue, job_type, start, start + step))
                 .map(|band| band.map(|band| UsualBand { expected: band.expected, upper: band.upper }))
-                .collect(),
-            _ => Vec::new(),
-        };
-        (
-            Chart {
-                from,
-                step_seconds: step.seconds(),
-                steps,
-                job_types: Vec::new(),
-                causes: Vec::new(),
-                usual,
-                trends: HashMap::default(),
-            },
-            (ids, wanted),
-        )
+                .collect();
+        }
+        (chart, selection)
     }
 }
 
@@ -171,33 +200,28 @@ impl Handle {
     pub async fn chart(&self, query: ChartQuery) -> Result<Result<Chart, LedgerError>, super::Stopped> {
         let (_, step, stored_step) = query.range.layout();
         let is_whole = query.job_type.is_none() && query.cause.is_none();
-        let (mut chart, (queues, wanted)) = self.call(move |engine| engine.plan_chart(&query)).await?;
+        let (mut chart, selection) = self.call(move |engine| engine.plan_chart(&query)).await?;
         let fill = move |ledger: &crate::ledger::Reader| {
-            let mut by_series: HashMap<i64, Vec<u64>> = HashMap::default();
-            for queue in queues {
-                ledger.inflow(stored_step, queue, chart.from, |bucket| {
+            let Selection { queues, rows, mut job_types, mut causes } = selection;
+            // A series that is not known any more was folded into `other`.
+            let other = is_whole.then(|| [job_types.row(&OTHER.into()), causes.row(&OTHER.into())]);
+            for (queue, first) in queues {
+                let from = if is_whole { chart.from } else { first.floor(stored_step).max(chart.from) };
+                ledger.inflow(stored_step, queue, from, |bucket| {
                     let index = ((bucket.start - chart.from).millis() / step.millis()) as usize;
-                    if index < chart.steps && (is_whole || wanted.contains_key(&bucket.series)) {
-                        by_series.entry(bucket.series).or_insert_with(|| vec![0; chart.steps])[index] += bucket.count;
+                    let Some(&[job_type, cause]) = rows.get(&bucket.series).or(other.as_ref()) else { return };
+                    if index < chart.steps {
+                        for counts in [&mut job_types.counts[job_type], &mut causes.counts[cause]] {
+                            counts.resize(chart.steps, 0);
+                            counts[index] += bucket.count;
+                        }
                     }
                 })?;
             }
-            // A series that is not known any more was folded into `other`.
-            let other = (Name::from(OTHER), CauseId::from(OTHER));
-            let mut job_types = HashMap::<Name, Vec<u64>>::default();
-            for (series, counts) in by_series {
-                let (job_type, cause) = wanted.get(&series).unwrap_or(&other);
-                for (all, name) in [(&mut job_types, job_type), (&mut chart.trends, cause)] {
-                    let sums = all.entry(name.clone()).or_insert_with(|| vec![0; chart.steps]);
-                    sums.iter_mut().zip(&counts).for_each(|(sum, count)| *sum += count);
-                }
-            }
-            chart.job_types.extend(job_types.into_iter().map(|(job_type, counts)| ChartSeries { job_type, counts }));
-            chart
-                .job_types
-                .sort_by_cached_key(|series| (Reverse(series.counts.iter().sum::<u64>()), series.job_type.clone()));
-            chart.causes.extend(chart.trends.iter().map(|(cause, counts)| (cause.clone(), counts.iter().sum())));
-            chart.causes.sort_by_key(|(cause, count)| (Reverse(*count), cause.clone()));
+            let (job_types, causes) = (job_types.ranked().into_iter(), causes.ranked());
+            chart.job_types = job_types.map(|(job_type, counts)| ChartSeries { job_type, counts }).collect();
+            chart.causes = causes.iter().map(|(cause, counts)| (cause.clone(), counts.iter().sum())).collect();
+            chart.trends = causes.into_iter().collect();
             Ok(chart)
         };
         Ok(self.read(fill).await)

@@ -8,7 +8,7 @@ use super::session::Visit;
 use super::{controls, show};
 use crate::engine::AlertView;
 use crate::measures::CauseView;
-use crate::model::{Alert, Rule, Span, Time, UNKNOWN};
+use crate::model::{Alert, AlertState, Rule, Span, Time, UNKNOWN};
 use crate::throttle::Lease;
 
 const MAX_LISTED: usize = 8;
@@ -36,7 +36,7 @@ pub fn firing(view: &AlertView, scene: &Scene<'_>) -> Markup {
             div.actions {
                 @if let Some(url) = &view.runbook { span.button { (show::outside(Some(url), "Runbook")) } }
                 (controls::silence(scene.visit, "Silence this alert", &Subject::of_alert(alert), Some(alert.rule)))
-                @if let Some(cause) = &alert.cause { a.button.primary href=(Link::cause(cause)) { "Stack trace" } }
+                @if let Some(cause) = &alert.cause { a.button.primary href={ (Link::cause(cause)) "#samples" } { "Stack trace" } }
             }
         }
         (answers(alert, scene))
@@ -47,36 +47,43 @@ pub fn firing(view: &AlertView, scene: &Scene<'_>) -> Markup {
 /// For someone who follows a link after the trouble has ended.
 pub fn ended(alert: &Alert, scene: &Scene<'_>) -> Markup {
     html! { section #ended .card.incident.good {
-        div.lead { div {
-            h2 { span.badge.good { "resolved" } bdi { (alert.headline()) } }
-            p { "Resolved " (show::ago(alert.at, scene.now)) ". " (alert.summary) }
-        } }
+        div.lead {
+            div {
+                h2 { span.badge.good { "resolved " (show::ago(alert.at, scene.now)) } bdi { (alert.headline()) } }
+                p { (alert.summary) }
+            }
+            @if let Some(cause) = &alert.cause { div.actions { a.button href=(Link::cause(cause)) { "Open the cause" } } }
+        }
         (answers(alert, scene))
     } }
 }
 
 pub fn list(alerts: &[AlertView], now: Time) -> Markup {
     html! {
-        ul.alerts { @for view @ AlertView { alert, .. } in alerts.iter().take(MAX_LISTED) {
-            li data-key=(alert.key()) class=(alert.severity.as_str()) {
-                div.line {
-                    (badges(view))
-                    @if alert.queue.is_some() {
-                        a.name.covers href=(Subject::of_alert(alert).link("queue")) { (alert.headline()) }
-                    } @else {
-                        span.name { (alert.headline()) }
-                    }
-                    @if let Some(blamed) = alert.blamed() { span.tag.deploy { (blamed) } }
-                    small { "Fired " (show::ago(alert.fired_at, now)) }
-                }
-                @if let Some(title) = &alert.cause_title { p.error.cut { (title) } }
-                p.hint { (alert.summary) }
-            }
-        } }
-        @if alerts.len() > MAX_LISTED {
-            p.more { "And " (show::count((alerts.len() - MAX_LISTED) as u64)) " more. Their queues come first in the list." }
-        }
+        ul.alerts { @for view in alerts.iter().take(MAX_LISTED) { (item(&view.alert, badges(view), view.alert.fired_at, now)) } }
+        @if alerts.len() > MAX_LISTED { p.more { "And " (show::count((alerts.len() - MAX_LISTED) as u64)) " more." } }
     }
+}
+
+pub fn resolved_list(alerts: &[&Alert], now: Time) -> Markup {
+    html! { ul.alerts { @for alert in alerts { (item(alert, html! { span.badge.good { "resolved" } }, alert.at, now)) } } }
+}
+
+fn item(alert: &Alert, badges: Markup, at: Time, now: Time) -> Markup {
+    html! { li data-key={ (alert.key()) (alert.fired_at) } {
+        div.line {
+            (badges)
+            @if alert.queue.is_some() {
+                a.name.covers href=(Subject::of_alert(alert).link("queue")) { (alert.headline()) }
+            } @else {
+                span.name { (alert.headline()) }
+            }
+            @if let Some(blamed) = alert.blamed() { span.tag.deploy { (blamed) } }
+            small { (show::ago(at, now)) }
+        }
+        @if let Some(title) = &alert.cause_title { p.error.cut { (title) } }
+        p.hint { (alert.summary) }
+    } }
 }
 
 pub fn throttle(lease: &Lease) -> Markup {
@@ -106,7 +113,7 @@ fn badges(view: &AlertView) -> Markup {
 }
 
 fn answers(alert: &Alert, scene: &Scene<'_>) -> Markup {
-    let since = alert.evidence.as_ref().map_or(alert.fired_at, |evidence| evidence.since);
+    let since = past::onset(alert);
     let cause = scene.causes.iter().find(|cause| Some(&cause.cause) == alert.cause.as_ref());
     html! { dl.answers {
         div {
@@ -115,7 +122,7 @@ fn answers(alert: &Alert, scene: &Scene<'_>) -> Markup {
                 Some(job_type) => (job_type),
                 None => (alert.queue.as_ref().unwrap_or(&alert.source)),
             } }
-            dd { (extent(alert)) }
+            dd { @if alert.state == AlertState::Resolved { "For " (show::age(alert.at - since)) } @else { (extent(alert)) } }
         }
         div.why {
             dt { "Why" }
@@ -161,10 +168,7 @@ fn extent(alert: &Alert) -> String {
 
 fn blame(alert: &Alert, since: Time, past: &Past) -> Markup {
     if let Some(version) = &alert.version {
-        let is_blamed = |view: &&crate::engine::DeployView| {
-            Some(&view.deploy.service) == alert.service.as_ref() && view.deploy.version == *version
-        };
-        let deployed = past.deploys.iter().filter(is_blamed).find(|view| view.at <= alert.at);
+        let deployed = past.deploys.iter().find(|view| past::is_blamed(view, alert));
         let name = html! { bdi { (alert.service.as_deref().unwrap_or("version")) } " " code { (version) } };
         return html! {
             dd.answer { "Likely: " (show::outside(alert.deploy_url.as_deref(), name)) }

@@ -10,8 +10,16 @@ use axum::routing::get;
 use super::link::Link;
 use crate::http::App;
 
+const STYLE: &str = concat!(
+    include_str!("style/base.css"),
+    include_str!("style/frame.css"),
+    include_str!("style/parts.css"),
+    include_str!("style/charts.css"),
+    include_str!("style/forms.css"),
+    include_str!("style/narrow.css"),
+);
 const FILES: [(&str, &str, &str); 3] = [
-    ("/style.css", "text/css; charset=utf-8", include_str!("style.css")),
+    ("/style.css", "text/css; charset=utf-8", STYLE),
     ("/live.js", "text/javascript; charset=utf-8", include_str!("live.js")),
     ("/icon.svg", "image/svg+xml", include_str!("icon.svg")),
 ];

@@ -41,8 +41,8 @@ pub async fn page(visit: Visit, State(app): State<App>, Params(query): Params<Qu
     runs.retain(|run| run.request.causes.contains(&cause.cause));
     let past = Past::load(&app, queues, |alert| alert.cause.as_ref() == Some(&cause.cause)).await?;
     let subject = Subject { cause: Some(cause.cause.clone()), ..Subject::default() };
-    let of_interest = past.firing.first().map_or(cause.last_seen, |view| view.alert.fired_at);
-    let range = query.range.unwrap_or_else(|| Range::holding(now - of_interest));
+    let onset = past.firing.iter().map(|view| &view.alert).chain(past.just_resolved(now)).next().map(past::onset);
+    let range = query.range.unwrap_or_else(|| chart::fitting_range(onset, Some(cause.last_seen), now));
     let chart = app.engine.chart(subject.chart(range)).await??;
     let layers = (chart.job_types.iter()).map(|series| Layer {
         name: series.job_type.to_string(),

@@ -29,7 +29,7 @@ pub async fn page(visit: Visit, State(app): State<App>) -> Result<Markup, ApiErr
                     td { (name(cause, place(cause), now)) }
                     td.number { (show::count(cause.last_hour)) }
                     td.number { (show::count(cause.dead_letters + cause.backlog)) }
-                    td.share.wide { (share((cause.share * 1e6).ceil() as u64, 1_000_000)) }
+                    td.share.wide { (share((cause.share * 1e6).ceil() as u64, 1_000_000, &chart::colour(0))) }
                 } } }
             } }
             @if causes.len() == MAX_LISTED { p.more { "The busiest " (MAX_LISTED) ". A queue's page lists all of its own." } }
@@ -38,21 +38,24 @@ pub async fn page(visit: Visit, State(app): State<App>) -> Result<Markup, ApiErr
     Ok(Page::new("Causes", "causes").show(&visit, content))
 }
 
-/// Shares are of the dead letters in the chart.
-pub fn distribution(causes: &[CauseView], chart: &Chart, range: Range, now: Time) -> Markup {
+/// Shares are of the dead letters in the chart. With `is_legend`, each cause has its colour in it.
+pub fn distribution(causes: &[CauseView], chart: &Chart, range: Range, is_legend: bool, now: Time) -> Markup {
     let all = chart.causes.iter().map(|(_, count)| count).sum();
     html! { table {
         thead { tr {
             th { "Cause" } th.trend.wide { "Trend" } th.number { "Last " (range.as_str()) } th.share.wide { "Share" }
         } }
-        tbody { @for cause in causes {
+        tbody { @for (index, cause) in causes.iter().enumerate() {
+            @let colour = chart::colour(if is_legend { index } else { 0 });
             @let counts = chart.trend(&cause.cause);
-            @let count = counts.iter().sum();
+            @let count: u64 = counts.iter().sum();
+            // The chart was read a moment after the totals.
+            @let in_all = count.max(cause.dead_letters + cause.backlog);
             tr data-key=(cause.cause) {
-                td { (name(cause, format!("{} in all", show::count(cause.dead_letters + cause.backlog)), now)) }
-                td.trend.wide { (chart::sparkline(counts, false)) }
+                td { (name(cause, format!("{} in all", show::count(in_all)), now)) }
+                td.trend.wide { (chart::sparkline(counts, &colour)) }
                 td.number { (show::count(count)) }
-                td.share.wide { (share(count, all)) }
+                td.share.wide { (share(count, all, &colour)) }
             }
         } }
     } }
@@ -84,6 +87,6 @@ fn place(cause: &CauseView) -> String {
     format!("{}{}", first.queue, if is_elsewhere { " and more" } else { "" })
 }
 
-fn share(part: u64, whole: u64) -> Markup {
-    html! { @if part > 0 { div { (chart::meter(&[("series0", part)], whole)) span { (show::percent(part as f64 / whole as f64)) } } } }
+fn share(part: u64, whole: u64, colour: &str) -> Markup {
+    html! { @if part > 0 { div { (chart::meter(&[(colour, part)], whole)) span { (show::percent(part as f64 / whole as f64)) } } } }
 }

@@ -34,6 +34,14 @@ pub fn ranges(current: Range, here: &Link) -> Markup {
     } } }
 }
 
+/// Wide enough to show how the trouble began or, with none, the latest dead letter.
+pub fn fitting_range(onset: Option<Time>, last_seen: Option<Time>, now: Time) -> Range {
+    match onset {
+        Some(onset) => Range::holding(now - onset),
+        None => Range::holding(now - last_seen.unwrap_or(now)).max(Range::Hour),
+    }
+}
+
 /// `layers` come busiest first.
 pub fn inflow(chart: &Chart, layers: Vec<Layer>, past: &Past, now: Time) -> Markup {
     let layers = fold(layers);
@@ -46,8 +54,11 @@ pub fn inflow(chart: &Chart, layers: Vec<Layer>, past: &Past, now: Time) -> Mark
     let x = |at: Time| (100.0 * (at - chart.from).seconds() / length.seconds()).min(100.0);
     let total = totals.iter().sum();
     let spans: Vec<_> = past.alert_spans(now).filter(|(_, end)| *end > chart.from).take(MAX_MARKERS).collect();
-    let deploys: Vec<_> = past.deploys.iter().filter(|deploy| deploy.at >= chart.from).take(MAX_MARKERS).collect();
-    let mut last_label = f64::INFINITY;
+    let mut deploys: Vec<_> = past.deploys.iter().filter(|deploy| deploy.at >= chart.from).collect();
+    // A deploy that is blamed has the first claim to a label, ahead of its rollback.
+    deploys.sort_by_cached_key(|deploy| !past.blames(deploy));
+    deploys.truncate(MAX_MARKERS);
+    let mut labels = Vec::new();
     let summary = format!("{} in the last {}", show::counted(total, "dead letter"), length.rounded());
     html! { figure.chart {
         svg.plot role="img" aria-label=(summary) {
@@ -63,7 +74,7 @@ pub fn inflow(chart: &Chart, layers: Vec<Layer>, past: &Past, now: Time) -> Mark
                 @let (band, expected) = usual(chart, top);
                 path.band d=(band) {}
                 @for (index, bars) in stack(&layers, &totals, top).iter().enumerate() {
-                    path class={ "series" (index) } d=(bars) {}
+                    path class=(colour(index)) d=(bars) {}
                 }
                 path.expected d=(expected) {}
                 @for index in 0..chart.steps {
@@ -79,7 +90,7 @@ pub fn inflow(chart: &Chart, layers: Vec<Layer>, past: &Past, now: Time) -> Mark
                     title { "Deploy of " (deploy.service) " " (deploy.version) }
                     line x1=(share(at)) x2=(share(at)) y1="-4" y2="100%" {}
                     circle cx=(share(at)) cy="-4" r="3.5" {}
-                    @if let Some(anchor) = label_anchor(at, &mut last_label) {
+                    @if let Some(anchor) = label_anchor(at, &mut labels) {
                         text x=(share(at)) y="-13" text-anchor=(anchor) {
                             tspan.wide { (show::short(&deploy.service, 16)) " " } (show::short(&deploy.version, 10))
                         }
@@ -90,7 +101,7 @@ pub fn inflow(chart: &Chart, layers: Vec<Layer>, past: &Past, now: Time) -> Mark
         }
         figcaption { ul.legend {
             @for (index, layer) in layers.iter().enumerate() { li {
-                i class={ "series" (index) } {}
+                i class=(colour(index)) {}
                 @if let Some(link) = &layer.link { a.cut href=(link) { (layer.name) } } @else { span.cut { (layer.name) } }
                 b { (show::count(layer.counts.iter().sum())) }
             } }
@@ -106,7 +117,7 @@ pub fn inflow(chart: &Chart, layers: Vec<Layer>, past: &Past, now: Time) -> Mark
     } }
 }
 
-pub fn sparkline(counts: &[u64], is_alarming: bool) -> Markup {
+pub fn sparkline(counts: &[u64], tone: &str) -> Markup {
     let sums: Vec<u64> = counts.chunks(counts.len().div_ceil(30).max(1)).map(|chunk| chunk.iter().sum()).collect();
     // A stray dead letter must not look like a spike.
     let most = sums.iter().copied().fold(5, u64::max);
@@ -115,7 +126,7 @@ pub fn sparkline(counts: &[u64], is_alarming: bool) -> Markup {
         _ = write!(path, "M{} 24v-{}", index * 4 + 2, (sum * 24 / most).max(2));
     }
     html! {
-        svg.spark.alarming[is_alarming] viewBox={ "0 0 " (sums.len().max(1) * 4) " 24" } preserveAspectRatio="none"
+        svg class={ "spark " (tone) } viewBox={ "0 0 " (sums.len().max(1) * 4) " 24" } preserveAspectRatio="none"
             aria-hidden="true" { path d=(path) {} }
     }
 }
@@ -127,6 +138,11 @@ pub fn meter(parts: &[(&str, u64)], whole: u64) -> Markup {
         rect class=(class) x=(width(parts[..index].iter().map(|(_, part)| part).sum())) width=(width(*part))
             height="100%" {}
     } } }
+}
+
+/// The class of a layer, by its place.
+pub fn colour(index: usize) -> String {
+    format!("series{}", index.min(COLOURS))
 }
 
 fn fold(mut layers: Vec<Layer>) -> Vec<Layer> {
@@ -195,15 +211,15 @@ fn ticks(from: Time, length: Span, x: impl Fn(Time) -> f64) -> Markup {
     } }
 }
 
-/// Markers are labelled from right to left, where there is room.
-fn label_anchor(at: f64, last_label: &mut f64) -> Option<&'static str> {
+/// `None` when the label would run into one of those placed so far.
+fn label_anchor(at: f64, labels: &mut Vec<f64>) -> Option<&'static str> {
     let (anchor, middle) = match at {
         ..8.0 => ("start", at + 6.0),
         92.0.. => ("end", at - 6.0),
         _ => ("middle", at),
     };
-    (*last_label - middle >= LABEL_ROOM).then(|| {
-        *last_label = middle;
+    labels.iter().all(|other| (other - middle).abs() >= LABEL_ROOM).then(|| {
+        labels.push(middle);
         anchor
     })
 }

@@ -7,18 +7,20 @@ use foldhash::HashMap;
 use maud::{Markup, html};
 use serde::Deserialize;
 
+use super::chart::{self, Layer};
 use super::frame::{self, Page};
 use super::link::Link;
+use super::past::Past;
 use super::session::Visit;
-use super::{alerts, chart, health, past, show};
-use crate::engine::{AlertView, DeployView, Status};
+use super::{alerts, health, replays, show};
+use crate::engine::{AlertView, Chart, Range, Status};
 use crate::http::{ApiError, App, Params};
-use crate::ledger::History;
 use crate::measures::QueueView;
-use crate::model::{Inflow, Name, Time};
+use crate::model::{Inflow, Name, UNKNOWN};
 
 const PAGE_SIZE: usize = 50;
 const MAX_LISTED: usize = 6;
+const MAX_RESOLVED: usize = 2;
 
 #[derive(Deserialize)]
 pub struct Query {
@@ -37,38 +39,50 @@ struct Row<'a> {
 }
 
 pub async fn page(visit: Visit, State(app): State<App>, Params(query): Params<Query>) -> Result<Markup, ApiError> {
-    let status = app.engine.call(|engine| engine.status()).await?;
-    let deploys: Vec<DeployView> =
-        app.engine.read(|ledger| ledger.history(History::Deploy, None, Time::EPOCH, MAX_LISTED as u32)).await?;
-    let Status { at: now, alerts, throttles, .. } = &status;
+    let (status, mut runs) = app.engine.call(|engine| (engine.status(), engine.replays.views())).await?;
+    runs.retain(|run| !run.state.is_final());
+    let past = Past::load(&app, Vec::new(), |_| true).await?;
+    let (Status { alerts, throttles, .. }, now) = (&status, status.at);
+    let resolved: Vec<_> = past.just_resolved(now).take(MAX_RESOLVED).collect();
     let content = html! { div.width.stack {
         h1.unseen { "Overview" }
         (health::warnings(&status.health))
         @for source in &status.sources { (health::blindness(source)) }
-        @if status.queues.is_empty() && alerts.is_empty() { (welcome(&status)) } @else { (totals(&status)) }
+        @if !status.queues.is_empty() { (totals(&status)) }
         div.columns {
             div.stack {
-                @if !alerts.is_empty() { (frame::card("alerts", "Firing now", "", alerts::list(alerts, *now))) }
-                @if !status.queues.is_empty() { (queues(&status, &query, &visit.here)) }
+                @if !alerts.is_empty() { (frame::card("alerts", "Firing now", "", alerts::list(alerts, now))) }
+                @else if !resolved.is_empty() {
+                    (frame::card("resolved", "Resolved in the last day", "", alerts::resolved_list(&resolved, now)))
+                }
+                @if status.queues.is_empty() { (welcome(&status)) } @else {
+                    @if query.find.is_empty() && query.page <= 1 { (inflow(&status, &past)) }
+                    (queues(&status, &query, &visit.here))
+                }
             }
             aside.stack {
                 @if !throttles.is_empty() { (frame::card("throttles", "Throttles", "", html! {
                     @for lease in throttles.iter().take(MAX_LISTED) { p.held { (alerts::throttle(lease)) } }
                     @if throttles.len() > MAX_LISTED { p.more { "And " (throttles.len() - MAX_LISTED) " more." } }
                 })) }
+                (replays::recent(&runs, now))
                 (health::sources(&status.sources, &status.health))
-                (frame::card("deploys", "Latest deploys", "", html! {
-                    @if deploys.is_empty() {
-                        p.hint.inset { "Run " code { "dlqd deploy" } " from CI, and an alert can name the deploy behind it." }
-                    } @else {
-                        ol.timeline { @for view in &deploys { (past::deploy_entry(view, *now)) } }
-                    }
-                }))
+                (past.timeline(now))
             }
         }
     } };
     let title = if alerts.is_empty() { "Overview".into() } else { format!("({}) Overview", alerts.len()) };
     Ok(Page::new(&title, "").show(&visit, content))
+}
+
+fn inflow(status: &Status, past: &Past) -> Markup {
+    let layers = status.queues.iter().filter(|queue| queue.last_hour > 0).map(|queue| Layer {
+        name: queue.queue.to_string(),
+        link: Some(Link::queue(&queue.source, &queue.queue)),
+        counts: queue.per_minute.clone(),
+    });
+    let chart = chart::inflow(&Chart::empty(Range::Hour, status.at), layers.collect(), past, status.at);
+    frame::card("fleet", "Inflow in the last hour", "", chart)
 }
 
 fn welcome(status: &Status) -> Markup {
@@ -156,7 +170,7 @@ fn queues(status: &Status, query: &Query, here: &Link) -> Markup {
     let pages = rows.len().div_ceil(PAGE_SIZE).max(1);
     let page = query.page.clamp(1, pages);
     let turn = |page: usize| here.set("page", Some(&page.to_string()));
-    let search = html! { form role="search" action=(Link::home()) {
+    let search = html! { form role="search" action={ (Link::home()) "#queues" } {
         input #find type="search" name="find" value=(query.find) placeholder="Find a queue" aria-label="Find a queue"
             autocomplete="off";
     } };
@@ -181,7 +195,7 @@ fn queues(status: &Status, query: &Query, here: &Link) -> Markup {
 
 fn row(Row { queue, alert, admit }: &Row<'_>) -> Markup {
     let link = Link::queue(&queue.source, &queue.queue);
-    let busiest = queue.job_types.first().filter(|job| job.last_hour > 0 && job.job_type != crate::model::UNKNOWN);
+    let busiest = queue.job_types.first().filter(|job| job.last_hour > 0 && job.job_type != UNKNOWN);
     html! { tr data-key=(link) {
         td {
             div.line {
@@ -195,7 +209,7 @@ fn row(Row { queue, alert, admit }: &Row<'_>) -> Markup {
             }
             small.cut { (queue.source) @if let Some(job) = busiest { " · most from " (job.job_type) } }
         }
-        td.trend.wide { (chart::sparkline(&queue.per_minute, alert.is_some())) }
+        td.trend.wide { (chart::sparkline(&queue.per_minute, if alert.is_some() { "critical" } else { "series0" })) }
         td.number { (show::inflow(queue.last_hour, queue.inflow)) }
         td.number { (show::depth(queue)) }
         td.number.wide { (show::oldest(queue)) }

@@ -8,10 +8,11 @@ use super::{frame, show};
 use crate::engine::{AlertView, DeployView};
 use crate::http::{ApiError, App};
 use crate::ledger::History;
-use crate::model::{Alert, AlertState, Name, Time};
+use crate::model::{Alert, AlertState, Name, Span, Time};
 
 const MAX_READ: u32 = 1000;
-const MAX_LISTED: usize = 8;
+const MAX_LISTED: usize = 7;
+const RECENT: Span = Span::from_days(1);
 
 /// Everything is newest first.
 pub struct Past {
@@ -24,7 +25,7 @@ pub struct Past {
 }
 
 impl Past {
-    /// `queues` are dead letter queues, each with its origin.
+    /// `queues` are dead letter queues, each with its origin. None stands for all.
     pub async fn load(
         app: &App,
         queues: Vec<(Name, Option<Name>)>,
@@ -39,19 +40,29 @@ impl Past {
             })
             .await?;
         let knows_deploys = !deploys.is_empty();
-        deploys.retain(|deploy| queues.iter().any(|(queue, origin)| deploy.affects(queue, origin.as_deref())));
+        let affects =
+            |deploy: &DeployView| queues.iter().any(|(queue, origin)| deploy.affects(queue, origin.as_deref()));
+        deploys.retain(|deploy| queues.is_empty() || affects(deploy));
         firing.retain(|view| concerns(&view.alert));
         alerts.retain(concerns);
         Ok(Self { deploys, knows_deploys, firing, alerts })
     }
 
-    pub fn resolved(&self) -> impl Iterator<Item = &Alert> {
+    pub fn just_resolved(&self, now: Time) -> impl Iterator<Item = &Alert> {
+        self.resolved().take_while(move |alert| now - alert.at < RECENT)
+    }
+
+    fn resolved(&self) -> impl Iterator<Item = &Alert> {
         self.alerts.iter().filter(|alert| alert.state == AlertState::Resolved)
     }
 
     pub fn alert_spans(&self, now: Time) -> impl Iterator<Item = (Time, Time)> {
         let firing = self.firing.iter().map(move |view| (view.alert.fired_at, now));
         firing.chain(self.resolved().map(|alert| (alert.fired_at, alert.at)))
+    }
+
+    pub fn blames(&self, view: &DeployView) -> bool {
+        self.alerts.iter().any(|alert| is_blamed(view, alert))
     }
 
     pub fn deploy_before(&self, at: Time) -> Option<&DeployView> {
@@ -72,7 +83,7 @@ impl Past {
         let mut entries: Vec<_> = alerts.chain(deploys).collect();
         entries.sort_by_key(|(at, _)| Reverse(*at));
         let content = html! {
-            @if entries.is_empty() { p.hint.inset { "No alerts or deploys yet." } } @else {
+            @if entries.is_empty() { p.hint.inset { "No alerts or deploys yet. Run " code { "dlqd deploy" } " from CI, and an alert can name the deploy behind it." } } @else {
                 ol.timeline { @for (_, entry) in entries.iter().take(MAX_LISTED) { (entry) } }
             }
         };
@@ -80,12 +91,23 @@ impl Past {
     }
 }
 
+pub fn is_blamed(DeployView { at, deploy }: &DeployView, alert: &Alert) -> bool {
+    alert.version.as_ref() == Some(&deploy.version)
+        && alert.service.as_ref() == Some(&deploy.service)
+        && *at <= alert.at
+}
+
+/// When the trouble began, which is before the alert fired.
+pub fn onset(alert: &Alert) -> Time {
+    alert.evidence.as_ref().map_or(alert.fired_at, |evidence| evidence.since)
+}
+
 /// One item of an `ol.timeline`.
 pub fn entry(tone: &str, text: Markup, note: Markup) -> Markup {
     html! { li class=(tone) { div { (text) } small { (note) } } }
 }
 
-pub fn deploy_entry(view: &DeployView, now: Time) -> Markup {
+fn deploy_entry(view: &DeployView, now: Time) -> Markup {
     entry("deploy", deploy_name(view), html! { "Deployed " (show::ago(view.at, now)) })
 }
 

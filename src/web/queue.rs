@@ -11,20 +11,19 @@ use super::alerts::{self, Scene};
 use super::chart::{self, Layer};
 use super::frame::{self, Page};
 use super::link::{Link, Subject};
-use super::past::Past;
+use super::past::{self, Past};
 use super::session::Visit;
 use super::{cause_table, controls, health, replays, show};
 use crate::alerts::QueueInfo;
 use crate::engine::{Chart, Engine, Range, SourceView};
 use crate::http::{ApiError, App, Params};
 use crate::measures::{CauseView, JobTypeView, Quantiles, QueueView};
-use crate::model::{Alert, Name, PUSH, Span, Time};
+use crate::model::{Alert, Name, PUSH, Time};
 use crate::replay::RunView;
 use crate::throttle::Lease;
 
 const MAX_INCIDENTS: usize = 3;
 const MAX_ROWS: usize = 12;
-const ENDED_SHOWN_FOR: Span = Span::from_days(1);
 
 #[derive(Clone, Deserialize)]
 pub struct Query {
@@ -63,16 +62,16 @@ pub async fn page(visit: Visit, State(app): State<App>, Params(query): Params<Qu
     let mut past = Past::load(&app, vec![(queue.queue.clone(), queue.origin.clone())], concerns).await?;
     // The alert that was followed comes before those on the whole queue.
     past.firing.sort_by_key(|view| job_type.is_some() && view.alert.job_type.is_none());
-    let ended = past.resolved().next().filter(|alert| {
+    let ended = past.just_resolved(now).next().filter(|alert| {
         let is_followed = job_type.is_some() && alert.job_type.is_some();
         let hides = |other: &Alert| !is_followed || other.job_type.is_some();
-        now - alert.at < ENDED_SHOWN_FOR && !past.firing.iter().any(|view| hides(&view.alert))
+        !past.firing.iter().any(|view| hides(&view.alert))
     });
     let onset = (past.firing.iter().map(|view| &view.alert).chain(ended))
         .find(|alert| alert.job_type.is_some())
-        .map(|alert| alert.evidence.as_ref().map_or(alert.fired_at, |evidence| evidence.since));
-    let of_interest = onset.or(facts.causes.iter().map(|cause| cause.last_seen).max());
-    let range = query.range.unwrap_or_else(|| Range::holding(now - of_interest.unwrap_or(now)));
+        .map(past::onset);
+    let last_seen = facts.causes.iter().map(|cause| cause.last_seen).max();
+    let range = query.range.unwrap_or_else(|| chart::fitting_range(onset, last_seen, now));
     let chart = app.engine.chart(facts.subject.chart(range)).await??;
     facts.causes.sort_by_cached_key(|cause| Reverse(chart.trend(&cause.cause).iter().sum::<u64>()));
 
@@ -148,11 +147,11 @@ impl Facts {
             @if subject.job_type.is_some() {
                 span { "Job type in " a href=(visit.here.set("job_type", None)) { (queue.queue) } }
             }
-            @if let Some(source) = self.source.as_ref().filter(|source| source.name != PUSH) { span { (source.broker) } }
+            @if let Some(source) = self.source.as_ref().filter(|source| source.name != PUSH) { span.wide { (source.broker) } }
             @if let Some(origin) = &queue.origin { span { "Dead letters from " b { (origin) } } }
             @if let Some(owner) = &info.owner { span { "Owner " b { (owner) } } }
             @if let Some(url) = &info.runbook { span { (show::outside(Some(url), "Runbook")) } }
-            @if let Some(sees) = &queue.sees { span { "dlqd sees " (sees) } }
+            @if let Some(sees) = &queue.sees { span.wide { "dlqd sees " (sees) } }
         };
         let actions = html! {
             (controls::silence(visit, "Silence", subject, None))
@@ -190,11 +189,12 @@ impl Facts {
     }
 
     fn distribution(&self, chart: &Chart, range: Range, rows: usize, here: &Link) -> Markup {
+        let listed = &self.causes[..rows.min(self.causes.len())];
         let content = html! {
             @if self.causes.is_empty() {
                 (show::empty("No errors have been seen here", "When a job dies, its error is grouped into a cause and listed here."))
             } @else {
-                (cause_table::distribution(&self.causes[..rows.min(self.causes.len())], chart, range, self.now))
+                (cause_table::distribution(listed, chart, range, self.subject.job_type.is_some(), self.now))
                 (show_all(self.causes.len(), rows, "cause", here))
             }
         };
@@ -207,7 +207,7 @@ impl Facts {
             table {
                 thead { tr {
                     th { "Job type" } th.number { "Last hour" } th.number { "In all" }
-                    th.number.wide title="The median, from the first failure" { "Time to DLQ" } th.number.wide { "Replay success" }
+                    th.number.wide title="The median, from the first failure" { "Time to DLQ" } th.number.wide { "Replays OK" }
                 } }
                 tbody { @for job in jobs.iter().take(rows) { tr data-key=(job.job_type) {
                     td { a.name.covers href=(here.set("job_type", Some(&job.job_type))) { (job.job_type) } }
@@ -256,7 +256,7 @@ impl Facts {
             @if self.subject.job_type.is_none() {
                 (show::figure("Repeat causes", repeats, "of inflow"))
                 (show::figure("Expired", show::count(queue.expired), html! {
-                    @if let Some(at) = queue.expires_at { "next in " (show::age(at - self.now)) } @else { "seen deleted unresolved" }
+                    @if let Some(at) = queue.expires_at { "next in " (show::age(at - self.now)) } @else { "lost to retention" }
                 }))
             }
         } }
@@ -264,13 +264,13 @@ impl Facts {
 }
 
 fn time_to_die(label: &str, quantiles: Option<&Quantiles>) -> Markup {
-    let tail = quantiles.map(|quantiles| format!("median · p95 ~{}", show::seconds(quantiles.p95_seconds)));
+    let tail = quantiles.map(|quantiles| format!("median · p95 ~{}", show::roughly(quantiles.p95_seconds)));
     show::figure(label, median(quantiles), tail.unwrap_or_default())
 }
 
 fn median(quantiles: Option<&Quantiles>) -> Markup {
     match quantiles {
-        Some(quantiles) => show::estimate(show::seconds(quantiles.p50_seconds), true),
+        Some(quantiles) => show::estimate(show::roughly(quantiles.p50_seconds), true),
         None => show::unknown("No dead letter here has carried that time"),
     }
 }

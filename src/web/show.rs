@@ -33,7 +33,12 @@ pub fn seconds(seconds: f64) -> String {
 /// Drops the seconds after a minute, so that a page does not flicker with them.
 pub fn age(span: Span) -> String {
     let unit = if span < Span::from_mins(1) { 1000 } else { 60_000 };
-    Span::from_millis(span.millis() / unit * unit).rounded()
+    Span::from_millis((span.millis() / unit).max(1) * unit).rounded()
+}
+
+/// For an estimate, whose seconds would claim too much.
+pub fn roughly(length: f64) -> String {
+    seconds(if length < 120.0 { length } else { (length / 60.0).round() * 60.0 })
 }
 
 /// The script respells what carries `data-at` in the reader's time zone.
@@ -137,7 +142,7 @@ mod tests {
     #[test]
     fn counts_and_ages_are_readable() {
         assert_eq!([0, 999, 1000, 12_003_045].map(count), ["0", "999", "1,000", "12,003,045"]);
-        assert_eq!([400, 59_900, 61_000, 3_660_000].map(Span::from_millis).map(age), ["0s", "59s", "1m", "1h 1m"]);
+        assert_eq!([400, 59_900, 61_000, 3_660_000].map(Span::from_millis).map(age), ["1s", "59s", "1m", "1h 1m"]);
     }
 
     #[test]

@@ -1,0 +1,167 @@
+use reqwest::{RequestBuilder, Response};
+use serde_json::Value;
+
+use super::{ADMIN, PRODUCER, READ, client, death, tokens};
+use crate::support::Daemon;
+
+/// Each with the status that someone who is let in gets.
+const PAGES: [(&str, u16); 7] = [
+    ("/", 200),
+    ("/queue?source=push&queue=billing", 200),
+    ("/causes", 200),
+    ("/cause?id=CAUSE", 200),
+    ("/replays", 200),
+    ("/replay?id=absent", 404),
+    ("/silences", 200),
+];
+const FORMS: [(&str, u16); 5] = [
+    ("/resolve?id=CAUSE", 303),
+    ("/silences?queue=billing", 303),
+    ("/unsilence?id=absent", 303),
+    ("/replays?source=push&queue=billing", 400),
+    ("/replay?id=absent&command=approve", 404),
+];
+
+struct Site {
+    daemon: Daemon,
+    cause: String,
+}
+
+impl Site {
+    async fn start(config: &str) -> Self {
+        let mut site = Self { daemon: Daemon::start(&[], config).await, cause: String::new() };
+        let push = client().post(format!("{}/v1/events", site.daemon.url)).body(death("billing").to_string());
+        assert_eq!(send(push.bearer_auth(ADMIN)).await.status(), 200);
+        site.cause = site.api("/v1/causes").await["causes"][0]["cause"].as_str().unwrap().into();
+        site
+    }
+
+    async fn api(&self, path: &str) -> Value {
+        send(self.get(path).bearer_auth(ADMIN)).await.json().await.unwrap()
+    }
+
+    fn get(&self, path: &str) -> RequestBuilder {
+        client().get(self.daemon.url.clone() + &path.replace("CAUSE", &self.cause))
+    }
+
+    fn post(&self, path: &str, form: &str) -> RequestBuilder {
+        let request = client().post(self.daemon.url.clone() + &path.replace("CAUSE", &self.cause));
+        request.header("content-type", "application/x-www-form-urlencoded").body(form.to_owned())
+    }
+
+    /// Every route that needs access: its path, a request, whether it changes anything, and the status when let in.
+    fn routes(&self) -> impl Iterator<Item = (&str, RequestBuilder, bool, u16)> {
+        let pages = PAGES.iter().map(|(path, status)| (*path, self.get(path), false, *status));
+        pages.chain(FORMS.iter().map(|(path, status)| (*path, self.post(path, "duration=1h"), true, *status)))
+    }
+
+    async fn sign_in(&self, token: &str) -> Response {
+        send(self.post("/sign-in?back=.%2Fcauses", &format!("token={token}"))).await
+    }
+
+    async fn assert_unchanged(&self) {
+        assert_eq!(self.api("/v1/silences").await["silences"], serde_json::json!([]));
+        assert_eq!(self.api("/v1/causes").await["causes"][0]["resolved_at"], Value::Null);
+    }
+}
+
+async fn send(request: RequestBuilder) -> Response {
+    request.send().await.unwrap()
+}
+
+fn header<'a>(reply: &'a Response, name: &str) -> &'a str {
+    reply.headers().get(name).map_or("", |value| value.to_str().unwrap())
+}
+
+/// A refusal is a page under the same policy, says `help`, and gives nothing away.
+async fn assert_refused(request: RequestBuilder, status: u16, help: &str, path: &str) {
+    let reply = send(request).await;
+    assert_eq!(reply.status(), status, "{path}");
+    assert!(header(&reply, "content-security-policy").starts_with("default-src 'none'"), "{path}");
+    let page = reply.text().await.unwrap();
+    assert!(page.starts_with("<!DOCTYPE html>") && page.contains(help), "{path}: {page}");
+    assert!(!page.contains("price is undefined") && !page.contains("charge"), "{path}: {page}");
+}
+
+#[tokio::test]
+async fn every_route_refuses_no_token_a_wrong_token_and_the_wrong_scope() {
+    let site = Site::start(&tokens()).await;
+    let session = |token| format!("dlqd_session={}", dlqd::http::access::session(token));
+    let callers = [
+        ("accept", "text/html".into(), 401),
+        ("authorization", "Bearer a-token-that-is-wrong".into(), 401),
+        ("cookie", session("a-token-that-is-wrong"), 401),
+        ("cookie", format!("dlqd_session={ADMIN}"), 401),
+        ("authorization", format!("Bearer {PRODUCER}"), 403),
+        ("cookie", session(PRODUCER), 403),
+    ];
+    for (name, value, status) in callers {
+        for (path, request, ..) in site.routes() {
+            assert_refused(request.header(name, &value), status, "Sign in", path).await;
+        }
+    }
+    for (path, request, changes, status) in site.routes() {
+        let request = request.header("cookie", session(READ));
+        match changes {
+            true => assert_refused(request, 403, "can only read", path).await,
+            false => assert_eq!(send(request).await.status(), status, "{path}"),
+        }
+    }
+    site.assert_unchanged().await;
+    for (path, request, _, status) in site.routes() {
+        assert_eq!(send(request.header("cookie", session(ADMIN))).await.status(), status, "{path}");
+    }
+    assert_eq!(site.api("/v1/silences").await["silences"][0]["by"], "token admin");
+    assert!(site.api("/v1/causes").await["causes"][0]["resolved_at"].is_string());
+}
+
+#[tokio::test]
+async fn with_no_token_configured_others_are_told_how_to_open_it() {
+    let site = Site::start("").await;
+    for (name, value) in [("x-forwarded-for", "192.0.2.1"), ("host", "dlqd.example.com")] {
+        for (path, request, ..) in site.routes() {
+            assert_refused(request.header(name, value), 403, "[http.tokens.oncall]", path).await;
+        }
+    }
+    site.assert_unchanged().await;
+    for (path, request, _, status) in site.routes() {
+        assert_eq!(send(request).await.status(), status, "{path}");
+    }
+    assert_eq!(header(&send(site.get("/sign-in")).await, "location"), "./");
+}
+
+#[tokio::test]
+async fn another_sites_page_can_link_here_but_send_no_form() {
+    let site = Site::start(&tokens()).await;
+    for (name, value) in [("sec-fetch-site", "cross-site"), ("origin", "https://other.example.com")] {
+        for path in FORMS.map(|(path, _)| path).into_iter().chain(["/sign-in", "/sign-out"]) {
+            let request = site.post(path, &format!("duration=1h&token={ADMIN}")).bearer_auth(ADMIN);
+            assert_refused(request.header(name, value), 403, "another site", path).await;
+        }
+    }
+    site.assert_unchanged().await;
+    let link = site.get("/").header("sec-fetch-site", "cross-site").header("sec-fetch-dest", "document");
+    assert_eq!(send(link.bearer_auth(READ)).await.status(), 200);
+}
+
+#[tokio::test]
+async fn signing_in_sets_a_guarded_cookie_and_returns_only_to_our_pages() {
+    let site = Site::start(&tokens()).await;
+    for (token, status) in [("wrong", 401), ("", 401), (PRODUCER, 403)] {
+        let reply = site.sign_in(token).await;
+        assert_eq!((reply.status().as_u16(), header(&reply, "set-cookie")), (status, ""));
+    }
+    let reply = site.sign_in(READ).await;
+    let cookie = header(&reply, "set-cookie");
+    assert_eq!(header(&reply, "location"), "./causes");
+    assert!(cookie.ends_with("; HttpOnly; SameSite=Lax") && !cookie.contains(READ), "{cookie}");
+    let away = send(site.post("/sign-in?back=https://other.example.com/", &format!("token={READ}"))).await;
+    assert_eq!(header(&away, "location"), "./");
+    assert!(header(&send(site.post("/sign-out", "")).await, "set-cookie").starts_with("dlqd_session=; Max-Age=0;"));
+    for path in ["/sign-in", "/style.css", "/live.js", "/icon.svg"] {
+        assert_eq!(send(site.get(path)).await.status(), 200, "{path}");
+    }
+
+    let secure = Site::start(&format!("[http]\npublic_url = \"https://ops.example.com/dlqd\"\n{}", tokens())).await;
+    assert!(header(&secure.sign_in(ADMIN).await, "set-cookie").ends_with("; Secure"));
+}

@@ -1,0 +1,106 @@
+//! Each test sets the scene, and a scenario in `tests/fixtures/web` plays the visitor in Chromium.
+
+use std::process::{Command, Stdio};
+
+use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
+use rdkafka::{ClientConfig, Offset, TopicPartitionList};
+use serde_json::{Value, json};
+
+use super::{ADMIN, PRODUCER, READ, tokens};
+use crate::bullmq::BullRig;
+use crate::contract::{Job, Rig};
+use crate::kafka::KafkaRig;
+use crate::support::{BINARY, Daemon, Process, eventually, free_port, http, repository, tool, unique};
+
+async fn play(scenario: &str, url: &str, mut settings: Value) {
+    settings["url"] = url.into();
+    let mut command = Command::new("node");
+    command.arg(repository().join("tests/fixtures/web/play.js")).args([scenario, &settings.to_string()]);
+    let mut process = Process::spawn(command.env("NODE_PATH", tool("browser/node_modules")).stdin(Stdio::null()));
+    let status = tokio::task::spawn_blocking(move || process.child.wait().unwrap()).await.unwrap();
+    assert!(status.success(), "{scenario} failed; its error is above");
+}
+
+async fn play_on(scenario: &str, config: &str) {
+    let daemon = Daemon::start(&[], config).await;
+    play(scenario, &daemon.url, json!({"admin": ADMIN, "read": READ, "producer": PRODUCER})).await;
+}
+
+/// A daemon that may replay the rig's queue, in which 20 jobs have died.
+async fn with_dead_letters(rig: &impl Rig, config: &str) -> Daemon {
+    let source = format!("{config}\n[sources.main]\nurl = {:?}\n{}", rig.url(), rig.replay_config());
+    let job = |n| Job { key: format!("job-{n}"), job_type: "charge".into(), error: "price is undefined".into() };
+    rig.fail(&(0..20).map(job).collect::<Vec<_>>()).await;
+    let daemon = Daemon::start(&[], &source).await;
+    daemon.wait_for_metric("dlqd_depth", &[("queue", &rig.queue())], 20.0).await;
+    daemon
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium"]
+async fn an_alerts_link_says_what_why_when_and_which_deploy_before_any_click() {
+    play_on("alertLink", "").await;
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium"]
+async fn markup_stays_text_and_any_queue_name_has_a_working_link() {
+    play_on("oddText", "[detect.rules.all]\nqueue = \"*\"\ncritical = true\n").await;
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium"]
+async fn signing_in_and_out_works_behind_a_proxys_sub_path() {
+    play_on("subPath", &tokens()).await;
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium"]
+async fn the_page_updates_without_disturbing_its_reader_and_says_when_it_cannot() {
+    play_on("updates", "").await;
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium"]
+async fn a_visitor_to_the_demo_runs_the_staged_replay() {
+    let address = format!("127.0.0.1:{}", free_port());
+    let folder = tempfile::TempDir::new().unwrap();
+    let mut command = Command::new(BINARY);
+    command.args(["demo", "--listen", &address]).current_dir(&folder).env("TMPDIR", folder.path());
+    let _demo = Process::spawn(command.stdout(Stdio::null()).stderr(Stdio::null()));
+    let url = format!("http://{address}");
+    eventually("the demo", || async {
+        http().get(format!("{url}/readyz")).send().await.map_err(|error| error.to_string())
+    })
+    .await;
+    play("demo", &url, json!({})).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs Chromium and Redis"]
+async fn a_replay_is_paused_resumed_and_cancelled_and_the_rest_dismissed() {
+    let rig = BullRig::new().await;
+    // So slow that the run cannot end before the visitor has steered it.
+    let daemon = with_dead_letters(&rig, "[replay]\nmax_rate = 0.01\n").await;
+    rig.fix().await;
+    play("steering", &daemon.url, json!({"queue": rig.queue()})).await;
+    daemon.wait_for_metric("dlqd_depth", &[("queue", &rig.queue())], 0.0).await;
+    assert!(rig.succeeded().await.len() <= 1);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs Chromium and Kafka"]
+async fn other_consumer_groups_must_be_accepted_and_a_bad_sample_halts() {
+    let (rig, group) = (KafkaRig::new().await, unique("analytics"));
+    let daemon = with_dead_letters(&rig, "").await;
+    let broker = url::Url::parse(&rig.url()).unwrap().authority().to_owned();
+    let bystander: BaseConsumer =
+        ClientConfig::new().set("bootstrap.servers", broker).set("group.id", &group).create().unwrap();
+    let mut offsets = TopicPartitionList::new();
+    offsets.add_partition_offset(rig.queue().trim_end_matches("-dlt"), 0, Offset::Offset(0)).unwrap();
+    eventually("a commit", || async {
+        bystander.commit(&offsets, CommitMode::Sync).map_err(|error| error.to_string())
+    })
+    .await;
+    play("otherGroups", &daemon.url, json!({"queue": rig.queue(), "group": group})).await;
+}
