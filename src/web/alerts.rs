@@ -1,15 +1,15 @@
-//! Alerts and throttles, as the pages show them.
+//! Alerts, as the pages show them.
 
 use maud::{Markup, html};
 
 use super::link::{Link, Subject};
 use super::past::{self, Past};
 use super::session::Visit;
-use super::{controls, show};
+use super::{controls, show, throttles};
 use crate::engine::AlertView;
 use crate::measures::CauseView;
 use crate::model::{Alert, AlertState, Rule, Span, Time, UNKNOWN};
-use crate::throttle::Lease;
+use crate::throttle::Throttle;
 
 const MAX_LISTED: usize = 8;
 
@@ -18,14 +18,14 @@ pub struct Scene<'a> {
     pub visit: &'a Visit,
     pub past: &'a Past,
     pub causes: &'a [CauseView],
-    pub throttles: &'a [Lease],
+    pub throttles: &'a [Throttle],
     pub now: Time,
 }
 
 /// Answers the four questions of someone who has just been woken.
 pub fn firing(view: &AlertView, scene: &Scene<'_>) -> Markup {
     let alert = &view.alert;
-    let throttles = scene.throttles.iter().filter(|lease| lease.job_type.is_none() || lease.job_type == alert.job_type);
+    let applies = |Throttle { lease, .. }: &&Throttle| lease.job_type.is_none() || lease.job_type == alert.job_type;
     let id = format!("alert-{}", alert.key().replace(' ', "%20"));
     html! { section id=(id) class={ "card incident " (alert.severity.as_str()) } {
         div.lead {
@@ -40,7 +40,7 @@ pub fn firing(view: &AlertView, scene: &Scene<'_>) -> Markup {
             }
         }
         (answers(alert, scene))
-        @for lease in throttles { p.held { (throttle(lease)) } }
+        @for throttle in scene.throttles.iter().filter(applies) { (throttles::line(throttle, scene.now)) }
     } }
 }
 
@@ -84,20 +84,6 @@ fn item(alert: &Alert, badges: Markup, at: Time, now: Time) -> Markup {
         @if let Some(title) = &alert.cause_title { p.error.cut { (title) } }
         p.hint { (alert.summary) }
     } }
-}
-
-pub fn throttle(lease: &Lease) -> Markup {
-    html! {
-        span.badge.warning { "throttled" }
-        span {
-            "Producers of "
-            @if let Some(job_type) = &lease.job_type { b { (job_type) } " in " }
-            bdi { (lease.queue) }
-            @if let Some(version) = &lease.version { " at version " code { (version) } }
-            " are told to let " b { (show::percent(lease.admit)) } " through. "
-            span.hint.sentence { (lease.reason) }
-        }
-    }
 }
 
 pub fn rule_name(rule: Rule) -> String {

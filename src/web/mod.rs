@@ -20,6 +20,7 @@ mod replays;
 mod session;
 mod show;
 mod silences;
+mod throttles;
 
 use axum::extract::DefaultBodyLimit;
 use axum::http::{HeaderName, HeaderValue, header};

@@ -12,14 +12,13 @@ use super::frame::{self, Page};
 use super::link::Link;
 use super::past::Past;
 use super::session::Visit;
-use super::{alerts, health, replays, show};
-use crate::engine::{AlertView, Chart, Range, Status};
+use super::{alerts, health, replays, show, throttles};
+use crate::engine::{AlertView, Chart, Engine, Range, Status};
 use crate::http::{ApiError, App, Params};
 use crate::measures::QueueView;
 use crate::model::{Inflow, Name, UNKNOWN};
 
 const PAGE_SIZE: usize = 50;
-const MAX_LISTED: usize = 6;
 const MAX_RESOLVED: usize = 2;
 
 #[derive(Deserialize)]
@@ -39,10 +38,11 @@ struct Row<'a> {
 }
 
 pub async fn page(visit: Visit, State(app): State<App>, Params(query): Params<Query>) -> Result<Markup, ApiError> {
-    let (status, mut runs) = app.engine.call(|engine| (engine.status(), engine.replays.views())).await?;
+    let gather = |engine: &mut Engine| (engine.status(), engine.throttles.list(engine.now()), engine.replays.views());
+    let (status, held, mut runs) = app.engine.call(gather).await?;
     runs.retain(|run| !run.state.is_final());
     let past = Past::load(&app, Vec::new(), |_| true).await?;
-    let (Status { alerts, throttles, .. }, now) = (&status, status.at);
+    let (alerts, now) = (&status.alerts, status.at);
     let resolved: Vec<_> = past.just_resolved(now).take(MAX_RESOLVED).collect();
     let content = html! { div.width.stack {
         h1.unseen { "Overview" }
@@ -61,10 +61,7 @@ pub async fn page(visit: Visit, State(app): State<App>, Params(query): Params<Qu
                 }
             }
             aside.stack {
-                @if !throttles.is_empty() { (frame::card("throttles", "Throttles", "", html! {
-                    @for lease in throttles.iter().take(MAX_LISTED) { p.held { (alerts::throttle(lease)) } }
-                    @if throttles.len() > MAX_LISTED { p.more { "And " (throttles.len() - MAX_LISTED) " more." } }
-                })) }
+                (throttles::card(&held, now))
                 (replays::recent(&runs, now))
                 (health::sources(&status.sources, &status.health))
                 (past.timeline(now))

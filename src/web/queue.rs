@@ -13,14 +13,14 @@ use super::frame::{self, Page};
 use super::link::{Link, Subject};
 use super::past::{self, Past};
 use super::session::Visit;
-use super::{cause_table, controls, health, replays, show};
+use super::{cause_table, controls, health, replays, show, throttles};
 use crate::alerts::QueueInfo;
 use crate::engine::{Chart, Engine, Range, SourceView};
 use crate::http::{ApiError, App, Params};
 use crate::measures::{CauseView, JobTypeView, Quantiles, QueueView};
 use crate::model::{Alert, Name, PUSH, Time};
 use crate::replay::RunView;
-use crate::throttle::Lease;
+use crate::throttle::Throttle;
 
 const MAX_INCIDENTS: usize = 3;
 const MAX_ROWS: usize = 12;
@@ -43,7 +43,7 @@ struct Facts {
     source: Option<SourceView>,
     info: QueueInfo,
     causes: Vec<CauseView>,
-    throttles: Vec<Lease>,
+    throttles: Vec<Throttle>,
     replays: Vec<RunView>,
     now: Time,
 }
@@ -99,9 +99,7 @@ pub async fn page(visit: Visit, State(app): State<App>, Params(query): Params<Qu
                 }
                 aside.stack {
                     (facts.measures())
-                    @if !facts.throttles.is_empty() { (frame::card("throttles", "Throttles", "", html! {
-                        @for lease in &facts.throttles { p.held { (alerts::throttle(lease)) } }
-                    })) }
+                    (throttles::card(&facts.throttles, now))
                     (replays::recent(&facts.replays, now))
                     (past.timeline(now))
                 }
@@ -127,8 +125,8 @@ impl Facts {
         if let Some(findings) = source.as_mut().and_then(|source| source.findings.as_mut()) {
             findings.retain(|finding| [&queue.queue, written_to].contains(&&finding.queue));
         }
-        let mut throttles = engine.throttles.leases(now);
-        throttles.retain(|lease| lease.source == queue.source && lease.queue == *written_to);
+        let mut throttles = engine.throttles.list(now);
+        throttles.retain(|Throttle { lease, .. }| lease.source == queue.source && lease.queue == *written_to);
         let mut replays = engine.replays.views();
         replays.retain(|run| run.source == queue.source && run.queue == queue.queue);
         let causes = engine.charted_causes(&subject.chart(Range::default()));
