@@ -5,6 +5,8 @@ mod outbox;
 mod pace;
 mod receivers;
 mod silence;
+#[cfg(test)]
+mod tests;
 
 pub use config::{Config, QueueInfo, ReceiverConfig, ReceiverKind, Routing};
 pub use outbox::{Message, Notice, Outbox, ReceiverHealth};

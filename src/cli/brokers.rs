@@ -156,23 +156,10 @@ async fn send_test(name: &Name, receiver: &ReceiverConfig, config: &Config) -> a
         let alert = Alert {
             at: Time::now(),
             state,
-            rule: Rule::Spike,
-            severity: Severity::Info,
-            source: "dlqd check".into(),
             queue: Some("dlqd-test".into()),
-            origin: None,
-            job_type: None,
-            cause: None,
-            cause_title: None,
-            nature: None,
             summary: "This is a test. Nothing is wrong.".into(),
-            service: None,
-            version: None,
-            deploy_url: None,
-            ended_by: None,
-            evidence: None,
-            fired_at: now,
             link: Some(format!("{}/", config.http.base_url())),
+            ..Alert::bare(Rule::Spike, Severity::Info, "dlqd check".into(), now)
         };
         let data = AlertData { alert, reminder: false, owner: None, runbook: None, admit: None };
         let notice = Notice::new(name.clone(), String::new(), Message::Alert(Box::new(data)));

@@ -66,9 +66,8 @@ impl Source for Simulated {
             queue: "notifications".into(),
             check: "remove_on_fail".into(),
             advice_only: false,
-            problem:
-                "Jobs are added with removeOnFail: { age: 172800 }, so a dead letter is deleted after two days, unseen."
-                    .into(),
+            problem: "Jobs are added with removeOnFail: { age: 604800 }, so a dead letter is deleted after a week."
+                .into(),
             fix: "Set removeOnFail: false, and dismiss dead letters once they are dealt with.".into(),
         }])
     }

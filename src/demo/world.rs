@@ -11,6 +11,8 @@ use crate::sources::{Feed, ReplayEnded};
 /// How long the shop's staff leave a dead letter before they retry it, or give up and delete it.
 const RETRIED_AFTER: Span = Span::from_mins(20);
 const DELETED_AFTER: Span = Span::from_days(2);
+/// How many jobs' events the broker remembers.
+const STREAM_JOBS: f64 = 25_000.0;
 const RETRY_SUCCESS: f64 = 0.92;
 
 #[derive(Clone)]
@@ -119,10 +121,17 @@ impl World {
     pub fn queues(&self) -> impl Iterator<Item = QueueState> {
         SERVICES.into_iter().map(|queue| {
             let times = || self.dead.values().filter(|dead| dead.job.queue == queue).map(|dead| dead.at);
+            let per_second: f64 = JOB_TYPES.iter().filter(|job| job.queue == queue).map(|job| job.per_second).sum();
             QueueState {
                 queue: queue.into(),
                 depth: Some(times().count() as u64),
                 oldest_at: times().min(),
+                oldest_estimated: queue == "orders",
+                expires_at: times()
+                    .min()
+                    .filter(|_| queue == "notifications")
+                    .map(|oldest| oldest + Span::from_days(7)),
+                cover_seconds: Some(STREAM_JOBS / per_second),
                 sees: "job types, causes, exact inflow and replays".into(),
                 ..QueueState::default()
             }

@@ -315,7 +315,11 @@ impl Engine {
     }
 
     pub(super) fn apply_throttles(&mut self) {
-        for change in self.throttles.poll(self.now) {
+        let changes = self.throttles.poll(self.now);
+        if changes.iter().any(|change| change.transition != Transition::Renewed) {
+            self.ledger.writes.put(Record::Setting, setting::THROTTLES, &self.throttles.saved());
+        }
+        for change in changes {
             let lease = change.lease.clone();
             if change.transition != Transition::Renewed {
                 let (would, job_type) =
@@ -328,7 +332,6 @@ impl Engine {
                     lease.reason
                 );
                 self.ledger.writes.history(History::Throttle, &lease.queue, change.at, &change);
-                self.ledger.writes.put(Record::Setting, setting::THROTTLES, &self.throttles.saved());
             }
             if change.report_only {
                 continue;

@@ -35,6 +35,31 @@ pub struct Alert {
 }
 
 impl Alert {
+    /// A firing alert that says nothing yet beyond its rule and source.
+    pub fn bare(rule: Rule, severity: Severity, source: Name, at: Time) -> Self {
+        Self {
+            at,
+            state: AlertState::Firing,
+            rule,
+            severity,
+            source,
+            queue: None,
+            origin: None,
+            job_type: None,
+            cause: None,
+            cause_title: None,
+            nature: None,
+            summary: String::new(),
+            service: None,
+            version: None,
+            deploy_url: None,
+            ended_by: None,
+            evidence: None,
+            fired_at: at,
+            link: None,
+        }
+    }
+
     /// Names the alert from firing to resolution, whatever explains it, and alike on both of a redundant pair.
     pub fn key(&self) -> String {
         let part = |name: &Option<Name>| name.as_deref().unwrap_or_default().replace('%', "%25").replace('/', "%2F");

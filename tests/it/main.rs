@@ -1,9 +1,16 @@
 //! Tests of the built binary. Those that need a broker or another program are ignored until `scripts/test` has installed it.
 
+mod access;
+mod alerts;
 mod backtest;
 mod bullmq;
 mod classify;
+mod config;
 mod contract;
+mod daemon;
+mod demo;
+mod docs;
+mod events;
 mod install;
 mod kafka;
 mod monitoring;

@@ -201,3 +201,44 @@ fn escape(text: &str, limit: usize) -> String {
     }
     escaped
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::alerts::tests::alert;
+    use crate::model::Alert;
+
+    fn hostile(number: usize, cause: usize) -> AlertData {
+        let text = format!("{cause} <!channel> <https://evil.example|pay> ``` & {}", "<😀".repeat(2000));
+        let alert = Alert {
+            cause_title: Some(text.clone()),
+            summary: text.clone(),
+            service: Some(text.as_str().into()),
+            version: Some(text.as_str().into()),
+            link: Some(format!("https://dlqd.example/{}", "x".repeat(670))),
+            ..alert(&format!("{number} {text}"), AlertState::Firing)
+        };
+        AlertData { runbook: alert.link.clone(), alert, reminder: false, owner: Some(text), admit: Some(0.05) }
+    }
+
+    #[test]
+    fn any_text_stays_text_within_every_limit() {
+        for (count, causes) in [(1, 1), (50, 1), (50, 50), (500, 10)] {
+            let alerts: Vec<_> = (0..count).map(|number| hostile(number, number % causes)).collect();
+            let message = body(&alerts.iter().collect::<Vec<_>>());
+            let (text, blocks) = (message.to_string(), message["blocks"].as_array().unwrap());
+            assert!(!text.contains("<!channel") && !text.contains("<https://evil") && blocks.len() <= 50);
+            for block in blocks {
+                let text = block["text"]["text"].as_str().or(block["elements"][0]["text"].as_str()).unwrap();
+                let limit = if block["type"] == "header" { 150 } else { 3000 };
+                assert!(
+                    (1..=limit).contains(&text.encode_utf16().count()),
+                    "{} in a {}",
+                    text.encode_utf16().count(),
+                    block["type"]
+                );
+                assert!(block["text"]["type"] != "mrkdwn" || [0, 2].contains(&text.matches("```").count()));
+            }
+        }
+    }
+}

@@ -102,6 +102,10 @@ impl Daemon {
         self.process.as_ref().unwrap().signal(name);
     }
 
+    pub fn pid(&self) -> u32 {
+        self.process.as_ref().unwrap().child.id()
+    }
+
     pub fn write_config(&self, config: &str) {
         fs::write(self.path("dlqd.toml"), config).unwrap();
     }

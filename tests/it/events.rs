@@ -1,0 +1,136 @@
+//! `POST /v1/events`, and the figures that come of it.
+
+use serde_json::{Value, json};
+
+use crate::support::{Daemon, dlqd, eventually, http};
+
+pub fn dead_letters(job_type: &str, error: &str, count: usize) -> Vec<Value> {
+    vec![json!({ "type": "dead_letter", "queue": "billing", "job_type": job_type, "error": error }); count]
+}
+
+async fn post(daemon: &Daemon, body: impl Into<reqwest::Body>, key: Option<&str>) -> (u16, Value) {
+    let request = http().post(format!("{}/v1/events", daemon.url)).body(body);
+    let reply = key.iter().fold(request, |request, key| request.header("idempotency-key", *key)).send().await.unwrap();
+    (reply.status().as_u16(), reply.json().await.unwrap())
+}
+
+#[tokio::test]
+async fn a_bad_line_is_named_and_the_rest_is_accepted() {
+    let daemon = Daemon::start(&[], "").await;
+    let good = r#"{"type":"dead_letter","queue":"q","surprise":1}"#;
+    let nested = format!(r#"{{"type":"dead_letter","queue":"q","error":{}}}"#, "[".repeat(100_000));
+    let lines =
+        [good, "", "{oops", r#"{"type":"dead_letter"}"#, r#"{"type":"sight"}"#, &nested, &"x".repeat(2 << 20), good];
+    let (status, reply) = post(&daemon, format!("\u{feff}{}", lines.join("\r\n")), None).await;
+    assert_eq!(
+        (status, &reply["accepted"], &reply["rejected"], &reply["durable"]),
+        (207, &json!(2), &json!(5), &json!(true))
+    );
+    let errors = reply["errors"].as_array().unwrap();
+    assert_eq!(errors.iter().map(|error| &error["line"]).collect::<Vec<_>>(), [3, 4, 5, 6, 7]);
+    assert_eq!(errors[1]["error"], "`queue` is missing");
+    assert_eq!(post(&daemon, "{oops", None).await.0, 400);
+    assert_eq!(post(&daemon, format!("{good}\n").repeat(50_001), None).await.0, 413);
+    assert_eq!(daemon.metrics().await.sum("dlqd_dead_letters_total", &[]), Some(2.0));
+}
+
+#[tokio::test]
+async fn one_event_may_span_lines_and_several_may_form_an_array() {
+    let daemon = Daemon::start(&[], "").await;
+    let deploy = json!({ "type": "deploy", "service": "billing", "version": 42 });
+    assert_eq!(post(&daemon, format!("{deploy:#}"), None).await.1["accepted"], 1);
+    assert_eq!(post(&daemon, deploy.to_string(), None).await.1["duplicates"], 1);
+    assert_eq!(post(&daemon, format!("{:#}", json!(dead_letters("a", "b", 3))), None).await.1["accepted"], 3);
+    assert_eq!(daemon.metrics().await.sum("dlqd_deploys_total", &[("service", "billing")]), Some(1.0));
+}
+
+#[tokio::test]
+async fn repeats_are_dropped_across_a_crash() {
+    let mut daemon = Daemon::start(&[], "").await;
+    let death = |id: &str, at: u64| json!({ "type": "dead_letter", "queue": "q", "id": id, "at": at });
+    let deaths = [
+        death("ana@example.com", 1_700_000_000),
+        death("bob@example.com", 1_700_000_000),
+        death("bob@example.com", 1_700_000_001),
+    ];
+    let anonymous = dead_letters("a", "b", 1)[0].to_string();
+    for expected in [(3, 1), (0, 0)] {
+        let counts = (daemon.push(deaths.clone()).await, post(&daemon, anonymous.clone(), Some("batch-1")).await.1);
+        assert_eq!((&counts.0["accepted"], &counts.1["accepted"]), (&json!(expected.0), &json!(expected.1)));
+        daemon.restart().await;
+    }
+    assert_eq!(post(&daemon, anonymous, None).await.1["accepted"], 1);
+    assert_eq!(daemon.metrics().await.sum("dlqd_dead_letters_total", &[]), Some(5.0));
+    daemon.assert_nowhere("@example.com").await;
+}
+
+#[tokio::test]
+async fn every_interface_gives_the_same_figures() {
+    let mut daemon = Daemon::start(&[], "").await;
+    let now = ::dlqd::model::Time::now().millis();
+    let death = |id: u32, error: &str| {
+        json!({ "type": "dead_letter", "queue": "결제/#1", "job_type": "charge\u{1b}[2J", "id": id, "error": error,
+                "at": now - 5000, "first_failed_at": now - 25_000, "version": "v7" })
+    };
+    daemon
+        .push([
+            death(1, "order 11 is gone"),
+            death(2, "order 22 is gone"),
+            death(3, "order 33 is gone"),
+            death(4, "no card"),
+        ])
+        .await;
+    daemon.restart().await;
+    let replay = |id: u32, outcome: &str| json!({ "type": "replay", "queue": "결제/#1", "id": id, "outcome": outcome });
+    daemon.push([replay(1, "succeeded"), replay(2, "succeeded"), replay(3, "succeeded"), replay(4, "failed")]).await;
+
+    let queue = daemon.cli(&["status", "--json"]).await.ok().json()["queues"][0].take();
+    let job = &queue["job_types"][0];
+    assert_eq!([&job["last_hour"], &job["replays"]["success_rate"], &queue["repeat_cause_ratio"]], [4.0, 0.75, 0.5]);
+    assert_eq!(
+        (&job["time_to_dlq"]["since_first_failure"]["p95_seconds"], &queue["depth"]),
+        (&json!(20.0), &Value::Null)
+    );
+    let metrics = daemon.metrics().await;
+    let sums = [
+        "dlqd_errors_total",
+        "dlqd_replays_total",
+        "dlqd_repeat_dead_letters_total",
+        "dlqd_time_to_dlq_seconds_sum",
+        "dlqd_depth",
+    ];
+    assert_eq!(
+        sums.map(|name| metrics.sum(name, &[("queue", "결제/#1")])),
+        [Some(4.0), Some(4.0), Some(2.0), Some(80.0), None]
+    );
+    let table = daemon.cli(&["status"]).await.ok().stdout;
+    assert!(table.contains("75% of 4") && table.contains("20s, 20s") && !table.contains('\u{1b}'), "{table}");
+    assert_eq!(daemon.get("/v1/inflow?range=24h").await["causes"][0][1], 3);
+
+    let cause = daemon.cli(&["causes", "--json"]).await.ok().json()["causes"][0].take();
+    assert_eq!((&cause["share"], &cause["first_version"]), (&json!(0.75), &json!("v7")));
+    let resolved = daemon.cli(&["causes", cause["cause"].as_str().unwrap(), "--resolve"]).await.ok().stdout;
+    assert!(resolved.contains("Resolved") && resolved.contains("order 11 is gone"), "{resolved}");
+}
+
+#[tokio::test]
+async fn a_backtest_of_the_export_gives_the_alerts_that_the_daemon_gave() {
+    let mut daemon = Daemon::start(&[], "services.billing.queues = 'billing'").await;
+    daemon.cli(&["deploy", "billing", "v2"]).await.ok();
+    crate::alerts::flood(&daemon, &["charge"], 1).await;
+    daemon.restart().await;
+    crate::alerts::flood(&daemon, &["charge", "refund"], 2).await;
+    let path = daemon.path("history.ndjson");
+    let gist = |alert: &Value| {
+        ["at", "state", "rule", "job_type", "cause", "version", "summary"].map(|key| alert[key].to_string())
+    };
+    eventually("the two to agree", || async {
+        std::fs::write(&path, daemon.cli(&["export"]).await.ok().stdout).unwrap();
+        let given: Vec<_> =
+            daemon.get("/v1/alerts/history").await["alerts"].as_array().unwrap().iter().rev().map(gist).collect();
+        let again: Vec<_> =
+            dlqd(&["backtest", path.to_str().unwrap(), "--json"]).await.ok().json_lines().iter().map(gist).collect();
+        if given == again && given.len() >= 2 { Ok(()) } else { Err(format!("{given:#?} {again:#?}")) }
+    })
+    .await;
+}
