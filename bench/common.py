@@ -21,7 +21,9 @@ TOOLS = Path(os.environ.get("DLQD_TOOLS", ROOT / "target/tools"))
 
 
 def report(work: str, **figures: object) -> None:
-    shown = (f"{name}={value:.4g}" if isinstance(value, float) else f"{name}={value}" for name, value in figures.items())
+    shown = (
+        f"{name}={value:.4g}" if isinstance(value, float) else f"{name}={value}" for name, value in figures.items()
+    )
     print(f"{work}: {' '.join(shown)}", flush=True)
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from common import BINARY, Daemon, daemon, memory_mib, quantile, report
 
 BATCH = 2000
-WORDS = "invoice address coupon tenant currency locale parcel contract avatar receipt".split()
+WORDS = ["invoice", "address", "coupon", "tenant", "currency", "locale", "parcel", "contract", "avatar", "receipt"]
 STACK = "".join(f"\n    at step{n} (/srv/app/src/jobs/handlers/pipeline/stage{n}.js:{n + 10}:17)" for n in range(36))
 
 
@@ -33,7 +33,9 @@ def template(queues: int, with_stack: bool, seed: int) -> bytes:
     return "\n".join(lines).encode()
 
 
-def push(running: Daemon, events: int, queues: int, with_stack: bool, after: Callable[[], None] = lambda: None) -> float:
+def push(
+    running: Daemon, events: int, queues: int, with_stack: bool, after: Callable[[], None] = lambda: None
+) -> float:
     """Sends the events over two connections, and returns events a second."""
     templates = [template(queues, with_stack, seed) for seed in range(10)]
 
@@ -81,7 +83,10 @@ def command_ms(running: Daemon, *args: str) -> float:
 
 def fill(events: int, queues: int, with_stack: bool) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        folder, work = Path(scratch), f"{events} events, {queues} queues, {'2.5 KB stacks' if with_stack else 'no stacks'}"
+        folder, work = (
+            Path(scratch),
+            f"{events} events, {queues} queues, {'2.5 KB stacks' if with_stack else 'no stacks'}",
+        )
         with daemon(folder=folder) as running:
             rate = push(running, events, queues, with_stack)
             assert running.metric("dlqd_dead_letters_total") == events

@@ -10,7 +10,7 @@ fixtures=$ROOT/tests/fixtures/kafka
 mkdir -p "$home"
 
 if ! cmp -s "$fixtures/pom.xml" "$home/pom.xml"; then
-  rm -rf "$home/lib" "$home/built"
+  rm -rf "${home:?}/lib" "$home/built"
   mvn -B -q -f "$fixtures/pom.xml" org.apache.maven.plugins:maven-dependency-plugin:3.8.1:copy-dependencies \
     -DoutputDirectory="$home/lib"
   cp "$fixtures/pom.xml" "$home/pom.xml"

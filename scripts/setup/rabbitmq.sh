@@ -22,7 +22,7 @@ fixture=$ROOT/tests/fixtures/rabbitmq/spring
 spring=$DLQD_TOOLS/rabbitmq-spring
 sources=$(cat "$fixture/pom.xml" "$fixture"/*.java | sha256sum)
 if [ "$(cat "$spring/.built" 2>/dev/null)" != "$sources" ]; then
-  command -v mvn >/dev/null && command -v javac >/dev/null || debian maven default-jdk-headless
+  debian openjdk-17-jdk-headless maven
   rm -rf "$spring"
   mvn -q -B -f "$fixture/pom.xml" dependency:copy-dependencies -DoutputDirectory="$spring/lib"
   javac -proc:none -parameters -cp "$spring/lib/*" -d "$spring/classes" "$fixture"/*.java

@@ -40,9 +40,9 @@ pub fn run(args: &Args, config: &Config) -> anyhow::Result<()> {
     for mut batch in batches {
         for event in &mut batch {
             if let Fact::Deploy(deploy) = &mut event.fact {
-config.deploy_queues(deploy);
-}
-detector.handle(event, &mut alerts);
+                config.deploy_queues(deploy);
+            }
+            detector.handle(event, &mut alerts);
             extent = Some((extent.map_or(event.seen_at, |(first, _)| first), event.seen_at));
         }
         events += batch.len();

@@ -145,8 +145,6 @@ impl Settings<'_> {
         }
     }
 
-    
-
     pub fn min_deaths(&self) -> f64 {
         self.get(|given| given.min_deaths).map_or(1, NonZeroU32::get).into()
     }

@@ -53,34 +53,38 @@ impl Deploys {
 
 /// By source and producers' queue, then by job type and version.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Throttles(BTreeMap<(Name, Name), BTreeMap<(Option<Name>, Option<Name>), f64>>);
+pub struct Throttles(BTreeMap<(Name, Name), BTreeMap<Scope, (f64, bool)>>);
+
+type Scope = (Option<Name>, Option<Name>);
 
 /// The shares of jobs that are let through.
 #[derive(Clone, Copy)]
 pub struct Admitted {
     pub all_versions: f64,
     pub failing_version: f64,
+    /// A throttle is being lifted in steps.
+    pub recovering: bool,
 }
 
 impl Throttles {
-    pub fn set(&mut self, source: &Name, queue: &Name, scope: (Option<Name>, Option<Name>), admit: f64) {
+    pub fn set(&mut self, source: &Name, queue: &Name, scope: Scope, admit: f64, recovering: bool) {
         let (place, room) = ((source.clone(), queue.clone()), self.0.len() < MAX_THROTTLES);
         let scopes = self.0.entry(place.clone()).or_default();
         scopes.remove(&scope);
         if admit < 1.0 && room && scopes.len() < MAX_THROTTLES {
-            scopes.insert(scope, admit.max(0.0));
+            scopes.insert(scope, (admit.max(0.0), recovering));
         } else if scopes.is_empty() {
             self.0.remove(&place);
         }
     }
 
     pub fn admitted(&self, source: &Name, queue: &Name, job_type: &Name, version: Option<&Name>) -> Admitted {
-        let mut admitted = Admitted { all_versions: 1.0, failing_version: 1.0 };
+        let mut admitted = Admitted { all_versions: 1.0, failing_version: 1.0, recovering: false };
         if self.0.is_empty() {
             return admitted;
         }
         let scopes = [source.clone(), PUSH.into()].map(|source| self.0.get(&(source, queue.clone())));
-        for ((of_job_type, of_version), &admit) in scopes.into_iter().flatten().flatten() {
+        for ((of_job_type, of_version), &(admit, recovering)) in scopes.into_iter().flatten().flatten() {
             let share = match of_version {
                 _ if of_job_type.as_ref().is_some_and(|name| name != job_type) => continue,
                 None => &mut admitted.all_versions,
@@ -88,6 +92,7 @@ impl Throttles {
                 Some(_) => continue,
             };
             *share = share.min(admit);
+            admitted.recovering |= recovering;
         }
         admitted
     }

@@ -23,7 +23,7 @@ impl Curve {
         self.push(to, total + amount);
     }
 
-        pub fn forget_before(&mut self, at: Time) {
+    pub fn forget_before(&mut self, at: Time) {
         self.0.drain(..self.0.partition_point(|point| point.0 <= at).saturating_sub(1));
     }
 
@@ -42,7 +42,7 @@ impl Curve {
         self.0.get(index).map_or(at, |point| point.0)
     }
 
-        /// The earliest moment from `at` whose total is exact.
+    /// The earliest moment from `at` whose total is exact.
     pub fn exact_after(&self, at: Time) -> Option<Time> {
         self.0.get(self.0.partition_point(|point| point.0 < at)).map(|point| point.0)
     }

@@ -232,8 +232,8 @@ impl Detector {
             }
             Fact::Expired { queue, count } => rules.levels.expired(source, queue, *count),
             Fact::QueueGone { queue } => self.forget(source, Some(queue), "The queue is gone, or no longer watched."),
-            Fact::Throttled { queue, job_type, version, admit, .. } => {
-                self.facts.throttles.set(source, queue, (job_type.clone(), version.clone()), *admit);
+            Fact::Throttled { queue, job_type, version, admit, recovering, .. } => {
+                self.facts.throttles.set(source, queue, (job_type.clone(), version.clone()), *admit, *recovering);
                 self.review_incidents(|key| job_type.is_none() || key.job_type == *job_type);
             }
             Fact::CauseResolved { cause } => rules.inflow.fixed.mark(cause, at),

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::board::{Board, Key};
-use super::stats::proportions_differ;
+use super::stats::proportion_fell;
 use super::{World, words};
 use crate::model::{Alert, Evidence, Rule, Span, Time};
 
@@ -17,7 +17,7 @@ const MIN_EARLIER: f64 = 10.0;
 /// Older outcomes fade once there are this many, so that the usual rate can change.
 const MEMORY: f64 = 1000.0;
 const MIN_FALL: f64 = 0.25;
-const SURPRISE: f64 = 8.0;
+const SURPRISE: f64 = 9.5;
 const RECOVERY_WINDOW: u32 = 30;
 const IDLE: Span = Span::from_hours(1);
 
@@ -157,7 +157,7 @@ impl Outcomes {
             let (before, newest) = (self.before(window), self.newest(window));
             let usual = before.0 / before.1;
             (before.1 >= MIN_EARLIER && usual - newest.0 / newest.1 >= MIN_FALL)
-                .then(|| (proportions_differ(before, newest), window, usual))
+                .then(|| (proportion_fell(before, newest), window, usual))
         });
         let (surprise, window, usual) = falls.max_by(|a, b| a.0.total_cmp(&b.0))?;
         (surprise >= needed).then_some((window, usual))

@@ -8,7 +8,6 @@ use super::curve::Curve;
 use crate::model::{Death, Event, Fact, Name, PUSH, Sight, Span, Time, UNKNOWN};
 
 const MAX_ENTRIES: usize = 16_000;
-const DEATH_STEP: Span = Span::from_millis(100);
 /// What a first report is taken to cover, since it has no earlier one to start from.
 const FIRST_INTERVAL: Span = Span::from_secs(10);
 const SWEEP_INTERVAL: Span = Span::from_mins(1);
@@ -22,8 +21,8 @@ pub struct Shares {
     queues: BTreeMap<Name, BTreeMap<Name, Queue>>,
     entries: usize,
     swept: Time,
-/// Until the first report, deaths are only kept for as long as that one could cover.
-reported: bool,
+    /// Until the first report, deaths are only kept for as long as that one could cover.
+    reported: bool,
 }
 
 /// Jobs and deaths over one interval, which begins and ends with a throughput report.
@@ -99,14 +98,14 @@ impl Shares {
         match &event.fact {
             Fact::DeadLetter(death) if !death.backlog => self.died(&event.source, death, at),
             Fact::Throughput { queue, job_type, count } => {
-self.reported = true;
+                self.reported = true;
                 self.with_queue(&event.source, queue, |queue, _| queue.all.add(at, *count));
                 if let Some(job_type) = job_type {
                     self.with_job_type(&event.source, queue, job_type, |own| own.reports.add(at, *count));
                 }
             }
             Fact::Missed { queue, .. } => self.with_queue(&event.source, queue, |queue, _| queue.missed = now),
-Fact::Sight { sight: Sight::Removed, .. } => _ = self.queues.remove(&event.source),
+            Fact::Sight { sight: Sight::Removed, .. } => _ = self.queues.remove(&event.source),
             _ => {}
         }
     }
@@ -121,13 +120,12 @@ Fact::Sight { sight: Sight::Removed, .. } => _ = self.queues.remove(&event.sourc
     }
 
     fn died(&mut self, source: &Name, death: &Death, at: Time) {
-        // A death belongs to the step that ends at or after it, as a report ends at its own time.
-        let (from, reported) = ((at - Span::from_millis(1)).floor(DEATH_STEP), self.reported);
+        let reported = self.reported;
         self.with_job_type(source, death.producer_queue(), &death.job_type, |own| {
             if !reported {
-own.deaths.forget_before(at - FIRST_INTERVAL - FIRST_INTERVAL);
-}
-own.deaths.add(from, from + DEATH_STEP, death.count.into());
+                own.deaths.forget_before(at - FIRST_INTERVAL - FIRST_INTERVAL);
+            }
+            own.deaths.add(at - Span::from_millis(1), at, death.count.into());
         });
     }
 

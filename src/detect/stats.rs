@@ -1,5 +1,7 @@
 //! Measures of surprise, in nats: a result with surprise `s` has a chance of at most `e^-s`.
 
+use statrs::distribution::{DiscreteCDF, Hypergeometric};
+
 /// For a count on either side of `mean`, whose variance is `mean + spread × mean²`.
 /// This is the Chernoff exponent of the negative binomial, which needs only two logarithms.
 pub fn surprise(count: f64, mean: f64, spread: f64) -> f64 {
@@ -15,13 +17,20 @@ pub fn proportions_differ(first: (f64, f64), second: (f64, f64)) -> f64 {
     misfit(first) + misfit(second)
 }
 
+/// For the later of two samples of (hits, trials) having so few hits: Fisher's exact test, one-sided.
+pub fn proportion_fell(earlier: (f64, f64), later: (f64, f64)) -> f64 {
+    let [earlier_hits, earlier_trials, hits, trials] =
+        [earlier.0, earlier.1, later.0, later.1].map(|it| it.round() as u64);
+    Hypergeometric::new(earlier_trials + trials, earlier_hits + hits, trials).map_or(0.0, |draws| -draws.cdf(hits).ln())
+}
+
 fn gain(count: f64, mean: f64) -> f64 {
     if count > 0.0 && mean > 0.0 { count * (count / mean).ln() } else { 0.0 }
 }
 
 #[cfg(test)]
 mod tests {
-    use statrs::distribution::{DiscreteCDF, NegativeBinomial};
+    use statrs::distribution::NegativeBinomial;
 
     use super::*;
 
@@ -32,6 +41,11 @@ mod tests {
             let bound = surprise(count as f64, mean, 1.0 / shape);
             assert!(bound <= exact && exact < bound + 4.0, "{count} of {mean}: {bound} against {exact}");
         }
+    }
+
+    #[test]
+    fn a_fall_matches_fishers_tea_tasting() {
+        assert!((proportion_fell((4.0, 4.0), (0.0, 4.0)) - 70f64.ln()).abs() < 1e-9);
     }
 
     #[test]

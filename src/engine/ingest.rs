@@ -320,7 +320,7 @@ impl Engine {
             self.ledger.writes.put(Record::Setting, setting::THROTTLES, &self.throttles.saved());
         }
         for change in changes {
-            let lease = change.lease.clone();
+            let lease = &change.lease;
             if change.transition != Transition::Renewed {
                 let (would, job_type) =
                     (if change.report_only { " (report only)" } else { "" }, lease.job_type.as_deref());
@@ -337,13 +337,9 @@ impl Engine {
                 continue;
             }
             self.outbox.on_throttle(&change, &mut self.ledger.writes);
-            if change.transition != Transition::Renewed {
+            if let Some(fact) = change.fact() {
                 self.throttle_revision += 1;
-                let (queue, job_type, version) = (lease.queue, lease.job_type, lease.version);
-                self.note(
-                    &lease.source,
-                    Fact::Throttled { queue, job_type, version, admit: lease.admit, reason: lease.reason },
-                );
+                self.note(&lease.source, fact);
             }
         }
     }

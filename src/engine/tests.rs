@@ -6,7 +6,7 @@ use tempfile::TempDir;
 use super::*;
 use crate::alerts::{ReceiverConfig, ReceiverKind};
 use crate::causes::Classifier;
-use crate::intake::{DeadLetter, Intake};
+use crate::intake::{DeadLetter, Intake, Line};
 use crate::ledger::{History, OpenError};
 use crate::measures::QueueView;
 use crate::model::{Alert, AlertState, Event, Fact, Failure, Identity, OTHER, QueueState, Span};
@@ -243,7 +243,8 @@ fn a_newer_damaged_or_foreign_ledger_is_refused_and_left_as_it_is() {
         bytes[4096..].fill(0x55);
         std::fs::write(path, bytes).unwrap();
     };
-    let spoilers: [(&dyn Fn(&std::path::Path), &str); 5] = [
+    type Spoil<'a> = &'a dyn Fn(&std::path::Path);
+    let spoilers: [(Spoil<'_>, &str); 5] = [
         (&sql("PRAGMA user_version = 99"), "newer dlqd"),
         (&sql("PRAGMA application_id = 1"), "another program"),
         (&sql("UPDATE records SET body = '{'"), "restore a backup"),
@@ -259,5 +260,52 @@ fn a_newer_damaged_or_foreign_ledger_is_refused_and_left_as_it_is() {
         let before = std::fs::read(&path).unwrap();
         let error = Engine::open(bench.config.clone(), bench.now).err().unwrap().to_string();
         assert!(error.contains(advice) && std::fs::read(&path).unwrap() == before, "{error}");
+    }
+}
+
+/// A valid event with some fields swapped for extreme values, and now and then a byte.
+fn mutated_line(random: &mut fastrand::Rng) -> Vec<u8> {
+    let numbers = ["0", "1", "4294967295", "18446744073709551615", "1799999990", "1800000100000", "253402300799999"];
+    let texts =
+        [r#""""#, r#""other""#, r#""*""#, r#""\u0000\n\"\\""#, r#""\udc00결제""#, r#""a""#, "-1e999", "null", "[{}]"];
+    let kind = random.choice(["dead_letter", "dead_letter", "dead_letter", "deploy", "replay", "throughput"]).unwrap();
+    let mut line = format!(r#"{{"type":"{kind}","outcome":"{}""#, random.choice(["failed", "succeeded"]).unwrap());
+    for name in ["queue", "job_type", "id", "error", "error_class", "stack", "service", "version"] {
+        line += &format!(r#","{name}":{}"#, if random.u8(..8) == 0 { random.choice(texts).unwrap() } else { r#""q""# });
+    }
+    for name in ["at", "count", "attempts", "enqueued_at", "first_failed_at"] {
+        line += &format!(r#","{name}":{}"#, if random.u8(..3) == 0 { random.choice(numbers).unwrap() } else { "null" });
+    }
+    let mut bytes = (line + "}").into_bytes();
+    if random.u8(..10) == 0 {
+        let index = random.usize(..bytes.len());
+        bytes[index] = random.u8(..);
+    }
+    bytes
+}
+
+#[test]
+fn extreme_events_are_refused_or_counted_and_always_load_again() {
+    for seed in 0..4 {
+        let (mut bench, mut random, mut deaths) = (Bench::new(|_| {}), fastrand::Rng::with_seed(seed), 0);
+        for _ in 0..60 {
+            let mut events = Vec::new();
+            for bytes in std::iter::repeat_with(|| mutated_line(&mut random)).take(100) {
+                let Ok(Some(line)) = Line::parse(&bytes) else { continue };
+                let fact = line.fact(&mut bench.intake, line.at.unwrap_or(bench.now).min(bench.now));
+                deaths += u64::from(matches!(fact, Ok(Fact::DeadLetter(_))));
+                events.extend(fact.map(|fact| Pushed { at: line.at, fact }));
+            }
+            bench.engine().push(events, None);
+            bench.pass(Span::from_millis(1 << random.u32(..24)));
+        }
+        bench.crash();
+        assert_eq!(bench.engine().status().queues.iter().map(|queue| queue.dead_letters).sum::<u64>(), deaths);
+        assert!(deaths > 1000);
+        for event in bench.journal() {
+            let json = serde_json::to_vec(&event).unwrap();
+            let again = Line::parse(&json).and_then(|line| line.unwrap().event(&mut bench.intake));
+            assert_eq!(again.map(|again| (again.at, again.seen_at)).ok(), Some((event.at, event.seen_at)), "{event:?}");
+        }
     }
 }

@@ -9,7 +9,8 @@ use axum::http::{HeaderMap, StatusCode};
 use axum::response::IntoResponse;
 use axum::routing::{get, post};
 use axum::{Json, Router};
-use serde::{Deserialize, Serialize};
+use serde::de::{SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::value::RawValue;
 use tokio::sync::Semaphore;
 use utoipa::{OpenApi, ToSchema};
@@ -63,9 +64,12 @@ pub struct Rejection {
 pub(super) struct Door {
     key: HashKey,
     room: Arc<Semaphore>,
-    /// Kept between requests for their caches, each with the config that it was built from.
-    intakes: Arc<Mutex<Vec<(Arc<Config>, Intake)>>>,
+    /// Kept between requests for their caches.
+    intakes: Arc<Mutex<Vec<Pooled>>>,
 }
+
+/// With the config that it was built from.
+type Pooled = (Arc<Config>, Intake);
 
 impl Door {
     pub fn new(key: HashKey) -> Self {
@@ -115,7 +119,11 @@ impl Door {
 
 /// A body that is one JSON value may span lines, as templates in CI tools do, or be an array of events.
 fn lines(body: &[u8]) -> Box<dyn Iterator<Item = &[u8]> + '_> {
-    if let Ok(array) = serde_json::from_slice::<Vec<&RawValue>>(body) {
+    let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+    let mut json = serde_json::Deserializer::from_slice(body);
+    if let Ok(array) = json.deserialize_seq(Batch)
+        && json.end().is_ok()
+    {
         Box::new(array.into_iter().map(|event| event.get().as_bytes()))
     } else if serde_json::from_slice::<&RawValue>(body).is_ok() {
         Box::new(std::iter::once(body))
@@ -126,6 +134,25 @@ fn lines(body: &[u8]) -> Box<dyn Iterator<Item = &[u8]> + '_> {
                 .chain([body.len()])
                 .map(move |end| &body[std::mem::replace(&mut start, end + 1)..end]),
         )
+    }
+}
+
+/// Keeps only as much of an array as shows that it is over the limit.
+struct Batch;
+
+impl<'de> Visitor<'de> for Batch {
+    type Value = Vec<&'de RawValue>;
+
+    fn expecting(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.write_str("an array")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut array: A) -> Result<Self::Value, A::Error> {
+        let mut events = Vec::new();
+        while let Some(event) = array.next_element::<&RawValue>()? {
+            events.extend((events.len() <= MAX_EVENTS).then_some(event));
+        }
+        Ok(events)
     }
 }
 

@@ -4,7 +4,9 @@ use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
 
+use bstr::ByteSlice;
 use serde::{Deserialize, Deserializer, de};
+use serde_json::value::RawValue;
 
 use super::{DeadLetter, Intake, MAX_NAME_BYTES};
 use crate::model::{Cause, Deploy, Event, Fact, Failure, Globs, Nature, Outcome, PUSH, Time};
@@ -17,6 +19,8 @@ const MAX_URL_BYTES: usize = 2000;
 pub enum LineError {
     #[error("longer than {MAX_LINE_BYTES} bytes")]
     TooLong,
+    #[error("not UTF-8 text: save or send it as UTF-8")]
+    NotUtf8,
     #[error("not a JSON object: give one event a line")]
     NotAnObject,
     #[error("{0}")]
@@ -71,7 +75,7 @@ pub struct Line<'a> {
     /// Only its presence is read here: it marks a line that `export` wrote.
     seen_at: Option<de::IgnoredAny>,
     #[serde(skip)]
-    bytes: &'a [u8],
+    json: &'a str,
 }
 
 /// What `export` adds to the public types.
@@ -97,10 +101,10 @@ impl<'a> Line<'a> {
         if bytes.len() > MAX_LINE_BYTES {
             return Err(LineError::TooLong);
         }
-        let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes).trim_ascii();
-        match bytes.first() {
+        let json = str::from_utf8(bytes).map_err(|_| LineError::NotUtf8)?.trim_start_matches('\u{feff}').trim();
+        match json.bytes().next() {
             None => Ok(None),
-            Some(b'{') => Ok(Some(Self { bytes, ..serde_json::from_slice(bytes)? })),
+            Some(b'{') => Ok(Some(Self { json, ..serde_json::from_str(json)? })),
             Some(_) => Err(LineError::NotAnObject),
         }
     }
@@ -146,9 +150,9 @@ impl<'a> Line<'a> {
             return Ok(Event { fact: self.fact(intake, at)?, at, seen_at: at, source: intake.name(PUSH) });
         }
         if self.kind == Kind::Other {
-            return Ok(serde_json::from_slice(self.bytes)?);
+            return Ok(serde_json::from_str(self.json)?);
         }
-        let added: Exported<'_> = serde_json::from_slice(self.bytes)?;
+        let added: Exported<'_> = serde_json::from_str(self.json)?;
         let fact = match (self.kind, text(&added.cause), added.cause_title) {
             (Kind::DeadLetter, Some(id), Some(title)) => {
                 let (nature, class, function) = (added.nature, added.cause_class, added.cause_function);
@@ -223,41 +227,35 @@ impl From<serde_json::Error> for LineError {
     }
 }
 
-/// Text that may be written as a number, as ids and versions often are.
+/// Text, or a number as it was spelt, so that the version 1.10 is not 1.1.
 struct Text<'a>(Cow<'a, str>);
 
 impl<'de: 'a, 'a> Deserialize<'de> for Text<'a> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(TextVisitor).map(Text)
+        let json = <&RawValue>::deserialize(deserializer)?.get();
+        let text = match json.as_bytes() {
+            [b'"', inner @ .., b'"'] if memchr::memchr(b'\\', inner).is_none() => json[1..json.len() - 1].into(),
+            [b'"', ..] => {
+                serde_json::Deserializer::from_str(json).deserialize_bytes(Lossy).map_err(de::Error::custom)?.into()
+            }
+            [b'-' | b'0'..=b'9', ..] => json.into(),
+            _ => return Err(de::Error::custom("expected text or a number")),
+        };
+        Ok(Self(text))
     }
 }
 
-struct TextVisitor;
+/// JavaScript writes half of a surrogate pair where a message was cut inside an emoji.
+struct Lossy;
 
-impl<'de> de::Visitor<'de> for TextVisitor {
-    type Value = Cow<'de, str>;
+impl de::Visitor<'_> for Lossy {
+    type Value = String;
 
     fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.write_str("text")
     }
 
-    fn visit_borrowed_str<E: de::Error>(self, text: &'de str) -> Result<Self::Value, E> {
-        Ok(text.into())
-    }
-
-    fn visit_str<E: de::Error>(self, text: &str) -> Result<Self::Value, E> {
-        Ok(text.to_owned().into())
-    }
-
-    fn visit_u64<E: de::Error>(self, number: u64) -> Result<Self::Value, E> {
-        Ok(number.to_string().into())
-    }
-
-    fn visit_i64<E: de::Error>(self, number: i64) -> Result<Self::Value, E> {
-        Ok(number.to_string().into())
-    }
-
-    fn visit_f64<E: de::Error>(self, number: f64) -> Result<Self::Value, E> {
-        Ok(number.to_string().into())
+    fn visit_bytes<E: de::Error>(self, bytes: &[u8]) -> Result<String, E> {
+        Ok(bytes.to_str_lossy().into_owned())
     }
 }

@@ -122,9 +122,12 @@ impl Ledger {
 }
 
 fn migrate(connection: &mut Connection, from: i64) -> rusqlite::Result<()> {
+    if from == 0 {
+        connection.pragma_update(None, "auto_vacuum", "INCREMENTAL")?;
+    }
     // FULL, because an acknowledged event must survive a power cut as well as a crash.
     connection.execute_batch(
-        "PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;
+        "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;
          PRAGMA journal_size_limit = 4194304;",
     )?;
     for (version, script) in (1..).zip(MIGRATIONS).filter(|(version, _)| *version > from) {

@@ -80,6 +80,12 @@ pub(super) fn other_cause() -> Arc<Cause> {
 }
 
 impl QueueTally {
+    /// Has it saved with the next commit.
+    pub(super) fn touch(&mut self) -> &mut Self {
+        self.changed = true;
+        self
+    }
+
     pub fn series(&self) -> impl Iterator<Item = (&Self, &JobTally, &Series)> {
         self.job_types.values().flat_map(move |job| job.causes.values().map(move |series| (self, job, series)))
     }

@@ -121,10 +121,7 @@ impl Tally {
     }
 
     pub fn queues_of(&mut self, source: &Name) -> impl Iterator<Item = &mut QueueTally> {
-        self.queues.iter_mut().filter(move |queue| queue.source == *source).map(|queue| {
-            queue.changed = true;
-            queue
-        })
+        self.queues.iter_mut().filter(move |queue| queue.source == *source).map(QueueTally::touch)
     }
 
     /// `version` is only asked for when the death is the earliest of its series.

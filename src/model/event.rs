@@ -80,6 +80,8 @@ pub enum Fact {
         job_type: Option<Name>,
         version: Option<Name>,
         admit: f64,
+        /// It is being lifted in steps, which may yet fail.
+        recovering: bool,
         reason: String,
     },
     /// A person marked the cause as fixed, so its return is a regression.

@@ -19,7 +19,7 @@ pub use book::{Manual, Selection, TooMany};
 pub use config::{Config, Policy};
 pub use controller::{Controller, Saved};
 
-use crate::model::{Name, Time};
+use crate::model::{Fact, Name, Time};
 
 /// Tells producers what share of some jobs to let through, for a limited time.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -53,7 +53,6 @@ pub struct Change {
     /// It is recorded and shown, but no producer is told.
     pub report_only: bool,
     /// It is being lifted in steps, which may yet fail.
-    #[serde(default)]
     pub recovering: bool,
     #[serde(flatten)]
     pub lease: Lease,
@@ -67,7 +66,6 @@ pub struct Throttle {
     /// It is recorded and shown, but no producer is told.
     pub report_only: bool,
     /// It is being lifted in steps, which may yet fail.
-    #[serde(default)]
     pub recovering: bool,
     pub since: Time,
     /// When one that was set by hand ends.
@@ -91,6 +89,15 @@ impl Lease {
     pub fn scope(&self) -> Scope {
         let Self { source, queue, job_type, version, .. } = self.clone();
         Scope { source, queue, job_type, version }
+    }
+}
+
+impl Change {
+    /// What detection must know of it. `None` when producers go on as before.
+    pub fn fact(&self) -> Option<Fact> {
+        let Lease { queue, job_type, version, admit, reason, .. } = self.lease.clone();
+        let fact = Fact::Throttled { queue, job_type, version, admit, recovering: self.recovering, reason };
+        (!self.report_only && self.transition != Transition::Renewed).then_some(fact)
     }
 }
 

@@ -54,6 +54,7 @@ async fn a_signed_webhook_is_delivered_through_failures_and_a_crash_while_anothe
     mac.update(format!("{}.{}.{}", header("webhook-id"), header("webhook-timestamp"), call.body).as_bytes());
     let signature = base64::engine::general_purpose::STANDARD.encode(mac.finalize().into_bytes());
     assert_eq!(header("webhook-signature"), format!("v1,{signature}"));
+    assert_eq!(call.path, "/s3cr3t");
     assert_eq!(call.json["data"]["link"], format!("{}/queue?source=push&queue=billing&job_type=charge", daemon.url));
     daemon.wait_for_metric("dlqd_outbox_waiting", &[("receiver", "b")], 0.0).await;
     daemon.assert_nowhere("s3cr3t").await;

@@ -8,9 +8,6 @@ use serde_json::{Value, json};
 
 use crate::support::{Output, dlqd, repository};
 
-/// The causes of the fixture that are known to split; docs/causes.md explains why.
-const SPLIT: [&str; 0] = [];
-
 fn fixture() -> String {
     repository().join("tests/fixtures/causes/errors.ndjson").display().to_string()
 }
@@ -46,7 +43,7 @@ async fn groups_real_errors_as_they_are_labelled_and_leaks_nothing() {
         labels.entry(group).or_default().insert(label);
     }
     let split: Vec<_> = groups.iter().filter(|(_, groups)| groups.len() > 1).map(|(label, _)| label).collect();
-    assert_eq!(split, SPLIT);
+    assert!(split.is_empty(), "{split:?}");
     assert_eq!(labels.values().find(|labels| labels.len() > 1), None);
     assert!(undecided.len() <= 2, "{undecided:?}");
 }

@@ -1,7 +1,5 @@
 //! The process: signals, its folder, and a disk that fills.
 
-use std::process::Command;
-
 use crate::events::dead_letters;
 use crate::support::{Daemon, Receiver, dlqd, free_port};
 
@@ -59,23 +57,14 @@ async fn an_unreachable_source_is_down_and_paged_while_the_rest_carries_on() {
 async fn on_a_full_disk_it_says_so_still_alerts_and_recovers_by_itself() {
     let hook = Receiver::start().await;
     let mut daemon = Daemon::start(&["--webhook", &hook.url], CRITICAL).await;
-    let limit_files = |daemon: &Daemon, size: &str| {
-        assert!(
-            Command::new("prlimit")
-                .args([format!("--pid={}", daemon.pid()), format!("--fsize={size}:")])
-                .status()
-                .unwrap()
-                .success()
-        );
-    };
     daemon.push(dead_letters("ship", "no address", 3)).await;
-    limit_files(&daemon, "16384");
+    daemon.limit("--fsize=16384:");
     assert_eq!(daemon.push(dead_letters("charge", "no currency", 2)).await["durable"], false);
     hook.wait_for("the alert", |call| call.json["data"]["rule"] == "critical").await;
     assert!(daemon.cli(&["status"]).await.ok().stdout.contains("LEDGER") && daemon.log().contains("disk full"));
     assert_eq!(daemon.metrics().await.sum("dlqd_ledger_writable", &[]), Some(0.0));
 
-    limit_files(&daemon, "unlimited");
+    daemon.limit("--fsize=unlimited:");
     daemon.wait_for_metric("dlqd_ledger_writable", &[], 1.0).await;
     daemon.restart().await;
     assert_eq!(daemon.metrics().await.sum("dlqd_dead_letters_total", &[]), Some(5.0));

@@ -45,6 +45,17 @@ async fn one_event_may_span_lines_and_several_may_form_an_array() {
 }
 
 #[tokio::test]
+async fn text_is_taken_as_its_sender_meant_it() {
+    let daemon = Daemon::start(&[], "").await;
+    let line = r#"{"type":"dead_letter","queue":"q","id":123456789012345678901,"version":1.10,"error":"cut \ud83d"}"#;
+    assert_eq!(post(&daemon, line, None).await.0, 200);
+    let export = daemon.cli(&["export"]).await.ok().json_lines();
+    let death = export.iter().find(|event| event["type"] == "dead_letter").unwrap();
+    assert_eq!([&death["id"], &death["version"]], ["123456789012345678901", "1.10"]);
+    assert!(death["error"].as_str().unwrap().starts_with("cut \u{fffd}"), "{death}");
+}
+
+#[tokio::test]
 async fn repeats_are_dropped_across_a_crash() {
     let mut daemon = Daemon::start(&[], "").await;
     let death = |id: &str, at: u64| json!({ "type": "dead_letter", "queue": "q", "id": id, "at": at });

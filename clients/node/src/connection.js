@@ -45,7 +45,9 @@ class Connection {
     if (!awaited) request.on("socket", (socket) => socket.unref());
     try {
       /** @type {http.IncomingMessage} */
-      const answer = await new Promise((resolve, reject) => request.on("response", resolve).on("error", reject).end(body));
+      const answer = await new Promise((resolve, reject) =>
+        request.on("response", resolve).on("error", reject).end(body),
+      );
       let text = "";
       for await (const chunk of answer.setEncoding("utf8")) {
         text += chunk;

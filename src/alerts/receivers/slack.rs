@@ -97,7 +97,7 @@ fn single(status: Status, data: &AlertData) -> (String, String, Vec<Value>) {
         ("Ended by", alert.ended_by.as_deref().map(code)),
         ("Retries", retry.filter(|_| status < Status::FiredAndResolved)),
         ("Producers", data.admit.map(|admit| format!("throttled to {:.0}%", admit * 100.0))),
-        ("Owner", data.owner.as_deref().map(|owner| escape(owner, MAX_NAME))),
+        ("Owner", data.owner.as_deref().map(code)),
     ];
     let facts: Vec<_> = facts.into_iter().filter_map(|(name, value)| Some(format!("*{name}:* {}", value?))).collect();
     let links = [link("Open in dlqd", &alert.link), link("Runbook", &data.runbook), link("Deploy", &alert.deploy_url)];
@@ -137,11 +137,7 @@ fn grouped(alerts: &[(Status, &AlertData)]) -> (String, String, Vec<Value>) {
         }
         let first = members[0];
         let owner = first.owner.as_deref().filter(|_| members.iter().all(|data| data.owner == first.owner));
-        let footer = [
-            link("Open in dlqd", &first.alert.link),
-            link("Runbook", &first.runbook),
-            owner.map(|it| escape(it, MAX_NAME)),
-        ];
+        let footer = [link("Open in dlqd", &first.alert.link), link("Runbook", &first.runbook), owner.map(code)];
         lines.push(footer.into_iter().flatten().collect::<Vec<_>>().join("  ·  "));
         blocks.push(section(&lines.join("\n")));
         blocks.extend((members.len() == 1).then(|| context(&first.alert.summary)));

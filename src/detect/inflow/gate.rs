@@ -34,7 +34,7 @@ impl Gate {
         at >= self.until
     }
 
-        /// What is in the bucket has been explained, so it takes a good deal more to look again.
+    /// What is in the bucket has been explained, so it takes a good deal more to look again.
     pub fn explained(&mut self, at: Time) {
         self.brim = each(|unit| self.brim[unit].max(1.0 + self.level[unit] * 1.125));
         self.until = self.until.min(at + EXPLAINED_FOR);

@@ -45,6 +45,8 @@ pub struct Incident {
     least_calm: Span,
     withheld: Curve,
     admitted: f64,
+    /// When a throttle that recovered in steps let everything through again. `Time::MAX` until it has.
+    freed: Time,
     reviewed: Time,
     /// Of the series whose trouble has ended: the latest end, and the most deaths.
     ended: Time,
@@ -69,6 +71,7 @@ impl Incident {
             least_calm: gap.map_or(Span::ZERO, |gap| Span::from_millis(gap.millis() * 3 / 2)),
             withheld: Curve::default(),
             admitted: 1.0,
+            freed: Time::EPOCH,
             reviewed: scene.now,
             ended: first.found,
             deaths: 0.0,
@@ -94,12 +97,12 @@ impl Incident {
         }
         (self.admitted, self.reviewed) = (admitted.all_versions.min(admitted.failing_version), now);
 
+        self.freed = if admitted.recovering { Time::MAX } else { self.freed.min(now) };
         let blind = scene.world.watch.is_blind();
         if !blind {
             // Once another version is deployed, the jobs that get through are evidence again.
             let replaced = || scene.deploys(self.found + QUICK_REVIEW, now).next().is_some();
-            let relevant = if admitted.failing_version < 1.0 && !replaced() { admitted.failing_version } else { 1.0 };
-            self.end_what_is_over(job, relevant, scene);
+            self.end_what_is_over(job, admitted.failing_version < 1.0 && !replaced(), scene);
         }
         if job.series().all(|series| series.trouble.is_none()) {
             self.resolve(job, key, scene, board);
@@ -134,9 +137,16 @@ impl Incident {
         usual.max(Span::from_millis((now - job.whole.last_heard.max(self.opened)).millis() / 16))
     }
 
-    fn end_what_is_over(&mut self, job: &mut Job, relevant: f64, scene: &Scene<'_>) {
+    fn end_what_is_over(&mut self, job: &mut Job, other_versions: bool, scene: &Scene<'_>) {
         let least_calm = self.least_calm.max(scene.settings.resolve_after());
-        let restraint = Restraint { withheld: &self.withheld, relevant, least_calm, in_hindsight: !self.current };
+        let restraint = Restraint {
+            withheld: &self.withheld,
+            throttled: self.admitted < 1.0,
+            other_versions,
+            freed: self.freed,
+            least_calm,
+            in_hindsight: !self.current,
+        };
         for series in job.series_mut() {
             let Some(trouble) = series.trouble.as_deref() else { continue };
             let Some(Ending { at, jobs_succeed }) = trouble.ending(series, &restraint, scene) else { continue };
@@ -165,7 +175,7 @@ impl Incident {
     fn explain(&mut self, job: &Job, scene: &Scene<'_>) {
         let changed = self.choose_cause(job);
         let Some((series, trouble)) = self.lead(job) else { return };
-                // The trouble that was explained has ended, and what lingers of the rest changes nothing.
+        // The trouble that was explained has ended, and what lingers of the rest changes nothing.
         if self.cause_troubled.is_some() && !self.is_named(job, series) {
             return;
         }
@@ -194,7 +204,9 @@ impl Incident {
         let replaces = match named {
             Some((own, _)) if own.id == cause.id => false,
             Some((_, own)) if own.trouble.is_some() => excess(series) > 2.0 * excess(own),
-            _ if was_troubled => troubled && self.cause_troubled < Some(series.last - STALE) && excess(series) >= SUCCESSOR_DEATHS,
+            _ if was_troubled => {
+                troubled && self.cause_troubled < Some(series.last - STALE) && excess(series) >= SUCCESSOR_DEATHS
+            }
             Some((_, own)) => troubled || excess(series) > 2.0 * excess(own).max(1.0),
             None => {
                 troubled || (self.cause.is_none() && excess(series) >= (LEADING_SHARE * excess(&job.whole)).max(2.0))
@@ -203,7 +215,7 @@ impl Incident {
         if let Some((cause, series)) = if replaces { best } else { named } {
             self.cause = Some(cause.clone());
             self.cause_troubled = series.trouble.as_ref().map(|_| series.last).or(self.cause_troubled);
-                }
+        }
         replaces || was_troubled != self.cause_troubled.is_some()
     }
 

@@ -38,6 +38,8 @@ use crate::model::{Alert, Death, Deploy, Name, OTHER, Rule, Span, Time};
 
 /// Deaths within this time of a first one are one clump: one bad batch or one hiccup, not many accidents.
 const CLUMP: Span = Span::from_secs(10);
+/// A share of fewer jobs would mislead.
+const FEWEST_JOBS: f64 = 10.0;
 const MAX_QUEUES: usize = 5000;
 const MAX_SERIES: usize = 30_000;
 /// At 12 bytes each. Past it, the busiest series lose their oldest days.
@@ -121,7 +123,10 @@ impl Scene<'_> {
     fn failure_share(&self, onset: Time) -> Option<f64> {
         let from = onset.max(self.now - Span::from_mins(1));
         let share = self.world.shares.since(self.source, self.origin.unwrap_or(self.queue), self.job_type, from)?;
-        share.failing().filter(|_| !share.whole_queue)
+        // The first report may reach back to before the trouble.
+        let jobs = self.reports()?.0.jobs.between(from.max(share.from), share.until);
+        let deaths = share.deaths * if from > onset { jobs / share.jobs } else { 1.0 };
+        (!share.whole_queue && jobs >= FEWEST_JOBS).then(|| (deaths / jobs).min(1.0))
     }
 
     fn admitted(&self, version: Option<&Name>) -> Admitted {

@@ -7,7 +7,7 @@ use super::super::stats::surprise;
 use super::baseline::{BURSTINESS_WEIGHT, Baseline, PRIOR_CLUMPS, burstiness_of};
 use super::gate::Gate;
 use super::recent::{HORIZON, Recent, Run};
-use super::{CLUMP, CLUMPS, Counts, DEATHS, UNITS, add, less, each};
+use super::{CLUMP, CLUMPS, Counts, DEATHS, UNITS, add, each, less};
 use crate::model::{Span, Time};
 
 pub const LONGEST_WINDOW: Span = Span::from_mins(45);
@@ -50,7 +50,6 @@ impl Forecast {
     fn excess_in(&self, unit: usize, seen: f64) -> f64 {
         if seen >= LEAST_RATIO * self.mean[unit] { self.surprise(unit, seen) } else { 0.0 }
     }
-
 }
 
 #[derive(Clone, Copy)]
@@ -63,7 +62,7 @@ pub struct Window {
     pub rate: Counts,
     /// The part of that rate that rests on real deaths and not on the prior.
     pub grounded: f64,
-        pub surprise: f64,
+    pub surprise: f64,
 }
 
 impl Window {
@@ -97,7 +96,13 @@ pub struct Scan<'a> {
 
 impl<'a> Scan<'a> {
     /// `recent` holds every death from `since`. `delay` is how long before its report a death may have happened.
-    pub fn new(recent: &'a Recent, baseline: &'a Baseline, blind: &'a Periods, since: Time, delay: Span) -> Option<Self> {
+    pub fn new(
+        recent: &'a Recent,
+        baseline: &'a Baseline,
+        blind: &'a Periods,
+        since: Time,
+        delay: Span,
+    ) -> Option<Self> {
         let since = since.max(recent.from);
         let runs = &recent.runs[recent.runs.partition_point(|run| run.end < since)..];
         let until = runs.last()?.end;
@@ -131,7 +136,8 @@ impl<'a> Scan<'a> {
         let pace = self.prior.baseline.busy_between(self.until, self.until + Span::from_secs(1));
         let per_second = each(|unit| window.grounded * window.rate[unit] * pace[unit]);
         (window.from, window.forecast.mean) = (self.until, per_second.map(|rate| rate * CLUMP.seconds()));
-        let lasts = if self.prior.baseline.is_mature() { GATE_LIFE } else { GATE_LIFE.min(Span::from_millis(known / 4)) };
+        let lasts =
+            if self.prior.baseline.is_mature() { GATE_LIFE } else { GATE_LIFE.min(Span::from_millis(known / 4)) };
         gate.set(&window, per_second, needed, self.until + lasts);
     }
 
@@ -160,7 +166,7 @@ impl<'a> Scan<'a> {
 
     /// Blind seconds before `to` that no late death has filled in, and those of them that end just before it.
     fn unseen(&self, blind: &Periods, to: Time) -> (f64, f64) {
-let (runs, from) = (self.runs, self.since);
+        let (runs, from) = (self.runs, self.since);
         let filled = |&(start, end): &(Time, Time)| runs.iter().any(|run| run.start > start && run.start < end);
         let empty = blind.touching(from, to).filter(|period| !filled(period));
         empty.fold((0.0, 0.0), |(all, last), (start, end)| {
@@ -173,7 +179,7 @@ let (runs, from) = (self.runs, self.since);
 /// The baseline as a gamma prior on the present rate, which the deaths before a window then correct.
 struct Prior<'a> {
     baseline: &'a Baseline,
-        shape: Counts,
+    shape: Counts,
     rate: Counts,
     /// How many seconds of watching the prior is worth.
     weight: Counts,

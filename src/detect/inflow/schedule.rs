@@ -4,7 +4,7 @@ use super::super::periods::Periods;
 use super::baseline::Baseline;
 use super::history::{History, SLOT, slot_of};
 use super::scan::Forecast;
-use super::{Counts, DEATHS, add, less, each};
+use super::{Counts, DEATHS, add, each, less};
 use crate::model::{Span, Time};
 
 /// The surprise at which an earlier run stands out, when there are two, and when there is only one.

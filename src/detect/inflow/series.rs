@@ -2,7 +2,6 @@
 
 use serde::{Deserialize, Serialize};
 
-
 use super::super::periods::Periods;
 use super::baseline::{Baseline, PRIOR_BURSTINESS};
 use super::gate::Gate;
@@ -46,8 +45,8 @@ pub struct Series {
     pub incidents: Periods,
     /// Since when a verdict has waited for a throughput report.
     pub waiting: Option<Time>,
-        gate: Gate,
- polled: bool,
+    gate: Gate,
+    polled: bool,
     /// The version on most of the latest deaths, and its lead over the others.
     version: Option<Name>,
     version_lead: u8,
@@ -62,7 +61,7 @@ impl Series {
     pub fn add(&mut self, death: &Death, at: Time, now: Time) -> (bool, bool) {
         let grew = now - at < RETENTION && self.history.add(at, death.count);
         let after = at - self.last;
-self.last = self.last.max(at);
+        self.last = self.last.max(at);
         if death.backlog {
             self.last_backlog = self.last_backlog.max(Some(at));
             return (grew, false);
@@ -75,7 +74,7 @@ self.last = self.last.max(at);
             return (grew, false);
         }
         self.gate.pour([death.count.into(), f64::from(before == 0)], after);
-// Within a large clump, look again each time that it has grown by a sixteenth or so.
+        // Within a large clump, look again each time that it has grown by a sixteenth or so.
         let step = (before / 16).max(1).ilog2();
         (grew, self.gate.is_open(at) && (before == 0 || before.saturating_add(death.count) >> step != before >> step))
     }
@@ -94,11 +93,13 @@ self.last = self.last.max(at);
         let Some(baseline) = self.baseline.as_deref() else { return false };
         let caution = scene.settings.caution();
         let (least, blind) = ((SURPRISE - DEPLOY_DISCOUNT) * caution, &scene.world.watch.blind);
-let Some(scan) = Scan::new(&self.recent, baseline, blind, self.known_since(scene), self.delay()) else { return false };
-if self.gate.is_stale(self.last) {
-scan.set_gate(&mut self.gate, least);
-}
-let windows = if self.gate.is_open(self.last) || waiting.is_some() { scan.windows(least) } else { Vec::new() };
+        let Some(scan) = Scan::new(&self.recent, baseline, blind, self.known_since(scene), self.delay()) else {
+            return false;
+        };
+        if self.gate.is_stale(self.last) {
+            scan.set_gate(&mut self.gate, least);
+        }
+        let windows = if self.gate.is_open(self.last) || waiting.is_some() { scan.windows(least) } else { Vec::new() };
         if windows.is_empty() {
             return false;
         }
@@ -125,7 +126,7 @@ let windows = if self.gate.is_open(self.last) || waiting.is_some() { scan.window
         let Some((window, batch, usual_share)) = found else {
             self.waiting = wait.then(|| waiting.unwrap_or(scene.now));
             if let Some(from) = batch_from {
-self.gate.explained(self.last);
+                self.gate.explained(self.last);
                 self.recent.runs.iter_mut().filter(|run| run.start >= from).for_each(|run| run.scheduled = true);
             }
             return false;
@@ -206,7 +207,7 @@ self.gate.explained(self.last);
         let usual = if baseline.watched > 0.0 { baseline.rate(DEATHS) * 2.0 * SLOT.seconds() } else { 0.0 };
         let blank = self.learn((last, last), None, &Periods::default());
         let scan = Scan::new(&self.recent, &blank, &scene.world.watch.blind, last, self.delay());
-closing > 2.0 * usual && scan.is_none_or(|scan| scan.windows(CHANGED_SINCE_OPENING).is_empty())
+        closing > 2.0 * usual && scan.is_none_or(|scan| scan.windows(CHANGED_SINCE_OPENING).is_empty())
     }
 
     fn vote(&mut self, version: &Option<Name>) {

@@ -40,7 +40,6 @@ pub fn judge(series: &Series, window: &mut Window, needed: f64, waiting: Option<
     if window.alarm(window.seen) < needed {
         Traffic::Explained
     } else if flood || overdue || window.alarm(series.recent.between(window.from, reported)) >= needed / 2.0 {
-        
         unexplained(Some(share))
     } else {
         Traffic::Unreported

@@ -21,6 +21,10 @@ const COMPARED_CLUMPS: f64 = 24.0;
 pub const LONGEST_CALM: Span = Span::from_mins(30);
 /// The calm that is enough when jobs succeed again, or a deploy stops a flood dead.
 const SHORTEST_CALM: Span = Span::from_secs(10);
+/// How long the full rate must have lasted after a throttle's recovery.
+const AT_FULL_RATE: Span = Span::from_secs(5);
+/// More successes than it takes a throttle to begin its recovery, so that the alert waits for how that goes.
+const THROTTLED_JOBS: f64 = 20.0;
 /// Below this failure share, a run of successes is no news.
 const MOSTLY_FAILING: f64 = 0.2;
 /// Workers' and CI's clocks differ a little, and some brokers give whole seconds.
@@ -38,7 +42,7 @@ pub struct Trouble {
     pub batch: f64,
     /// When the cause had been marked as fixed, if this is its return.
     pub fixed_at: Option<Time>,
-        /// The version on most of its first dead letters.
+    /// The version on most of its first dead letters.
     pub version: Option<Name>,
     /// The usual, frozen at the onset, with a mean for each second of busy time.
     usual: Forecast,
@@ -52,8 +56,11 @@ pub struct Trouble {
 pub struct Restraint<'a> {
     /// Seconds' worth of traffic that throttles held back.
     pub withheld: &'a Curve,
-    /// The share of the reported jobs that are of the failing version.
-    pub relevant: f64,
+    pub throttled: bool,
+    /// The failing version is held back, and throughput has no version, so the jobs that succeed may all be others.
+    pub other_versions: bool,
+    /// When a throttle's recovery reached the full rate. Trouble that comes with the load shows only after that.
+    pub freed: Time,
     pub least_calm: Span,
     /// The trouble is only known from late deaths, so those of blind time are known too.
     pub in_hindsight: bool,
@@ -71,7 +78,9 @@ impl Trouble {
             found: window.until,
             deaths: window.seen[DEATHS],
             batch,
-            fixed_at: None, version: series.version().cloned(), usual: Forecast { mean: window.rate, ..window.forecast },
+            fixed_at: None,
+            version: series.version().cloned(),
+            usual: Forecast { mean: window.rate, ..window.forecast },
             grounded: window.grounded,
             usual_share,
             lead_in: series.recent.runs.clone(),
@@ -87,7 +96,10 @@ impl Trouble {
             found,
             deaths,
             batch: 0.0,
-            fixed_at: None, version: None, usual, grounded: 1.0,
+            fixed_at: None,
+            version: None,
+            usual,
+            grounded: 1.0,
             usual_share: None,
             lead_in: vec![],
         }
@@ -170,6 +182,9 @@ impl Calm<'_> {
         if long_enough && exposed >= LONGEST_CALM.seconds() {
             return Some(false);
         }
+        if scene.now - restraint.freed < AT_FULL_RATE {
+            return None;
+        }
         let (mut start, mut trouble) = (from, [0.0; 2]);
         for run in self.before.iter().rev() {
             if trouble[CLUMPS] < COMPARED_CLUMPS {
@@ -200,7 +215,10 @@ impl Calm<'_> {
         let lag = if published { self.scene.time_to_die } else { Span::ZERO };
         let until = reports.last().unwrap_or_default() - lag - (self.series.last_heard - self.series.last);
         let from = (self.from + reports.interval()).max(self.scene.world.watch.regained());
-        let jobs = reports.jobs.between(from, until) * self.restraint.relevant;
+        let jobs = reports.jobs.between(from, until);
+        if self.restraint.other_versions || (self.restraint.throttled && jobs < THROTTLED_JOBS) {
+            return false;
+        }
         let tried = reports.jobs.between(trouble_from - lag, self.from - lag).max(trouble_deaths);
         // Counts from two sides never line up exactly, so no share is taken as certain.
         let failing = (trouble_deaths / tried).min(0.9);

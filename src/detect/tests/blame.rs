@@ -109,7 +109,11 @@ fn a_cause_that_was_marked_as_resolved_returns_as_a_regression() {
 #[test]
 fn regrouping_neither_pages_known_causes_nor_disturbs_an_alert() {
     let mut history = History::new();
-    history.flow(0.0..DAY, 0.05, &death("old id")).at(DAY, Fact::Regrouped).flow(DAY..2.0 * DAY, 0.05, &death("new id"));
+    history.flow(0.0..DAY, 0.05, &death("old id")).at(DAY, Fact::Regrouped).flow(
+        DAY..2.0 * DAY,
+        0.05,
+        &death("new id"),
+    );
     history.run().none();
     let mut history = trouble(None, None);
     history.at(ONSET + 600.0, Fact::Regrouped).stream(ONSET + 600.0..ONSET + 1200.0, 0.5, &death("new id"));

@@ -72,5 +72,8 @@ fn extreme_counts_and_times_do_not_panic() {
     history.at(30.0, Fact::ClockJumped { by_millis: i64::MIN }).at(31.0, Fact::ClockJumped { by_millis: i64::MAX });
     let changes = history.run();
     assert!(changes.pages().iter().any(|page| page.rule == Rule::Depth), "{changes}");
-    assert!(changes.0.iter().all(|alert| !alert.summary.contains("NaN") && !alert.summary.contains("inf")), "{changes}");
+    assert!(
+        changes.0.iter().all(|alert| !alert.summary.contains("NaN") && !alert.summary.contains("inf")),
+        "{changes}"
+    );
 }

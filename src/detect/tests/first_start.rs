@@ -6,7 +6,7 @@ use super::*;
 fn a_steady_flow_never_pages_without_history() {
     for (seed, rate) in (1..).zip([0.02, 0.2, 1.0, 5.0, 50.0, 500.0].repeat(4)) {
         let mut history = History::seeded(seed);
-        history.flow(0.0..(5000.0 / rate).min(3.0 * HOUR), rate, &death("timeout")).run().none();
+        history.flow(0.0..(5000.0_f64 / rate).min(3.0 * HOUR), rate, &death("timeout")).run().none();
         // A plain file has no word of sight.
         history.events.drain(..2);
         history.run().none();
@@ -58,7 +58,8 @@ fn a_pushed_old_backlog_never_pages() {
 
 #[test]
 fn a_flood_on_a_quiet_queue_pages_within_a_third_of_a_second() {
-    let flood = |history: &mut History, at: f64| _ = history.stream(at..at + 2.0, 200.0, &death("x")).run().one(at..at + 0.3);
+    let flood =
+        |history: &mut History, at: f64| _ = history.stream(at..at + 2.0, 200.0, &death("x")).run().one(at..at + 0.3);
     flood(&mut History::new(), 3.0);
     flood(History::new().depth(0.05, 0), 0.1);
     flood(History::new().depth(0.05, 700), 3.0);

@@ -75,7 +75,8 @@ impl History {
     }
 
     fn seeded(seed: u64) -> Self {
-        let mut history = Self { events: Vec::new(), config: Config::default(), random: fastrand::Rng::with_seed(seed) };
+        let mut history =
+            Self { events: Vec::new(), config: Config::default(), random: fastrand::Rng::with_seed(seed) };
         history.sight(-0.1, Sight::Starting).sight(0.0, Sight::Up);
         history
     }
@@ -150,7 +151,7 @@ impl History {
 
     fn throttle(&mut self, at: f64, admit: f64, version: Option<&str>) -> &mut Self {
         let (queue, job_type, version) = (QUEUE.into(), Some(JOB.into()), version.map(Into::into));
-        self.at(at, Fact::Throttled { queue, job_type, version, admit, reason: String::new() })
+        self.at(at, Fact::Throttled { queue, job_type, version, admit, recovering: false, reason: String::new() })
     }
 
     fn ordered(&self) -> Vec<&Event> {
@@ -207,7 +208,8 @@ impl Changes {
 
     #[track_caller]
     fn resolved(&self, within: Range<f64>) -> &Alert {
-        let last = self.0.last().filter(|last| last.state == AlertState::Resolved && within.contains(&seconds(last.at)));
+        let last =
+            self.0.last().filter(|last| last.state == AlertState::Resolved && within.contains(&seconds(last.at)));
         last.unwrap_or_else(|| panic!("not resolved in {within:?}:\n{self}"))
     }
 
@@ -219,7 +221,15 @@ impl Changes {
 impl std::fmt::Display for Changes {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         self.0.iter().take(12).try_for_each(|alert| {
-            writeln!(out, "{} {:?} {:?} {:?}: {}", seconds(alert.at), alert.state, alert.rule, alert.job_type, alert.summary)
+            writeln!(
+                out,
+                "{} {:?} {:?} {:?}: {}",
+                seconds(alert.at),
+                alert.state,
+                alert.rule,
+                alert.job_type,
+                alert.summary
+            )
         })
     }
 }

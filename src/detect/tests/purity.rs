@@ -10,7 +10,8 @@ const LENGTH: f64 = 4.0 * HOUR;
 /// A bit of everything, at random.
 fn eventful(seed: u64) -> History {
     let mut history = History::seeded(seed);
-    history.config = config("rules = { all = { depth = 50, oldest_age = '10m' }, b = { job_type = 'b', critical = true } }");
+    history.config =
+        config("rules = { all = { depth = 50, oldest_age = '10m' }, b = { job_type = 'b', critical = true } }");
     history.flow(0.0..LENGTH, 0.02, &death("usual")).traffic(0.0..LENGTH, 2.0, 30.0);
     for (index, at) in history.moments(0.0..LENGTH, 1.0 / 200.0).into_iter().enumerate() {
         let (pick, part) = (history.random.u8(..8), history.random.f64());
@@ -78,7 +79,9 @@ fn a_daemon_that_restarts_gives_what_its_history_gives() {
         history.events.retain(|event| !(died..died + 40.0).contains(&seconds(event.seen_at)));
         let checkpoint = history.play(died - 300.0).0.checkpoint();
         let mut changes = history.play(died).1.0;
-        history.late(died, died + 39.0, Fact::Sight { sight: Sight::Starting, reason: None }).sight(died + 39.5, Sight::Up);
+        history
+            .late(died, died + 39.0, Fact::Sight { sight: Sight::Starting, reason: None })
+            .sight(died + 39.5, Sight::Up);
 
         // After an upgrade the checkpoint is of no use, and the whole history is fed instead.
         let restored = Detector::restore(&history.config, &checkpoint[usize::from(seed % 4 == 0)..]);

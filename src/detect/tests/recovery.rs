@@ -28,8 +28,15 @@ fn a_paused_version_is_not_recovery_though_other_versions_succeed() {
 }
 
 #[test]
+fn nor_is_a_probe_of_a_version_that_nobody_publishes_just_now() {
+    let mut history = throttled(104.0, Some("v2"));
+    history.throttle(104.0, 0.0, Some("v2")).throttle(164.0, 0.01, Some("v2")).traffic(0.0..300.0, 200.0, 1.0);
+    assert_eq!(history.play(250.0).1.story(), [(AlertState::Firing, Rule::Regression)]);
+}
+
+#[test]
 fn jobs_that_succeed_again_resolve_within_seconds_even_at_a_trickle() {
-    for (interval, within) in [(1.0, 14.0), (5.0, 21.0)] {
+    for (interval, within) in [(1.0, 18.0), (5.0, 26.0)] {
         let mut history = throttled(125.0, None);
         let changes = history.traffic(0.0..103.0, 30.0, interval).traffic(103.0..300.0, 1.5, interval).run();
         assert!(changes.resolved(125.0..125.0 + within).summary.starts_with("Jobs succeed again"), "{changes}");

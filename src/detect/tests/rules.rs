@@ -54,7 +54,8 @@ fn a_critical_job_type_fires_at_its_first_death_and_once() {
 
 #[test]
 fn a_critical_threshold_counts_within_its_window() {
-    let mut history = History::configured("rules.all = { critical = true, critical_threshold = 3, critical_window = '5m' }");
+    let mut history =
+        History::configured("rules.all = { critical = true, critical_threshold = 3, critical_window = '5m' }");
     history.stream(0.0..HOUR, 1.0 / 200.0, &death("x")).run().none();
     history.died(1010.0, &death("x")).run().one(1010.0..1011.0);
 }

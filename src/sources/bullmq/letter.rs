@@ -7,7 +7,7 @@ use serde_json::value::RawValue;
 
 use super::job::{Fields, Job, plausible};
 use super::queue::{Queue, label_of};
-use super::reply::{Reply, lossy};
+use super::reply::Reply;
 use crate::intake::DeadLetter;
 use crate::model::{Failure, Identity, Name, Time};
 use crate::sources::{Lookup, Payload, SourceConfig};
@@ -63,7 +63,7 @@ impl Letter {
     pub fn read(queue: &Queue, config: &SourceConfig, job: &mut Job, reason: Option<String>) -> Self {
         let stamp = Self::stamp(queue, job);
         let mut letter = Self {
-            id: lossy(job.id.clone()),
+            id: String::from_utf8_lossy(&job.id).into_owned(),
             stamp,
             at: Time::from_millis(stamp.unwrap_or_default()),
             job_type: job.take("name").into_text(),

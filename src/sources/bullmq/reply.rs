@@ -1,5 +1,6 @@
 //! Lenient access to Redis's replies: a value of another shape reads as absent.
 
+use bstr::ByteVec;
 use redis::Value;
 
 pub trait Reply {
@@ -22,7 +23,7 @@ pub trait Reply {
     where
         Self: Sized,
     {
-        self.into_bytes().map(lossy)
+        self.into_bytes().map(ByteVec::into_string_lossy)
     }
 
     fn item(&self, index: usize) -> &Value {
@@ -34,10 +35,6 @@ pub trait Reply {
         let pair = self.items().chunks_exact(2).find(|pair| pair[0].bytes() == Some(name.as_bytes()));
         pair.map_or(&Value::Nil, |pair| &pair[1])
     }
-}
-
-pub fn lossy(bytes: Vec<u8>) -> String {
-    String::from_utf8(bytes).unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned())
 }
 
 impl Reply for Value {

@@ -2,6 +2,8 @@
 
 use std::borrow::Cow;
 
+use bstr::ByteSlice;
+
 use crate::model::Time;
 
 /// Unmasked: never store or log it.
@@ -30,7 +32,12 @@ pub struct Header<'a> {
 impl Record<'_> {
     /// The last header of that name.
     pub fn header(&self, name: &str) -> Option<Cow<'_, str>> {
-        self.headers.iter().rfind(|header| *header.name == *name.as_bytes())?.value.as_deref().map(text)
+        self.headers
+            .iter()
+            .rfind(|header| *header.name == *name.as_bytes())?
+            .value
+            .as_deref()
+            .map(ByteSlice::to_str_lossy)
     }
 
     /// What retention counts from. Without a timestamp, the broker goes by when it wrote the file.
@@ -55,9 +62,4 @@ impl Header<'static> {
     pub fn new(name: &str, value: impl Into<Vec<u8>>) -> Self {
         Self { name: name.as_bytes().to_vec().into(), value: Some(value.into().into()) }
     }
-}
-
-/// On a valid stack trace, the strict check is many times faster than the lossy one.
-pub fn text(bytes: &[u8]) -> Cow<'_, str> {
-    str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Cow::Borrowed)
 }

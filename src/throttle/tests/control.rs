@@ -44,6 +44,17 @@ fn the_lease_comes_in_the_same_step_as_the_alert_when_the_share_is_known() {
 }
 
 #[test]
+fn an_alert_never_dilutes_the_failure_share_with_the_jobs_before_the_trouble() {
+    for reports in MEASURED {
+        let mut world = failing(reports, 200.0, 1.0);
+        world.run(2.0);
+        world.deploy("v2");
+        let shares: Vec<_> = world.alerts.iter().filter_map(|it| it.evidence.as_ref()?.failure_share).collect();
+        assert!(!shares.is_empty() && shares.iter().all(|share| *share > 0.9), "{}", world.story());
+    }
+}
+
+#[test]
 fn a_small_or_unknown_share_throttles_nothing() {
     let cases = [(Reports::Finished, 0.3), (Reports::Published, 0.3), (Reports::Finished, 0.02), (Reports::Never, 1.0)];
     for ((reports, share), seed) in cases.into_iter().flat_map(|case| (0..4).map(move |seed| (case, seed))) {
@@ -134,6 +145,12 @@ fn trouble_that_comes_with_the_load_is_retried_ever_less_often() {
     assert!(gaps.is_sorted() && gaps.last() >= Some(&Span::from_mins(10)), "{gaps:?}");
     let Stream { deaths, admitted, .. } = world.streams[0];
     assert!(deaths < admitted / 20 && admitted > 1800 * 70, "{deaths} of {admitted}");
+    assert_eq!(
+        [AlertState::Firing, AlertState::Resolved].map(|state| world.alert_count(state)),
+        [1, 0],
+        "{}",
+        world.story()
+    );
 }
 
 #[test]

@@ -191,11 +191,7 @@ impl World {
 
     pub fn poll(&mut self) {
         for change in self.controller.poll(self.now) {
-            let lease = change.lease.clone();
-            if !change.report_only && change.transition != Transition::Renewed {
-                let (queue, job_type, version) = (lease.queue, lease.job_type, lease.version);
-                self.record(Fact::Throttled { queue, job_type, version, admit: lease.admit, reason: lease.reason });
-            }
+            change.fact().into_iter().for_each(|fact| self.record(fact));
             self.changes.push(change);
         }
     }

@@ -150,7 +150,7 @@ async fn every_shard_of_a_cluster_is_watched_through_a_failover() {
     wait_for_reply(
         &nodes[3],
         "INFO keyspace",
-        &nodes[0].call::<String>("INFO keyspace").split(['\n', ',']).nth(1).unwrap().to_owned(),
+        nodes[0].call::<String>("INFO keyspace").split(['\n', ',']).nth(1).unwrap(),
     )
     .await;
     nodes[0].kill();

@@ -88,7 +88,7 @@ async fn the_entry_point_and_health_check_work_without_root() {
 #[test]
 fn the_context_holds_all_that_is_copied_or_built() {
     let sent: BTreeSet<_> = context().iter().flat_map(|name| files_under(&repository().join(name))).collect();
-    assert_eq!(Vec::from_iter(build_inputs().difference(&sent)), [&PathBuf::new(); 0]);
+    assert_eq!(build_inputs().difference(&sent).next(), None);
     for copy in instructions("COPY").iter().filter(|copy| !copy.starts_with("--from") && !copy.starts_with(". ")) {
         let source = repository().join(copy.split(' ').next().unwrap());
         assert!(sent.contains(&source.canonicalize().unwrap()), "{copy}");

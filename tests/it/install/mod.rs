@@ -41,7 +41,7 @@ fn build_inputs() -> BTreeSet<PathBuf> {
 fn the_crate_holds_all_that_the_build_reads() {
     let listed = succeed(cargo().args(["package", "--list", "--allow-dirty", "--offline"]));
     let packaged: BTreeSet<_> = listed.lines().flat_map(|name| files_under(&repository().join(name))).collect();
-    assert_eq!(Vec::from_iter(build_inputs().difference(&packaged)), [&PathBuf::new(); 0]);
+    assert_eq!(build_inputs().difference(&packaged).next(), None);
 }
 
 #[tokio::test]

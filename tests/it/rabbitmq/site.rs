@@ -162,7 +162,7 @@ impl<'b> Site<'b> {
             let delivery = next.unwrap_or_else(|_| panic!("{queue} holds fewer than {count}")).unwrap().unwrap();
             // Many at once, since closing a channel drops what a quorum queue has not yet taken in.
             let settled = match succeed {
-                _ if (count - taken.len() - 1) % 1000 != 0 => Ok(true),
+                _ if !(count - taken.len() - 1).is_multiple_of(1000) => Ok(true),
                 true => delivery.ack(BasicAckOptions { multiple: true }).await,
                 false => delivery.nack(BasicNackOptions { multiple: true, requeue: false }).await,
             };

@@ -102,8 +102,10 @@ impl Daemon {
         self.process.as_ref().unwrap().signal(name);
     }
 
-    pub fn pid(&self) -> u32 {
-        self.process.as_ref().unwrap().child.id()
+    /// `option` is as `prlimit` takes it.
+    pub fn limit(&self, option: &str) {
+        let pid = format!("--pid={}", self.process.as_ref().unwrap().child.id());
+        assert!(Command::new("prlimit").args([&pid, option]).status().unwrap().success());
     }
 
     pub fn write_config(&self, config: &str) {

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU16, AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
-pub use daemon::{BINARY, Daemon, dlqd};
+pub use daemon::{BINARY, Daemon, Output, dlqd};
 pub use process::Process;
 pub use receiver::{Call, Receiver};
 pub use tls::Certificates;

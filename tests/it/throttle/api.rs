@@ -91,7 +91,8 @@ async fn a_pushed_failure_share_throttles_and_clearing_it_holds_it_off() {
 #[tokio::test]
 async fn report_only_reaches_operators_and_no_producer() {
     let hook = Receiver::start().await;
-    let config = format!("throttle.report_only = true\n[receivers.hook]\ntype = 'throttle_webhook'\nurl = '{}'", hook.url);
+    let config =
+        format!("throttle.report_only = true\n[receivers.hook]\ntype = 'throttle_webhook'\nurl = '{}'", hook.url);
     let daemon = Daemon::start(&[], &config).await;
     fail(&daemon, "charge").await;
     eventually("the throttle to be listed", || async {

@@ -24,7 +24,8 @@ fn extract(language: &str, name: &str) -> TempDir {
 async fn obeys_reports_and_fails_open(command: &mut Command) {
     let mut daemon = Daemon::start(&[], "throttle.lease = '5s'").await;
     command.env("DLQD_SERVER", &daemon.url).env("no_proxy", "*");
-    let process = RefCell::new(Process::spawn(command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null())));
+    let process =
+        RefCell::new(Process::spawn(command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null())));
     let total = Cell::new(0);
     let ask = |job: &str| {
         let child = &mut process.borrow_mut().child;
@@ -35,7 +36,8 @@ async fn obeys_reports_and_fails_open(command: &mut Command) {
         admitted
     };
     let until = async |what, goal| {
-        eventually(what, || std::future::ready((ask("jobs charge 2") == goal).then_some(()).ok_or(String::new()))).await;
+        eventually(what, || std::future::ready((ask("jobs charge 2") == goal).then_some(()).ok_or(String::new())))
+            .await;
     };
 
     assert_eq!(ask("jobs charge 2"), 100);
@@ -45,7 +47,8 @@ async fn obeys_reports_and_fails_open(command: &mut Command) {
     eventually("every admitted job to be reported", || async {
         let history = daemon.text("/v1/export").await;
         let events = history.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
-        let reported: u64 = events.filter(|it| it["type"] == "throughput").map(|it| it["count"].as_u64().unwrap()).sum();
+        let reported: u64 =
+            events.filter(|it| it["type"] == "throughput").map(|it| it["count"].as_u64().unwrap()).sum();
         if reported == total.get() { Ok(()) } else { Err(format!("{reported} of {total:?}")) }
     })
     .await;
@@ -67,8 +70,12 @@ async fn java() {
     let folder = extract("java", "Throttles.java");
     let classes = ["core", "databind", "annotations"].map(|jar| format!("/usr/share/java/jackson-{jar}.jar")).join(":");
     let mut compile = Command::new("javac");
-    compile.args(["-cp", &classes, "-d", ".", "Throttles.java"]).arg(repository().join("tests/fixtures/throttle/Ask.java"));
+    compile
+        .args(["-cp", &classes, "-d", ".", "Throttles.java"])
+        .arg(repository().join("tests/fixtures/throttle/Ask.java"));
     assert!(compile.current_dir(&folder).status().unwrap().success());
-    obeys_reports_and_fails_open(Command::new("java").args(["-cp", &format!("{classes}:."), "Ask"]).current_dir(&folder))
-        .await;
+    obeys_reports_and_fails_open(
+        Command::new("java").args(["-cp", &format!("{classes}:."), "Ask"]).current_dir(&folder),
+    )
+    .await;
 }

@@ -29,7 +29,9 @@ async fn settle(daemon: &Daemon, app: &App) -> Value {
         return [charge, email];";
     let [charge, email] = serde_json::from_value::<[Value; 2]>(app.run(script).await).unwrap();
     assert!(email["offered"].as_u64() > Some(0) && email["held"] == 0 && email["dead"] == 0, "{email}");
-    daemon.wait_for_metric("dlqd_dead_letters_total", &[("job_type", "charge")], charge["dead"].as_f64().unwrap()).await;
+    daemon
+        .wait_for_metric("dlqd_dead_letters_total", &[("job_type", "charge")], charge["dead"].as_f64().unwrap())
+        .await;
     charge
 }
 
@@ -45,7 +47,10 @@ async fn a_bad_deploy_reaches_slack_the_metrics_the_producers_and_the_throttle_w
     let named = ["charge", "billing", "TypeError", "currency", "payments", "4f2a91c"];
     slack.wait_for("the job type, error and deploy", |call| named.iter().all(|it| call.body.contains(it))).await;
     let lease = leases(&daemon, 1).await.remove(0);
-    assert_eq!((&lease["queue"], &lease["job_type"], &lease["version"]), (&json!("billing"), &json!("charge"), &json!(null)));
+    assert_eq!(
+        (&lease["queue"], &lease["job_type"], &lease["version"]),
+        (&json!("billing"), &json!("charge"), &json!(null))
+    );
     let metrics = daemon.metrics().await;
     assert_eq!(metrics.sum("dlqd_alerts_firing", &[("rule", "regression")]), Some(1.0));
     assert!(metrics.sum("dlqd_throttle_admit_ratio", &[("job_type", "charge")]).unwrap() <= 0.5);

@@ -15,7 +15,6 @@ use crate::model::{Inflow, Name, Outcome, QueueState, Span, Time};
 use crate::sources::bullmq::contents::{Gauge, Oldest};
 use crate::sources::bullmq::letter::Letter;
 use crate::sources::bullmq::queue::Queue;
-use crate::sources::bullmq::reply::lossy;
 use crate::sources::bullmq::stream::{Cursor, Entry, Event, Gap, PAGE, StreamId};
 use crate::sources::{Feed, ReplayEnded, SourceError};
 
@@ -260,7 +259,7 @@ impl Follower {
                 self.tally.add(life.name.clone().filter(|_| cx.config.job_type.is_none()), at, false);
             }
             if ended.replay.is_some() {
-                let job_id = Some(lossy(entry.job.clone()));
+                let job_id = Some(String::from_utf8_lossy(&entry.job).into_owned());
                 news.replays.push(Verdict { ended, outcome, at, job_id, death: died.then_some(news.deaths.len()) });
             }
             if died {

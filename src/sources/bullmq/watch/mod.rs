@@ -70,13 +70,15 @@ pub async fn watch(source: &BullMq, feed: &Feed, stop: &CancellationToken) -> Re
 }
 
 async fn next_topology(server: &Server, current: &Topology) -> Topology {
-    while !matches!(current, Topology::Alone(_)) {
+    if matches!(current, Topology::Alone(_)) {
+        return std::future::pending().await;
+    }
+    loop {
         sleep(TOPOLOGY_INTERVAL).await;
         if let Some(other) = server.topology().await.ok().filter(|now| now != current) {
             return other;
         }
     }
-    std::future::pending().await
 }
 
 impl Context {

@@ -2,8 +2,10 @@
 
 use std::borrow::Cow;
 
+use bstr::ByteSlice;
+
 use super::names;
-use super::record::{Header, Record, text};
+use super::record::{Header, Record};
 
 pub const REPLAY_ID: &str = "dlqd-replay-id";
 pub const REPLAY_COUNT: &str = "dlqd-replay-count";
@@ -174,10 +176,10 @@ impl<'a> Story<'a> {
             partition: origin(Partition).and_then(number).and_then(|number| number.try_into().ok()),
             offset: origin(Offset).and_then(number),
             published: origin(Timestamp).and_then(number),
-            group: origin(Group).map(text),
-            class: newest(CauseClass).or_else(|| newest(Class)).map(text),
-            message: newest(CauseMessage).or_else(|| newest(Message)).map(text),
-            stack: newest(Stack).map(text),
+            group: origin(Group).map(ByteSlice::to_str_lossy),
+            class: newest(CauseClass).or_else(|| newest(Class)).map(ByteSlice::to_str_lossy),
+            message: newest(CauseMessage).or_else(|| newest(Message)).map(ByteSlice::to_str_lossy),
+            stack: newest(Stack).map(ByteSlice::to_str_lossy),
             attempts: newest(Attempts).and_then(number).and_then(|number| number.try_into().ok()),
             first_failed: origin(FirstFailure).and_then(number),
             first_retry: None,
@@ -197,7 +199,9 @@ impl<'a> Story<'a> {
             }
             Dialect::Connect => story.group = story.group.map(|connector| format!("connect-{connector}").into()),
             // Some releases write the exception's message after its class.
-            Dialect::Streams => story.class = newest(Class).and_then(|it| it.split(|&b| b == b':').next()).map(text),
+            Dialect::Streams => {
+                story.class = newest(Class).and_then(|it| it.split(|&b| b == b':').next()).map(ByteSlice::to_str_lossy)
+            }
             _ => {}
         }
         story

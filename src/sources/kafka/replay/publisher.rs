@@ -19,7 +19,8 @@ const POLL: Duration = Duration::from_millis(2);
 /// The partition and offset of the copy, or why the topic will never take it.
 pub type Landing = Result<(i32, i64), &'static str>;
 
-type Report = (usize, Result<(i32, i64), Code>);
+type Attempt = Result<(i32, i64), Code>;
+type Report = (usize, Attempt);
 
 pub struct Publisher {
     producer: BaseProducer<Reporter>,
@@ -71,7 +72,7 @@ impl Publisher {
         records.iter().zip(&mut results).map(landing).collect()
     }
 
-    fn attempt(&self, records: &[&Record<'_>]) -> Result<Vec<Result<(i32, i64), Code>>, SourceError> {
+    fn attempt(&self, records: &[&Record<'_>]) -> Result<Vec<Attempt>, SourceError> {
         let (mut results, mut awaited) = (vec![Err(Code::Unknown); records.len()], 0);
         for (index, record) in records.iter().enumerate() {
             let copy = BaseRecord::<[u8], [u8], _> {

@@ -1,0 +1,114 @@
+//! Each stated limit, tried under a cap on memory.
+
+use std::process::Command;
+
+use serde_json::json;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+
+use crate::events::dead_letters;
+use crate::support::{Daemon, PATIENCE, eventually};
+
+/// An allocation past the cap ends the process, and with it the test.
+async fn capped() -> Daemon {
+    let daemon = Daemon::start(&[], "").await;
+    daemon.limit("--data=400000000");
+    daemon
+}
+
+async fn connect(daemon: &Daemon) -> TcpStream {
+    TcpStream::connect(&daemon.url["http://".len()..]).await.unwrap()
+}
+
+/// The status of the answer, which may come before everything is sent.
+async fn status(daemon: &Daemon, request: &[u8]) -> u16 {
+    let ((mut from, mut to), mut line) = (connect(daemon).await.into_split(), [0; 12]);
+    let both = async { tokio::join!(to.write_all(request), from.read_exact(&mut line)) };
+    tokio::time::timeout(PATIENCE, both).await.unwrap().1.unwrap();
+    str::from_utf8(&line[9..]).unwrap().parse().unwrap()
+}
+
+fn post(path: &str, headers: &str, body: &str) -> Vec<u8> {
+    format!("POST {path} HTTP/1.1\r\nhost: localhost\r\n{headers}\r\n\r\n{body}").into()
+}
+
+fn sized(path: &str, body: &str) -> Vec<u8> {
+    post(path, &format!("content-length: {}", body.len()), body)
+}
+
+#[tokio::test]
+#[ignore = "needs prlimit"]
+async fn what_is_too_large_or_too_deep_is_refused() {
+    let daemon = capped().await;
+    let event = |field: &str, value: &str| format!(r#"{{"type":"dead_letter","queue":"q","{field}":{value}}}"#);
+    let (deep, long) = ("[".repeat(400_000) + &"]".repeat(400_000), json!("x".repeat(1 << 20)).to_string());
+    let chunks = format!("100000\r\n{}\r\n", " ".repeat(1 << 20)).repeat(16) + "1\r\n ";
+    let cases = [
+        (post("/v1/events", "content-length: 99999999999", ""), 413),
+        (post("/v1/events", "transfer-encoding: chunked", &chunks), 413),
+        (post("/v1/silences", "content-length: 65537", ""), 413),
+        (post("/v1/events", &vec!["a: b"; 101].join("\r\n"), ""), 431),
+        (post("/v1/events", &format!("a: {}", "b".repeat(140_000)), ""), 431),
+        (sized("/v1/events", &event("error", &long)), 400),
+        (sized("/v1/events", &event("queues", &deep)), 400),
+        (sized("/v1/events", &event("unknown", &deep)), 200),
+        (sized("/v1/events", &format!("[{}0]", "0,".repeat(8_000_000))), 413),
+        (sized("/v1/events", &"\n".repeat(16 << 20)), 200),
+        (sized("/v1/silences", &deep[380_000..420_000]), 400),
+    ];
+    for (request, expected) in cases {
+        assert_eq!(status(&daemon, &request).await, expected, "{}", String::from_utf8_lossy(&request[..60]));
+    }
+    assert_eq!(daemon.metrics().await.sum("dlqd_dead_letters_total", &[]), Some(1.0));
+}
+
+#[tokio::test]
+#[ignore = "needs prlimit"]
+async fn more_large_batches_than_memory_holds_wait_their_turn() {
+    let daemon = capped().await;
+    let event = json!({ "type": "dead_letter", "queue": "q", "unknown": "x".repeat(1_000_000) });
+    let request = sized("/v1/events", &format!("{event}\n").repeat(15));
+    let statuses = futures_util::future::join_all((0..32).map(|_| status(&daemon, &request))).await;
+    assert_eq!(statuses, [200; 32]);
+    assert_eq!(daemon.metrics().await.sum("dlqd_dead_letters_total", &[]), Some(480.0));
+}
+
+#[tokio::test]
+#[ignore = "needs prlimit"]
+async fn a_hundred_thousand_distinct_names_give_bounded_series_and_exact_totals() {
+    let daemon = capped().await;
+    let word = |number: u32| number.to_string().bytes().map(|digit| char::from(digit + 49)).collect::<String>();
+    for batch in 0..10 {
+        let event = |number| {
+            let (queue, name) = (word(number % 6000), word(number));
+            json!({ "type": "dead_letter", "queue": queue, "job_type": name, "error_class": name + "Error" })
+        };
+        daemon.push((batch * 10_000..(batch + 1) * 10_000).map(event)).await;
+    }
+    let metrics = daemon.metrics().await;
+    for name in ["dlqd_dead_letters_total", "dlqd_errors_total"] {
+        assert_eq!(metrics.sum(name, &[]), Some(100_000.0));
+        assert!(metrics.0.lines().filter(|line| line.starts_with(name)).count() < 30_000);
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs prlimit"]
+async fn connections_past_the_limit_are_turned_away_until_there_is_room() {
+    let own = Command::new("prlimit").args([&format!("--pid={}", std::process::id()), "--nofile=8192:"]).status();
+    assert!(own.unwrap().success());
+    let (daemon, mut held) = (capped().await, Vec::new());
+    daemon.limit("--nofile=8192:");
+    let (request, mut answer) = (b"GET /healthz HTTP/1.1\r\n\r\n", [0; 12]);
+    while !answer.ends_with(b"503") {
+        assert!(held.len() <= 4096);
+        let mut stream = connect(&daemon).await;
+        stream.write_all(request).await.unwrap();
+        stream.read_exact(&mut answer).await.unwrap();
+        held.push(stream);
+    }
+    assert!(held.len() >= 4096);
+    drop(held);
+    eventually("room", || async { (status(&daemon, request).await == 200).then_some(()).ok_or("none".into()) }).await;
+    assert_eq!(daemon.push(dead_letters("charge", "no currency", 1)).await["accepted"], 1);
+}
