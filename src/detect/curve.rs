@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::model::Time;
 
 const MAX_POINTS: usize = 32;
+const BEND_WEIGHT: f32 = 8.0;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Curve(Vec<(Time, f64)>);
@@ -60,16 +61,24 @@ impl Curve {
 
     fn push(&mut self, at: Time, total: f64) {
         if self.0.len() == MAX_POINTS {
-            let spans = self.0.windows(3).map(|three| (three[0].0, three[2].0));
+            // A point where the rate changed is kept longer, or a surge would spread over the time before it.
+            let slope = |a: (Time, f64), b: (Time, f64)| (b.1 - a.1) / (b.0 - a.0).millis().max(1) as f64;
+            let spans = self.0.windows(3).map(|three| {
+                let (before, after) = (slope(three[0], three[1]), slope(three[1], three[2]));
+                let change = (before - after).abs() / (before + after).max(f64::MIN_POSITIVE);
+                (three[0].0, three[2].0, 1.0 + BEND_WEIGHT * (change * change) as f32)
+            });
             self.0.remove(1 + least_missed(spans, at));
         }
         self.0.push((at, total));
     }
 }
 
-/// Which of the intervals is shortest for its age, so that blurring it loses least.
-pub fn least_missed(intervals: impl Iterator<Item = (Time, Time)>, now: Time) -> usize {
-    let blur = |(from, to): (Time, Time)| (to - from).millis() as f32 / ((now - to).millis() + 1000) as f32;
+/// Which of the weighted intervals is shortest for its age, so that blurring it loses least.
+pub fn least_missed(intervals: impl Iterator<Item = (Time, Time, f32)>, now: Time) -> usize {
+    let blur = |(from, to, weight): (Time, Time, f32)| {
+        weight * (to - from).millis() as f32 / ((now - to).millis() + 1000) as f32
+    };
     // The bits of floats that are not negative sort as the floats do.
     intervals.enumerate().min_by_key(|&(_, interval)| blur(interval).to_bits()).map_or(0, |(index, _)| index)
 }

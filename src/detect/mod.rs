@@ -279,17 +279,18 @@ impl Detector {
         let mut found = std::mem::take(&mut board.firing);
         board.changes.clear();
         for (key, alert) in told {
-            let agreed = found.remove(&key).is_some();
+            let agreed = found.remove(&key);
             self.facts.watches.entry(key.source.clone()).or_default();
             let Some(world) = self.facts.world(&self.config, &key.source) else { continue };
             match key.rule {
-                _ if agreed => {}
+                _ if agreed.is_some() => {}
                 Rule::Spike | Rule::Regression => self.rules.inflow.adopt(&key, &alert, world, board),
                 Rule::ReplayDrop => self.rules.replays.adopt(&key, &alert, board),
                 Rule::Critical => self.rules.criticals.adopt(&key, &alert.origin, now),
                 Rule::OldestAge | Rule::Depth | Rule::Expiring | Rule::SourceDown => {}
             }
-            board.firing.insert(key, Alert { link: None, ..alert });
+            // The evidence has moved on since they were told.
+            board.firing.insert(key, agreed.filter(|own| own.at == alert.at).unwrap_or(Alert { link: None, ..alert }));
         }
         // The rest were either resolved just before the restart, or fired too late to be told.
         found.retain(|key, alert| {

@@ -20,6 +20,7 @@ use crate::model::clip;
 
 /// The furthest that a finder reaches back from where it was triggered.
 const LOOK_BACK: usize = 256;
+const SHORT_VALUE: usize = 8;
 /// A URL inside a URL is encoded twice.
 const MAX_DECODINGS: u8 = 2;
 
@@ -155,7 +156,10 @@ fn scan(text: &[u8], field: Field, enough: usize, decodings: u8, all: &mut Vec<F
             stop = stop.saturating_add(found.range.end.saturating_sub(start) + LOOK_BACK);
             // The host after a URL's credentials is no email address.
             let is_userinfo = text[start] == b':' && chars::byte(text, found.range.end) == b'@';
-            at = at.max(found.range.end + usize::from(is_userinfo));
+            // A key's value may be only the first word of something longer, such as a phone number.
+            if end == start || found.range.start < end || found.range.len() > SHORT_VALUE {
+                at = at.max(found.range.end + usize::from(is_userinfo));
+            }
             all.push(found);
         }
     }

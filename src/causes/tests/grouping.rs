@@ -104,5 +104,5 @@ fn ids_change_only_with_the_method() {
         ids += &classifier.classify(&Failure { class, message, stack }).cause.id;
     }
     let digest = siphasher::sip::SipHasher13::new().hash(ids.as_bytes());
-    assert_eq!(format!("{} {digest:x}", classifier.method()), "PIN");
+    assert_eq!(format!("{} {digest:x}", classifier.method()), "1-81bf4d25 2ad7d5b9c41c4259");
 }

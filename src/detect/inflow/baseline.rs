@@ -101,7 +101,8 @@ impl Baseline {
             wander: [PRIOR_WANDER; 2],
             rhythm: Vec::new(),
         };
-        if seen[CLUMPS] >= NEIGHBOURS_WEIGHT {
+        // Part of a day would give a rhythm that falls to the mean just where the next deaths come.
+        if seen[CLUMPS] >= NEIGHBOURS_WEIGHT && (until - from).seconds() >= DAY_SECONDS {
             baseline.learn_rhythm(&grid);
         }
         baseline
@@ -147,9 +148,11 @@ impl Baseline {
                 (count + weight * burstiness) / (length + weight * burstiness / towards)
             };
             let around: [f64; 24] = std::array::from_fn(|hour| {
-                let near = [(hour + 23) % 24, hour, (hour + 1) % 24];
-                let (count, length) = (near.map(|at| counts[at][unit]), near.map(|at| lengths[at]));
-                shrink(count.iter().sum(), length.iter().sum(), NEIGHBOURS_WEIGHT, mean)
+                let near = |reach: usize| (hour + 24 - reach..=hour + 24 + reach).map(|at| at % 24);
+                let length = |reach| near(reach).map(|at| lengths[at]).sum::<f64>();
+                // Hours that were lost to trouble or blindness take after the nearest that were not.
+                let reach = (1..11).find(|&reach| length(reach) >= 1.0).unwrap_or(11);
+                shrink(near(reach).map(|at| counts[at][unit]).sum(), length(reach), NEIGHBOURS_WEIGHT, mean)
             });
             let rates: [f64; 24] =
                 std::array::from_fn(|hour| shrink(counts[hour][unit], lengths[hour], HOUR_WEIGHT, around[hour]));

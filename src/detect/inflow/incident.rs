@@ -15,7 +15,7 @@ use super::{DEATHS, Scene};
 use crate::model::{Alert, Cause, Evidence, Rule, Span, Time};
 
 /// Deaths that are later than this are history, unless more keep coming at their own pace for `STEADY_LAG`.
-const STALE: Span = Span::from_mins(2);
+pub const STALE: Span = Span::from_mins(2);
 const STEADY_LAG: Span = Span::from_secs(30);
 /// After this, blame is no longer moved.
 const SETTLED: Span = Span::from_hours(1);
@@ -108,7 +108,9 @@ impl Incident {
             self.resolve(job, key, scene, board);
             return false;
         }
-        self.current = self.current || board.is_firing(key) || self.is_current(&job.whole, now);
+        self.current = self.current
+            || board.is_firing(key)
+            || job.series().any(|series| series.trouble.is_some() && self.is_current(series, now));
         if self.current && !self.inherited {
             self.explain(job, scene);
             match self.alert(job, key, scene) {
@@ -118,23 +120,26 @@ impl Incident {
             }
         }
         if !blind {
-            board.wake(key, now + self.review_interval(job, now));
+            board.wake(key, now + self.review_interval(job, scene));
         }
         true
     }
 
-    fn is_current(&self, whole: &Series, now: Time) -> bool {
-        let (heard_for, covered) = (whole.last_heard - self.opened, whole.last - self.found);
+    fn is_current(&self, series: &Series, now: Time) -> bool {
+        let (heard_for, covered) = (series.last_heard - self.opened, series.last - self.found);
         let lagging = heard_for >= STEADY_LAG && covered.seconds() <= 2.0 * heard_for.seconds();
-        now - whole.last <= STALE || (lagging && 2.0 * covered.seconds() >= heard_for.seconds())
+        now - series.last <= STALE || (lagging && 2.0 * covered.seconds() >= heard_for.seconds())
     }
 
     /// Quick while deaths come fast, since a flood can be seen to stop within seconds.
-    fn review_interval(&self, job: &Job, now: Time) -> Span {
-        let lasted = (job.whole.last - self.onset).seconds() - self.withheld.between(self.onset, job.whole.last);
+    fn review_interval(&self, job: &Job, scene: &Scene<'_>) -> Span {
+        let lasted = scene.world.watch.sighted(self.onset, job.whole.last).seconds()
+            - self.withheld.between(self.onset, job.whole.last);
         let gap = self.lead(job).map_or(0.0, |(_, trouble)| lasted / trouble.deaths);
         let usual = Span::from_millis((4000.0 * gap) as i64).clamp(QUICK_REVIEW, SLOW_REVIEW);
-        usual.max(Span::from_millis((now - job.whole.last_heard.max(self.opened)).millis() / 16))
+        let news =
+            job.whole.last_heard.max(self.opened).max(scene.world.watch.regained()).max(self.freed.min(scene.now));
+        usual.max(Span::from_millis((scene.now - news).millis() / 16))
     }
 
     fn end_what_is_over(&mut self, job: &mut Job, other_versions: bool, scene: &Scene<'_>) {

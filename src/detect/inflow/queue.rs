@@ -73,6 +73,10 @@ impl Queue {
 
     pub fn saw(&mut self, death: &Death, at: Time, watch: &Watch) {
         self.versions.saw(&death.version, at);
+        // A rise in depth is of dead letters that stay.
+        if u64::from(death.count) >= KEPT_DEPTH && self.credit == Some(EMPTY) {
+            self.credit = Some(EMPTY_AND_KEEPING);
+        }
         if death.backlog {
             self.credit = Some(Span::ZERO);
         } else if at < self.watched {

@@ -54,7 +54,7 @@ impl Recent {
         let last = self.last().unwrap_or(at);
         self.expire(last);
         if self.runs.len() > MAX_RUNS {
-            let pairs = self.runs[..MAX_RUNS].windows(2).map(|pair| (pair[0].start, pair[1].end));
+            let pairs = self.runs[..MAX_RUNS].windows(2).map(|pair| (pair[0].start, pair[1].end, 1.0));
             let index = least_missed(pairs, last);
             let (later, run) = (self.runs.remove(index + 1), &mut self.runs[index]);
             run.scheduled = if later.deaths > run.deaths { later.scheduled } else { run.scheduled };

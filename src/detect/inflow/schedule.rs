@@ -3,7 +3,7 @@
 use super::super::periods::Periods;
 use super::baseline::Baseline;
 use super::history::{History, SLOT, slot_of};
-use super::scan::Forecast;
+use super::scan::{Forecast, Window};
 use super::{Counts, DEATHS, add, each, less};
 use crate::model::{Span, Time};
 
@@ -18,6 +18,8 @@ const RAISED: f64 = 1.3;
 /// A batch may be this many times its usual size, and this many standard deviations more.
 const GROWTH: f64 = 1.7;
 const DEVIATIONS: f64 = 2.0;
+/// Past this many times its usual size, it pages however bursty the series is otherwise.
+const SWOLLEN: f64 = 2.5;
 
 struct Cycle {
     period: Span,
@@ -48,6 +50,12 @@ impl Schedule<'_> {
     /// The most that a batch of this usual size may bring.
     pub fn allowance(size: Counts) -> Counts {
         size.map(|size| GROWTH * size + DEVIATIONS * size.sqrt())
+    }
+
+    /// Whether a batch of this usual size leaves less than the `needed` surprise in a window, and is not swollen.
+    pub fn explains(size: Counts, window: &Window, needed: f64) -> bool {
+        let swollen = SWOLLEN * (size[DEATHS] + window.forecast.mean[DEATHS]) + 2.0 * DEVIATIONS * size[DEATHS].sqrt();
+        window.seen[DEATHS] < swollen && window.alarm(less(window.seen, Self::allowance(size))) < needed
     }
 
     /// The second largest run, so that one swollen run does not set the standard.

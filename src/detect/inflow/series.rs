@@ -6,12 +6,13 @@ use super::super::periods::Periods;
 use super::baseline::{Baseline, PRIOR_BURSTINESS};
 use super::gate::Gate;
 use super::history::{History, RETENTION, SLOT, slot_of};
+use super::incident::STALE;
 use super::recent::Recent;
-use super::scan::{LONGEST_WINDOW, Scan};
+use super::scan::{LONGEST_WINDOW, Scan, Window};
 use super::schedule::Schedule;
 use super::traffic::{self, Traffic};
 use super::trouble::Trouble;
-use super::{DEATHS, Scene, less};
+use super::{DEATHS, Scene};
 use crate::model::{Death, Name, Span, Time};
 
 /// The surprise that pages at normal sensitivity.
@@ -46,6 +47,8 @@ pub struct Series {
     /// Since when a verdict has waited for a throughput report.
     pub waiting: Option<Time>,
     gate: Gate,
+    /// When a death last came far out of order, as in a catch-up over several partitions.
+    disordered: Time,
     polled: bool,
     /// The version on most of the latest deaths, and its lead over the others.
     version: Option<Name>,
@@ -67,6 +70,9 @@ impl Series {
             return (grew, false);
         }
         (self.last_heard, self.polled) = (now, self.polled || death.count > 1);
+        if self.last - at > STALE {
+            self.disordered = now;
+        }
         self.vote(&death.version);
         let before = self.recent.add(at, death.count);
         if let Some(trouble) = &mut self.trouble {
@@ -108,11 +114,11 @@ impl Series {
         let found = windows.into_iter().filter(|window| window.seen[DEATHS] >= min_deaths).find_map(|mut window| {
             let deployed = scene.deploys(window.from - AFTER_DEPLOY, window.from + POLL).next().is_some();
             let needed = caution * if deployed { SURPRISE - DEPLOY_DISCOUNT } else { SURPRISE };
-            if window.surprise < needed {
+            if window.surprise < needed || (scene.now - self.disordered < LONGEST_WINDOW && self.has_passed(&window)) {
                 return None;
             }
             let batch = self.schedule(baseline, whole, window.from).batch(window.from, window.until, window.rate);
-            if batch.is_some_and(|size| window.alarm(less(window.seen, Schedule::allowance(size))) < needed) {
+            if batch.is_some_and(|size| Schedule::explains(size, &window, needed)) {
                 batch_from = Some(batch_from.map_or(window.from, |from| from.max(window.from)));
                 return None;
             }
@@ -194,6 +200,14 @@ impl Series {
 
     pub fn delay(&self) -> Span {
         if self.polled { POLL } else { Span::ZERO }
+    }
+
+    /// Whether the last third of a window holds next to none of its excess.
+    fn has_passed(&self, window: &Window) -> bool {
+        let third = Span::from_millis((window.until - window.from).millis() / 3);
+        let (tail, usual) =
+            (self.recent.between(window.until - third, window.until)[DEATHS], window.forecast.mean[DEATHS]);
+        tail - usual / 3.0 < (window.seen[DEATHS] - usual) / 6.0
     }
 
     /// Whether the backlog ends in this same flow, and nothing has changed since.

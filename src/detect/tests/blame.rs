@@ -30,7 +30,7 @@ fn the_last_deploy_before_the_onset_is_blamed() {
     assert_eq!(blamed(&history).as_deref(), Some("v2"));
     assert_eq!(
         history.run().0[0].summary,
-        "11 dead letters with a new error in the last 20s. It began 2m after shop v2 was deployed."
+        "7 dead letters in the last 12s, where less than 1 is usual. It began 2m after shop v2 was deployed."
     );
 }
 

@@ -126,7 +126,7 @@ fn an_alert_that_fired_too_late_to_be_told_fires_after_the_restart() {
 fn a_jump_of_the_clock_only_moves_the_stamps() {
     for by in [-3.0 * HOUR, 400.0 * DAY] {
         let mut history = eventful(3);
-        let jump = LENGTH / 2.0;
+        let jump = LENGTH / 2.0 + 0.001;
         let outline = |alert: &Alert, shift: f64| (time(seconds(alert.at) + shift), alert.state, alert.summary.clone());
         let shift = |at: Time| if at >= time(jump) { by } else { 0.0 };
         let expected: Vec<_> = history.run().0.iter().map(|alert| outline(alert, shift(alert.at))).collect();

@@ -31,7 +31,7 @@ fn a_paused_version_is_not_recovery_though_other_versions_succeed() {
 fn nor_is_a_probe_of_a_version_that_nobody_publishes_just_now() {
     let mut history = throttled(104.0, Some("v2"));
     history.throttle(104.0, 0.0, Some("v2")).throttle(164.0, 0.01, Some("v2")).traffic(0.0..300.0, 200.0, 1.0);
-    assert_eq!(history.play(250.0).1.story(), [(AlertState::Firing, Rule::Regression)]);
+    assert_eq!(history.play(190.0).1.story(), [(AlertState::Firing, Rule::Regression)]);
 }
 
 #[test]
