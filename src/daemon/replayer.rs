@@ -1,9 +1,10 @@
 //! Carries out what replay runs ask for.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tokio::sync::watch;
+use tokio::sync::{Mutex, watch};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
@@ -22,15 +23,23 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 
 type Sources = watch::Receiver<BTreeMap<Name, Watched>>;
 
+/// By source and queue. A run may hold messages that it passed over, and no other would see them until it lets go.
+type Turns = Arc<Mutex<BTreeMap<(Name, Name), Arc<Mutex<()>>>>>;
+
 /// Keeps one driver on each run that has work to do.
 pub async fn drive_all(engine: Handle, sources: Sources, stop: CancellationToken) {
     let (mut active, mut drivers) = (engine.active_replays.clone(), JoinSet::new());
-    let mut driven = BTreeMap::new();
+    let (mut driven, turns) = (BTreeMap::new(), Turns::default());
     loop {
         for id in active.borrow_and_update().iter() {
             if !driven.values().any(|driven| driven == id) {
-                let driver =
-                    Driver { engine: engine.clone(), sources: sources.clone(), id: id.clone(), stop: stop.clone() };
+                let driver = Driver {
+                    engine: engine.clone(),
+                    sources: sources.clone(),
+                    turns: turns.clone(),
+                    id: id.clone(),
+                    stop: stop.clone(),
+                };
                 driven.insert(drivers.spawn(driver.run()).id(), id.clone());
             }
         }
@@ -51,6 +60,7 @@ pub async fn drive_all(engine: Handle, sources: Sources, stop: CancellationToken
 struct Driver {
     engine: Handle,
     sources: Sources,
+    turns: Turns,
     id: String,
     stop: CancellationToken,
 }
@@ -82,6 +92,9 @@ impl Driver {
             return Err(SourceError::Refused(ReplayError::NotAllowed(view.source).to_string()));
         }
         let watched = watched.ok_or_else(|| SourceError::Unavailable("the source is being reloaded".into()))?;
+        let turn = self.turns.lock().await.entry((view.source.clone(), view.queue.clone())).or_default().clone();
+        let reads = matches!(view.state, RunState::Planning | RunState::Running);
+        let _turn = if reads { Some(turn.lock().await) } else { None };
         let mut replayer =
             watched.source.replayer(&view.queue, view.request.target.as_deref(), watched.feed.fork()).await?;
         let result = match view.state {
@@ -120,9 +133,8 @@ impl Driver {
 
     async fn drive(&self, view: &RunView, watched: &Watched, replayer: &mut dyn Replayer) -> Result<(), SourceError> {
         let (mut waiting, mut looked_at, mut sent_at) = (None, None::<Instant>, Instant::now());
-        let is_current = || {
-            self.sources.borrow().get(&view.source).is_some_and(|now| std::sync::Arc::ptr_eq(&now.feed, &watched.feed))
-        };
+        let is_current =
+            || self.sources.borrow().get(&view.source).is_some_and(|now| Arc::ptr_eq(&now.feed, &watched.feed));
         while !self.stop.is_cancelled() && is_current() {
             if looked_at.is_none_or(|at| at.elapsed() >= INFER_INTERVAL) {
                 self.infer(view, replayer).await?;

@@ -50,6 +50,7 @@ impl Runs {
         by: &str,
         now: Time,
     ) -> Result<RunView, ReplayError> {
+        self.check_free("", &source, &queue)?;
         // Plans that nobody approved give way, the oldest first.
         if self.runs.values().filter(|run| !run.view.state.is_final()).count() >= MAX_OPEN {
             let unapproved = self.runs.values().filter(|run| run.view.state == RunState::Planned);
@@ -73,19 +74,23 @@ impl Runs {
         now: Time,
     ) -> Result<RunView, ReplayError> {
         let this = &self.get(id)?.view;
-        let is_rival = |other: &&RunView| {
-            other.id != id
-                && other.state == RunState::Running
-                && (&other.source, &other.queue) == (&this.source, &this.queue)
-        };
-        if matches!(command, Command::Approve | Command::Resume)
-            && let Some(rival) = self.runs.values().map(|run| &run.view).find(is_rival)
-        {
-            return Err(ReplayError::Busy(rival.id.clone()));
+        if matches!(command, Command::Approve | Command::Resume) {
+            self.check_free(id, &this.source, &this.queue)?;
         }
         let run = self.edit(id)?;
         run.command(command, by, groups, now)?;
         Ok(run.view.clone())
+    }
+
+    /// Fails when a replay other than `id` is running on the queue.
+    fn check_free(&self, id: &str, source: &Name, queue: &Name) -> Result<(), ReplayError> {
+        let is_rival =
+            |it: &&RunView| it.id != id && it.state == RunState::Running && (&it.source, &it.queue) == (source, queue);
+        self.runs
+            .values()
+            .map(|run| &run.view)
+            .find(is_rival)
+            .map_or(Ok(()), |it| Err(ReplayError::Busy(it.id.clone())))
     }
 
     pub fn get(&self, id: &str) -> Result<&Run, ReplayError> {

@@ -98,11 +98,11 @@ fn an_empty_failure_has_one_cause() {
 fn ids_change_only_with_the_method() {
     let mut classifier = classifier();
     let mut ids = String::new();
-    for line in super::properties::FIXTURE.lines() {
+    for line in super::properties::fixture().lines() {
         let record: serde_json::Value = serde_json::from_str(line).unwrap();
         let [class, message, stack] = ["error_class", "error", "stack"].map(|field| record[field].as_str());
         ids += &classifier.classify(&Failure { class, message, stack }).cause.id;
     }
     let digest = siphasher::sip::SipHasher13::new().hash(ids.as_bytes());
-    assert_eq!(format!("{} {digest:x}", classifier.method()), "1-81bf4d25 2ad7d5b9c41c4259");
+    assert_eq!(format!("{} {digest:x}", classifier.method()), "1-81bf4d25 8f783049558c0ecf");
 }

@@ -6,7 +6,9 @@ use serde_json::Value;
 use super::classifier;
 use crate::model::Failure;
 
-pub const FIXTURE: &str = include_str!("../../../tests/fixtures/causes/errors.ndjson");
+pub fn fixture() -> String {
+    std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/causes/errors.ndjson")).unwrap()
+}
 
 /// What the parsers look for, to splice into real errors.
 #[rustfmt::skip]
@@ -21,7 +23,8 @@ const PIECES: [&str; 76] = [
 ];
 
 fn texts() -> Vec<String> {
-    let records = FIXTURE.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+    let fixture = fixture();
+    let records = fixture.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
     records
         .flat_map(|record| ["error", "stack"].map(|field| record[field].as_str().map(String::from)))
         .flatten()

@@ -13,6 +13,8 @@ use super::{Scene, Usage};
 use crate::model::{Cause, Death, Name, Span, Time};
 
 const MAX_CAUSES: usize = 32;
+/// A burst that is followed by this much quiet was no steady flow.
+const NO_FLOW: Span = Span::from_secs(6);
 const LONGEST_TIME_TO_DIE: Span = Span::from_mins(5);
 
 #[derive(Default, Serialize, Deserialize)]
@@ -77,7 +79,10 @@ impl Job {
             declare(series, Some(&self.whole), times, 1.0, scene).fixed_at = Some(fixed_at);
             found = true;
         }
-        found || waits || self.incident.as_ref().is_some_and(|incident| incident.wants_review(&self.whole, scene.now))
+        found
+            || waits
+            || self.whole.opening_burst(scene).is_some()
+            || self.incident.as_ref().is_some_and(|incident| incident.wants_review(&self.whole, scene.now))
     }
 
     /// Returns whether any of its series is still in trouble.
@@ -87,6 +92,14 @@ impl Job {
         }
         for (_, series) in self.causes.iter_mut().filter(|(_, series)| series.waiting.is_some()) {
             series.examine(Some(&self.whole), scene);
+        }
+        if let Some((onset, deaths)) = self.whole.opening_burst(scene) {
+            let last = self.whole.last;
+            if scene.now - last >= NO_FLOW {
+                declare(&mut self.whole, None, (onset, last), deaths, scene);
+            } else {
+                board.wake(key, last + NO_FLOW);
+            }
         }
         if self.series().any(|series| series.waiting.is_some()) {
             board.wake(key, scene.now + Span::from_secs(1));

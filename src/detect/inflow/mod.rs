@@ -169,7 +169,10 @@ impl Inflow {
                     (name, self.usage.crowded) = (&other, true);
                 }
                 queue_in(&mut self.queues, &mut self.usage, source, name, || {
-                    Queue::new(world.watch, !death.backlog, now)
+                    let queue = Queue::new(world.watch, !death.backlog, now);
+                    let deployed =
+                        world.deploys.between(name, death.origin.as_deref(), queue.watched, at).next().is_some();
+                    if deployed && !death.backlog { queue.after_deploy() } else { queue }
                 })
             }
         };

@@ -21,6 +21,8 @@ const SETTING_UP: Span = Span::from_secs(30);
 /// the credit is small until they are seen to stay.
 const EMPTY: Span = Span::from_secs(5);
 const EMPTY_AND_KEEPING: Span = Span::from_mins(10);
+/// Just enough for a flood to stand out.
+const BEFORE_DEPLOY: Span = Span::from_millis(2500);
 const KEPT_DEPTH: u64 = 10;
 /// Late deaths from before watching began are its past, if they come this close to it.
 const ADJOINING: Span = Span::from_mins(10);
@@ -46,6 +48,11 @@ impl Queue {
     pub fn new(watch: &Watch, by_inflow: bool, now: Time) -> Self {
         let since = watch.since.unwrap_or(now);
         Self { watched: if by_inflow || now - since > SETTING_UP { since } else { now }, ..Self::default() }
+    }
+
+    /// Deaths that begin only after a deploy were hardly flowing before it, however little was watched.
+    pub fn after_deploy(self) -> Self {
+        Self { credit: Some(BEFORE_DEPLOY), ..self }
     }
 
     /// Since when no death is missing.

@@ -13,7 +13,7 @@ use crate::model::{Span, Time};
 pub const LONGEST_WINDOW: Span = Span::from_mins(45);
 const SHORTEST_WINDOW: Span = Span::from_millis(250);
 /// With less to compare against, a flood cannot be told from a steady flow.
-const LEAST_WATCHED_SECONDS: f64 = 2.0;
+pub const LEAST_WATCHED_SECONDS: f64 = 2.0;
 /// Deaths that were held back while dlqd was blind may come, stamped as new, this soon after.
 const HELD_BACK: Span = Span::from_secs(15);
 /// A series that is known well can only move so far from its rhythm before that is news in itself.

@@ -8,7 +8,7 @@ use super::gate::Gate;
 use super::history::{History, RETENTION, SLOT, slot_of};
 use super::incident::STALE;
 use super::recent::Recent;
-use super::scan::{LONGEST_WINDOW, Scan, Window};
+use super::scan::{LEAST_WATCHED_SECONDS, LONGEST_WINDOW, Scan, Window};
 use super::schedule::Schedule;
 use super::traffic::{self, Traffic};
 use super::trouble::Trouble;
@@ -28,6 +28,7 @@ const RELEARN: Span = Span::from_hours(12);
 /// For this long after watching begins, trouble may turn out to be a flow that was already running.
 const OPENING: Span = Span::from_mins(15);
 const CHANGED_SINCE_OPENING: f64 = 4.0;
+const OPENING_BURST: u32 = 100;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Series {
@@ -144,6 +145,14 @@ impl Series {
         let batch = batch.map_or(0.0, |size| size[DEATHS]);
         self.trouble = Some(Box::new(Trouble::new(self, &window, batch, usual_share)));
         true
+    }
+
+    /// The onset and size of a flood that came too soon after watching began to be told from a steady flow.
+    pub fn opening_burst(&self, scene: &Scene<'_>) -> Option<(Time, f64)> {
+        let is_opening = self.last >= scene.watched && (self.last - scene.since).seconds() < LEAST_WATCHED_SECONDS;
+        let run =
+            self.recent.runs.first().filter(|_| is_opening && self.trouble.is_none() && self.last_backlog.is_none())?;
+        (run.deaths >= OPENING_BURST).then_some((run.start, run.deaths.into()))
     }
 
     /// Trouble is kept out of the baseline, and its deaths are not judged again.

@@ -68,6 +68,15 @@ fn a_flood_on_a_quiet_queue_pages_within_a_third_of_a_second() {
 }
 
 #[test]
+fn a_flood_in_the_first_moments_pages_after_a_deploy_or_once_it_stops() {
+    History::new().deploy(0.05, "v2").stream(0.1..9.0, 200.0, &death("x")).run().one(0.1..0.5);
+    History::new().deploy(0.05, "v2").stream(0.1..HOUR, 2.0, &death("x")).run().none();
+    let changes = History::new().stream(0.1..0.2, 3000.0, &death("x")).run();
+    assert_eq!(changes.one(6.0..8.0).cause_title.as_deref(), Some("x"));
+    changes.resolved(60.0..80.0);
+}
+
+#[test]
 fn a_queue_that_is_found_in_mid_flood_pages() {
     for found in [8.0, HOUR] {
         let mut history = History::new();

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use rdkafka::consumer::Consumer;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use rdkafka::metadata::Metadata;
 use rdkafka::{ClientConfig, Offset, TopicPartitionList};
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
@@ -123,10 +124,7 @@ impl Client {
 impl Connection {
     /// Names no topic, so it cannot create one.
     pub fn listing(&self) -> Result<Listing, SourceError> {
-        // Unlike the call below, this one gives up early and says why.
-        self.ask("connecting", &Request::Ping, |_| ())?;
-        let metadata =
-            self.handle.consumer.fetch_metadata(None, TIMEOUT).map_err(|error| self.failed("listing topics", error))?;
+        let metadata = self.metadata()?;
         let topics = metadata.topics().iter().map(|topic| {
             let partitions = topic.partitions();
             let shape = Shape {
@@ -137,6 +135,25 @@ impl Connection {
             (topic.name().to_owned(), shape)
         });
         Ok(Listing { brokers: metadata.brokers().iter().map(|it| it.id()).collect(), topics: topics.collect() })
+    }
+
+    /// The call says only that it timed out, so it is made in parts, with a look for the reason after each.
+    fn metadata(&self) -> Result<Metadata, SourceError> {
+        let (mut trouble, began) = (None, Instant::now());
+        let mut error = String::new();
+        for wait in [CONNECT_GRACE / 2, CONNECT_GRACE / 2, TIMEOUT - CONNECT_GRACE] {
+            self.check_cancelled()?;
+            if self.drain(&mut trouble)? && began.elapsed() >= CONNECT_GRACE {
+                break;
+            }
+            match self.handle.consumer.fetch_metadata(None, wait) {
+                Ok(metadata) => return Ok(metadata),
+                Err(failure) => error = failure.to_string(),
+            }
+        }
+        self.drain(&mut trouble)?;
+        self.cancel.cancel();
+        Err(self.failed("connecting", trouble.unwrap_or(error)))
     }
 
     /// A topic that has just been deleted is left out.
@@ -299,9 +316,7 @@ impl Connection {
         self.check_cancelled()?;
         // Trouble from before the question says nothing about now, unless the password is wrong.
         let (mut trouble, began) = (None, Instant::now());
-        while let Some(event) = self.handle.poll(Duration::ZERO) {
-            self.note(&event, &mut trouble)?;
-        }
+        self.drain(&mut trouble)?;
         self.handle.request(request, TIMEOUT);
         loop {
             self.check_cancelled()?;
@@ -316,6 +331,16 @@ impl Connection {
                 _ => self.note(&event, &mut trouble)?,
             }
         }
+    }
+
+    /// Returns whether every broker was reported to be down.
+    fn drain(&self, trouble: &mut Option<String>) -> Result<bool, SourceError> {
+        let mut all_down = false;
+        while let Some(event) = self.handle.poll(Duration::ZERO) {
+            self.note(&event, trouble)?;
+            all_down |= event.code() == Code::AllBrokersDown;
+        }
+        Ok(all_down)
     }
 
     fn note(&self, event: &Event<'_>, trouble: &mut Option<String>) -> Result<(), SourceError> {

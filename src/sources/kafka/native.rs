@@ -28,8 +28,8 @@ pub struct Handle {
     pub consumer: BaseConsumer,
 }
 
+/// Never `DescribeCluster`: librdkafka aborts the process when a broker that is starting up answers it with no brokers.
 pub enum Request<'a> {
-    Ping,
     TopicIds(&'a [&'a str]),
     Offsets(&'a TopicPartitionList, End),
     Committed { group: &'a str, partitions: &'a TopicPartitionList },
@@ -114,7 +114,6 @@ impl Handle {
             let options = rd_kafka_AdminOptions_new(client, rd_kafka_admin_op_t::RD_KAFKA_ADMIN_OP_ANY);
             rd_kafka_AdminOptions_set_request_timeout(options, timeout.as_millis() as i32, ptr::null_mut(), 0);
             match *request {
-                Request::Ping => rd_kafka_DescribeCluster(client, options, queue),
                 Request::TopicIds(names) => {
                     let names: Vec<_> = names.iter().map(|name| c(name)).collect();
                     let mut pointers: Vec<_> = names.iter().map(|name| name.as_ptr()).collect();
