@@ -4,11 +4,11 @@ use crate::model::Nature;
 
 /// Faults in the program or its data, whatever words their messages hold.
 #[rustfmt::skip]
-const PERSISTENT_CLASSES: [&str; 22] = [
+const PERSISTENT_CLASSES: [&str; 23] = [
     "ReferenceError", "SyntaxError", "RangeError", "KeyError", "IndexError", "AttributeError", "NameError",
     "ImportError", "ModuleNotFound", "NullPointer", "NullReference", "ClassCast", "NumberFormat", "NoMethod",
     "Validation", "ZodError", "Integrity", "ConstraintViolation", "Unrecognized", "MismatchedInput", "InvalidFormat",
-    "Recursion",
+    "Recursion", "CastError",
 ];
 
 // Phrases are matched from the start of a word, in lower case, with class names and codes split into words.
@@ -20,7 +20,7 @@ const DECISIVE: &[&str] = &[
     "certificate", "pkix", "authentication failed", "access denied", "permission denied", "wrongpass", "noauth",
     "insufficient quota", "no such column", "must be", "is required", "invalid timeout", "not a function",
     "cannot read propert", "account is locked", "account locked", "period is locked", "not available in",
-    "unavailable in", "no longer", "precondition failed", "access refused", "no queue", "no exchange", "login failed",
+    "unavailable in", "no longer", "precondition failed", "access refused", "found no queue", "found no exchange", "login failed",
     "permanently", "do not retry", "not retr", "non retr",
 ];
 
@@ -59,7 +59,10 @@ const TRANSIENT: &[&str] = &[
     "write conflict", "concurrent update", "concurrently", "concurrency", "another transaction", "not leader",
     "leader not", "not enough replicas", "rebalanc", "clusterdown", "tryagain", "read only replica", "not primary",
     "no brokers", "stalled", "abort error", "was aborted", "cancelled error", "canceled exception",
-    "context canceled", "interrupted", "worker lost", "greylist", "시간 초과", "시간초과", "시간이 초과", "타임아웃",
+    "context canceled", "interrupted", "worker lost", "greylist",
+    "read only transaction", "from the pool", "concurrent modification", "already running", "yet ", "quorum",
+    "no healthy", "no available", "servers available", "deferred", "is starting", "restarting", "failover",
+    "서버 오류", "접속하지 못", "접속 실패", "접속할 수 없", "연결하지 못", "통신 오류", "네트워크", "처리 중입니다", "시간 초과", "시간초과", "시간이 초과", "타임아웃",
     "일시적", "잠시 후", "다시 시도", "연결 실패", "연결에 실패", "연결할 수 없", "연결이 끊", "연결이 거부",
     "응답이 없", "응답 없", "응답하지 않", "점검", "과부하", "요청이 너무 많", "요청 한도", "호출 한도", "지연",
     "교착", "zeitüberschreitung", "zeitlimit", "vorübergehend", "nicht erreichbar", "später erneut", "verbindung",
@@ -77,6 +80,8 @@ const VAGUE: &[&str] = &[
     "fehlgeschlagen", "失敗", "失败",
 ];
 
+/// A message this long names some particular fault, even if only as "failed".
+const SPECIFIC_WORDS: usize = 9;
 /// They say why.
 #[rustfmt::skip]
 const PERSISTENT: &[&str] = &[
@@ -139,14 +144,17 @@ pub fn infer(class: &str, template: &str) -> Nature {
     let reasons = VAGUE.iter().fold(text.clone(), |text, phrase| text.replace(phrase, " "));
     match status(&unquoted) {
         Some(408 | 421 | 423 | 425 | 429 | 450 | 452 | 500 | 502..=504 | 507..=529) => Nature::Transient,
-        Some(451) if unquoted.contains("451 4.") => Nature::Transient,
+        // In SMTP, where it is far more common than in HTTP.
+        Some(451) if !text.contains(" legal ") => Nature::Transient,
         _ if says(&text, DECISIVE) => Nature::Persistent,
         _ if says(&text, THROTTLED) => Nature::Transient,
         Some(300..=402 | 404..=407 | 410..=422 | 535 | 550..=554) => Nature::Persistent,
         _ if says(&text, TRANSIENT) => Nature::Transient,
         Some(_) => Nature::Persistent,
         None if says(&reasons, PERSISTENT) => Nature::Persistent,
-        None if says(&text, VAGUE) || text.split_whitespace().count() < 2 => Nature::Unknown,
+        None if text.split_whitespace().count() < if says(&text, VAGUE) { SPECIFIC_WORDS } else { 2 } => {
+            Nature::Unknown
+        }
         // It names a particular fault, and nothing in it speaks of load, time or the network.
         None => Nature::Persistent,
     }

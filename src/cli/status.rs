@@ -70,10 +70,9 @@ fn print_troubles(status: &Status) -> io::Result<()> {
     let mut lines = Vec::new();
     for source in &status.sources {
         let losses = source.findings.iter().flatten().filter(|finding| !finding.advice_only).count();
-        lines
-            .extend((losses > 0).then(|| {
-                format!("AUDIT     {}: {losses} settings can lose dead letters; see dlqd audit", source.name)
-            }));
+        lines.extend((losses > 0).then(|| {
+            format!("AUDIT     {}: settings that can lose dead letters: {losses}; see dlqd audit", source.name)
+        }));
         lines.extend(match (source.sight, &source.error) {
             (Sight::Up, _) => None,
             (_, Some(error)) => Some(format!("DOWN      {}: {error}", source.name)),

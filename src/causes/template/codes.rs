@@ -53,6 +53,11 @@ impl Writer<'_> {
         if next.is_some_and(|next| is_smtp_detail(self.text(next))) {
             return true;
         }
+        // Python's smtplib gives a pair: (550, b'No such user').
+        let is_quote = |count| matches!(self.shape_ahead(count), Some(Shape::Open(_)));
+        if self.previous() == "(" && self.shape_ahead(1) == Some(Shape::Mark(b',')) && (is_quote(2) || is_quote(3)) {
+            return USUAL_STATUSES.contains(&number);
+        }
         // "order 404" is an id, and "expected 500, got 404" an amount.
         let is_amount = self.lead_word() == "got" && self.out.contains("xpected") && !self.out.contains("tatus");
         if lead.is(Roles::ENTITY) && lead.link == Link::Space || is_amount || self.counts_something() {

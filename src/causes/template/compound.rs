@@ -68,7 +68,7 @@ impl Writer<'_> {
             return self.is_instance_slot() && !is_adjective || !is_all_known(word) && !is_label;
         }
         let is_login =
-            word.contains('.') && !parts(word).any(is_known) && !self.text[token.end..].starts_with(" is not ");
+            word.contains(['.', '_']) && !parts(word).any(is_known) && !self.text[token.end..].starts_with(" is not ");
         !word.contains(char::is_uppercase) && !is_all_known(word) && (self.is_instance_slot() || is_login)
     }
 
@@ -80,7 +80,8 @@ impl Writer<'_> {
         {
             return Some(word.into());
         }
-        if is_prefixed_id(word) {
+        // The JVM numbers the variables whose names it does not know.
+        if is_prefixed_id(word) || word.starts_with("<local") {
             return None;
         }
         let (mut name, mut rest) = (String::with_capacity(word.len()), word);

@@ -8,6 +8,7 @@ use crate::causes::lexicon::{self, Roles};
 const SYLLABLE: usize = 3;
 const HONORIFICS: [&str; 7] = ["님", "씨", "様", "さん", "さま", "先生", "女士"];
 const SURNAMES: &str = "김이박최정강조윤장임한오서신권황안송류전홍고문양손배백허유남심노하곽성차우구민진나";
+const CHINESE_SURNAMES: &str = "王李张刘陈杨黄赵吴周徐孙马朱胡郭何林高罗郑梁谢宋唐许韩冯邓曹";
 /// A particle's form depends on the sound before it, and so on the value. Each is written one way.
 #[rustfmt::skip]
 const PARTICLES: [(&str, &str); 16] = [
@@ -38,7 +39,11 @@ impl Writer<'_> {
         {
             return self.gap(words);
         }
+        let is_place = |word: &str| lexicon::listed(word.as_bytes()).has(Roles::PLACE);
         let around = around_name(word)
+            .or_else(|| around_chinese_name(word))
+            .or_else(|| is_place(word).then_some(("", "")))
+            .or_else(|| is_place(stem).then_some(("", particle)))
             .or_else(|| self.is_korean_name(stem).then_some(("", particle)).filter(|_| stem.len() == 3 * SYLLABLE))
             .or_else(|| self.is_korean_name(word).then_some(("", "")));
         let Some((before, after)) = around else { return self.keep(token) };
@@ -68,12 +73,22 @@ impl Writer<'_> {
             return true;
         }
         let is_inflected = word.ends_with(['이', '가', '을', '를', '는', '에', '의', '된', '할']);
-        word.len() == 3 * SYLLABLE && !is_inflected && (is_before_contact || self.lead.is(Roles::PERSON | Roles::OWNER))
+        let is_before_person = ["고객", "회원", "사용자"].contains(&without_particle(next).0);
+        let is_beside_person = is_before_contact || self.lead.is(Roles::PERSON | Roles::OWNER);
+        !is_inflected && (is_before_person || word.len() == 3 * SYLLABLE && is_beside_person)
     }
 }
 
 fn without_particle(word: &str) -> (&str, &str) {
     PARTICLES.iter().find_map(|(form, usual)| Some((word.strip_suffix(form)?, *usual))).unwrap_or((word, ""))
+}
+
+/// As in "用户张伟的余额".
+fn around_chinese_name(word: &str) -> Option<(&str, &str)> {
+    let start = ["用户", "客户", "会员"].iter().find_map(|person| Some(word.find(person)? + person.len()))?;
+    let name = word[start..].split_once('的')?.0;
+    let is_name = (2..=3).contains(&name.chars().count()) && name.starts_with(|first| CHINESE_SURNAMES.contains(first));
+    is_name.then(|| (&word[..start], &word[start + name.len()..]))
 }
 
 /// What comes before and after the name in "홍길동님은" or "顧客の山田様には".

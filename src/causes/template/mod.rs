@@ -123,6 +123,9 @@ struct Writer<'a> {
 
 impl<'a> Writer<'a> {
     fn step(&mut self) {
+        if let Some(count) = self.refused_tail() {
+            return self.gap(count);
+        }
         let token = self.tokens[self.at];
         match token.shape {
             Shape::Lower => self.lower(token),

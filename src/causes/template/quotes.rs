@@ -116,6 +116,9 @@ impl Writer<'_> {
             // A spreadsheet's column may be called "Unit Price".
             return self.wants_name() && words.len() <= 4 && inside.split(' ').all(is_known);
         }
+        if lead.link == Link::Colon && self.out.contains("nvalid input") {
+            return false;
+        }
         if let Some(was_kept) = self.continued_list() {
             return was_kept;
         }

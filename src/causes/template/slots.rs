@@ -49,7 +49,11 @@ impl Writer<'_> {
     /// The lead alone makes this token a value, whatever word it is.
     pub(super) fn is_value_slot(&self, token: Token) -> bool {
         let lead = self.lead;
-        if token.roles.has(Roles::FAULT | Roles::GRAMMAR) || self.shape_ahead(1) == Some(Shape::Mark(b'=')) {
+        // Data says "unknown" as often as errors do.
+        let is_last_unknown = self.text(token) == "unknown" && self.ahead(1).is_none();
+        if token.roles.has(Roles::FAULT | Roles::GRAMMAR) && !is_last_unknown
+            || self.shape_ahead(1) == Some(Shape::Mark(b'='))
+        {
             return false;
         }
         match lead.link {
@@ -57,9 +61,11 @@ impl Writer<'_> {
             Link::Assignment if lead.is(Roles::ENTITY) && !lead.is(Roles::NAMING) && token.shape != Shape::Compound => {
                 true
             }
+            // `permission billing:write`
+            Link::Assignment if lead.prior.has(Roles::NAMING) && self.braces == 0 && self.out.ends_with(':') => false,
             Link::Assignment => !(self.wants_name() || self.wants_code() || lead.is(Roles::PROSE | Roles::FAULT)),
             Link::Colon => self.ends_phrase(1) && self.follows_refusal(),
-            Link::Space => self.is_refused_word(token) || self.is_state(token),
+            Link::Space => self.is_refused_word(token) || self.is_state(token) || self.is_converted(token),
             Link::Start | Link::Loose => false,
         }
     }
@@ -88,6 +94,23 @@ impl Writer<'_> {
             && !self.wants_name()
             && self.ends_phrase(1)
             && refusals.iter().any(|refusal| self.out.contains(refusal))
+    }
+
+    /// "convert large to a BigInt" names a value; "convert string to float" does not.
+    fn is_converted(&self, token: Token) -> bool {
+        let is_plain = token.shape == Shape::Lower && token.roles.is_plain() && self.text(token) != "null";
+        is_plain && self.lead_word() == "convert" && self.ahead(1).is_some_and(|next| self.text(next) == "to")
+    }
+
+    /// How many tokens are left, if they are a refused value of a few words, such as "next Friday".
+    pub(super) fn refused_tail(&self) -> Option<usize> {
+        let tail = &self.tokens[self.at..];
+        let is_word =
+            |token: &Token| matches!(token.shape, Shape::Lower | Shape::Capital | Shape::Camel | Shape::Number);
+        let is_value = (2..=4).contains(&tail.len())
+            && tail.iter().all(|token| is_word(token) && !token.roles.has(Roles::FAULT | Roles::GRAMMAR))
+            && tail.iter().any(|token| !token.roles.has(Roles::KNOWN));
+        (is_value && self.follows_refusal()).then_some(tail.len())
     }
 
     /// Either word of "from draft to paid", or the last of "in state draft".

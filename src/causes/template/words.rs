@@ -141,10 +141,6 @@ impl Writer<'_> {
 
     pub(super) fn camel(&mut self, token: Token) {
         let word = self.text(token);
-        let len = self.name_len();
-        if len > 1 && self.follows_refusal() && self.ends_phrase(len) {
-            return self.gap(len);
-        }
         let is_id = !token.roles.has(Roles::KNOWN) && is_random(word.as_bytes()) && !self.wants_name();
         if is_id || self.is_value_slot(token) || self.is_part_of_value(token) {
             return self.gap(1);

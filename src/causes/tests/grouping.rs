@@ -34,6 +34,12 @@ fn values_do_not_split_a_cause() {
     for messages in [
         ["1 item failed", "12 items failed"],
         ["need $1.50", "need 1,000.00 EUR"],
+        ["Unknown date format: next Tuesday", "Unknown date format: unknown"],
+        ["Cannot convert large to a BigInt", "Cannot convert 1.5 to a BigInt"],
+        ["olga_park is no member in acme", "wei.chen is no member in globex"],
+        ["최유진 회원의 포인트가 부족합니다", "남궁민수 회원의 포인트가 부족합니다"],
+        ["부산 지역은 배송하지 않습니다", "제주 지역은 배송하지 않습니다"],
+        ["用户张伟的余额不足", "用户李小龙的余额不足"],
         ["bad value ''", "bad value 'two words'"],
         ["line 1: sku is required", "line 1: sku is required, line 7: sku is required"],
         ["주문 17은 없습니다", "주문 12는 없습니다"],
@@ -53,6 +59,8 @@ fn near_misses_stay_apart() {
         ["connect ECONNREFUSED 10.0.0.1:5432", "connect ECONNREFUSED 10.0.0.1:6379"],
         ["expected number, received string", "expected string, received number"],
         ["link invoice to order: order is missing", "link invoice to order: invoice is missing"],
+        ["lacks permission billing:read", "lacks permission billing:write"],
+        ["{'a@example.com': (451, b'Greylisted')}", "{'a@example.com': (552, b'Mailbox full')}"],
         ["Periode ist geschlossen", "Konto ist geschlossen"],
         ["load user: connection refused", "load user: permission denied"],
         ["Failed to call Stripe", "Failed to call Twilio"],
@@ -104,5 +112,5 @@ fn ids_change_only_with_the_method() {
         ids += &classifier.classify(&Failure { class, message, stack }).cause.id;
     }
     let digest = siphasher::sip::SipHasher13::new().hash(ids.as_bytes());
-    assert_eq!(format!("{} {digest:x}", classifier.method()), "1-81bf4d25 8f783049558c0ecf");
+    assert_eq!(format!("{} {digest:x}", classifier.method()), "1-7d144956 2b967fd8cea1a4de");
 }

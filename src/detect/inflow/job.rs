@@ -12,7 +12,7 @@ use super::trouble::Trouble;
 use super::{Scene, Usage};
 use crate::model::{Cause, Death, Name, Span, Time};
 
-const MAX_CAUSES: usize = 32;
+const MAX_CAUSES: usize = 64;
 /// A burst that is followed by this much quiet was no steady flow.
 const NO_FLOW: Span = Span::from_secs(6);
 const LONGEST_TIME_TO_DIE: Span = Span::from_mins(5);
@@ -133,7 +133,9 @@ impl Job {
     }
 
     fn place_of(&mut self, cause: &Arc<Cause>, at: Time, usage: &mut Usage) -> Option<usize> {
-        if let Some(place) = self.causes.iter().position(|known| known.0.id == cause.id) {
+        // A source shares one copy of each cause, so the ids seldom need comparing.
+        let shared = self.causes.iter().position(|known| Arc::ptr_eq(&known.0, cause));
+        if let Some(place) = shared.or_else(|| self.causes.iter().position(|known| known.0.id == cause.id)) {
             return Some(place);
         }
         if self.causes.len() >= MAX_CAUSES || usage.is_full() {

@@ -14,9 +14,10 @@ use crate::sources::SourceError;
 
 /// A page of this many jobs with their stacks holds Redis for about a millisecond.
 const JOBS_PER_PAGE: usize = 250;
-const PAGES_AHEAD: usize = 3;
+const PAGES_AHEAD: usize = 4;
 const IDS_PER_COMMAND: usize = 1000;
 const IDS_PER_CHUNK: usize = 20_000;
+const OVERLAP: usize = 10;
 
 /// A list or sorted set of job ids.
 #[derive(Clone, Copy, PartialEq)]
@@ -59,7 +60,9 @@ pub struct Members<'a> {
     link: &'a Link,
     queue: &'a Queue,
     places: &'a [Place],
-    position: u64,
+    position: usize,
+    /// In a set, the score and id of the last member that was listed.
+    last: Option<(f64, Vec<u8>)>,
 }
 
 fn places(queue: &Queue) -> &'static [Place] {
@@ -174,7 +177,7 @@ impl Oldest {
 
 impl<'a> Members<'a> {
     pub fn new(link: &'a Link, queue: &'a Queue) -> Self {
-        Self { link, queue, places: places(queue), position: 0 }
+        Self { link, queue, places: places(queue), position: 0, last: None }
     }
 
     pub async fn next_chunk(&mut self) -> Result<Option<Vec<Member>>, SourceError> {
@@ -182,33 +185,48 @@ impl<'a> Members<'a> {
         while let Some(&place) = self.places.first()
             && chunk.len() < IDS_PER_CHUNK
         {
-            self.position = match place {
-                // From the newest end, so that arrivals and departures cause repeats and never skips.
-                Place::List(name) => {
-                    let end = self.position + IDS_PER_COMMAND as u64;
-                    let page = on(self.queue.key(name), "LRANGE", (self.position, end - 1));
-                    let page = self.link.call(self.queue, page).await?;
-                    let full = page.items().len() == IDS_PER_COMMAND;
-                    chunk.extend(ids_in(vec![page]).map(|id| Member { id, stamp: None }));
-                    if full { end } else { 0 }
-                }
-                // Paging by rank would skip members when others are removed meanwhile.
-                Place::Set(name) => {
-                    let page = on(self.queue.key(name), "ZSCAN", (self.position, "COUNT", IDS_PER_COMMAND));
-                    let page = self.link.call(self.queue, page).await?;
-                    let stamped = place == FAILED && !self.queue.holds_envelopes;
-                    chunk.extend(page.item(1).items().chunks_exact(2).filter_map(|pair| {
-                        Some(Member { id: pair[0].bytes()?.to_vec(), stamp: pair[1].number().filter(|_| stamped) })
-                    }));
-                    page.item(0).text().and_then(|cursor| cursor.parse().ok()).unwrap_or_default()
-                }
+            let goes_on = match place {
+                Place::List(name) => self.read_list(name, &mut chunk).await?,
+                Place::Set(name) => self.read_set(name, &mut chunk).await?,
             };
-            if self.position == 0 {
-                self.places = &self.places[1..];
+            if !goes_on {
+                (self.places, self.position, self.last) = (&self.places[1..], 0, None);
             }
         }
-        chunk.sort_by_key(|member| member.stamp);
         Ok((!chunk.is_empty()).then_some(chunk))
+    }
+
+    /// From the newest end, so that arrivals and departures cause repeats and never skips.
+    async fn read_list(&mut self, name: &str, chunk: &mut Vec<Member>) -> Result<bool, SourceError> {
+        let page = on(self.queue.key(name), "LRANGE", (self.position, self.position + IDS_PER_COMMAND - 1));
+        let page = self.link.call(self.queue, page).await?;
+        let full = page.items().len() == IDS_PER_COMMAND;
+        chunk.extend(ids_in(vec![page]).map(|id| Member { id, stamp: None }));
+        self.position += IDS_PER_COMMAND;
+        Ok(full)
+    }
+
+    /// By rank, which costs Redis far less than `ZSCAN`. Removals shift ranks, so a page counts only if it
+    /// reaches back to the last member that was seen.
+    async fn read_set(&mut self, name: &'static str, chunk: &mut Vec<Member>) -> Result<bool, SourceError> {
+        let start = self.position.saturating_sub(OVERLAP);
+        let page = on(self.queue.key(name), "ZRANGE", (start, start + IDS_PER_COMMAND - 1, "WITHSCORES"));
+        let page = self.link.call(self.queue, page).await?;
+        let pairs = page.items().chunks_exact(2);
+        let members: Vec<_> =
+            pairs.filter_map(|pair| Some((pair[1].text()?.parse::<f64>().ok()?, pair[0].bytes()?))).collect();
+        let last = self.last.as_ref().map(|(score, id)| (*score, &id[..]));
+        let seen = members.partition_point(|member| Some(*member) <= last);
+        if seen == 0 && start > 0 {
+            self.position = self.position.saturating_sub(IDS_PER_COMMAND - OVERLAP);
+            return Ok(true);
+        }
+        let stamped = Place::Set(name) == FAILED && !self.queue.holds_envelopes;
+        let member = |&(score, id): &(f64, &[u8])| Member { id: id.to_vec(), stamp: stamped.then_some(score as i64) };
+        chunk.extend(members[seen..].iter().map(member));
+        self.last = members[seen..].last().map(|&(score, id)| (score, id.to_vec())).or(self.last.take());
+        self.position = start + members.len();
+        Ok(members.len() == IDS_PER_COMMAND)
     }
 }
 
@@ -217,7 +235,7 @@ pub async fn prove_access(link: &Link, queue: &Queue) -> Result<(), SourceError>
     Gauge::read(link, queue, Some(Entry::command(queue, StreamId::default(), StreamId::default()))).await?;
     let mut commands = pipe();
     commands.cmd("XREAD").arg(("STREAMS", queue.key("events"), "$"));
-    commands.add_command(on(queue.key("failed"), "ZSCAN", (0, "COUNT", 1)));
+
     commands.add_command(Place::List("wait").head(queue, 1));
     link.run(queue, &mut commands).await.map(drop)
 }

@@ -153,6 +153,9 @@ fn reads_payload(config: &SourceConfig) -> bool {
 fn stack_of(traces: &[u8], message: Option<&str>) -> Option<String> {
     let mut traces: Vec<Option<String>> = serde_json::from_slice(traces).ok()?;
     let message = message.unwrap_or_default();
+    if traces.len() == 1 && !is_bullmqs_own(message) {
+        return traces.pop()?;
+    }
     let matching = traces.iter().rposition(|trace| trace.as_ref().is_some_and(|trace| trace.contains(message)));
     match matching {
         Some(index) => traces.swap_remove(index),

@@ -245,3 +245,36 @@ async fn personal_data_in_a_job_goes_nowhere() {
         assert!(!scan.contains(secret) && receiver.calls().iter().all(|call| !call.body.contains(secret)));
     }
 }
+
+#[tokio::test]
+#[ignore = "needs Redis"]
+async fn a_scan_misses_no_job_while_others_are_removed() {
+    let redis = Redis::start().await;
+    let client = redis::Client::open(redis.url()).unwrap();
+    let eval = |script: &str| redis::cmd("EVAL").arg((script, 0)).query::<()>(&mut client.get_connection().unwrap());
+    // Most share one moment of death, so that pages end among ties.
+    let plant = "redis.call('HSET', 'bull:jobs:meta', 'opts.maxLenEvents', 10000)
+        redis.call('SET', 'bull:jobs:id', 30000)
+        for id = 1, 30000 do
+          local at, name = 1700000000000 + math.floor(id / 7000), id % 2 == 0 and 'kept' or 'removed'
+          redis.call('HSET', 'bull:jobs:' .. id, 'name', name, 'finishedOn', at, 'failedReason', 'boom')
+          redis.call('ZADD', 'bull:jobs:failed', at, id)
+        end";
+    eval(plant).unwrap();
+    let remove = "if redis.call('INCR', 'turn') % 2 == 0 then
+          for id = 1, 3001, 2 do redis.call('ZREM', 'bull:jobs:failed', id) end
+        else
+          for id = 1, 3001, 2 do redis.call('ZADD', 'bull:jobs:failed', 1700000000000, id) end
+        end";
+    let removals = async {
+        loop {
+            eval(remove).unwrap();
+            tokio::time::sleep(std::time::Duration::from_millis(1)).await;
+        }
+    };
+    let url = redis.url();
+    let scan = ["scan", &url, "--json"];
+    let found = tokio::select! { output = dlqd(&scan) => output.ok().json(), never = removals => never };
+    let job_types = found["queues"][0]["job_types"].as_array().unwrap();
+    assert_eq!(job_types.iter().find(|job| job["job_type"] == "kept").unwrap()["dead_letters"], 15_000);
+}

@@ -77,12 +77,12 @@ impl Reader {
     /// Gives the lane one turn, and says whether it had anything.
     fn read(&mut self, lane: Lane, wait: Duration) -> Result<bool, SourceError> {
         let Some(handle) = self.lanes.get(lane) else { return Ok(false) };
-        let (mut count, mut notice) = (0, None);
+        let (mut count, mut notice, mut now) = (0, None, None);
         while count < TURN
             && notice.is_none()
             && let Some(event) = handle.poll(if count == 0 { wait } else { Duration::ZERO })
         {
-            let now = Time::now();
+            let now = *now.get_or_insert_with(Time::now);
             if now - self.awake > LONG_PAUSE {
                 break;
             }
