@@ -9,8 +9,9 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from common import (
@@ -32,6 +33,7 @@ from common import (
 
 BACKLOG = 200_000
 FLOODS = 20
+PIPES: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
 NODE_ENV = {**os.environ, "NODE_PATH": str(TOOLS / "bullmq/node_modules")}
 
 
@@ -113,11 +115,10 @@ def busy() -> None:
 def flood(large: Redis | None = None) -> None:
     """From the first death of a flood to the webhook. With `large`, dlqd is reading that server's backlog meanwhile."""
     delays = []
-    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
-    with redis() as server, running(server.node("flood", FLOODS), env=NODE_ENV, **pipes) as app:
+    with redis() as server, running(server.node("flood", FLOODS), env=NODE_ENV, **PIPES) as app:
         assert app.stdin and app.stdout and json.loads(app.stdout.readline())["ready"]
         for number in range(FLOODS // 2 if large else FLOODS):
-            queue = f"flood-{number}"
+            queue = f"queue-{number}"
             config = f"[sources.main]\nurl = '{server.url}'\ninclude = '{queue}'\n"
             config += f"[sources.large]\nurl = '{large.url}'" if large else ""
             with webhook() as (url, calls), daemon("--webhook", url, config=config) as dlqd:
@@ -129,6 +130,48 @@ def flood(large: Redis | None = None) -> None:
                 delays.append(calls[0][0] - began)
     work = "bullmq flood to webhook" + (" during a catch-up" if large else "")
     report(work, floods=len(delays), p50_seconds=quantile(delays, 0.5), p99_seconds=quantile(delays, 0.99))
+
+
+def prometheus_flood() -> None:
+    """The same floods through an exporter, Prometheus and Alertmanager, with a rule that has no `for`."""
+    exporter, alertmanager, prometheus = (f"127.0.0.1:{free_port()}" for _ in range(3))
+    with redis() as server, webhook() as (url, calls), tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        rule = {"alert": "Flood", "expr": 'bullmq_job_count{state="failed"} > 20'}
+        scrape = {"job_name": "bullmq", "static_configs": [{"targets": [exporter]}]}
+        configs = {
+            "rules": {"groups": [{"name": "floods", "rules": [rule]}]},
+            "prometheus": {
+                "global": {"scrape_interval": "15s", "evaluation_interval": "15s"},
+                "rule_files": ["rules"],
+                "scrape_configs": [scrape],
+                "alerting": {"alertmanagers": [{"static_configs": [{"targets": [alertmanager]}]}]},
+            },
+            "alertmanager": {
+                "route": {"receiver": "hook", "group_by": ["queue"]},
+                "receivers": [{"name": "hook", "webhook_configs": [{"url": url}]}],
+            },
+        }
+        for name, config in configs.items():
+            Path(folder, name).write_text(json.dumps(config))
+        for command in (
+            server.node("exporter", FLOODS, exporter.split(":")[1]),
+            f"prometheus --config.file=prometheus --storage.tsdb.path=p --web.listen-address={prometheus}".split(),
+            ["prometheus-alertmanager", "--config.file=alertmanager", "--storage.path=a", "--cluster.listen-address="]
+            + [f"--web.listen-address={alertmanager}"],
+        ):
+            stack.enter_context(running(command, cwd=folder, env=NODE_ENV, stderr=subprocess.DEVNULL))
+        app = stack.enter_context(running(server.node("flood", FLOODS), env=NODE_ENV, **PIPES))
+        assert app.stdin and app.stdout and json.loads(app.stdout.readline())["ready"]
+        wait_until("a scrape", lambda: b"bullmq" in fetch(f"http://{prometheus}/api/v1/query?query=up"), every=0.5)
+        began = {}
+        for number in range(FLOODS):
+            print(number, file=app.stdin)
+            began[f"queue-{number}"] = json.loads(app.stdout.readline())["began"]
+            time.sleep(15 / FLOODS - 0.5)
+        wait_until("the alerts", lambda: len(calls) >= FLOODS, patience=120)
+    delays = [at - began[body["groupLabels"]["queue"]] for at, body in calls]
+    figures = {"best_seconds": min(delays), "p50_seconds": quantile(delays, 0.5), "p99_seconds": quantile(delays, 0.99)}
+    report("prometheus and alertmanager flood to webhook", floods=len(delays), **figures)
 
 
 def shows(dlqd: Daemon, queue: str) -> bool:
@@ -150,13 +193,21 @@ def memory() -> None:
                 report(
                     f"bullmq idle with {count} queues",
                     dlqd_mib=memory_mib(dlqd.process.pid),
+                    dlqd_private_mib=memory_mib(dlqd.process.pid, "RssAnon"),
                     node_exporter_mib=memory_mib(exporter.pid),
+                    node_exporter_private_mib=memory_mib(exporter.pid, "RssAnon"),
                     dlqd_cores=(cpu_seconds(dlqd.process.pid) - before[0]) / 5,
                     redis_cores=(cpu_seconds(server.pid) - before[1]) / 5,
                 )
 
 
 if __name__ == "__main__":
-    parts: dict[str, Callable[[], None]] = {"backlog": backlog, "busy": busy, "flood": flood, "memory": memory}
+    parts: dict[str, Callable[[], None]] = {
+        "backlog": backlog,
+        "busy": busy,
+        "flood": flood,
+        "prometheus": prometheus_flood,
+        "memory": memory,
+    }
     for name in sys.argv[1:] or parts:
         parts[name]()

@@ -56,7 +56,22 @@ def kafka(codec: str) -> Iterator[tuple[str, Load]]:
 def kcat_seconds(address: str, records: int, *properties: str) -> float:
     """kcat prints a newline for each record, and does not parse the headers."""
     began = time.monotonic()
-    command = ["kcat", "-C", "-e", "-q", "-b", address, "-t", BACKLOG, "-o", "beginning", "-c", str(records), "-f", "\n"]
+    command = [
+        "kcat",
+        "-C",
+        "-e",
+        "-q",
+        "-b",
+        address,
+        "-t",
+        BACKLOG,
+        "-o",
+        "beginning",
+        "-c",
+        str(records),
+        "-f",
+        "\n",
+    ]
     read = subprocess.run([*command, *(f"-X{it}" for it in properties)], capture_output=True, check=True)
     assert len(read.stdout) == records
     return time.monotonic() - began

@@ -5,6 +5,8 @@ set -euo pipefail
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 export DLQD_TOOLS=${DLQD_TOOLS:-$ROOT/target/tools}
 mkdir -p "$DLQD_TOOLS"
+# It exists only where the toolchain lacks clippy or rustfmt.
+export PATH=$DLQD_TOOLS/rust/bin:$PATH
 
 as_root() {
   if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi

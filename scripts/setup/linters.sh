@@ -4,9 +4,6 @@
 source "$(dirname "$0")/common.sh"
 
 debian shellcheck
-if ! cargo clippy --version >/dev/null 2>&1 || ! cargo fmt --version >/dev/null 2>&1; then
-  conda rust 'rust=1.95'
-fi
 [ -x "$DLQD_TOOLS/biome/node_modules/.bin/biome" ] || npm install --silent --prefix "$DLQD_TOOLS/biome" @biomejs/biome@2.6.12
 
 venv=$DLQD_TOOLS/python

@@ -62,7 +62,9 @@ impl Classifier {
     /// A failure with nothing in it gets one fixed cause.
     pub fn classify(&mut self, failure: &Failure<'_>) -> Classified {
         let Rules { masker, ownership, .. } = &*self.rules;
-        let reading = Reading::new(failure, ownership);
+        let (message, stack) = (failure.message.map(without_colours), failure.stack.map(without_colours));
+        let failure = Failure { class: failure.class, message: message.as_deref(), stack: stack.as_deref() };
+        let reading = Reading::new(&failure, ownership);
         let message = masker.mask(reading.message, Field::Error, MAX_READ_BYTES);
         let root = match reading.message.strip_suffix(reading.root.message) {
             Some("") => Cow::from(&*message),
@@ -92,7 +94,8 @@ impl Classifier {
 
     /// Masks a stack trace and bounds its length, keeping the root exception.
     pub fn mask_stack(&self, stack: &str) -> String {
-        let masked = self.rules.masker.mask(stack, Field::Error, usize::MAX);
+        let stack = without_colours(stack);
+        let masked = self.rules.masker.mask(&stack, Field::Error, usize::MAX);
         if masked.len() <= MAX_STACK_BYTES {
             return masked.into_owned();
         }
@@ -107,6 +110,14 @@ impl Classifier {
             }
         }
         kept
+    }
+}
+
+/// Some libraries colour their errors when they see a terminal, and the codes would stick to words and secrets.
+fn without_colours(text: &str) -> Cow<'_, str> {
+    match memchr::memchr(0x1b, text.as_bytes()) {
+        Some(_) => anstream::adapter::strip_str(text).collect::<String>().into(),
+        None => text.into(),
     }
 }
 

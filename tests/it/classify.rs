@@ -67,12 +67,12 @@ async fn reads_a_file_as_people_save_it_and_passes_over_other_events() {
 
 #[tokio::test]
 async fn the_table_lists_records_and_then_causes_by_the_users_rules() {
-    let events = [r"slow 1\n\u001b[31m", "slow 2"]
-        .map(|error| format!(r#"{{"type":"dead_letter","id":"a","error":"{error}"}}"#));
+    let events =
+        [r"slow 1\n\u009b31m", "slow 2"].map(|error| format!(r#"{{"type":"dead_letter","id":"a","error":"{error}"}}"#));
     let config = "[[causes.rules]]\nmessage = '^slow'\ntitle = 'Slow partner'\nnature = 'transient'";
     let table = classify(&events.join("\n"), config, &[]).await.ok().stdout;
     let id = &table.lines().nth(1).unwrap()[10..22];
-    let expected = "ID        CAUSE         NATURE      ERROR\na         #  transient   slow 1 [31m\na         #  transient   slow 2\n\n\
+    let expected = "ID        CAUSE         NATURE      ERROR\na         #  transient   slow 1  31m\na         #  transient   slow 2\n\n\
                     COUNT  CAUSE         NATURE     TITLE\n2      #  transient  Slow partner\n";
     assert_eq!(table, expected.replace('#', id));
 }

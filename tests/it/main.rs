@@ -13,6 +13,7 @@ mod docs;
 mod events;
 mod install;
 mod kafka;
+mod ledgers;
 mod limits;
 mod monitoring;
 mod rabbitmq;

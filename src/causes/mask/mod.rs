@@ -4,6 +4,7 @@
 //! a length limit is still recognised. A look ahead is either short or consumed, so time is linear.
 
 mod addresses;
+mod commands;
 mod cues;
 mod echoes;
 mod numbers;
@@ -175,6 +176,11 @@ fn scan(text: &[u8], field: Field, enough: usize, decodings: u8, all: &mut Vec<F
 
 #[inline(always)]
 fn in_word(text: &[u8], word: Range<usize>, classes: u8, field: Field, judged: &mut usize) -> Option<Found> {
+    if chars::before(text, word.start) == b'-'
+        && let Some(found) = commands::find(text, word.clone())
+    {
+        return Some(found);
+    }
     if tokens::may_be_branded(text, &word)
         && let Some(found) = tokens::branded(text, word.clone())
     {

@@ -51,8 +51,8 @@ pub fn tokenize(text: &str, tokens: &mut Vec<Token>) {
     let (mut closers, mut depth) = ([(0, 0); MAX_QUOTE_DEPTH], 0usize);
     let (mut at, mut is_spaced, mut unclosed) = (0, false, 0);
     while at < bytes.len() && tokens.len() < MAX_TOKENS {
-        if matches!(bytes[at], b' ' | b'\t' | b'\r') {
-            (at, is_spaced) = (at + 1, true);
+        if let [b' ' | b'\t' | b'\r', ..] | [0xc2, 0xa0, ..] = bytes[at..] {
+            (at, is_spaced) = (text.ceil_char_boundary(at + 1), true);
             continue;
         }
         let (limit, closer_len) = depth.checked_sub(1).map_or((bytes.len(), 0), |top| closers[top]);
@@ -133,7 +133,7 @@ fn other(text: &str, at: usize) -> (Shape, usize) {
         _ if first.is_ascii() => (Shape::Mark(first as u8), at + 1),
         '：' => (Shape::Mark(b':'), at + first.len_utf8()),
         '，' | '、' | '。' => (Shape::Mark(b','), at + first.len_utf8()),
-        '（' | '）' | '—' | '–' | '→' | '！' | '？' | '·' | '【' | '】' | '✖' | '\u{a0}' => {
+        '（' | '）' | '—' | '–' | '→' | '！' | '？' | '·' | '【' | '】' | '✖' => {
             (Shape::Mark(b'|'), at + first.len_utf8())
         }
         _ if !first.is_alphanumeric() => (Shape::Value, at + first.len_utf8()),

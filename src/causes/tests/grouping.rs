@@ -40,6 +40,7 @@ fn values_do_not_split_a_cause() {
         ["최유진 회원의 포인트가 부족합니다", "남궁민수 회원의 포인트가 부족합니다"],
         ["부산 지역은 배송하지 않습니다", "제주 지역은 배송하지 않습니다"],
         ["用户张伟的余额不足", "用户李小龙的余额不足"],
+        ["no \u{1b}[1;31mcurrency\u{1b}[0m is set", "no\u{a0}currency is set"],
         ["bad value ''", "bad value 'two words'"],
         ["line 1: sku is required", "line 1: sku is required, line 7: sku is required"],
         ["주문 17은 없습니다", "주문 12는 없습니다"],
@@ -83,6 +84,8 @@ fn natures() {
         cannot connect: password authentication failed  =>  persistent
         column 'timeout' does not exist  =>  persistent
         요청이 3초 후 시간 초과되었습니다  =>  transient
+        Stream closed by the peer  =>  transient
+        invoice 17 is not finalized yet  =>  transient
         cart is empty  =>  persistent
         export failed  =>  unknown
         RetryableError: order not found  =>  transient

@@ -200,3 +200,16 @@ fn a_secret_that_straddles_a_limit_leaves_no_part() {
         }
     }
 }
+
+#[test]
+fn passwords_in_command_lines() {
+    check_masked(
+        "
+        Command failed: curl -s -u admin:hunter2 https://example.com  =>  Command failed: curl -s -u <secret> https://example.com
+        Command '['curl', '--user', 'admin:hunter2', '-v']' failed  =>  Command '['curl', '--user', '<secret>', '-v']' failed
+        mysqldump -uroot -phunter2 --port 3306 shop  =>  mysqldump -uroot -p<secret> --port 3306 shop
+        redis-cli -a hunter2 ping  =>  redis-cli -a <secret> ping
+        mkdir -p exports && sort -u names
+        ",
+    );
+}
