@@ -112,3 +112,34 @@ async fn connections_past_the_limit_are_turned_away_until_there_is_room() {
     eventually("room", || async { (status(&daemon, request).await == 200).then_some(()).ok_or("none".into()) }).await;
     assert_eq!(daemon.push(dead_letters("charge", "no currency", 1)).await["accepted"], 1);
 }
+
+mod long {
+    use super::*;
+    use crate::bullmq::BullRig;
+    use crate::contract::{Job, Rig};
+    use crate::support::http;
+
+    #[tokio::test]
+    #[ignore = "needs Redis and BullMQ"]
+    async fn a_storm_of_ten_million_stays_under_the_ledgers_limit_with_counters_and_depth_right() {
+        let rig = BullRig::new().await;
+        let config = format!("ledger.max_size_mib = 32\nsources.main.url = '{}'", rig.url());
+        let mut daemon = Daemon::start(&[], &config).await;
+        daemon.wait_for_metric("dlqd_depth", &[], 0.0).await;
+        let job = |n| Job { key: format!("job-{n}"), job_type: "ship".into(), error: "no address".into() };
+        rig.fail(&(0..7).map(job).collect::<Vec<_>>()).await;
+        daemon.wait_for_metric("dlqd_dead_letters_total", &[], 7.0).await;
+
+        let batch = format!("{}\n", dead_letters("charge", "order 17 has no currency", 1)[0]).repeat(20_000);
+        for round in 1..=500 {
+            http().post(format!("{}/v1/events", daemon.url)).body(batch.clone()).send().await.unwrap();
+            if round % 100 == 0 {
+                daemon.restart().await;
+            }
+            let files = std::fs::read_dir(daemon.path("data")).unwrap();
+            assert!(files.map(|file| file.unwrap().metadata().unwrap().len()).sum::<u64>() <= 32 << 20);
+            assert_eq!(daemon.metrics().await.sum("dlqd_dead_letters_total", &[]), Some(f64::from(7 + round * 20_000)));
+        }
+        daemon.wait_for_metric("dlqd_depth", &[], 7.0).await;
+    }
+}

@@ -1,3 +1,4 @@
+use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
@@ -124,13 +125,15 @@ pub async fn scan_shows_the_backlog_and_changes_nothing<R: Rig>() {
 }
 
 pub async fn counts_survive_a_hundred_crashes_under_load<R: Rig>() {
-    let rig = R::new().await;
-    let mut daemon = watch(&rig, &[], "", "", 0).await;
+    let (rig, hook) = (R::new().await, Receiver::start().await);
+    let every_death_pages =
+        "detect.rules.all = { critical = true, critical_window = '1s', off = ['spike', 'regression'] }";
+    let mut daemon = watch(&rig, &["--webhook", &hook.url], "", every_death_pages, 0).await;
     let done = AtomicBool::new(false);
     let load = async {
         let mut sent = 0;
         while !done.load(Ordering::Relaxed) {
-            rig.fail(&jobs("charge", sent..sent + 25, "invoice {n} has no currency")).await;
+            rig.fail(&jobs(&format!("type{}", sent / 100 % 20), sent..sent + 25, "invoice {n} has no currency")).await;
             sent += 25;
             tokio::time::sleep(Duration::from_millis(100)).await;
         }
@@ -149,6 +152,14 @@ pub async fn counts_survive_a_hundred_crashes_under_load<R: Rig>() {
     let (sent, ()) = tokio::join!(load, crashes);
     wait_for_depth(&daemon, &rig, sent).await;
     wait_for_account(&daemon, sent).await;
+    daemon.wait_for_metric("dlqd_alerts_firing", &[], 0.0).await;
+    daemon.wait_for_metric("dlqd_outbox_waiting", &[], 0.0).await;
+    let gist = |alert: &Value| ["at", "state", "job_type"].map(|key| alert[key].to_string());
+    let delivered: BTreeSet<_> = hook.calls().iter().map(|call| gist(&call.json["data"])).collect();
+    let raised: BTreeSet<_> =
+        daemon.get("/v1/alerts/history").await["alerts"].as_array().unwrap().iter().map(gist).collect();
+    assert!(raised.len() > 20);
+    assert_eq!(raised, delivered);
     daemon.stop().await;
     let ledger = rusqlite::Connection::open(daemon.path("data/ledger.sqlite")).unwrap();
     assert_eq!(ledger.query_row("PRAGMA integrity_check", [], |row| row.get::<_, String>(0)).unwrap(), "ok");

@@ -22,7 +22,7 @@ fn target() -> PathBuf {
 async fn assert_works_alone(binary: &Path, sources: TempDir) {
     drop(sources);
     let demo = Demo::of(binary, &format!("127.0.0.1:{}", free_port())).await;
-    assert!(demo.0.text("/").await.contains("payments"));
+    assert!(demo.0.text("/").await.contains("billing"));
     assert!(demo.0.text("/metrics").await.contains("dlqd_errors_total{"));
     assert_runs_as_in_the_image(binary).await;
 }
