@@ -49,8 +49,8 @@ async fn kill_under_load(kills: usize) {
         produce(&producer, &topic, (0..1500).map(|number| Record::of("x").on(number % 3)));
         tokio::time::sleep(std::time::Duration::from_millis(random.u64(0..600))).await;
         daemon.restart().await;
+        flush(&producer);
     }
-    flush(&producer);
     expect(&daemon, kills * 1500, kills * 1500).await;
 }
 

@@ -82,7 +82,10 @@ impl ProducerContext for Strict {
     type DeliveryOpaque = ();
 
     fn delivery(&self, result: &DeliveryResult<'_>, (): ()) {
-        if let Err((error, _)) = result {
+        // A second panic, as a failed test drops its producer, would abort every test.
+        if let Err((error, _)) = result
+            && !std::thread::panicking()
+        {
             panic!("a record was not delivered: {error}");
         }
     }
