@@ -75,6 +75,8 @@ impl Rig for KafkaRig {
     }
 }
 
+crate::contract::suite!(KafkaRig, duplicates_per_crash = 100);
+
 /// The settings of a dead letter topic whose origin has the defaults.
 const SOUND: [(&str, &str); 2] = [("retention.ms", "2592000000"), ("max.message.bytes", "2000000")];
 
