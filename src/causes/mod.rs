@@ -18,6 +18,7 @@ mod trace;
 use std::borrow::Cow;
 use std::sync::Arc;
 
+use icu_normalizer::ComposingNormalizerBorrowed;
 use siphasher::sip::SipHasher13;
 
 pub use self::config::{Config, RuleConfig, RuleError};
@@ -62,7 +63,7 @@ impl Classifier {
     /// A failure with nothing in it gets one fixed cause.
     pub fn classify(&mut self, failure: &Failure<'_>) -> Classified {
         let Rules { masker, ownership, .. } = &*self.rules;
-        let (message, stack) = (failure.message.map(without_colours), failure.stack.map(without_colours));
+        let (message, stack) = (failure.message.map(normalized), failure.stack.map(normalized));
         let failure = Failure { class: failure.class, message: message.as_deref(), stack: stack.as_deref() };
         let reading = Reading::new(&failure, ownership);
         let message = masker.mask(reading.message, Field::Error, MAX_READ_BYTES);
@@ -94,7 +95,7 @@ impl Classifier {
 
     /// Masks a stack trace and bounds its length, keeping the root exception.
     pub fn mask_stack(&self, stack: &str) -> String {
-        let stack = without_colours(stack);
+        let stack = normalized(stack);
         let masked = self.rules.masker.mask(&stack, Field::Error, usize::MAX);
         if masked.len() <= MAX_STACK_BYTES {
             return masked.into_owned();
@@ -114,10 +115,12 @@ impl Classifier {
 }
 
 /// Some libraries colour their errors when they see a terminal, and the codes would stick to words and secrets.
-fn without_colours(text: &str) -> Cow<'_, str> {
-    match memchr::memchr(0x1b, text.as_bytes()) {
-        Some(_) => anstream::adapter::strip_str(text).collect::<String>().into(),
-        None => text.into(),
+/// macOS spells accents and Hangul in parts, which would read as other words.
+fn normalized(text: &str) -> Cow<'_, str> {
+    let composed = if text.is_ascii() { text.into() } else { ComposingNormalizerBorrowed::new_nfc().normalize(text) };
+    match memchr::memchr(0x1b, composed.as_bytes()) {
+        Some(_) => anstream::adapter::strip_str(&composed).collect::<String>().into(),
+        None => composed,
     }
 }
 

@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use comfy_table::{Table, presets};
 use serde::Serialize;
 
-use crate::model::Span;
+pub use crate::model::spelling::{percent, seconds};
 
 /// Keeps a broker's text from moving the cursor, recolouring the terminal or reordering the line.
 pub fn plain(text: &str) -> Cow<'_, str> {
@@ -30,14 +30,6 @@ pub fn print_line(text: impl AsRef<str>) -> io::Result<()> {
 /// A figure that may be unknown.
 pub fn or_dash<T>(value: Option<T>, show: impl FnOnce(T) -> String) -> String {
     value.map_or_else(|| "-".into(), show)
-}
-
-pub fn percent(share: f64) -> String {
-    format!("{:.0}%", share * 100.0)
-}
-
-pub fn seconds(seconds: f64) -> String {
-    Span::from_millis((seconds * 1000.0) as i64).rounded()
 }
 
 /// Shortens a cell, and shows that it did.

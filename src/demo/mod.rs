@@ -19,6 +19,7 @@ use crate::alerts::{ReceiverConfig, ReceiverKind};
 use crate::config::Config;
 use crate::daemon::{self, Daemon, StopSignals};
 use crate::engine::{Engine, Handle, Pushed, Stopped};
+use crate::model::spelling::percent;
 use crate::model::{Deploy, Fact, Globs, Time};
 use crate::sources::SourceConfig;
 use shop::{BUG, CHARGE, JOB_TYPES};
@@ -127,7 +128,7 @@ async fn print_webhook(Json(call): Json<Value>) {
         && kind != "throttle.renewed"
     {
         let job_type = lease.job_type.as_deref().unwrap_or("every job type");
-        say("THROTTLE", &format!("{job_type} at {:.0}%: {}", lease.admit * 100.0, lease.reason));
+        say("THROTTLE", &format!("{job_type} at {}: {}", percent(lease.admit), lease.reason));
     }
 }
 

@@ -12,6 +12,7 @@ use super::{Engine, setting};
 use crate::ledger::{History, LedgerError, Reader, Record};
 use crate::model::{
     Alert, AlertState, Deploy, Event, Fact, Identity, Name, PUSH, QueueState, Recent, Sight, Span, Time, UNKNOWN,
+    spelling,
 };
 use crate::sources::Batch;
 use crate::throttle::Transition;
@@ -324,9 +325,9 @@ impl Engine {
             if change.transition != Transition::Renewed {
                 let (would, job_type) =
                     (if change.report_only { " (report only)" } else { "" }, lease.job_type.as_deref());
-                let percent = lease.admit * 100.0;
+                let percent = spelling::percent(lease.admit);
                 info!(
-                    "throttle{would}: {:?} in {:?} at {percent:.0}%: {:?}",
+                    "throttle{would}: {:?} in {:?} at {percent}: {:?}",
                     job_type.unwrap_or("*"),
                     lease.queue,
                     lease.reason

@@ -223,7 +223,13 @@ fn required<'a>(field: &'a Option<Text<'_>>, name: &'static str) -> Result<&'a s
 impl From<serde_json::Error> for LineError {
     /// The parser sees one line at a time, so its own line number would mislead.
     fn from(error: serde_json::Error) -> Self {
-        Self::Json(error.to_string().replace(" at line 1 column ", " at column "))
+        let problem = error.to_string().replace(" at line 1 column ", " at column ");
+        let advice = if problem.starts_with("trailing characters") {
+            ": give one event a line, ended by LF or CRLF"
+        } else {
+            ""
+        };
+        Self::Json(problem + advice)
     }
 }
 

@@ -9,6 +9,7 @@ mod queue;
 mod recent;
 mod secret;
 mod span;
+pub mod spelling;
 mod time;
 
 pub use alert::{Alert, AlertState, Evidence, Rule, Severity};

@@ -3,31 +3,12 @@
 use maud::{Markup, Render, html};
 
 use crate::measures::{QueueView, Replays};
+pub use crate::model::spelling::{count, percent, seconds};
 use crate::model::{Inflow, Nature, Span, Time};
-
-pub fn count(value: u64) -> String {
-    match value {
-        ..1000 => value.to_string(),
-        _ => format!("{},{:03}", count(value / 1000), value % 1000),
-    }
-}
 
 /// "1 queue", "2 queues".
 pub fn counted(value: u64, noun: &str) -> String {
     format!("{} {noun}{}", count(value), if value == 1 { "" } else { "s" })
-}
-
-/// Only none is 0%, and only all is 100%.
-pub fn percent(share: f64) -> String {
-    match share * 100.0 {
-        percent if percent > 0.0 && percent < 1.0 => "<1%".into(),
-        percent if percent > 99.0 && percent < 100.0 => ">99%".into(),
-        percent => format!("{percent:.0}%"),
-    }
-}
-
-pub fn seconds(seconds: f64) -> String {
-    Span::from_millis((seconds * 1000.0).round() as i64).rounded()
 }
 
 /// Drops the seconds after a minute, so that a page does not flicker with them.
@@ -135,13 +116,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn rounding_never_hides_a_failure_or_a_success() {
-        assert_eq!([0.0, 0.001, 0.5, 0.999, 1.0].map(percent), ["0%", "<1%", "50%", ">99%", "100%"]);
-    }
-
-    #[test]
-    fn counts_and_ages_are_readable() {
-        assert_eq!([0, 999, 1000, 12_003_045].map(count), ["0", "999", "1,000", "12,003,045"]);
+    fn ages_are_readable() {
         assert_eq!([400, 59_900, 61_000, 3_660_000].map(Span::from_millis).map(age), ["1s", "59s", "1m", "1h 1m"]);
     }
 

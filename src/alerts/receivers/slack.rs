@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 use super::{AlertData, latest};
+use crate::model::spelling::percent;
 use crate::model::{AlertState, Nature, Severity};
 
 const MAX_HEADER: usize = 150;
@@ -96,7 +97,7 @@ fn single(status: Status, data: &AlertData) -> (String, String, Vec<Value>) {
         ("Deploy", alert.blamed().map(|blamed| code(&blamed))),
         ("Ended by", alert.ended_by.as_deref().map(code)),
         ("Retries", retry.filter(|_| status < Status::FiredAndResolved)),
-        ("Producers", data.admit.map(|admit| format!("throttled to {:.0}%", admit * 100.0))),
+        ("Producers", data.admit.map(|admit| format!("throttled to {}", escape(&percent(admit), usize::MAX)))),
         ("Owner", data.owner.as_deref().map(code)),
     ];
     let facts: Vec<_> = facts.into_iter().filter_map(|(name, value)| Some(format!("*{name}:* {}", value?))).collect();

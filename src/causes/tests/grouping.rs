@@ -41,6 +41,8 @@ fn values_do_not_split_a_cause() {
         ["부산 지역은 배송하지 않습니다", "제주 지역은 배송하지 않습니다"],
         ["用户张伟的余额不足", "用户李小龙的余额不足"],
         ["no \u{1b}[1;31mcurrency\u{1b}[0m is set", "no\u{a0}currency is set"],
+        ["Prüfung fehlgeschlagen", "Pru\u{308}fung fehlgeschlagen"],
+        ["사용자 김민준님의 주문 없음", "사용자 \u{110b}\u{1175}서연\u{1102}\u{1175}\u{11b7}의 주문 없음"],
         ["bad value ''", "bad value 'two words'"],
         ["line 1: sku is required", "line 1: sku is required, line 7: sku is required"],
         ["주문 17은 없습니다", "주문 12는 없습니다"],
