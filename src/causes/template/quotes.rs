@@ -83,7 +83,10 @@ impl Writer<'_> {
         let is_json = inside.starts_with(['{', '[']) && inside.contains(':');
         // `message: "…"` or `Error("…")`, but not `error "…"`.
         let is_labelled = lead.is(Roles::PROSE) && (lead.link != Link::Space || self.out.ends_with('('));
-        is_json || inside.contains(' ') && (is_labelled || !lead.is(Roles::ENTITY) && self.complains(0))
+        // Python's drivers print their arguments: `(1040, 'Too many connections')`.
+        let before_code = self.out.strip_suffix(',').map(|said| said.trim_end_matches(|it: char| it.is_ascii_digit()));
+        let follows_code = before_code == Some("(");
+        is_json || inside.contains(' ') && (is_labelled || follows_code || !lead.is(Roles::ENTITY) && self.complains(0))
     }
 
     /// A quotation opens `ahead` tokens from here, has several words, and finds fault.

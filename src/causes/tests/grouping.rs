@@ -88,6 +88,14 @@ fn natures() {
         요청이 3초 후 시간 초과되었습니다  =>  transient
         Stream closed by the peer  =>  transient
         invoice 17 is not finalized yet  =>  transient
+        Remote host terminated the handshake  =>  transient
+        SSL SYSCALL error: EOF detected  =>  transient
+        ClosedChannelException  =>  transient
+        the accounting period is closed  =>  persistent
+        MongoServerError: E11000 duplicate key error  =>  persistent
+        MongoServerError: Document failed validation  =>  persistent
+        the partner answered with a server error  =>  transient
+        (1040, 'Too many connections')  =>  transient
         cart is empty  =>  persistent
         export failed  =>  unknown
         RetryableError: order not found  =>  transient
