@@ -56,7 +56,7 @@ def main() -> None:
             names = [name for name, value in first.items() if not isinstance(value, str)]
             report(f"{regime}, {tool}", **{name: float(mean(run[tool][name] for run in runs)) for name in names})
     rate(13)
-    rate(130)
+    rate(65)
 
 
 if __name__ == "__main__":
