@@ -274,6 +274,8 @@ fn print_record(view: &RunView) -> io::Result<()> {
     print_line(format!("Replay {} is {}: {}.", view.id, view.state.as_str(), outcomes(view)))?;
     if matches!(view.state, RunState::Halted | RunState::Paused) {
         print_line(format!("Go on with dlqd replay resume {0}, or end it with dlqd replay cancel {0}", view.id))?;
+    } else if view.state == RunState::Completed && view.progress.failed > 0 {
+        print_line("Those that failed are dead letters again: plan another replay for them.")?;
     }
     Ok(())
 }

@@ -131,6 +131,9 @@ fn verdict(run: &RunView) -> Markup {
         RunState::Running => return html! {},
         RunState::Paused => ("Paused.", "Nothing more is sent until it is resumed."),
         RunState::Halted => ("It halted by itself.", "The rest are still in the queue. Resume once that is fixed."),
+        RunState::Completed if run.progress.failed > 0 => {
+            ("Completed.", "Those that failed are dead letters again: plan another replay for them.")
+        }
         RunState::Completed => ("Completed.", "Every dead letter in the plan has been dealt with."),
         RunState::Cancelled => ("Cancelled.", "What was not sent is still in the queue."),
         RunState::Refused => ("No plan was made.", ""),

@@ -69,6 +69,25 @@ async fn every_version_runs_a_replayed_job_as_it_was_and_can_tell_that_it_is_one
 
 #[tokio::test]
 #[ignore = "needs Redis and BullMQ"]
+async fn a_run_that_is_resumed_after_the_fix_points_to_its_failed_sample() {
+    let redis = Redis::start().await;
+    let app = App::start("bullmq5", &redis);
+    app.run("work('jobs'); await kill(queue('jobs'), 'job', 30)").await;
+    let daemon = replaying(&redis, "").await;
+    wait_for_depth(&daemon, "jobs", 30).await;
+    let halted = daemon.cli(&["replay", "--queue", "jobs", "--yes", "--json"]).await.json();
+    let sampled = halted["progress"]["sent"].as_u64().unwrap();
+    daemon.wait_for_metric("dlqd_replays_total", &[("outcome", "failed")], sampled as f64).await;
+
+    app.run("state.fixed = true").await;
+    let resumed = daemon.cli(&["replay", "resume", halted["id"].as_str().unwrap()]).await.ok();
+    assert!(resumed.stdout.contains("plan another replay"), "{resumed:?}");
+    assert_eq!(replay(&daemon, "jobs", &[]).await["progress"]["succeeded"], sampled);
+    wait_for_depth(&daemon, "jobs", 0).await;
+}
+
+#[tokio::test]
+#[ignore = "needs Redis and BullMQ"]
 async fn a_pause_or_a_missing_permission_stops_a_replay_before_anything_moves() {
     let redis = Redis::start().await;
     let app = App::start("bullmq5", &redis);
