@@ -1,4 +1,4 @@
-//! Email addresses, and credentials in URLs and connection strings.
+//! Email addresses, and credentials in links, URLs and connection strings.
 
 use super::{Found, Kind, LOOK_BACK};
 use crate::causes::chars::{before, byte, class, skip, skip_back, within};
@@ -9,6 +9,10 @@ const SECRET_PATHS: [&str; 6] = [
     "hooks.slack.com/", "discord.com/api/webhooks/", "discordapp.com/api/webhooks/", "api.telegram.org/bot",
     "hooks.zapier.com/hooks/", "outlook.office.com/webhook/",
 ];
+/// The next part of a path that has one of these lets its holder into an account.
+const LINK_WORDS: [&str; 9] =
+    ["reset", "password", "magic", "invit", "activat", "verif", "confirm", "unsubscribe", "token"];
+const MIN_LINK_TOKEN: usize = 20;
 const MAX_USERINFO: usize = 2048;
 
 pub fn around_at_sign(text: &[u8], at: usize) -> Option<Found> {
@@ -124,6 +128,18 @@ pub fn in_url(text: &[u8], start: usize) -> Option<Found> {
         }
     }
     Kind::Secret.at(start..end?)
+}
+
+/// The token in a link such as `/reset-password/3f2a…`. `start` is just after a slash.
+pub fn link_token(text: &[u8], start: usize) -> Option<Found> {
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_+=%~".contains(&byte);
+    let step = &text[skip_back(text, start - 1, 32, is_plain)..start - 1];
+    if !LINK_WORDS.iter().any(|word| step.windows(word.len()).any(|it| it.eq_ignore_ascii_case(word.as_bytes()))) {
+        return None;
+    }
+    let end = skip(text, start, is_plain);
+    let is_file = byte(text, end) == b'.' && byte(text, end + 1).is_ascii_alphabetic();
+    Kind::Secret.at(start..end).filter(|_| end - start >= MIN_LINK_TOKEN && !is_file && byte(text, end) != b'@')
 }
 
 fn ends_url(byte: u8) -> bool {

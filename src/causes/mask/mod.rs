@@ -140,6 +140,12 @@ fn scan(text: &[u8], field: Field, enough: usize, decodings: u8, all: &mut Vec<F
         let (end, classes) = chars::run(text, start);
         at = end.max(start + 1);
         let found = match text[start] {
+            _ if classes & DIGIT != 0
+                && chars::before(text, start) == b'/'
+                && let Some(found) = addresses::link_token(text, start) =>
+            {
+                Some(found)
+            }
             _ if classes & DIGIT != 0 && chars::is_uuid(&text[start..]) => {
                 at = start + chars::UUID_LEN;
                 None

@@ -80,6 +80,8 @@ impl Number {
                     [b')', b' ' | b'-', ..] | [b' ' | b'-', b'(', ..] | [0xc2, 0xa0, ..] => 2,
                     [b' ', b'-', b' ', ..] | [0xe2, 0x80, 0x90..=0x93, ..] => 3,
                     [b' ' | b'-' | b'.' | b'(' | b')', ..] => 1,
+                    // After a German area code.
+                    [b'/', ..] if number.groups == 1 && number.digits[0] == b'0' && count >= 3 => 1,
                     _ => break,
                 };
         }

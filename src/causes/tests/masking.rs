@@ -35,6 +35,7 @@ fn hides_phone_card_account_and_national_numbers() {
         +44 (0)20 7946 0958, 020 7946 0958, 07700900123  =>  <phone>, <phone>, <phone>
         06 12 34 56 78 et 0044 20 7946 0958  =>  <phone> et <phone>
         010-0123-4567, 01001234567, 02-123-4567, 821001234567  =>  <phone>, <phone>, <phone>, <phone>
+        Anruf an 0151/23456789 am 01/02/2026  =>  Anruf an <phone> am 01/02/2026
         sms-17-010-0123-4567-1700000000  =>  sms-17-<phone>-1700000000
         otp_01001234567  =>  otp_<phone>
         sms:+14155550151  =>  sms:<phone>
@@ -87,6 +88,9 @@ fn hides_credentials_and_tokens() {
         used sk_test_FAKE0123456789 and AKIAFAKEFAKEFAKE0123.  =>  used <secret> and <secret>.
         got eyJhbGciOiJub25lIn0.eyJhIjoxfQ.c2ln.  =>  got <secret>.
         got fAk3xQ9zLm2Pq8Rt/5Vw1Yb7Nc4Hd6Jg0Ks+3Ue== back  =>  got <secret> back
+        GET /password-reset/3f2a9c1b7d4e5f60718293a4b5c6d7e8?a=1  =>  GET /password-reset/<secret>?a=1
+        https://a.example/invite/0b5e7c52-8f3d-4c1a-9d27-6a1f0e4b7c33 bounced  =>  https://a.example/invite/<secret> bounced
+        GET /orders/0b5e7c52-8f3d-4c1a-9d27-6a1f0e4b7c33/confirm/17  =>  GET /orders/0b5e7c52-8f3d-4c1a-9d27-6a1f0e4b7c33/confirm/17
         POST https://hooks.slack.com/services/T0/B0/abc failed  =>  POST https://hooks.slack.com/<secret> failed
         -----BEGIN PRIVATE KEY-----␤abc␤-----END PRIVATE KEY----- is bad  =>  -----BEGIN PRIVATE KEY-----<secret>-----END PRIVATE KEY----- is bad
         "#,
