@@ -115,9 +115,16 @@ impl Classifier {
 }
 
 /// Some libraries colour their errors when they see a terminal, and the codes would stick to words and secrets.
-/// macOS spells accents and Hangul in parts, which would read as other words.
+/// macOS spells accents and Hangul in parts, and Asian keyboards type addresses and numbers in full width.
 fn normalized(text: &str) -> Cow<'_, str> {
-    let composed = if text.is_ascii() { text.into() } else { ComposingNormalizerBorrowed::new_nfc().normalize(text) };
+    let mut composed =
+        if text.is_ascii() { text.into() } else { ComposingNormalizerBorrowed::new_nfc().normalize(text) };
+    // NFKC would also respell the sentence's punctuation.
+    let is_wide = |letter| matches!(letter, '０'..='９' | '＠'..='Ｚ' | 'ａ'..='ｚ' | '＋' | '－' | '．' | '＿');
+    if memchr::memchr(0xef, composed.as_bytes()).is_some() {
+        let narrow = |letter| if is_wide(letter) { char::from((u32::from(letter) - 0xfee0) as u8) } else { letter };
+        composed = composed.chars().map(narrow).collect();
+    }
     match memchr::memchr(0x1b, composed.as_bytes()) {
         Some(_) => anstream::adapter::strip_str(&composed).collect::<String>().into(),
         None => composed,

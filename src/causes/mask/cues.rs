@@ -322,7 +322,7 @@ fn is_whole_key(lead: &[u8]) -> bool {
 }
 
 /// In a sentence, where the next word is more often "reset" or "policy".
-fn is_password_like(value: &[u8]) -> bool {
+pub fn is_password_like(value: &[u8]) -> bool {
     let is_word = |rest: &[u8]| rest.iter().all(|&byte| byte.is_ascii_lowercase() || byte >= 0x80);
     value.len() >= 3
         && !is_words(value)

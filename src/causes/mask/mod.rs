@@ -187,6 +187,12 @@ fn in_word(text: &[u8], word: Range<usize>, classes: u8, field: Field, judged: &
     {
         return Some(found);
     }
+    if classes == UPPER
+        && text[word.clone()] == *b"AUTH"
+        && let Some(found) = commands::after_auth(text, word.end)
+    {
+        return Some(found);
+    }
     if tokens::may_be_branded(text, &word)
         && let Some(found) = tokens::branded(text, word.clone())
     {

@@ -7,6 +7,12 @@ fn check_masked(table: &str) {
 }
 
 #[test]
+fn hides_what_was_typed_in_full_width() {
+    let message = Some("ｊａｎｅ＠ｅｘａｍｐｌｅ．ｃｏｍ，０９０－１２３４－５６７８");
+    assert_eq!(classifier().classify(&Failure { message, ..Failure::default() }).error, "<email>，<phone>");
+}
+
+#[test]
 fn hides_emails() {
     check_masked(
         r#"
@@ -91,6 +97,11 @@ fn hides_credentials_and_tokens() {
         GET /password-reset/3f2a9c1b7d4e5f60718293a4b5c6d7e8?a=1  =>  GET /password-reset/<secret>?a=1
         https://a.example/invite/0b5e7c52-8f3d-4c1a-9d27-6a1f0e4b7c33 bounced  =>  https://a.example/invite/<secret> bounced
         GET /orders/0b5e7c52-8f3d-4c1a-9d27-6a1f0e4b7c33/confirm/17  =>  GET /orders/0b5e7c52-8f3d-4c1a-9d27-6a1f0e4b7c33/confirm/17
+        Command # 1 (AUTH default s3cr3tvalue) of pipeline  =>  Command # 1 (AUTH <secret>) of pipeline
+        args beginning with: '3' 'AUTH' 'app' 'hunter22'  =>  args beginning with: '3' 'AUTH' '<secret>'
+        AUTH hunter22 was refused  =>  AUTH <secret> was refused
+        ERR AUTH <password> called without any password  =>  ERR AUTH <password> called without any password
+        AUTH PLAIN failed: 535  =>  AUTH PLAIN failed: 535
         POST https://hooks.slack.com/services/T0/B0/abc failed  =>  POST https://hooks.slack.com/<secret> failed
         -----BEGIN PRIVATE KEY-----␤abc␤-----END PRIVATE KEY----- is bad  =>  -----BEGIN PRIVATE KEY-----<secret>-----END PRIVATE KEY----- is bad
         "#,
