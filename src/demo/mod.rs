@@ -85,6 +85,7 @@ async fn play(engine: &Handle, broker: &Simulated, page: &str) -> Result<(), Sto
     say("DEPLOY", &format!("{} is rolled back to {GOOD_VERSION}", job.queue));
     release(GOOD_VERSION).await?;
     broker.world().trouble = None;
+    broker.world().retry_one();
     while !engine.call(is_calm).await? {
         sleep(Duration::from_millis(250)).await;
     }

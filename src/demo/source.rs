@@ -86,7 +86,7 @@ impl SimulatedReplayer {
         let take = |item: &Item| match item.locator.parse().ok().and_then(|id| world.dead.remove_entry(&id)) {
             Some((id, mut dead)) => {
                 dead.replays += 1;
-                world.replayed.extend(run_again.then(|| (id, dead, item.replay_id.clone())));
+                world.replayed.extend(run_again.then(|| (id, dead, Some(item.replay_id.clone()))));
                 Delivery::Done { receipt: String::new() }
             }
             None => Delivery::Skipped { reason: "no longer in the queue".into() },

@@ -30,8 +30,8 @@ pub struct World {
     pub trouble: Option<(usize, &'static Fault, f64)>,
     /// What each job type's producers let through.
     pub admit: [f64; JOB_TYPES.len()],
-    /// Jobs that dlqd sent again, each with its replay id.
-    pub replayed: Vec<(u64, Dead, String)>,
+    /// Jobs that were sent again, each with its replay id if dlqd sent it.
+    pub replayed: Vec<(u64, Dead, Option<String>)>,
     now: Time,
     last_id: u64,
     /// For each job type, the jobs run since they were last reported, and when that was.
@@ -101,7 +101,7 @@ impl World {
         }
         for (id, dead, replay_id) in std::mem::take(&mut self.replayed) {
             let succeeds = dead.fault.heals && self.trouble.is_none_or(|(_, fault, _)| fault != dead.fault);
-            self.end_replay(id, dead, succeeds, Some(&replay_id), feed);
+            self.end_replay(id, dead, succeeds, replay_id.as_deref(), feed);
         }
     }
 
@@ -116,6 +116,13 @@ impl World {
                 self.random.f64() < RETRY_SUCCESS || dead.job.faults.iter().all(|(everyday, _)| everyday != dead.fault);
             self.end_replay(id, dead, succeeds, None, feed);
         }
+    }
+
+    /// Retries one everyday dead letter now. `tidy` can go minutes without one, which leaves replay charts empty.
+    pub fn retry_one(&mut self) {
+        let everyday = self.dead.iter().filter(|(_, dead)| *dead.fault != BUG);
+        let likeliest = everyday.max_by_key(|(_, dead)| dead.fault.heals).map(|(id, _)| *id);
+        self.replayed.extend(likeliest.and_then(|id| self.dead.remove_entry(&id)).map(|(id, dead)| (id, dead, None)));
     }
 
     pub fn queues(&self) -> impl Iterator<Item = QueueState> {
