@@ -10,7 +10,7 @@ use super::super::words;
 use super::blame::{self, Blame};
 use super::job::Job;
 use super::series::Series;
-use super::trouble::{Ending, LONGEST_CALM, Restraint, Trouble};
+use super::trouble::{Ending, LONGEST_CALM, ONSET_SETTLES, Restraint, Trouble};
 use super::{DEATHS, Scene};
 use crate::model::{Alert, Cause, Evidence, Rule, Span, Time};
 
@@ -91,6 +91,7 @@ impl Incident {
     /// Returns whether it is still open.
     pub fn review(&mut self, job: &mut Job, key: &Key, scene: &Scene<'_>, board: &mut Board) -> bool {
         let now = scene.now;
+        self.settle_onset(job);
         let admitted = scene.admitted(self.lead(job).and_then(|(_, trouble)| trouble.version.as_ref()));
         if self.admitted < 1.0 {
             self.withheld.add(self.reviewed, now, (1.0 - self.admitted) * (now - self.reviewed).seconds());
@@ -125,6 +126,18 @@ impl Incident {
         true
     }
 
+    fn settle_onset(&mut self, job: &mut Job) {
+        let onsets = job.series_mut().filter_map(|series| {
+            let trouble = series.trouble.as_mut()?;
+            trouble.drop_strays(&series.recent);
+            Some(trouble.onset)
+        });
+        // Once some trouble has ended, what remains may have begun later than the incident.
+        if let Some(earliest) = onsets.min().filter(|_| self.deaths == 0.0) {
+            self.onset = self.onset.max(earliest);
+        }
+    }
+
     fn is_current(&self, series: &Series, now: Time) -> bool {
         let (heard_for, covered) = (series.last_heard - self.opened, series.last - self.found);
         let lagging = heard_for >= STEADY_LAG && covered.seconds() <= 2.0 * heard_for.seconds();
@@ -133,6 +146,9 @@ impl Incident {
 
     /// Quick while deaths come fast, since a flood can be seen to stop within seconds.
     fn review_interval(&self, job: &Job, scene: &Scene<'_>) -> Span {
+        if scene.now - self.opened < ONSET_SETTLES {
+            return QUICK_REVIEW;
+        }
         let lasted = scene.world.watch.sighted(self.onset, job.whole.last).seconds()
             - self.withheld.between(self.onset, job.whole.last);
         let gap = self.lead(job).map_or(0.0, |(_, trouble)| lasted / trouble.deaths);

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::super::curve::Curve;
 use super::super::stats::{proportions_differ, surprise};
 use super::baseline::{Baseline, burstiness_of};
-use super::recent::Run;
+use super::recent::{Recent, Run};
 use super::scan::{Forecast, Window};
 use super::series::Series;
 use super::{CLUMP, CLUMPS, Counts, DEATHS, Scene, add, each};
@@ -31,6 +31,11 @@ const MOSTLY_FAILING: f64 = 0.2;
 pub const CLOCK_SLACK: Span = Span::from_secs(2);
 /// Deaths before a deploy with this much surprise show that the trouble was already there.
 const ALREADY_THERE: f64 = 2.5;
+/// The onset is judged by the deaths up to this long after the trouble was found.
+pub const ONSET_SETTLES: Span = Span::from_mins(1);
+/// Deaths are strays when the flood after them has this many times their number, and their rate.
+const OUTNUMBERED: f64 = 8.0;
+const OUTPACED: f64 = 20.0;
 
 #[derive(Serialize, Deserialize)]
 pub struct Trouble {
@@ -102,6 +107,21 @@ impl Trouble {
             grounded: 1.0,
             usual_share: None,
             lead_in: vec![],
+        }
+    }
+
+    /// Everyday deaths just before a flood help to find it sooner, but it did not begin with them.
+    pub fn drop_strays(&mut self, recent: &Recent) {
+        let Some(last) = recent.last().filter(|_| self.batch == 0.0) else { return };
+        let until = last.min(self.found + ONSET_SETTLES);
+        let (began, deaths, mut strays) = (self.onset, self.deaths, 0.0);
+        for run in self.lead_in.iter().filter(|run| run.start >= began) {
+            let flood = recent.between(run.start, until)[DEATHS];
+            let (before, after) = ((run.start - began).seconds(), (until - run.start).max(CLUMP).seconds());
+            if flood >= OUTNUMBERED * strays && flood * before > OUTPACED * strays * after {
+                (self.onset, self.deaths) = (run.start, deaths - strays);
+            }
+            strays += run.counts()[DEATHS];
         }
     }
 

@@ -4,6 +4,7 @@ mod blame;
 mod bounds;
 mod first_start;
 mod learning;
+mod onset;
 mod purity;
 mod recovery;
 mod rules;
