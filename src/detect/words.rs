@@ -1,11 +1,11 @@
 //! Numbers and times as a summary spells them.
 
 use crate::model::Span;
-use crate::model::spelling::count;
 pub use crate::model::spelling::percent;
+use crate::model::spelling::{count, counted};
 
 pub fn dead_letters(count: f64) -> String {
-    if count.round() == 1.0 { "1 dead letter".into() } else { format!("{} dead letters", number(count)) }
+    counted(count.round() as u64, "dead letter")
 }
 
 pub fn number(value: f64) -> String {

@@ -10,6 +10,11 @@ pub fn count(value: u64) -> String {
     }
 }
 
+/// "1 queue", "2 queues".
+pub fn counted(value: u64, noun: &str) -> String {
+    format!("{} {noun}{}", count(value), if value == 1 { "" } else { "s" })
+}
+
 /// Only none is 0%, and only all is 100%.
 pub fn percent(share: f64) -> String {
     match share * 100.0 {

@@ -3,13 +3,8 @@
 use maud::{Markup, Render, html};
 
 use crate::measures::{QueueView, Replays};
-pub use crate::model::spelling::{count, percent, seconds};
+pub use crate::model::spelling::{count, counted, percent, seconds};
 use crate::model::{Inflow, Nature, Span, Time};
-
-/// "1 queue", "2 queues".
-pub fn counted(value: u64, noun: &str) -> String {
-    format!("{} {noun}{}", count(value), if value == 1 { "" } else { "s" })
-}
 
 /// Drops the seconds after a minute, so that a page does not flicker with them.
 pub fn age(span: Span) -> String {

@@ -235,7 +235,6 @@ pub async fn prove_access(link: &Link, queue: &Queue) -> Result<(), SourceError>
     Gauge::read(link, queue, Some(Entry::command(queue, StreamId::default(), StreamId::default()))).await?;
     let mut commands = pipe();
     commands.cmd("XREAD").arg(("STREAMS", queue.key("events"), "$"));
-
     commands.add_command(Place::List("wait").head(queue, 1));
     link.run(queue, &mut commands).await.map(drop)
 }
