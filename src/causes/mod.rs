@@ -90,7 +90,10 @@ impl Classifier {
 
     /// Masks personal data and secrets in an id, job type, version or kept field, and leaves the rest.
     pub fn mask<'a>(&self, text: &'a str) -> Cow<'a, str> {
-        self.rules.masker.mask(text, Field::Id, usize::MAX)
+        let plain = normalized(text);
+        let masked = self.rules.masker.mask(&plain, Field::Id, usize::MAX);
+        // Throttles and rules match on names, so one with nothing to hide keeps its spelling.
+        if masked == plain { text.into() } else { masked.into_owned().into() }
     }
 
     /// Masks a stack trace and bounds its length, keeping the root exception.

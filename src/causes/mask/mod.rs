@@ -150,6 +150,10 @@ fn scan(text: &[u8], field: Field, enough: usize, decodings: u8, all: &mut Vec<F
                 at = start + chars::UUID_LEN;
                 None
             }
+            b'a' if end - start == 2 && start > 0 && matches!(unescape(&text[start - 1..]), Some((b'@', _))) => {
+                encoded = true;
+                None
+            }
             _ if end > start => in_word(text, start..end, classes, field, &mut judged),
             b'@' => addresses::around_at_sign(text, start),
             b':' => text[start..].starts_with(b"://").then(|| addresses::in_url(text, start + 3)).flatten(),
@@ -239,7 +243,7 @@ fn scan_decoded(text: &[u8], field: Field, decodings: u8, all: &mut Vec<Found>) 
     );
 }
 
-/// The ASCII character that a URL, JSON or HTML escape stands for, and the escape's length.
+/// The ASCII character that a URL, JSON or HTML escape, or a spelt-out `(at)`, stands for, and the escape's length.
 fn unescape(text: &[u8]) -> Option<(u8, usize)> {
     let hex = |high: u8, low: u8| Some((char::from(high).to_digit(8)? * 16 + char::from(low).to_digit(16)?) as u8);
     match *text {
@@ -250,6 +254,10 @@ fn unescape(text: &[u8]) -> Option<(u8, usize)> {
         [b'\\', b'/', ..] => Some((b'/', 2)),
         [b'&', b'#', b'6', b'4', b';', ..] => Some((b'@', 5)),
         [b'&', b'q', b'u', b'o', b't', b';', ..] => Some((b'"', 6)),
+        [b' ', b'(' | b'[', b'a', b't', b')' | b']', b' ', ..] => Some((b'@', 6)),
+        [b'(' | b'[', b'a', b't', b')' | b']', next, ..] if next != b'.' => Some((b'@', 4)),
+        [b' ', b'(' | b'[', b'd', b'o', b't', b')' | b']', b' ', ..] => Some((b'.', 7)),
+        [b'(' | b'[', b'd', b'o', b't', b')' | b']', ..] => Some((b'.', 5)),
         _ => None,
     }
 }

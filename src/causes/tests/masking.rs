@@ -8,8 +8,13 @@ fn check_masked(table: &str) {
 
 #[test]
 fn hides_what_was_typed_in_full_width() {
-    let message = Some("ｊａｎｅ＠ｅｘａｍｐｌｅ．ｃｏｍ，０９０－１２３４－５６７８");
-    assert_eq!(classifier().classify(&Failure { message, ..Failure::default() }).error, "<email>，<phone>");
+    let typed = "ｊａｎｅ＠ｅｘａｍｐｌｅ．ｃｏｍ，０９０－１２３４－５６７８";
+    assert_eq!(
+        classifier().classify(&Failure { message: Some(typed), ..Failure::default() }).error,
+        "<email>，<phone>"
+    );
+    assert_eq!(classifier().mask(typed), "<email>，<phone>");
+    assert_eq!(classifier().mask("請求ＰＤＦ"), "請求ＰＤＦ");
 }
 
 #[test]
@@ -28,6 +33,9 @@ fn hides_emails() {
         无法发送到jane@example.com请重试  =>  无法发送到<email>请重试
         bad address 'jane@example'  =>  bad address '<email>'
         sent to jane.doe@exa...  =>  sent to <email>
+        to jane(at)example.com failed  =>  to <email> failed
+        to jane.doe [at] example [dot] com failed  =>  to <email> failed
+        Some(at).filter(it) or list[at].name, text[at]
         jane@163.com bounced  =>  <email> bounced
         "#,
     );
