@@ -8,13 +8,12 @@ use crate::model::{Alert, Globs, Name, Rule, Secret, Severity, Span};
 /// The `[alerts]` table.
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-#[schemars(rename = "AlertsConfig")]
-pub struct Config {
+pub struct AlertsConfig {
     /// How often Slack and webhooks are reminded of an alert that still fires. "0s" turns reminders off.
     pub remind_every: Span,
 }
 
-impl Default for Config {
+impl Default for AlertsConfig {
     fn default() -> Self {
         Self { remind_every: Span::from_hours(4) }
     }
@@ -122,7 +121,7 @@ impl ReceiverConfig {
 /// Everything in the config that delivery depends on.
 #[derive(Clone, Debug, Default)]
 pub struct Routing {
-    pub config: Config,
+    pub config: AlertsConfig,
     pub receivers: BTreeMap<Name, ReceiverConfig>,
     pub queues: BTreeMap<String, QueueInfo>,
 }

@@ -8,8 +8,8 @@ mod silence;
 #[cfg(test)]
 mod tests;
 
-pub use config::{Config, QueueInfo, ReceiverConfig, ReceiverKind, Routing};
-pub use outbox::{Message, Notice, Outbox, ReceiverHealth};
+pub use config::{AlertsConfig, QueueInfo, ReceiverConfig, ReceiverKind, Routing};
+pub use outbox::{Message, Notification, Outbox, ReceiverHealth};
 pub use pace::Pace;
 pub use receivers::{AlertData, Failure, send};
 pub use silence::{Matcher, Silence};

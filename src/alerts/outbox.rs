@@ -17,8 +17,8 @@ const ALERTMANAGER_REFRESH: Span = Span::from_mins(1);
 const ALERTMANAGER_RESOLVED_FOR: Span = Span::from_mins(5);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Notice {
-    /// Orders the notices.
+pub struct Notification {
+    /// Orders the notifications.
     pub number: u64,
     /// Unique, and the same on each attempt.
     pub id: String,
@@ -58,8 +58,8 @@ struct Tracked {
 }
 
 #[derive(Default)]
-struct Tray {
-    notices: VecDeque<Notice>,
+struct ReceiverQueue {
+    notifications: VecDeque<Notification>,
     health: ReceiverHealth,
 }
 
@@ -68,7 +68,7 @@ pub struct Outbox {
     routing: Routing,
     alerts: BTreeMap<String, Tracked>,
     silences: BTreeMap<String, Silence>,
-    trays: BTreeMap<Name, Tray>,
+    trays: BTreeMap<Name, ReceiverQueue>,
     last_number: u64,
 }
 
@@ -77,11 +77,11 @@ impl Outbox {
         let mut outbox = Self::default();
         outbox.alerts.extend(ledger.records(Record::Alert)?.into_iter().map(|it: Tracked| (it.alert.key(), it)));
         outbox.silences.extend(ledger.records(Record::Silence)?.into_iter().map(|it: Silence| (it.id.clone(), it)));
-        let mut notices: Vec<Notice> = ledger.records(Record::Notice)?;
-        notices.sort_by_key(|notice| notice.number);
-        for notice in notices {
-            outbox.last_number = notice.number;
-            outbox.trays.entry(notice.receiver.clone()).or_default().notices.push_back(notice);
+        let mut notifications: Vec<Notification> = ledger.records(Record::Notification)?;
+        notifications.sort_by_key(|notification| notification.number);
+        for notification in notifications {
+            outbox.last_number = notification.number;
+            outbox.trays.entry(notification.receiver.clone()).or_default().notifications.push_back(notification);
         }
         Ok(outbox)
     }
@@ -95,7 +95,7 @@ impl Outbox {
         &self.routing
     }
 
-    /// Rises whenever a notice is added.
+    /// Rises whenever a notification is added.
     pub fn last_number(&self) -> u64 {
         self.last_number
     }
@@ -142,7 +142,8 @@ impl Outbox {
         }
         for alert in current {
             if let Some(tracked) = self.alerts.get_mut(&alert.key()) {
-                (tracked.alert.summary, tracked.alert.evidence) = (alert.summary, alert.evidence);
+                tracked.alert.summary = alert.summary;
+                tracked.alert.evidence = alert.evidence;
             }
         }
         for (key, mut tracked) in std::mem::take(&mut self.alerts) {
@@ -174,30 +175,32 @@ impl Outbox {
         self.silences.remove(id).inspect(|_| writes.delete(Record::Silence, id))
     }
 
-    pub fn waiting(&self, receiver: &str, limit: usize) -> Vec<Notice> {
-        self.trays.get(receiver).into_iter().flat_map(|tray| &tray.notices).take(limit).cloned().collect()
+    pub fn waiting(&self, receiver: &str, limit: usize) -> Vec<Notification> {
+        self.trays.get(receiver).into_iter().flat_map(|tray| &tray.notifications).take(limit).cloned().collect()
     }
 
     /// Records an attempt to deliver `sent`.
-    pub fn settle(&mut self, receiver: &Name, sent: &[Notice], failure: Option<&Failure>, writes: &mut Writes) {
-        let Tray { notices, health } = self.trays.entry(receiver.clone()).or_default();
+    pub fn settle(&mut self, receiver: &Name, sent: &[Notification], failure: Option<&Failure>, writes: &mut Writes) {
+        let ReceiverQueue { notifications, health } = self.trays.entry(receiver.clone()).or_default();
         health.error = failure.map(Failure::to_string);
         if let Some(Failure::Retry { .. }) = failure {
             health.retried += 1;
-            // Other subjects go first next time, so a notice that the receiver chokes on holds up no other.
+            // Other subjects go first next time, so a notification that the receiver chokes on holds up no other.
             if let [only] = sent {
-                notices.make_contiguous().sort_by_key(|notice| notice.subject == only.subject);
+                notifications.make_contiguous().sort_by_key(|notification| notification.subject == only.subject);
             }
             return;
         }
         *(if failure.is_some() { &mut health.refused } else { &mut health.delivered }) += sent.len() as u64;
-        notices.retain(|notice| sent.iter().all(|done| done.number != notice.number));
-        sent.iter().for_each(|notice| writes.delete(Record::Notice, notice.number));
+        notifications.retain(|notification| sent.iter().all(|done| done.number != notification.number));
+        sent.iter().for_each(|notification| writes.delete(Record::Notification, notification.number));
     }
 
     pub fn health(&self) -> Vec<ReceiverHealth> {
         let health = |name: &Name| match self.trays.get(name) {
-            Some(tray) => ReceiverHealth { name: name.clone(), waiting: tray.notices.len(), ..tray.health.clone() },
+            Some(tray) => {
+                ReceiverHealth { name: name.clone(), waiting: tray.notifications.len(), ..tray.health.clone() }
+            }
             None => ReceiverHealth { name: name.clone(), ..ReceiverHealth::default() },
         };
         self.routing.receivers.keys().map(health).collect()
@@ -235,27 +238,28 @@ impl Outbox {
 
     fn enqueue(&mut self, receiver: &Name, subject: String, message: Message, writes: &mut Writes) {
         let tray = self.trays.entry(receiver.clone()).or_default();
-        let last = tray.notices.iter().rposition(|notice| notice.subject == subject);
+        let last = tray.notifications.iter().rposition(|notification| notification.subject == subject);
         let mut dropped = None;
-        match (last.map(|index| (index, &tray.notices[index].message)), &message) {
+        match (last.map(|index| (index, &tray.notifications[index].message)), &message) {
             (Some(_), Message::Alert(new)) if new.reminder => return,
-            (Some((index, old)), _) if old.is_outdated_by_next() => dropped = tray.notices.remove(index),
-            _ if tray.notices.len() >= MAX_WAITING => {
-                tracing::error!("{MAX_WAITING} notices wait for the receiver {receiver}: the oldest is given up");
+            (Some((index, old)), _) if old.is_outdated_by_next() => dropped = tray.notifications.remove(index),
+            _ if tray.notifications.len() >= MAX_WAITING => {
+                tracing::error!("{MAX_WAITING} notifications wait for the receiver {receiver}: the oldest is given up");
                 tray.health.refused += 1;
-                dropped = tray.notices.pop_front();
+                dropped = tray.notifications.pop_front();
             }
             _ => {}
         }
-        dropped.inspect(|notice| writes.delete(Record::Notice, notice.number));
+        dropped.inspect(|notification| writes.delete(Record::Notification, notification.number));
         self.last_number += 1;
-        let notice = Notice { number: self.last_number, ..Notice::new(receiver.clone(), subject, message) };
-        writes.put(Record::Notice, notice.number, &notice);
-        tray.notices.push_back(notice);
+        let notification =
+            Notification { number: self.last_number, ..Notification::new(receiver.clone(), subject, message) };
+        writes.put(Record::Notification, notification.number, &notification);
+        tray.notifications.push_back(notification);
     }
 }
 
-impl Notice {
+impl Notification {
     pub fn new(receiver: Name, subject: String, message: Message) -> Self {
         Self { number: 0, id: format!("msg_{:032x}", fastrand::u128(..)), receiver, subject, message }
     }

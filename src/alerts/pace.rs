@@ -22,7 +22,7 @@ impl Pace {
         Self { kind, sent_in_spell: 0, failures: 0 }
     }
 
-    /// How many notices one call carries.
+    /// How many notifications one call carries.
     pub fn batch(&self) -> usize {
         match self.kind {
             ReceiverKind::Slack | ReceiverKind::Alertmanager => 500,

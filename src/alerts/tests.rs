@@ -7,7 +7,8 @@ fn minute(minute: i64) -> Time {
 }
 
 pub(super) fn alert(job_type: &str, state: AlertState) -> Alert {
-    let (queue, job_type) = (Some("billing".into()), Some(job_type.into()));
+    let queue = Some("billing".into());
+    let job_type = Some(job_type.into());
     Alert { state, queue, job_type, ..Alert::bare(Rule::Spike, Severity::Warning, "main".into(), minute(0)) }
 }
 
@@ -33,9 +34,9 @@ impl Bench {
         let mut delivered = Vec::new();
         for at in minutes {
             self.0.poll(Vec::new(), minute(at), &mut self.1);
-            let notices = self.0.waiting("r", 100);
-            self.0.settle(&"r".into(), &notices, None, &mut self.1);
-            delivered.extend(notices.iter().map(|notice| match &notice.message {
+            let notifications = self.0.waiting("r", 100);
+            self.0.settle(&"r".into(), &notifications, None, &mut self.1);
+            delivered.extend(notifications.iter().map(|notification| match &notification.message {
                 Message::Alert(data) => (at, if data.reminder { "again" } else { data.alert.state.as_str() }),
                 Message::Throttle(_) => (at, "throttle"),
             }));
@@ -115,13 +116,14 @@ fn a_notice_that_keeps_failing_holds_up_only_its_own_alert() {
     bench.change("ship", AlertState::Firing, 0);
     let first = bench.0.waiting("r", 1);
     bench.0.settle(&"r".into(), &first, Some(&Failure::Retry { reason: String::new(), after: None }), &mut bench.1);
-    assert_eq!(bench.0.waiting("r", 9).iter().map(|notice| notice.number).collect::<Vec<_>>(), [3, 1, 2]);
+    assert_eq!(bench.0.waiting("r", 9).iter().map(|notification| notification.number).collect::<Vec<_>>(), [3, 1, 2]);
 }
 
 #[test]
 fn routing_goes_by_queue_job_type_and_severity() {
     let base = ReceiverConfig::new(ReceiverKind::Slack, "http://127.0.0.1");
-    let (queue, job_type) = (Globs::new(["bill*"]), Globs::new(["charge"]));
+    let queue = Globs::new(["bill*"]);
+    let job_type = Globs::new(["charge"]);
     let receiver = ReceiverConfig { queue, job_type, min_severity: Some(Severity::Warning), ..base };
     let charge = alert("charge", AlertState::Firing);
     let cases = [

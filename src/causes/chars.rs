@@ -43,7 +43,8 @@ pub fn before(text: &[u8], at: usize) -> u8 {
 #[inline]
 pub fn run(text: &[u8], start: usize) -> (usize, u8) {
     let wanted = if byte(text, start) < 0x80 { ALNUM } else { WIDE };
-    let (mut end, mut classes) = (start, 0);
+    let mut end = start;
+    let mut classes = 0;
     while end < text.len() && class(text[end]) & wanted != 0 {
         classes |= class(text[end]);
         end += 1;
@@ -85,7 +86,9 @@ pub fn is_uuid(text: &[u8]) -> bool {
 
 /// Tells `sMfoVEINDkE` from `maxRetryCount`: most letters of a name stand in lower-case syllables.
 pub fn looks_random(word: &[u8]) -> bool {
-    let (mut in_syllables, mut numbers, mut humps) = (0, 0, 0);
+    let mut in_syllables = 0;
+    let mut numbers = 0;
+    let mut humps = 0;
     for part in word.chunk_by(|&a, &b| class(a) == class(b)) {
         match class(part[0]) {
             LOWER if part.len() >= 3 && part.iter().any(|letter| b"aeiouy".contains(letter)) => {

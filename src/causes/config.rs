@@ -12,8 +12,7 @@ const MAX_PATTERN_BYTES: usize = 1 << 20;
 /// How errors are masked and grouped into causes. The defaults need no tuning.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, schemars::JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-#[schemars(rename = "CausesConfig")]
-pub struct Config {
+pub struct CausesConfig {
     /// Regular expressions for further text to hide, such as your own member numbers. Where one has a
     /// capture group, only that group is hidden.
     pub mask: Vec<String>,
@@ -62,7 +61,7 @@ pub(super) struct Override {
 }
 
 impl Rules {
-    pub fn new(config: &Config) -> Result<Self, RuleError> {
+    pub fn new(config: &CausesConfig) -> Result<Self, RuleError> {
         let patterns = |key: &str, patterns: &[String]| {
             let compiled = patterns
                 .iter()

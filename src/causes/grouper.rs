@@ -65,7 +65,8 @@ impl Grouper {
 /// The message with a stand-in for each long number, UUID and random word: most repeats differ in no more.
 fn write_outline(message: &str, outline: &mut String) {
     let bytes = message.as_bytes();
-    let (mut copied, mut at) = (0, 0);
+    let mut copied = 0;
+    let mut at = 0;
     outline.clear();
     while let Some(offset) = bytes[at..].iter().position(u8::is_ascii_digit) {
         let digit = at + offset;
@@ -84,7 +85,8 @@ fn write_outline(message: &str, outline: &mut String) {
         };
         outline.push_str(&message[copied..replaced.start]);
         outline.push_str(stand_in);
-        (copied, at) = (replaced.end, replaced.end.max(end));
+        copied = replaced.end;
+        at = replaced.end.max(end);
     }
     outline.push_str(&message[copied..]);
 }

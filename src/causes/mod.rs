@@ -21,7 +21,7 @@ use std::sync::Arc;
 use icu_normalizer::ComposingNormalizerBorrowed;
 use siphasher::sip::SipHasher13;
 
-pub use self::config::{Config, RuleConfig, RuleError};
+pub use self::config::{CausesConfig, RuleConfig, RuleError};
 use self::config::{Override, Rules};
 use self::grouper::Grouper;
 use self::mask::Field;
@@ -51,7 +51,7 @@ pub struct Classified {
 }
 
 impl Classifier {
-    pub fn new(config: &Config) -> Result<Self, RuleError> {
+    pub fn new(config: &CausesConfig) -> Result<Self, RuleError> {
         Ok(Self { rules: Arc::new(Rules::new(config)?), method: method(config).into(), grouper: Grouper::default() })
     }
 
@@ -63,7 +63,8 @@ impl Classifier {
     /// A failure with nothing in it gets one fixed cause.
     pub fn classify(&mut self, failure: &Failure<'_>) -> Classified {
         let Rules { masker, ownership, .. } = &*self.rules;
-        let (message, stack) = (failure.message.map(normalized), failure.stack.map(normalized));
+        let message = failure.message.map(normalized);
+        let stack = failure.stack.map(normalized);
         let failure = Failure { class: failure.class, message: message.as_deref(), stack: stack.as_deref() };
         let reading = Reading::new(&failure, ownership);
         let message = masker.mask(reading.message, Field::Error, MAX_READ_BYTES);
@@ -104,10 +105,13 @@ impl Classifier {
             return masked.into_owned();
         }
         // The start, the end, and the root's frames, which Python prints before its message and the others after.
-        let (root, part) = (Trace::read(&masked, &self.rules.ownership).root_offset(&masked), MAX_STACK_BYTES / 4 - 8);
-        let (mut kept, mut copied) = (String::new(), 0);
+        let root = Trace::read(&masked, &self.rules.ownership).root_offset(&masked);
+        let part = MAX_STACK_BYTES / 4 - 8;
+        let mut kept = String::new();
+        let mut copied = 0;
         for (start, end) in [(0, part), (root.saturating_sub(part), root + part), (masked.len() - part, masked.len())] {
-            let (start, end) = (masked.ceil_char_boundary(start.max(copied)), masked.floor_char_boundary(end));
+            let start = masked.ceil_char_boundary(start.max(copied));
+            let end = masked.floor_char_boundary(end);
             if start < end {
                 kept.extend([if start > copied { "\n…\n" } else { "" }, &masked[start..end]]);
                 copied = end;
@@ -135,7 +139,7 @@ fn normalized(text: &str) -> Cow<'_, str> {
 }
 
 /// A rule that only sets a nature regroups nothing.
-fn method(config: &Config) -> String {
+fn method(config: &CausesConfig) -> String {
     let grouping = config.rules.iter().filter(|rule| rule.title.is_some());
     let rules: Vec<_> = grouping.map(|rule| (&rule.class, &rule.message, &rule.function, &rule.title)).collect();
     let inputs =

@@ -170,7 +170,8 @@ pub fn infer(class: &str, template: &str) -> Nature {
         .enumerate()
         .map(|(at, part)| if at == 0 { part } else { part.split_once('\'').map_or(part, |(_, rest)| rest) })
         .collect();
-    let (class, message) = (words(class), words(&unquoted));
+    let class = words(class);
+    let message = words(&unquoted);
     let text = format!("{class}{}", &message[1..]);
     let says = |text: &str, phrases: &[&str]| places(text, phrases).next().is_some();
     let reasons = VAGUE.iter().fold(text.clone(), |text, phrase| text.replace(phrase, " "));
@@ -219,7 +220,8 @@ fn status(template: &str) -> Option<u16> {
 
 /// " socket timeout exception read timed out " for "SocketTimeoutException: Read timed out."
 fn words(text: &str) -> String {
-    let (mut words, mut previous) = (String::from(" "), ' ');
+    let mut words = String::from(" ");
+    let mut previous = ' ';
     let mut letters = text.chars().peekable();
     while let Some(letter) = letters.next() {
         let is_hump = letter.is_uppercase()

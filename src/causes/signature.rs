@@ -70,7 +70,8 @@ impl Signature<'_> {
         // Masked whole, since a part of a secret no longer looks like one.
         let (function, file) = self.frame.map(|frame| (masked(frame.function), masked(frame.file))).unwrap_or_default();
         let frame = Frame { function: &function, file: &file };
-        let (name, place) = (short(frame.name()), short(frame.place()));
+        let name = short(frame.name());
+        let place = short(frame.place());
         // Every Node error is an Error, whether or not its source says so.
         let telling_class = if class == "Error" { "" } else { &class };
         let (words, message) = distinct_clauses(template);
@@ -112,7 +113,8 @@ fn distinct_clauses(template: &str) -> (String, String) {
     if is_cut && clauses.len() > 1 {
         clauses.pop();
     }
-    let (mut seen, mut text) = (Vec::new(), String::new());
+    let mut seen = Vec::new();
+    let mut text = String::new();
     for clause in clauses {
         let words = words(clause);
         if !words.is_empty() && !seen.contains(&words) {

@@ -29,10 +29,13 @@ pub struct Args {
 pub fn run(args: &Args, config: &Config) -> anyhow::Result<()> {
     let mut rules = config.detect.clone();
     rules.sensitivity = args.sensitivity.or(rules.sensitivity);
-    let (mut detector, intake) = (Detector::new(&rules), Intake::new(Classifier::new(&config.causes)?));
+    let mut detector = Detector::new(&rules);
+    let intake = Intake::new(Classifier::new(&config.causes)?);
     let file = EventFile::open(&args.file)?;
     let progress = file.progress();
-    let (mut alerts, mut events, mut extent) = (Vec::new(), 0, None::<(Time, Time)>);
+    let mut alerts = Vec::new();
+    let mut events = 0;
+    let mut extent = None::<(Time, Time)>;
 
     // Reading and classifying take as long as detecting, so they get a thread of their own.
     let (sender, batches) = mpsc::sync_channel::<Vec<Event>>(2);
@@ -84,7 +87,8 @@ fn print_report(alerts: &[Alert], events: usize, extent: Option<(Time, Time)>) -
     });
     print_table(["TIME (UTC)", "STATE", "RULE", "QUEUE", "JOB TYPE", "CAUSE", "SUMMARY"], rows)?;
     let count = |state| alerts.iter().filter(|alert| alert.state == state).count();
-    let (fired, resolved) = (count(AlertState::Firing), count(AlertState::Resolved));
+    let fired = count(AlertState::Firing);
+    let resolved = count(AlertState::Resolved);
     let read = format!("{events} event{} over {}", if events == 1 { "" } else { "s" }, (last - first).rounded());
     match fired {
         0 => print_line(format!("No alerts in {read}.")),

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::ReceiverArgs;
 use super::output::{print_json, print_line};
-use crate::alerts::{self, AlertData, Message, Notice, ReceiverConfig, ReceiverKind};
+use crate::alerts::{self, AlertData, Message, Notification, ReceiverConfig, ReceiverKind};
 use crate::config::{Config, Overrides};
 use crate::intake::DeadLetter;
 use crate::model::{Alert, AlertState, Name, QueueState, Rule, Severity, Time};
@@ -151,7 +151,8 @@ pub async fn check(args: CheckArgs, overrides: Overrides) -> anyhow::Result<Exit
 }
 
 async fn send_test(name: &Name, receiver: &ReceiverConfig, config: &Config) -> anyhow::Result<()> {
-    let (client, now) = (net::client_for(receiver.url()).build()?, Time::now());
+    let client = net::client_for(receiver.url()).build()?;
+    let now = Time::now();
     for state in [AlertState::Firing, AlertState::Resolved] {
         let alert = Alert {
             at: Time::now(),
@@ -162,8 +163,8 @@ async fn send_test(name: &Name, receiver: &ReceiverConfig, config: &Config) -> a
             ..Alert::bare(Rule::Spike, Severity::Info, "dlqd check".into(), now)
         };
         let data = AlertData { alert, reminder: false, owner: None, runbook: None, admit: None };
-        let notice = Notice::new(name.clone(), String::new(), Message::Alert(Box::new(data)));
-        alerts::send(&client, receiver, &[notice], Time::now()).await?;
+        let notification = Notification::new(name.clone(), String::new(), Message::Alert(Box::new(data)));
+        alerts::send(&client, receiver, &[notification], Time::now()).await?;
         if (receiver.kind, state) == (ReceiverKind::Slack, AlertState::Firing) {
             // Slack takes one message a second.
             tokio::time::sleep(std::time::Duration::from_secs(1)).await;

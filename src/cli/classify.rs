@@ -44,7 +44,8 @@ pub fn run(args: &Args, config: &Config) -> anyhow::Result<()> {
         file.progress().set_draw_target(ProgressDrawTarget::hidden());
     }
     let mut out = BufWriter::with_capacity(1 << 18, io::stdout());
-    let (mut table, mut written) = (Table::default(), Ok(()));
+    let mut table = Table::default();
+    let mut written = Ok(());
     let read = file.for_each(|line| {
         if line.kind == Kind::DeadLetter {
             written = match args.json {

@@ -156,7 +156,8 @@ impl Args {
     async fn list(&self) -> anyhow::Result<ExitCode> {
         let found: Replays = self.server.get("/v1/replays").await?;
         let row = |view: &RunView| {
-            let (when, by) = (format!("{} ago", (Time::now() - view.changed_at()).rounded()), view.approved_by.clone());
+            let when = format!("{} ago", (Time::now() - view.changed_at()).rounded());
+            let by = view.approved_by.clone();
             [
                 view.id.clone(),
                 view.queue.to_string(),
@@ -212,7 +213,8 @@ fn confirm() -> io::Result<bool> {
 }
 
 fn outcomes(view: &RunView) -> String {
-    let (progress, planned) = (&view.progress, view.planned());
+    let progress = &view.progress;
+    let planned = view.planned();
     if view.request.action == Action::Dismiss {
         return format!("{} of {planned} dismissed", progress.sent);
     }
@@ -267,8 +269,8 @@ fn print_record(view: &RunView) -> io::Result<()> {
     )?;
     print_counts("Skipped", &view.progress.skipped)?;
     for entry in &view.log {
-        let (by, reason) =
-            (entry.by.iter().map(|by| format!(" by {by}")), entry.reason.iter().map(|reason| format!(": {reason}")));
+        let by = entry.by.iter().map(|by| format!(" by {by}"));
+        let reason = entry.reason.iter().map(|reason| format!(": {reason}"));
         print_line(format!("{}  {}{}", entry.at, entry.state.as_str(), by.chain(reason).collect::<String>()))?;
     }
     print_line(format!("Replay {} is {}: {}.", view.id, view.state.as_str(), outcomes(view)))?;

@@ -11,7 +11,7 @@ use super::status::{depth, oldest, print_sight, time_to_dlq};
 use crate::causes::Classifier;
 use crate::config::Overrides;
 use crate::intake::{DeadLetter, Intake};
-use crate::measures::{self, CauseView, QueueView, Tally};
+use crate::measures::{self, CauseView, QueueView, Totals};
 use crate::model::{Name, QueueState, Time};
 use crate::sources::{Inventory, Reach};
 
@@ -32,7 +32,7 @@ pub struct Args {
 struct Count {
     source: Name,
     intake: Intake,
-    tally: Tally,
+    totals: Totals,
     /// Identities of the deaths so far, since a broker may hold one twice.
     seen: foldhash::HashSet<u64>,
     progress: ProgressBar,
@@ -40,15 +40,16 @@ struct Count {
 
 impl Inventory for Count {
     fn queue(&mut self, state: QueueState) {
-        let queue = self.tally.queue(&self.source, &state.queue);
+        let queue = self.totals.queue(&self.source, &state.queue);
         queue.state = Some(state);
     }
 
     fn dead_letter(&mut self, letter: &DeadLetter<'_>) {
         if letter.identity.is_none_or(|identity| self.seen.insert(identity.0)) {
-            let (mut death, now) = (self.intake.death(letter), Time::now());
+            let mut death = self.intake.death(letter);
+            let now = Time::now();
             death.backlog = false;
-            self.tally.death(&self.source, &death, letter.at.min(now), now, || death.version.clone());
+            self.totals.death(&self.source, &death, letter.at.min(now), now, || death.version.clone());
             self.progress.inc(1);
         }
     }
@@ -57,12 +58,13 @@ impl Inventory for Count {
 pub async fn run(args: Args, overrides: Overrides) -> anyhow::Result<()> {
     let (config, sources) = args.urls.open(overrides)?;
     // No series is exported, so the caps only have to bound memory.
-    let limits = measures::Config { max_job_types: 2000, max_causes: 20_000, max_total: 100_000, ..config.metrics };
+    let limits =
+        measures::MetricsConfig { max_job_types: 2000, max_causes: 20_000, max_total: 100_000, ..config.metrics };
     let style = ProgressStyle::with_template("{spinner} {human_pos} dead letters")?;
     let mut count = Count {
         source: Name::default(),
         intake: Intake::new(Classifier::new(&config.causes)?),
-        tally: Tally::without_folding(&limits),
+        totals: Totals::without_folding(&limits),
         seen: foldhash::HashSet::default(),
         progress: ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear),
     };
@@ -74,8 +76,8 @@ pub async fn run(args: Args, overrides: Overrides) -> anyhow::Result<()> {
     drop(count.progress);
 
     let now = Time::now();
-    let queues = QueueView::list(count.tally.queues(now), now);
-    let causes = CauseView::list(count.tally.queues(now).flat_map(|queue| queue.series()), None, args.limit, now);
+    let queues = QueueView::list(count.totals.queues(now), now);
+    let causes = CauseView::list(count.totals.queues(now).flat_map(|queue| queue.series()), None, args.limit, now);
     if args.json {
         return Ok(print_json(&json!({ "queues": queues, "causes": causes }))?);
     }

@@ -6,7 +6,7 @@ use super::client::Server;
 use super::output::{or_dash, percent, print_json, print_line, print_table, seconds};
 use crate::engine::Status;
 use crate::measures::{QueueView, TimeToDlq};
-use crate::model::{Inflow, Sight};
+use crate::model::{Inflow, SourceStatus};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -74,7 +74,7 @@ fn print_troubles(status: &Status) -> io::Result<()> {
             format!("AUDIT     {}: settings that can lose dead letters: {losses}; see dlqd audit", source.name)
         }));
         lines.extend(match (source.sight, &source.error) {
-            (Sight::Up, _) => None,
+            (SourceStatus::Up, _) => None,
             (_, Some(error)) => Some(format!("DOWN      {}: {error}", source.name)),
             (_, None) => Some(format!("STARTING  {}", source.name)),
         });
@@ -90,7 +90,8 @@ fn print_troubles(status: &Status) -> io::Result<()> {
     lines.extend(status.health.ledger_error.iter().map(|error| format!("LEDGER    cannot be written: {error}")));
     lines.extend(status.health.config_error.iter().map(|error| format!("CONFIG    not reloaded: {error}")));
     for view in &status.alerts {
-        let (alert, silenced) = (&view.alert, if view.silenced { ", silenced" } else { "" });
+        let alert = &view.alert;
+        let silenced = if view.silenced { ", silenced" } else { "" };
         lines.push(format!(
             "FIRING    {} (for {}{silenced})",
             alert.headline(),

@@ -130,7 +130,8 @@ fn print_history(changes: &[Change]) -> io::Result<()> {
 fn cells(lease: &Lease, report_only: bool) -> [String; 6] {
     let or_all = |name: &Option<Name>| name.as_deref().unwrap_or("*").to_owned();
     let admit = percent(lease.admit) + if report_only { " (report only)" } else { "" };
-    let (source, queue) = (lease.source.to_string(), lease.queue.to_string());
+    let source = lease.source.to_string();
+    let queue = lease.queue.to_string();
     [source, queue, or_all(&lease.job_type), or_all(&lease.version), admit, lease.reason.clone()]
 }
 

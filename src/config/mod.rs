@@ -29,14 +29,14 @@ pub struct Config {
     pub queues: BTreeMap<String, QueueInfo>,
     /// Which queues each service's deploys can affect.
     pub services: BTreeMap<String, Service>,
-    pub alerts: alerts::Config,
-    pub causes: causes::Config,
-    pub detect: detect::Config,
-    pub throttle: throttle::Config,
-    pub replay: replay::Config,
+    pub alerts: alerts::AlertsConfig,
+    pub causes: causes::CausesConfig,
+    pub detect: detect::DetectConfig,
+    pub throttle: throttle::ThrottleConfig,
+    pub replay: replay::ReplayConfig,
     pub http: HttpConfig,
-    pub ledger: ledger::Config,
-    pub metrics: measures::Config,
+    pub ledger: ledger::LedgerConfig,
+    pub metrics: measures::MetricsConfig,
 }
 
 /// One `[services.NAME]` table.

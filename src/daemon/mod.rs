@@ -1,6 +1,6 @@
 //! Starts the tasks around the engine, replaces them on reload, and stops them.
 
-mod courier;
+mod notifier;
 mod replayer;
 mod watcher;
 
@@ -18,7 +18,7 @@ use tracing::{error, info, warn};
 
 use crate::causes::Classifier;
 use crate::config::{Config, Overrides};
-use crate::engine::{Engine, Handle};
+use crate::engine::{Engine, EngineHandle};
 use crate::http::{self, App};
 use crate::intake::{HashKey, Intake};
 use crate::model::{Name, Time};
@@ -64,12 +64,12 @@ impl Task {
 }
 
 pub struct Daemon {
-    pub engine: Handle,
+    pub engine: EngineHandle,
     key: HashKey,
     open: Opener,
     watched: watch::Sender<BTreeMap<Name, Watched>>,
     watchers: BTreeMap<Name, Task>,
-    couriers: Vec<Task>,
+    notifiers: Vec<Task>,
     /// The HTTP server and the replay driver.
     services: Vec<Task>,
 }
@@ -124,11 +124,11 @@ impl Daemon {
     pub async fn start(engine: Engine, config: Config, listener: TcpListener, open: Opener) -> anyhow::Result<Self> {
         let mut daemon = Self {
             key: engine.hash_key(),
-            engine: Handle::spawn(engine)?,
+            engine: EngineHandle::spawn(engine)?,
             open,
             watched: watch::Sender::default(),
             watchers: BTreeMap::new(),
-            couriers: Vec::new(),
+            notifiers: Vec::new(),
             services: Vec::new(),
         };
         info!("dlqd {} is serving http://{}", env!("CARGO_PKG_VERSION"), config.http.listen);
@@ -136,9 +136,11 @@ impl Daemon {
             info!("no broker was given, so only events pushed to /v1/events are watched");
         }
         daemon.apply(config).await?;
-        let (engine, watched) = (daemon.engine.clone(), daemon.watched.subscribe());
+        let engine = daemon.engine.clone();
+        let watched = daemon.watched.subscribe();
         daemon.services.push(Task::spawn(|stop| replayer::drive_all(engine, watched, stop)));
-        let (engine, key) = (daemon.engine.clone(), daemon.key);
+        let engine = daemon.engine.clone();
+        let key = daemon.key;
         daemon.services.push(Task::spawn(|stop| {
             http::serve(
                 listener,
@@ -149,11 +151,11 @@ impl Daemon {
         Ok(daemon)
     }
 
-    /// What is still in the outbox after the couriers' grace is sent at the next start.
+    /// What is still in the outbox after the notifiers' grace is sent at the next start.
     pub async fn stop(self) {
         info!("stopping");
         Task::finish_all(self.services.into_iter().chain(self.watchers.into_values())).await;
-        Task::finish_all(self.couriers).await;
+        Task::finish_all(self.notifiers).await;
         self.engine.close().await;
     }
 
@@ -165,7 +167,8 @@ impl Daemon {
                 if moved || config.ledger.data_dir != old.ledger.data_dir {
                     warn!("http.listen and ledger.data_dir change only at a restart");
                 }
-                (config.http.listen, config.ledger.data_dir) = (old.http.listen, old.ledger.data_dir.clone());
+                config.http.listen = old.http.listen;
+                config.ledger.data_dir = old.ledger.data_dir.clone();
                 self.apply(config).await?;
                 info!("reloaded the config");
                 None
@@ -175,16 +178,17 @@ impl Daemon {
                 Some(problem.to_string())
             }
         };
-        Ok(self.engine.call(move |engine| engine.config_error = problem).await?)
+        Ok(self.engine.call(move |engine| engine.set_config_error(problem)).await?)
     }
 
     /// Sources whose settings are unchanged go on undisturbed.
     async fn apply(&mut self, config: Config) -> anyhow::Result<()> {
-        let (old, config) = (self.engine.config(), Arc::new(config));
+        let old = self.engine.config();
+        let config = Arc::new(config);
         let is_stale = |name: &Name| old.causes != config.causes || old.sources.get(name) != config.sources.get(name);
         self.watched.send_modify(|watched| watched.retain(|name, _| !is_stale(name)));
         let stale: Vec<Task> = self.watchers.extract_if(.., |name, _| is_stale(name)).map(|(_, task)| task).collect();
-        Task::finish_all(stale.into_iter().chain(self.couriers.drain(..))).await;
+        Task::finish_all(stale.into_iter().chain(self.notifiers.drain(..))).await;
 
         let mut brokers: BTreeMap<Name, &'static str> =
             self.watched.borrow().iter().map(|(name, watched)| (name.clone(), watched.source.broker())).collect();
@@ -195,11 +199,13 @@ impl Daemon {
             opened.push((name.clone(), source));
         }
         let classifier = Classifier::new(&config.causes)?;
-        let (applied, grouping) = (config.clone(), classifier.method());
+        let applied = config.clone();
+        let grouping = classifier.method();
         self.engine.call(move |engine| engine.configure(applied, &brokers, &grouping)).await??;
 
         for (name, source) in opened {
-            let (asked, intake) = (name.clone(), Intake::new(classifier.clone()));
+            let asked = name.clone();
+            let intake = Intake::new(classifier.clone());
             let first_watched = self.engine.call(move |engine| engine.first_watched(&asked)).await?;
             let feed = Feed::new(name.clone(), Arc::new(self.engine.clone()), intake.clone(), self.key, first_watched);
             let watched = Watched { source, feed: Arc::new(feed), intake };
@@ -208,8 +214,9 @@ impl Daemon {
             self.watchers.insert(name.clone(), Task::spawn(|stop| watcher::run(engine, name, watched, stop)));
         }
         for (name, receiver) in config.receivers.clone() {
-            let (engine, client) = (self.engine.clone(), net::client_for(receiver.url()).build()?);
-            self.couriers.push(Task::spawn(|stop| courier::Courier { engine, client, name, receiver }.run(stop)));
+            let engine = self.engine.clone();
+            let client = net::client_for(receiver.url()).build()?;
+            self.notifiers.push(Task::spawn(|stop| notifier::Notifier { engine, client, name, receiver }.run(stop)));
         }
         Ok(())
     }

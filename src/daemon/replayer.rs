@@ -10,7 +10,7 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use super::Watched;
-use crate::engine::{Engine, Handle};
+use crate::engine::{Engine, EngineHandle};
 use crate::model::{Fact, Name, Time};
 use crate::replay::{Action, PlannedItem, Planner, ReplayError, Run, RunState, RunView, Step};
 use crate::sources::{Batch, Item, Replayer, SourceError};
@@ -27,9 +27,11 @@ type Sources = watch::Receiver<BTreeMap<Name, Watched>>;
 type Turns = Arc<Mutex<BTreeMap<(Name, Name), Arc<Mutex<()>>>>>;
 
 /// Keeps one driver on each run that has work to do.
-pub async fn drive_all(engine: Handle, sources: Sources, stop: CancellationToken) {
-    let (mut active, mut drivers) = (engine.active_replays.clone(), JoinSet::new());
-    let (mut driven, turns) = (BTreeMap::new(), Turns::default());
+pub async fn drive_all(engine: EngineHandle, sources: Sources, stop: CancellationToken) {
+    let mut active = engine.active_replays.clone();
+    let mut drivers = JoinSet::new();
+    let mut driven = BTreeMap::new();
+    let turns = Turns::default();
     loop {
         for id in active.borrow_and_update().iter() {
             if !driven.values().any(|driven| driven == id) {
@@ -58,7 +60,7 @@ pub async fn drive_all(engine: Handle, sources: Sources, stop: CancellationToken
 }
 
 struct Driver {
-    engine: Handle,
+    engine: EngineHandle,
     sources: Sources,
     turns: Turns,
     id: String,
@@ -122,17 +124,20 @@ impl Driver {
     async fn plan(&self, view: &RunView, watched: &Watched, replayer: &mut dyn Replayer) -> Result<(), SourceError> {
         let mut planner = Planner::new(view.request.clone(), &self.engine.config().replay, watched.intake.clone());
         let survey = replayer.survey(&mut |candidate| planner.consider(candidate)).await?;
-        let ((plan, items), id) = (planner.finish(survey).map_err(SourceError::Refused)?, self.id.clone());
+        let (plan, items) = planner.finish(survey).map_err(SourceError::Refused)?;
+        let id = self.id.clone();
         let store = move |engine: &mut Engine| {
-            (0..).zip(&items).for_each(|(position, item)| engine.ledger.writes.replay_item(&id, position, item));
+            engine.store_replay_items(&id, &items);
             let now = engine.now();
-            _ = engine.replays.edit(&id).map(|run| run.on_planned(plan, now));
+            _ = engine.edit_replay(&id).map(|run| run.on_planned(plan, now));
         };
         Ok(self.engine.call(store).await?)
     }
 
     async fn drive(&self, view: &RunView, watched: &Watched, replayer: &mut dyn Replayer) -> Result<(), SourceError> {
-        let (mut waiting, mut looked_at, mut sent_at) = (None, None::<Instant>, Instant::now());
+        let mut waiting = None;
+        let mut looked_at = None::<Instant>;
+        let mut sent_at = Instant::now();
         let is_current =
             || self.sources.borrow().get(&view.source).is_some_and(|now| Arc::ptr_eq(&now.feed, &watched.feed));
         while !self.stop.is_cancelled() && is_current() {
@@ -144,10 +149,12 @@ impl Driver {
                 }
                 looked_at = Some(Instant::now());
             }
-            let (id, config, state) = (self.id.clone(), self.engine.config(), view.state);
+            let id = self.id.clone();
+            let config = self.engine.config();
+            let state = view.state;
             let poll = move |engine: &mut Engine| {
                 let now = engine.now();
-                let run = engine.replays.edit(&id).ok().filter(|run| run.view.state == state);
+                let run = engine.edit_replay(&id).ok().filter(|run| run.view.state == state);
                 run.map_or(Step::Stop, |run| run.poll(waiting, &config.replay, now))
             };
             match self.engine.call_checked(poll).await? {
@@ -175,7 +182,8 @@ impl Driver {
         resent: bool,
         replayer: &mut dyn Replayer,
     ) -> Result<(), SourceError> {
-        let (id, wanted) = (self.id.clone(), positions.clone());
+        let id = self.id.clone();
+        let wanted = positions.clone();
         let planned = self.engine.read(move |ledger| ledger.replay_items::<PlannedItem>(&id, &wanted)).await;
         let planned = planned.map_err(|error| SourceError::Refused(format!("cannot read the plan: {error}")))?;
         let items: Vec<Item> = (positions.iter().zip(&planned))
@@ -199,18 +207,20 @@ impl Driver {
 
     async fn infer(&self, view: &RunView, replayer: &mut dyn Replayer) -> Result<(), SourceError> {
         let id = self.id.clone();
-        let pending = move |engine: &mut Engine| engine.replays.get(&id).into_iter().flat_map(Run::pending).unzip();
+        let pending = move |engine: &mut Engine| engine.replays().get(&id).into_iter().flat_map(Run::pending).unzip();
         let (pending, job_types): (Vec<_>, Vec<_>) = self.engine.call(pending).await?;
         if pending.is_empty() {
             return Ok(());
         }
         let outcomes = replayer.infer(&pending).await?;
-        let (source, queue) = (view.source.clone(), view.queue.clone());
+        let source = view.source.clone();
+        let queue = view.queue.clone();
         let record = move |engine: &mut Engine| {
             let facts = (pending.into_iter().zip(job_types).zip(outcomes))
-                .filter(|((item, _), _)| engine.replays.awaits(&item.replay_id))
+                .filter(|((item, _), _)| engine.replays().awaits(&item.replay_id))
                 .filter_map(|((item, job_type), outcome)| {
-                    let (job_type, replay_id) = (Some(job_type), Some(item.replay_id));
+                    let job_type = Some(job_type);
+                    let replay_id = Some(item.replay_id);
                     Some((
                         engine.now(),
                         Fact::Replay { queue: queue.clone(), job_type, id: None, outcome: outcome?, replay_id },
@@ -229,7 +239,7 @@ impl Driver {
         let id = self.id.clone();
         let edit = move |engine: &mut Engine| {
             let now = engine.now();
-            engine.replays.edit(&id).map(|run| change(run, now))
+            engine.edit_replay(&id).map(|run| change(run, now))
         };
         self.engine.call(edit).await?.map_err(|error| SourceError::Refused(error.to_string()))
     }

@@ -9,8 +9,8 @@ use tokio_util::sync::CancellationToken;
 use tracing::{error, warn};
 
 use super::Watched;
-use crate::engine::Handle;
-use crate::model::{Name, Sight};
+use crate::engine::EngineHandle;
+use crate::model::{Name, SourceStatus};
 use crate::sources::SourceError;
 
 const FIRST_RETRY: Duration = Duration::from_millis(250);
@@ -20,12 +20,13 @@ const FIRST_AUDIT: Duration = Duration::from_secs(3);
 const AUDIT_RETRY: Duration = Duration::from_secs(60);
 const AUDIT_INTERVAL: Duration = Duration::from_secs(600);
 
-pub async fn run(engine: Handle, name: Name, watched: Watched, stop: CancellationToken) {
+pub async fn run(engine: EngineHandle, name: Name, watched: Watched, stop: CancellationToken) {
     tokio::join!(watch(&engine, &name, &watched, &stop), stop.run_until_cancelled(audit(&engine, &name, &watched)));
 }
 
-async fn watch(engine: &Handle, name: &Name, watched: &Watched, stop: &CancellationToken) {
-    let (mut pause, mut last_reason) = (FIRST_RETRY, String::new());
+async fn watch(engine: &EngineHandle, name: &Name, watched: &Watched, stop: &CancellationToken) {
+    let mut pause = FIRST_RETRY;
+    let mut last_reason = String::new();
     loop {
         let began = Instant::now();
         // A fresh feed leaves behind whatever a failed attempt had not committed.
@@ -36,14 +37,15 @@ async fn watch(engine: &Handle, name: &Name, watched: &Watched, stop: &Cancellat
             Err(_) => "dlqd met an internal error while reading it".into(),
         };
         if began.elapsed() > 3 * LONGEST_RETRY {
-            (pause, last_reason) = (FIRST_RETRY, String::new());
+            pause = FIRST_RETRY;
+            last_reason = String::new();
         }
         if reason != last_reason {
             error!("cannot watch {name}, and will keep trying: {reason}");
             last_reason.clone_from(&reason);
         }
         let source = name.clone();
-        _ = engine.call(move |engine| engine.set_sight(&source, Sight::Down, Some(reason))).await;
+        _ = engine.call(move |engine| engine.set_source_status(&source, SourceStatus::Down, Some(reason))).await;
         if stop.run_until_cancelled(sleep(pause)).await.is_none() {
             return;
         }
@@ -51,7 +53,7 @@ async fn watch(engine: &Handle, name: &Name, watched: &Watched, stop: &Cancellat
     }
 }
 
-async fn audit(engine: &Handle, name: &Name, watched: &Watched) {
+async fn audit(engine: &EngineHandle, name: &Name, watched: &Watched) {
     sleep(FIRST_AUDIT).await;
     let mut last_refusal = None;
     loop {
@@ -62,7 +64,8 @@ async fn audit(engine: &Handle, name: &Name, watched: &Watched) {
         {
             warn!("cannot audit {name}: {refusal}");
         }
-        let (source, pause) = (name.clone(), if findings.is_ok() { AUDIT_INTERVAL } else { AUDIT_RETRY });
+        let source = name.clone();
+        let pause = if findings.is_ok() { AUDIT_INTERVAL } else { AUDIT_RETRY };
         _ = engine.call(move |engine| engine.set_findings(&source, findings.ok())).await;
         sleep(pause).await;
     }

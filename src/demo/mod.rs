@@ -18,7 +18,7 @@ use tokio::time::sleep;
 use crate::alerts::{ReceiverConfig, ReceiverKind};
 use crate::config::Config;
 use crate::daemon::{self, Daemon, StopSignals};
-use crate::engine::{Engine, Handle, Pushed, Stopped};
+use crate::engine::{Engine, EngineHandle, Pushed, Stopped};
 use crate::model::spelling::percent;
 use crate::model::{Deploy, Fact, Globs, Time};
 use crate::sources::SourceConfig;
@@ -54,7 +54,8 @@ pub async fn run(args: Args, settings: Config) -> anyhow::Result<()> {
     tokio::spawn(axum::serve(terminal, axum::Router::new().fallback(print_webhook)).into_future());
 
     let (engine, world) = past::live(&config).await?;
-    let (broker, page) = (Simulated(Arc::new(Mutex::new(world))), config.http.base_url());
+    let broker = Simulated(Arc::new(Mutex::new(world)));
+    let page = config.http.base_url();
     let source = broker.clone();
     let daemon = Daemon::start(engine, config, listener, Arc::new(move |_, _| Ok(Arc::new(source.clone())))).await?;
     say("DEMO", &format!("dlqd is watching a simulated shop, with a week of history. Open {page}/"));
@@ -66,13 +67,13 @@ pub async fn run(args: Args, settings: Config) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn play(engine: &Handle, broker: &Simulated, page: &str) -> Result<(), Stopped> {
+async fn play(engine: &EngineHandle, broker: &Simulated, page: &str) -> Result<(), Stopped> {
     let job = &JOB_TYPES[CHARGE];
     let release = async |version: &'static str| {
         engine.call(move |engine| engine.push(vec![deploy(job.queue, version)], None)).await
     };
     let is_calm = |engine: &mut Engine| {
-        engine.outbox.firing().next().is_none() && engine.throttles.leases(engine.now()).is_empty()
+        engine.outbox().firing().next().is_none() && engine.throttles().leases(engine.now()).is_empty()
     };
 
     sleep(Duration::from_secs(3)).await;
@@ -99,10 +100,10 @@ async fn play(engine: &Handle, broker: &Simulated, page: &str) -> Result<(), Sto
 }
 
 /// The shop's producers do what the Node client does.
-async fn obey_throttles(engine: &Handle, broker: &Simulated) -> Result<(), Stopped> {
+async fn obey_throttles(engine: &EngineHandle, broker: &Simulated) -> Result<(), Stopped> {
     let mut revision = engine.throttle_revision.clone();
     while revision.changed().await.is_ok() {
-        let leases = engine.call(|engine| engine.throttles.leases(engine.now())).await?;
+        let leases = engine.call(|engine| engine.throttles().leases(engine.now())).await?;
         broker.world().admit = JOB_TYPES.each_ref().map(|job| {
             (leases.iter().filter(|lease| {
                 lease.queue == job.queue && lease.job_type.as_ref().is_none_or(|name| *name == job.name)
@@ -121,7 +122,8 @@ fn deploy(service: &str, version: &str) -> Pushed {
 
 /// The terminal is the demo's webhook receiver.
 async fn print_webhook(Json(call): Json<Value>) {
-    let (kind, data) = (call["type"].as_str().unwrap_or_default(), call["data"].clone());
+    let kind = call["type"].as_str().unwrap_or_default();
+    let data = call["data"].clone();
     if let Ok(alert) = serde_json::from_value::<crate::model::Alert>(data.clone()) {
         say(&kind.trim_start_matches("alert.").to_uppercase(), &alert.headline());
         alert.cause_title.iter().chain([&alert.summary]).for_each(|detail| say("", detail));

@@ -41,7 +41,8 @@ impl Store for Relay {
 }
 
 pub async fn live(config: &Config) -> anyhow::Result<(Engine, World)> {
-    let (present, source) = (Time::now(), Name::from(SOURCE));
+    let present = Time::now();
+    let source = Name::from(SOURCE);
     let start = present - Span::from_mins(MINUTES);
     // Nobody is paged for what is long over.
     let config = Arc::new(Config { receivers: BTreeMap::new(), ..config.clone() });
@@ -66,7 +67,8 @@ pub async fn live(config: &Config) -> anyhow::Result<(Engine, World)> {
             engine.ingest(&source, batch);
         }
         if ago % DEPLOY_EVERY == DEPLOY_EVERY - 1 {
-            let (turn, services) = (ago / DEPLOY_EVERY, SERVICES.len() as i64);
+            let turn = ago / DEPLOY_EVERY;
+            let services = SERVICES.len() as i64;
             engine.push(
                 vec![deploy(SERVICES[(turn % services) as usize], &format!("2.3.{}", 9 - turn / services))],
                 None,

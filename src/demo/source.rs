@@ -102,7 +102,9 @@ impl Replayer for SimulatedReplayer {
         wanted: &mut (dyn for<'a> FnMut(&Candidate<'a>) -> bool + Send),
     ) -> Result<Survey, SourceError> {
         for (id, dead) in self.broker.world().dead.iter().filter(|(_, dead)| dead.job.queue == self.queue) {
-            let (locator, target, replays) = (&id.to_string(), &self.queue, dead.replays);
+            let locator = &id.to_string();
+            let target = &self.queue;
+            let replays = dead.replays;
             dead.show(*id, |letter| wanted(&Candidate { letter, locator, target, replays, obstacle: None }));
         }
         Ok(Survey::default())

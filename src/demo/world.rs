@@ -147,7 +147,8 @@ impl World {
 
     fn end_replay(&mut self, id: u64, dead: Dead, succeeds: bool, replay_id: Option<&str>, feed: &mut Feed) {
         let outcome = if succeeds { Outcome::Succeeded } else { Outcome::Failed };
-        let (queue, job_type) = (dead.job.queue, Some(dead.job.name));
+        let queue = dead.job.queue;
+        let job_type = Some(dead.job.name);
         feed.replay_ended(&ReplayEnded {
             queue,
             at: self.now,

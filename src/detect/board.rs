@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::config::{Config, Settings};
+use super::config::{DetectConfig, Settings};
 use crate::model::{Alert, AlertState, Cause, Name, Rule, Span, Time};
 
 const GRID: Span = Span::from_secs(1);
@@ -33,7 +33,7 @@ impl Key {
         self.source == *source && queue.is_none_or(|queue| self.queue.as_ref() == Some(queue))
     }
 
-    pub fn settings<'a>(&'a self, config: &'a Config, origin: Option<&'a Name>) -> Settings<'a> {
+    pub fn settings<'a>(&'a self, config: &'a DetectConfig, origin: Option<&'a Name>) -> Settings<'a> {
         config.settings(self.queue.as_deref(), origin.map(|name| &**name), self.job_type.as_deref())
     }
 
@@ -102,7 +102,8 @@ impl Board {
 
     /// Fires, or updates if the explanation has changed, or else only keeps the newer evidence.
     pub fn raise(&mut self, key: &Key, mut alert: Alert) {
-        (alert.at, alert.fired_at) = (self.clock.wall(self.now), self.clock.wall(self.now));
+        alert.at = self.clock.wall(self.now);
+        alert.fired_at = self.clock.wall(self.now);
         if let Some(evidence) = &mut alert.evidence {
             evidence.since = self.clock.wall(evidence.since);
         }
@@ -111,12 +112,14 @@ impl Board {
             self.firing.insert(key.clone(), alert);
             return;
         };
-        (alert.severity, alert.fired_at) = (known.severity, known.fired_at);
+        alert.severity = known.severity;
+        alert.fired_at = known.fired_at;
         if key.rule.is_inflow() && explanation(known) != explanation(&alert) {
             alert.state = AlertState::Updated;
             self.changes.push(alert.clone());
         } else {
-            (alert.at, alert.state) = (known.at, known.state);
+            alert.at = known.at;
+            alert.state = known.state;
         }
         *known = alert;
     }
@@ -124,7 +127,8 @@ impl Board {
     /// Returns the resolved alert for the caller to add to, if it was firing.
     pub fn resolve(&mut self, key: &Key, summary: impl Into<String>) -> Option<&mut Alert> {
         let alert = self.firing.remove(key)?;
-        let (at, state) = (self.clock.wall(self.now), AlertState::Resolved);
+        let at = self.clock.wall(self.now);
+        let state = AlertState::Resolved;
         self.changes.push(Alert { at, state, summary: summary.into(), ..alert });
         self.changes.last_mut()
     }
@@ -156,7 +160,8 @@ impl Board {
 }
 
 pub fn name_cause(alert: &mut Alert, cause: &Cause) {
-    (alert.cause, alert.cause_title) = (Some(cause.id.clone()), Some(cause.title.clone()));
+    alert.cause = Some(cause.id.clone());
+    alert.cause_title = Some(cause.title.clone());
     alert.nature = Some(cause.nature);
 }
 

@@ -12,8 +12,7 @@ use crate::model::{Globs, Rule, Severity, Span};
 /// Which alerts fire. Every rule but `critical`, `depth` and `oldest_age` works with no setting.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-#[schemars(rename = "DetectConfig")]
-pub struct Config {
+pub struct DetectConfig {
     /// How readily `spike`, `regression` and `replay_drop` fire. The default is `normal`.
     pub sensitivity: Option<Sensitivity>,
     /// How long a source may be unreachable before `source_down` fires. The default is 30s.
@@ -79,7 +78,7 @@ static DEFAULTS: LazyLock<Defaults> = LazyLock::new(|| {
     defaults.expect("rules/defaults.toml is compiled in, and the tests load it")
 });
 
-impl Config {
+impl DetectConfig {
     /// Refuses a rule that could never have the effect that its author meant.
     pub fn check(&self) -> Result<(), String> {
         for (name, rule) in &self.rules {
@@ -120,7 +119,7 @@ impl Config {
 /// The settings for one source, queue or job type. Each is looked up when it is asked for.
 #[derive(Clone, Copy)]
 pub(super) struct Settings<'a> {
-    config: &'a Config,
+    config: &'a DetectConfig,
     queue: Option<&'a str>,
     origin: Option<&'a str>,
     job_type: Option<&'a str>,

@@ -28,7 +28,8 @@ impl Deploys {
         });
         if let Some(index) = repeat {
             let (first_at, first) = self.0.remove(index);
-            (at, deploy.url) = (at.min(first_at), first.url.or(deploy.url));
+            at = at.min(first_at);
+            deploy.url = first.url.or(deploy.url);
         }
         self.0.insert(self.0.partition_point(|known| known.0 <= at), (at, deploy));
         if self.0.len() > MAX_DEPLOYS {
@@ -68,7 +69,8 @@ pub struct Admitted {
 
 impl Throttles {
     pub fn set(&mut self, source: &Name, queue: &Name, scope: Scope, admit: f64, recovering: bool) {
-        let (place, room) = ((source.clone(), queue.clone()), self.0.len() < MAX_THROTTLES);
+        let place = (source.clone(), queue.clone());
+        let room = self.0.len() < MAX_THROTTLES;
         let scopes = self.0.entry(place.clone()).or_default();
         scopes.remove(&scope);
         if admit < 1.0 && room && scopes.len() < MAX_THROTTLES {

@@ -32,14 +32,18 @@ impl Criticals {
         }
         let mut key = Key::new(Rule::Critical, source, Some(&death.queue), Some(&death.job_type));
         if self.0.len() >= MAX_JOB_TYPES && !self.0.contains_key(&key) {
-            (key.queue, key.job_type) = (Some(OTHER.into()), Some(OTHER.into()));
+            key.queue = Some(OTHER.into());
+            key.job_type = Some(OTHER.into());
         }
-        let (tally, window) = (self.0.entry(key.clone()).or_default(), settings.critical_window());
-        (tally.last_seen, tally.origin) = (board.now, death.origin.clone());
+        let tally = self.0.entry(key.clone()).or_default();
+        let window = settings.critical_window();
+        tally.last_seen = board.now;
+        tally.origin = death.origin.clone();
         let at = tally.deaths.extent().map_or(at, |(_, last)| at.max(last));
         tally.deaths.add(at - Span::from_millis(1), at, death.count.into());
         board.wake(&key, board.now + window);
-        let (count, threshold) = (tally.deaths.between(at - window, at).round(), settings.critical_threshold() as f64);
+        let count = tally.deaths.between(at - window, at).round();
+        let threshold = settings.critical_threshold() as f64;
         if count < threshold {
             return;
         }
@@ -73,7 +77,8 @@ impl Criticals {
     pub fn review(&mut self, key: &Key, world: World<'_>, board: &mut Board) {
         let Some(tally) = self.0.get_mut(key) else { return };
         let settings = key.settings(world.config, tally.origin.as_ref());
-        let (window, shared) = (settings.critical_window(), key.job_type.as_deref() == Some(OTHER));
+        let window = settings.critical_window();
+        let shared = key.job_type.as_deref() == Some(OTHER);
         if !shared && (!settings.critical() || !settings.is_on(Rule::Critical)) {
             board.switched_off(key);
         }

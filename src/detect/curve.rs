@@ -64,7 +64,8 @@ impl Curve {
             // A point where the rate changed is kept longer, or a surge would spread over the time before it.
             let slope = |a: (Time, f64), b: (Time, f64)| (b.1 - a.1) / (b.0 - a.0).millis().max(1) as f64;
             let spans = self.0.windows(3).map(|three| {
-                let (before, after) = (slope(three[0], three[1]), slope(three[1], three[2]));
+                let before = slope(three[0], three[1]);
+                let after = slope(three[1], three[2]);
                 let change = (before - after).abs() / (before + after).max(f64::MIN_POSITIVE);
                 (three[0].0, three[2].0, 1.0 + BEND_WEIGHT * (change * change) as f32)
             });

@@ -50,7 +50,8 @@ impl Levels {
         let place = (source.clone(), queue.clone());
         if self.0.len() < MAX_QUEUES || self.0.contains_key(&place) {
             let level = self.0.entry(place).or_default();
-            (level.contents, level.reported) = (contents, board.now);
+            level.contents = contents;
+            level.reported = board.now;
             RULES.iter().for_each(|&rule| self.review(&Key::new(rule, source, Some(queue), None), world, board));
         }
     }
@@ -75,7 +76,9 @@ impl Levels {
     pub fn review(&mut self, key: &Key, world: World<'_>, board: &mut Board) {
         let level = self.0.get_mut(&(key.source.clone(), key.queue.clone().unwrap_or_default()));
         let (Some(level), Some(index)) = (level, RULES.iter().position(|rule| *rule == key.rule)) else { return };
-        let (now, regained, settings) = (board.now, world.watch.regained(), key.settings(world.config, None));
+        let now = board.now;
+        let regained = world.watch.regained();
+        let settings = key.settings(world.config, None);
         if world.watch.is_blind() {
             return;
         }
@@ -125,7 +128,8 @@ impl Level {
     fn depth(&self, settings: Settings<'_>, now: Time) -> Verdict {
         let Some(limit) = settings.depth() else { return Verdict::Off };
         let Some(depth) = self.contents.depth else { return Verdict::Unknown };
-        let (depth, limit) = (depth as f64, limit as f64);
+        let depth = depth as f64;
+        let limit = limit as f64;
         let holds =
             |side| format!("Holds {}, {side} the limit of {}.", words::dead_letters(depth), words::number(limit));
         if depth > limit {

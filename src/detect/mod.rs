@@ -24,7 +24,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use self::board::{Board, Key};
-pub use self::config::{Config, Override, Sensitivity};
+pub use self::config::{DetectConfig, Override, Sensitivity};
 use self::context::{Deploys, Throttles};
 use self::critical::Criticals;
 use self::inflow::Inflow;
@@ -32,7 +32,7 @@ use self::levels::{Contents, Levels};
 use self::replays::Replays;
 pub use self::shares::{Share, Shares};
 use self::sight::Watch;
-use crate::model::{Alert, AlertState, Event, Fact, Name, Outcome, Rule, Sight, Span, Time};
+use crate::model::{Alert, AlertState, Event, Fact, Name, Outcome, Rule, SourceStatus, Span, Time};
 
 /// Raise the number when the layout or meaning of the state changes within a release.
 const CHECKPOINT_HEADER: &str = concat!("dlqd ", env!("CARGO_PKG_VERSION"), " detect 1\n");
@@ -51,7 +51,7 @@ pub struct Band {
 /// Call `handle` for each event in order of `seen_at`, and `advance` as time passes. The alerts
 /// depend on the events alone, never on when or how often `advance` is called.
 pub struct Detector {
-    config: Config,
+    config: DetectConfig,
     reconfigured: bool,
     /// What `adopt` was given. It takes effect once the reviews from before the restart have run.
     told: Option<Vec<Alert>>,
@@ -80,7 +80,7 @@ struct Rules {
 /// The facts as they concern one source.
 #[derive(Clone, Copy)]
 struct World<'a> {
-    config: &'a Config,
+    config: &'a DetectConfig,
     watch: &'a Watch,
     deploys: &'a Deploys,
     throttles: &'a Throttles,
@@ -88,19 +88,19 @@ struct World<'a> {
 }
 
 impl Facts {
-    fn world<'a>(&'a self, config: &'a Config, source: &str) -> Option<World<'a>> {
+    fn world<'a>(&'a self, config: &'a DetectConfig, source: &str) -> Option<World<'a>> {
         let Self { watches, deploys, throttles, shares } = self;
         Some(World { config, watch: watches.get(source)?, deploys, throttles, shares })
     }
 }
 
 impl Detector {
-    pub fn new(config: &Config) -> Self {
+    pub fn new(config: &DetectConfig) -> Self {
         Self::with_state(config, Default::default())
     }
 
     /// `None` when another release wrote the checkpoint: feed a new detector the retained history instead.
-    pub fn restore(config: &Config, checkpoint: &[u8]) -> Option<Self> {
+    pub fn restore(config: &DetectConfig, checkpoint: &[u8]) -> Option<Self> {
         let state = postcard::from_bytes(checkpoint.strip_prefix(CHECKPOINT_HEADER.as_bytes())?).ok()?;
         Some(Self::with_state(config, state))
     }
@@ -109,7 +109,7 @@ impl Detector {
         postcard::to_extend(&(&self.facts, &self.rules, &self.board), Vec::from(CHECKPOINT_HEADER)).unwrap_or_default()
     }
 
-    pub fn reconfigure(&mut self, config: &Config) {
+    pub fn reconfigure(&mut self, config: &DetectConfig) {
         self.reconfigured |= self.config != *config;
         self.config = config.clone();
     }
@@ -123,9 +123,11 @@ impl Detector {
         if let Fact::ClockJumped { by_millis } = event.fact {
             self.board.clock.jump(by_millis);
         }
-        let (at, seen_at) = (self.board.clock.steady(event.at), self.board.clock.steady(event.seen_at));
+        let at = self.board.clock.steady(event.at);
+        let seen_at = self.board.clock.steady(event.seen_at);
         // dlqd was not running after `at`, so no review took place.
-        let reached = if matches!(event.fact, Fact::Sight { sight: Sight::Starting, .. }) { at } else { seen_at };
+        let reached =
+            if matches!(event.fact, Fact::SourceStatus { sight: SourceStatus::Starting, .. }) { at } else { seen_at };
         self.run_until(reached);
         self.board.now = self.board.now.max(reached);
         let now = self.board.now;
@@ -146,12 +148,13 @@ impl Detector {
 
     /// What is usual between two times for a queue, or one job type in it. `None` while it is not known.
     pub fn usual(&self, source: &str, queue: &str, job_type: Option<&str>, from: Time, to: Time) -> Option<Band> {
-        let (watch, clock) = (self.facts.watches.get(source)?, self.board.clock);
+        let watch = self.facts.watches.get(source)?;
+        let clock = self.board.clock;
         let interval = (clock.steady(from), clock.steady(to));
         self.rules.inflow.usual(source, queue, job_type, interval, watch, self.board.now)
     }
 
-    fn with_state(config: &Config, (facts, rules, board): (Facts, Rules, Board)) -> Self {
+    fn with_state(config: &DetectConfig, (facts, rules, board): (Facts, Rules, Board)) -> Self {
         Self { config: config.clone(), reconfigured: false, told: None, facts, rules, board }
     }
 
@@ -193,9 +196,11 @@ impl Detector {
     }
 
     fn apply(&mut self, event: &Event, at: Time) {
-        let (source, now, clock) = (&event.source, self.board.now, self.board.clock);
+        let source = &event.source;
+        let now = self.board.now;
+        let clock = self.board.clock;
         self.facts.shares.handle_at(event, at, now);
-        if let Fact::Sight { sight, reason } = &event.fact {
+        if let Fact::SourceStatus { sight, reason } = &event.fact {
             return self.sighted(source, *sight, reason, at);
         }
         match self.facts.watches.get_mut(source) {
@@ -241,19 +246,19 @@ impl Detector {
             Fact::Replay { .. }
             | Fact::Throughput { .. }
             | Fact::Missed { .. }
-            | Fact::Sight { .. }
+            | Fact::SourceStatus { .. }
             | Fact::ClockJumped { .. } => {}
         }
     }
 
-    fn sighted(&mut self, source: &Name, sight: Sight, reason: &Option<String>, at: Time) {
-        if sight == Sight::Removed {
+    fn sighted(&mut self, source: &Name, sight: SourceStatus, reason: &Option<String>, at: Time) {
+        if sight == SourceStatus::Removed {
             self.forget(source, None, "The source was removed from the config.");
             self.facts.watches.remove(source);
             return;
         }
         let watch = self.facts.watches.entry(source.clone()).or_default();
-        let regained = sight == Sight::Up && watch.is_blind();
+        let regained = sight == SourceStatus::Up && watch.is_blind();
         watch.report(sight, reason, at);
         if regained {
             self.review_all(|key| key.source == *source);
@@ -274,7 +279,8 @@ impl Detector {
     }
 
     fn take_over(&mut self, told: Vec<Alert>) {
-        let (now, board) = (self.board.now, &mut self.board);
+        let now = self.board.now;
+        let board = &mut self.board;
         let told: BTreeMap<Key, Alert> = told.into_iter().map(|alert| (Key::of(&alert), alert)).collect();
         let mut found = std::mem::take(&mut board.firing);
         board.changes.clear();

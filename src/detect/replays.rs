@@ -85,7 +85,8 @@ impl Replays {
         if self.0.len() >= MAX_SERIES && !self.0.contains_key(key) {
             self.make_room();
         }
-        let (outcomes, settings) = (self.0.entry(key.clone()).or_default(), key.settings(world.config, None));
+        let outcomes = self.0.entry(key.clone()).or_default();
+        let settings = key.settings(world.config, None);
         outcomes.push(succeeded, board.now);
         if let Some(Fall { usual, .. }) = outcomes.fall {
             let (successes, trials) = outcomes.newest(RECOVERY_WINDOW);
@@ -104,7 +105,8 @@ impl Replays {
         if told_otherwise || !settings.is_on(Rule::ReplayDrop) {
             return;
         }
-        let (rate, took) = (successes / trials, board.now - since);
+        let rate = successes / trials;
+        let took = board.now - since;
         let summary = format!(
             "Only {successes} of the last {trials} replays succeeded ({}), over {}. Before that, {} did.",
             words::percent(rate),
@@ -138,7 +140,8 @@ impl Outcomes {
             self.marks.drain(..self.marks.len().saturating_sub((u128::BITS as u64 / MARK_EVERY) as usize));
             self.marks.push(now);
         }
-        (self.count, self.last) = (self.count + 1, now);
+        self.count += 1;
+        self.last = now;
     }
 
     fn newest(&self, window: u32) -> (f64, f64) {
@@ -147,14 +150,16 @@ impl Outcomes {
     }
 
     fn before(&self, window: u32) -> (f64, f64) {
-        let (all, newest) = (self.newest(self.held), self.newest(window));
+        let all = self.newest(self.held);
+        let newest = self.newest(window);
         (self.older.0 + all.0 - newest.0, self.older.1 + all.1 - newest.1)
     }
 
     /// The window with the clearest fall, and the success rate before it.
     fn find_fall(&self, needed: f64) -> Option<(u32, f64)> {
         let falls = WINDOWS.into_iter().filter(|&window| window <= self.held).filter_map(|window| {
-            let (before, newest) = (self.before(window), self.newest(window));
+            let before = self.before(window);
+            let newest = self.newest(window);
             let usual = before.0 / before.1;
             (before.1 >= MIN_EARLIER && usual - newest.0 / newest.1 >= MIN_FALL)
                 .then(|| (proportion_fell(before, newest), window, usual))
@@ -165,10 +170,13 @@ impl Outcomes {
 
     /// The outcomes of a fall are kept out of the usual rate.
     fn begin_fall(&mut self, window: u32, fall: Fall) {
-        (self.older, self.held, self.fall) = (self.before(window), window, Some(fall));
+        self.older = self.before(window);
+        self.held = window;
+        self.fall = Some(fall);
     }
 
     fn end_fall(&mut self) {
-        (self.held, self.fall) = (0, None);
+        self.held = 0;
+        self.fall = None;
     }
 }

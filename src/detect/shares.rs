@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::curve::Curve;
-use crate::model::{Death, Event, Fact, Name, PUSH, Sight, Span, Time, UNKNOWN};
+use crate::model::{Death, Event, Fact, Name, PUSH, SourceStatus, Span, Time, UNKNOWN};
 
 const MAX_ENTRIES: usize = 16_000;
 /// What a first report is taken to cover, since it has no earlier one to start from.
@@ -86,7 +86,8 @@ impl Shares {
         let (from, until) = (start, reports.last().filter(|until| *until > from.max(start))?);
         let own = own.and_then(|own| own.job_types.get(job_type));
         let deaths = own.map_or(0.0, |own| own.deaths.between(from, until));
-        let (jobs, interval) = (reports.jobs.between(from, until), reports.interval());
+        let jobs = reports.jobs.between(from, until);
+        let interval = reports.interval();
         Some(Share { jobs, deaths, from, until, interval, whole_queue, published })
     }
 
@@ -105,7 +106,7 @@ impl Shares {
                 }
             }
             Fact::Missed { queue, .. } => self.with_queue(&event.source, queue, |queue, _| queue.missed = now),
-            Fact::Sight { sight: Sight::Removed, .. } => _ = self.queues.remove(&event.source),
+            Fact::SourceStatus { sight: SourceStatus::Removed, .. } => _ = self.queues.remove(&event.source),
             _ => {}
         }
     }
@@ -155,7 +156,8 @@ impl Shares {
             return;
         }
         let fresh = |curve: &Curve, keep| curve.extent().is_some_and(|(_, last)| now - last < keep);
-        (self.entries, self.swept) = (0, now);
+        self.entries = 0;
+        self.swept = now;
         for queues in self.queues.values_mut() {
             queues.retain(|_, queue| {
                 let keep =

@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use super::board::{Board, Key};
 use super::periods::Periods;
-use super::{Config, words};
-use crate::model::{Evidence, Rule, Sight, Span, Time};
+use super::{DetectConfig, words};
+use crate::model::{Evidence, Rule, SourceStatus, Span, Time};
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Watch {
@@ -32,8 +32,8 @@ impl Watch {
         self.blind.last().map_or(Time::EPOCH, |(_, end)| end)
     }
 
-    pub fn report(&mut self, sight: Sight, reason: &Option<String>, at: Time) {
-        if sight == Sight::Up {
+    pub fn report(&mut self, sight: SourceStatus, reason: &Option<String>, at: Time) {
+        if sight == SourceStatus::Up {
             if let Some(from) = self.blind_since.take().filter(|_| self.since.is_some()) {
                 self.blind.push(from, at.max(from));
             }
@@ -42,11 +42,12 @@ impl Watch {
             self.blind_since.get_or_insert(at);
         }
         let down_since = self.down.take().map_or(at, |(since, _)| since);
-        self.down = (sight == Sight::Down).then(|| (down_since, reason.clone()));
+        self.down = (sight == SourceStatus::Down).then(|| (down_since, reason.clone()));
     }
 
-    pub fn review(&self, key: &Key, config: &Config, board: &mut Board) {
-        let (settings, grace) = (key.settings(config, None), config.source_grace());
+    pub fn review(&self, key: &Key, config: &DetectConfig, board: &mut Board) {
+        let settings = key.settings(config, None);
+        let grace = config.source_grace();
         let told = board.firing.get(key).and_then(|alert| alert.evidence.as_ref());
         let told_since = told.map(|evidence| board.clock.steady(evidence.since));
         if !settings.is_on(Rule::SourceDown) {

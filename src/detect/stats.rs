@@ -5,7 +5,8 @@ use statrs::distribution::{DiscreteCDF, Hypergeometric};
 /// For a count on either side of `mean`, whose variance is `mean + spread × mean²`.
 /// This is the Chernoff exponent of the negative binomial, which needs only two logarithms.
 pub fn surprise(count: f64, mean: f64, spread: f64) -> f64 {
-    let (mean, shape) = (mean.max(1e-12), 1.0 / spread.max(1e-6));
+    let mean = mean.max(1e-12);
+    let shape = 1.0 / spread.max(1e-6);
     gain(count, mean) - gain(count + shape, mean + shape)
 }
 

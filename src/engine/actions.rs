@@ -3,11 +3,12 @@
 use tracing::{info, warn};
 
 use super::Engine;
-use crate::alerts::{Matcher, Message, Notice, Silence};
-use crate::ledger::Record;
-use crate::measures::QueueTally;
+use crate::alerts::{Failure, Matcher, Message, Notification, Silence};
+use crate::ledger::{LedgerError, Record};
+use crate::measures::QueueTotals;
 use crate::model::{AlertState, CauseId, Fact, Finding, Name, PUSH, Span};
-use crate::replay::{Command, ReplayError, Request, RunView};
+use crate::replay::{Command, PlannedItem, ReplayError, Request, Run, RunView};
+use crate::throttle::{Manual, Selection, Throttle, TooMany};
 
 impl Engine {
     pub fn silence(&mut self, matcher: Matcher, duration: Span, by: String, reason: String) -> Silence {
@@ -25,7 +26,7 @@ impl Engine {
     /// False when no such cause is known.
     pub fn resolve_cause(&mut self, cause: CauseId, by: &str) -> bool {
         let known: foldhash::HashSet<&Name> = self
-            .tally
+            .totals
             .queues(self.now)
             .flat_map(|queue| queue.series())
             .map(|(_, _, series)| &series.cause.id)
@@ -44,8 +45,8 @@ impl Engine {
     pub fn plan_replay(&mut self, request: Request, by: &str) -> Result<RunView, ReplayError> {
         let is = |wanted: &Option<Name>, name: &Name| wanted.as_ref().is_none_or(|wanted| wanted == name);
         let has_cause =
-            |queue: &QueueTally| queue.series().any(|(_, _, series)| request.causes.contains(&series.cause.id));
-        let queues: Vec<_> = (self.tally.queues(self.now))
+            |queue: &QueueTotals| queue.series().any(|(_, _, series)| request.causes.contains(&series.cause.id));
+        let queues: Vec<_> = (self.totals.queues(self.now))
             .filter(|queue| is(&request.source, &queue.source) && is(&request.queue, &queue.queue))
             .filter(|queue| request.queue.is_some() || has_cause(queue))
             .collect();
@@ -80,6 +81,42 @@ impl Engine {
         self.replays.command(id, command, by, groups, self.now)
     }
 
+    /// Gives access to a replay in order to change it. The change is stored with the next commit.
+    pub fn edit_replay(&mut self, id: &str) -> Result<&mut Run, ReplayError> {
+        self.replays.edit(id)
+    }
+
+    /// Stores the dead letters that a plan holds, in the order in which to send them.
+    pub fn store_replay_items(&mut self, id: &str, items: &[PlannedItem]) {
+        for (position, item) in (0..).zip(items) {
+            self.ledger.writes.replay_item(id, position, item);
+        }
+    }
+
+    pub fn set_throttle(&mut self, manual: Manual) -> Result<Throttle, TooMany> {
+        self.throttles.set(manual, self.now)
+    }
+
+    /// Lifts the selected throttles. No automatic throttle takes their place during `hold_off`.
+    pub fn clear_throttles(&mut self, which: &Selection, hold_off: Span, by: &str, reason: &str) -> Vec<Throttle> {
+        self.throttles.clear(which, hold_off, by, reason, self.now)
+    }
+
+    /// Records why the latest reload was refused, or `None` if it was accepted.
+    pub fn set_config_error(&mut self, error: Option<String>) {
+        self.config_error = error;
+    }
+
+    /// Records the result of an attempt to deliver notifications to a receiver.
+    pub fn record_delivery(&mut self, receiver: &Name, sent: &[Notification], failure: Option<&Failure>) {
+        self.outbox.settle(receiver, sent, failure, &mut self.ledger.writes);
+    }
+
+    /// The sequence number of the newest entry in the journal.
+    pub fn last_event_number(&self) -> Result<i64, LedgerError> {
+        self.ledger.read().last_seq()
+    }
+
     pub fn set_findings(&mut self, name: &Name, findings: Option<Vec<Finding>>) {
         let Some(source) = self.sources.get_mut(name) else { return };
         let is_new = |finding: &&Finding| {
@@ -91,12 +128,12 @@ impl Engine {
         source.findings = findings;
     }
 
-    /// The next notices for a receiver, with the throttle that is in force by now.
-    pub fn waiting_notices(&self, receiver: &str, limit: usize) -> Vec<Notice> {
-        let mut notices = self.outbox.waiting(receiver, limit);
-        let leases = if notices.is_empty() { Vec::new() } else { self.throttles.leases(self.now) };
-        for notice in &mut notices {
-            if let Message::Alert(data) = &mut notice.message
+    /// The next notifications for a receiver, with the throttle that is in force by now.
+    pub fn waiting_notifications(&self, receiver: &str, limit: usize) -> Vec<Notification> {
+        let mut notifications = self.outbox.waiting(receiver, limit);
+        let leases = if notifications.is_empty() { Vec::new() } else { self.throttles.leases(self.now) };
+        for notification in &mut notifications {
+            if let Message::Alert(data) = &mut notification.message
                 && data.alert.state != AlertState::Resolved
             {
                 let alert = &data.alert;
@@ -105,6 +142,6 @@ impl Engine {
                 data.admit = lease.map(|lease| lease.admit);
             }
         }
-        notices
+        notifications
     }
 }

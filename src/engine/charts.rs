@@ -6,9 +6,9 @@ use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-use super::{Engine, Handle};
+use super::{Engine, EngineHandle};
 use crate::ledger::{LedgerError, STEPS};
-use crate::measures::{CauseView, JobTally, QueueTally, Series};
+use crate::measures::{CauseView, JobTypeTotals, QueueTotals, Series};
 use crate::model::{CauseId, Name, OTHER, Span, Time};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
@@ -88,7 +88,8 @@ impl Chart {
     /// The steps of a range, with nothing in them.
     pub fn empty(range: Range, now: Time) -> Self {
         let (length, step, _) = range.layout();
-        let (from, steps) = ((now + step).floor(step) - length, (length.millis() / step.millis()) as usize);
+        let from = (now + step).floor(step) - length;
+        let steps = (length.millis() / step.millis()) as usize;
         let (job_types, causes, usual, trends) = Default::default();
         Self { from, step_seconds: step.seconds(), steps, job_types, causes, usual, trends }
     }
@@ -147,11 +148,11 @@ impl Table {
 }
 
 impl ChartQuery {
-    fn has_queue(&self, queue: &QueueTally) -> bool {
+    fn has_queue(&self, queue: &QueueTotals) -> bool {
         is(&self.source, &queue.source) && is(&self.queue, &queue.queue)
     }
 
-    fn has_series(&self, job: &JobTally, series: &Series) -> bool {
+    fn has_series(&self, job: &JobTypeTotals, series: &Series) -> bool {
         is(&self.job_type, &job.job_type) && is(&self.cause, &series.cause.id)
     }
 }
@@ -163,15 +164,16 @@ fn is(wanted: &Option<Name>, name: &Name) -> bool {
 impl Engine {
     /// Every cause that the chart could show, whatever its range.
     pub fn charted_causes(&self, query: &ChartQuery) -> Vec<CauseView> {
-        let queues = self.tally.queues(self.now).filter(|queue| query.has_queue(queue));
-        let series = queues.flat_map(QueueTally::series).filter(|(_, job, series)| query.has_series(job, series));
+        let queues = self.totals.queues(self.now).filter(|queue| query.has_queue(queue));
+        let series = queues.flat_map(QueueTotals::series).filter(|(_, job, series)| query.has_series(job, series));
         let resolved = |view: CauseView| CauseView { resolved_at: self.resolved.get(&view.cause).copied(), ..view };
         CauseView::list(series, None, usize::MAX, self.now).into_iter().map(resolved).collect()
     }
 
     fn plan_chart(&self, query: &ChartQuery) -> (Chart, Selection) {
-        let (mut chart, mut selection) = (Chart::empty(query.range, self.now), Selection::default());
-        let queues: Vec<_> = self.tally.queues(self.now).filter(|queue| query.has_queue(queue)).collect();
+        let mut chart = Chart::empty(query.range, self.now);
+        let mut selection = Selection::default();
+        let queues: Vec<_> = self.totals.queues(self.now).filter(|queue| query.has_queue(queue)).collect();
         for queue in &queues {
             let mut first = Time::MAX;
             for (_, job, series) in queue.series() {
@@ -184,7 +186,8 @@ impl Engine {
             selection.queues.extend((first < Time::MAX).then_some((queue.id, first)));
         }
         if let ([queue], None) = (&queues[..], &query.cause) {
-            let (step, job_type) = (query.range.layout().1, query.job_type.as_deref());
+            let step = query.range.layout().1;
+            let job_type = query.job_type.as_deref();
             chart.usual = std::iter::successors(Some(chart.from), |start| Some(*start + step))
                 .take(chart.steps)
                 .map(|start| self.detector.usual(&queue.source, &queue.queue, job_type, start, start + step))
@@ -195,7 +198,7 @@ impl Engine {
     }
 }
 
-impl Handle {
+impl EngineHandle {
     /// The outer error is that dlqd is stopping.
     pub async fn chart(&self, query: ChartQuery) -> Result<Result<Chart, LedgerError>, super::Stopped> {
         let (_, step, stored_step) = query.range.layout();
@@ -218,7 +221,8 @@ impl Handle {
                     }
                 })?;
             }
-            let (job_types, causes) = (job_types.ranked().into_iter(), causes.ranked());
+            let job_types = job_types.ranked().into_iter();
+            let causes = causes.ranked();
             chart.job_types = job_types.map(|(job_type, counts)| ChartSeries { job_type, counts }).collect();
             chart.causes = causes.iter().map(|(cause, counts)| (cause.clone(), counts.iter().sum())).collect();
             chart.trends = causes.into_iter().collect();

@@ -28,13 +28,13 @@ type Job = Box<dyn FnOnce(&mut Engine) -> Reply + Send>;
 pub struct Stopped;
 
 #[derive(Clone)]
-pub struct Handle {
+pub struct EngineHandle {
     /// `None` asks the thread to close the ledger and end.
     jobs: mpsc::Sender<Option<Job>>,
     readers: Arc<Readers>,
     pub config: watch::Receiver<Arc<Config>>,
-    /// Changes when a notice is added to the outbox.
-    pub notices: watch::Receiver<u64>,
+    /// Changes when a notification is added to the outbox.
+    pub notifications: watch::Receiver<u64>,
     /// Changes when producers should be told something new.
     pub throttle_revision: watch::Receiver<u64>,
     /// The replays that need a driver.
@@ -44,12 +44,12 @@ pub struct Handle {
 /// Two connections, so that an export or a source's long query leaves one for the page.
 struct Readers([Mutex<Reader>; 2]);
 
-impl Handle {
+impl EngineHandle {
     pub fn spawn(mut engine: Engine) -> Result<Self, LedgerError> {
         let readers = Arc::new(Readers([engine.ledger.open_reader()?, engine.ledger.open_reader()?].map(Mutex::new)));
         let (jobs, inbox) = mpsc::channel::<Option<Job>>();
         let (config_out, config) = watch::channel(engine.config.clone());
-        let (notices_out, notices) = watch::channel(0);
+        let (notifications_out, notifications) = watch::channel(0);
         let (throttles_out, throttle_revision) = watch::channel(engine.throttle_revision);
         let (replays_out, active_replays) = watch::channel(engine.replays.active());
         let run = move || {
@@ -63,7 +63,8 @@ impl Handle {
                 };
                 let (now, jump) = clock.read();
                 engine.advance(now, jump);
-                let (began, mut replies) = (Instant::now(), Vec::new());
+                let began = Instant::now();
+                let mut replies = Vec::new();
                 let waiting =
                     std::iter::from_fn(|| (began.elapsed() < GROUP_COMMIT).then(|| inbox.try_recv().ok()).flatten());
                 for job in first.into_iter().chain(waiting) {
@@ -73,7 +74,7 @@ impl Handle {
                 engine.commit();
                 config_out
                     .send_if_modified(|config| !Arc::ptr_eq(&std::mem::replace(config, engine.config.clone()), config));
-                publish(&notices_out, engine.outbox.last_number());
+                publish(&notifications_out, engine.outbox.last_number());
                 publish(&throttles_out, engine.throttle_revision);
                 publish(&replays_out, engine.replays.active());
                 replies.into_iter().for_each(|reply| reply(engine.is_durable()));
@@ -82,7 +83,7 @@ impl Handle {
             drop(engine);
         };
         std::thread::Builder::new().name("engine".into()).spawn(run).expect("the system can start a thread");
-        Ok(Self { jobs, readers, config, notices, throttle_revision, active_replays })
+        Ok(Self { jobs, readers, config, notifications, throttle_revision, active_replays })
     }
 
     /// Runs `job` on the engine, and answers once what it changed has been committed.
@@ -152,7 +153,7 @@ impl From<Stopped> for SourceError {
 }
 
 #[async_trait]
-impl Store for Handle {
+impl Store for EngineHandle {
     async fn commit(&self, source: &Name, batch: Batch) -> Result<(), SourceError> {
         let source = source.clone();
         Ok(self.call(move |engine| _ = engine.ingest(&source, batch)).await?)

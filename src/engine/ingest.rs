@@ -11,8 +11,8 @@ use super::status::{DeployView, SampleView, Service};
 use super::{Engine, setting};
 use crate::ledger::{History, LedgerError, Reader, Record};
 use crate::model::{
-    Alert, AlertState, Deploy, Event, Fact, Identity, Name, PUSH, QueueState, Recent, Sight, Span, Time, UNKNOWN,
-    spelling,
+    Alert, AlertState, Deploy, Event, Fact, Identity, Name, PUSH, QueueState, Recent, SourceStatus, Span, Time,
+    UNKNOWN, spelling,
 };
 use crate::sources::Batch;
 use crate::throttle::Transition;
@@ -149,8 +149,8 @@ impl Engine {
         self.record(source, std::iter::once(Pushed { at: None, fact }), None);
     }
 
-    pub fn set_sight(&mut self, source: &Name, sight: Sight, reason: Option<String>) {
-        self.note(source, Fact::Sight { sight, reason });
+    pub fn set_source_status(&mut self, source: &Name, sight: SourceStatus, reason: Option<String>) {
+        self.note(source, Fact::SourceStatus { sight, reason });
     }
 
     fn record(
@@ -159,14 +159,17 @@ impl Engine {
         facts: impl ExactSizeIterator<Item = Pushed>,
         key: Option<Identity>,
     ) -> Receipt {
-        let (now, offered) = (self.now, facts.len());
-        let (mut events, mut identities, mut changes) = (Vec::with_capacity(offered), Vec::from_iter(key), Vec::new());
+        let now = self.now;
+        let offered = facts.len();
+        let mut events = Vec::with_capacity(offered);
+        let mut identities = Vec::from_iter(key);
+        let mut changes = Vec::new();
         for Pushed { at, fact } in facts {
             if let Fact::DeadLetter(death) = &fact
                 && let Some(identity) = death.identity
             {
                 if !self.memory.is_new(identity, at.is_some(), now) {
-                    self.tally.queue(source, &death.queue).duplicates += 1;
+                    self.totals.queue(source, &death.queue).duplicates += 1;
                     continue;
                 }
                 identities.push(identity);
@@ -190,7 +193,7 @@ impl Engine {
         match &event.fact {
             Fact::DeadLetter(death) => {
                 let deployed = || Service::deployed_at(self.services.values(), death, *at);
-                let counted = self.tally.death(source, death, *at, *now, || death.version.clone().or_else(deployed));
+                let counted = self.totals.death(source, death, *at, *now, || death.version.clone().or_else(deployed));
                 self.ledger.writes.inflow(counted.queue, counted.series, *at, death.count, *now);
                 if counted.has_own_series && death.sample.is_some() {
                     self.ledger.writes.history(
@@ -204,20 +207,21 @@ impl Engine {
             Fact::Deploy(deploy) => return self.count_deploy(deploy, *at),
             Fact::Replay { queue, job_type, outcome, replay_id, .. } => {
                 replay_id.iter().for_each(|replay_id| self.replays.on_outcome(replay_id, *outcome));
-                self.tally.replay(source, queue, &job_type.clone().unwrap_or_else(|| UNKNOWN.into()), *outcome, *now);
+                self.totals.replay(source, queue, &job_type.clone().unwrap_or_else(|| UNKNOWN.into()), *outcome, *now);
             }
-            Fact::Throughput { queue, job_type: Some(job_type), .. } => self.tally.expect(source, queue, job_type),
+            Fact::Throughput { queue, job_type: Some(job_type), .. } => self.totals.expect(source, queue, job_type),
             Fact::Missed { queue, count } => {
                 warn!("missed {count} events of {queue:?} on {source}");
-                self.tally.queue(source, queue).missed += count;
+                self.totals.queue(source, queue).missed += count;
             }
-            Fact::Expired { queue, count } => self.tally.queue(source, queue).expired += count,
+            Fact::Expired { queue, count } => self.totals.queue(source, queue).expired += count,
             Fact::QueueGone { queue } => {
                 self.memory.depths.remove(&(source.clone(), queue.clone()));
-                let queue = self.tally.queue(source, queue);
-                (queue.state, queue.gone_at) = (None, queue.gone_at.or(Some(*now)));
+                let queue = self.totals.queue(source, queue);
+                queue.state = None;
+                queue.gone_at = queue.gone_at.or(Some(*now));
             }
-            Fact::Sight { sight, reason } => return self.count_sight(source, *sight, reason),
+            Fact::SourceStatus { sight, reason } => return self.count_source_status(source, *sight, reason),
             Fact::CauseResolved { cause } => {
                 self.ledger.writes.put(Record::Resolved, cause, &(cause, at));
                 self.resolved.insert(cause.clone(), *at);
@@ -249,23 +253,23 @@ impl Engine {
         true
     }
 
-    fn count_sight(&mut self, name: &Name, sight: Sight, reason: &Option<String>) -> bool {
+    fn count_source_status(&mut self, name: &Name, sight: SourceStatus, reason: &Option<String>) -> bool {
         let Some(source) = self.sources.get_mut(name) else { return false };
         source.error.clone_from(reason);
         let before = mem::replace(&mut source.sight, sight);
         if before == sight {
             return false;
         }
-        if sight == Sight::Up && *name != PUSH {
+        if sight == SourceStatus::Up && *name != PUSH {
             info!("watching {} on {name}", source.broker);
-        } else if sight != Sight::Up {
+        } else if sight != SourceStatus::Up {
             self.memory.depths.retain(|(source, _), _| source != name);
-            for queue in self.tally.queues_of(name) {
+            for queue in self.totals.queues_of(name) {
                 queue
                     .state
                     .iter_mut()
                     .for_each(|state| (state.depth, state.oldest_at, state.cover_seconds) = (None, None, None));
-                queue.gone_at = queue.gone_at.or((sight == Sight::Removed).then_some(self.now));
+                queue.gone_at = queue.gone_at.or((sight == SourceStatus::Removed).then_some(self.now));
             }
         }
         true
@@ -280,19 +284,21 @@ impl Engine {
         ));
         *later = (contents != *journalled).then_some(contents);
 
-        let queue = self.tally.queue(source, &state.queue);
+        let queue = self.totals.queue(source, &state.queue);
         if queue.state.as_ref().is_none_or(|before| (&before.sees, &before.advice) != (&state.sees, &state.advice)) {
             let advice = state.advice.iter().map(|advice| format!("; {advice}")).collect::<String>();
             info!("{:?} on {source}: sees {}{advice}", state.queue, state.sees);
         }
-        (queue.state, queue.gone_at) = (Some(state), None);
+        queue.state = Some(state);
+        queue.gone_at = None;
     }
 
     pub(super) fn journal_depths(&mut self) {
         let mut due: std::collections::BTreeMap<Name, Vec<Pushed>> = std::collections::BTreeMap::new();
         for ((source, queue), (last, journalled, later)) in &mut self.memory.depths {
             if let Some(contents) = later.take_if(|_| self.now - *last >= DEPTH_INTERVAL || *last > self.now) {
-                (*last, *journalled) = (self.now, contents);
+                *last = self.now;
+                *journalled = contents;
                 let (depth, oldest_at, expires_at) = contents;
                 let fact = Fact::Depth { queue: queue.clone(), depth, oldest_at, expires_at };
                 due.entry(source.clone()).or_default().push(Pushed { at: None, fact });
@@ -323,8 +329,8 @@ impl Engine {
         for change in changes {
             let lease = &change.lease;
             if change.transition != Transition::Renewed {
-                let (would, job_type) =
-                    (if change.report_only { " (report only)" } else { "" }, lease.job_type.as_deref());
+                let would = if change.report_only { " (report only)" } else { "" };
+                let job_type = lease.job_type.as_deref();
                 let percent = spelling::percent(lease.admit);
                 info!(
                     "throttle{would}: {:?} in {:?} at {percent}: {:?}",

@@ -1,7 +1,7 @@
 //! Joins the ledger, the measures, detection, delivery and throttling on one thread.
 //!
 //! Every decision is made in memory and queued in the ledger's `Writes`, so a batch of events, its
-//! cursor, the alerts that it raises and their notices all become durable in one transaction.
+//! cursor, the alerts that it raises and their notifications all become durable in one transaction.
 
 mod actions;
 mod charts;
@@ -20,7 +20,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 pub use charts::{Chart, ChartQuery, ChartSeries, Range, UsualBand};
-pub use handle::{Handle, Stopped};
+pub use handle::{EngineHandle, Stopped};
 pub use ingest::{Pushed, Receipt};
 pub use status::{AlertView, CauseFilter, DeployView, Health, SampleView, SourceView, Status};
 
@@ -29,19 +29,19 @@ use crate::config::Config;
 use crate::detect::Detector;
 use crate::intake::HashKey;
 use crate::ledger::Ledger;
-use crate::measures::Tally;
-use crate::model::{Finding, Name, Sight, Time};
+use crate::measures::Totals;
+use crate::model::{Finding, Name, SourceStatus, Time};
 use crate::replay::Runs;
 use crate::throttle::Controller;
 
 pub struct Engine {
-    pub ledger: Ledger,
-    pub tally: Tally,
-    pub outbox: Outbox,
-    pub throttles: Controller,
-    pub replays: Runs,
+    ledger: Ledger,
+    totals: Totals,
+    outbox: Outbox,
+    throttles: Controller,
+    replays: Runs,
     /// Why the latest reload was refused, if it was.
-    pub config_error: Option<String>,
+    config_error: Option<String>,
     config: Arc<Config>,
     key: HashKey,
     detector: Detector,
@@ -63,7 +63,7 @@ struct SourceState {
     #[serde(skip)]
     broker: String,
     #[serde(skip, default = "removed")]
-    sight: Sight,
+    sight: SourceStatus,
     #[serde(skip)]
     error: Option<String>,
     #[serde(skip)]
@@ -73,8 +73,8 @@ struct SourceState {
     findings: Option<Vec<Finding>>,
 }
 
-fn removed() -> Sight {
-    Sight::Removed
+fn removed() -> SourceStatus {
+    SourceStatus::Removed
 }
 
 impl Engine {
@@ -84,6 +84,22 @@ impl Engine {
 
     pub fn config(&self) -> &Arc<Config> {
         &self.config
+    }
+
+    pub fn totals(&self) -> &Totals {
+        &self.totals
+    }
+
+    pub fn outbox(&self) -> &Outbox {
+        &self.outbox
+    }
+
+    pub fn throttles(&self) -> &Controller {
+        &self.throttles
+    }
+
+    pub fn replays(&self) -> &Runs {
+        &self.replays
     }
 
     pub fn hash_key(&self) -> HashKey {

@@ -12,8 +12,8 @@ use crate::config::Config;
 use crate::detect::Detector;
 use crate::intake::HashKey;
 use crate::ledger::{Ledger, LedgerError, OpenError, Record};
-use crate::measures::Tally;
-use crate::model::{Alert, Fact, Name, PUSH, Sight, Time};
+use crate::measures::Totals;
+use crate::model::{Alert, Fact, Name, PUSH, SourceStatus, Time};
 use crate::replay::Runs;
 use crate::throttle::Controller;
 
@@ -43,7 +43,8 @@ impl Engine {
         let mut replayed = 0;
         while let events @ [.., last] = &reader.events(&mut seq, i64::MAX)?[..] {
             events.iter().for_each(|event| detector.handle(event, &mut Vec::new()));
-            (alive_at, replayed) = (alive_at.max(last.seen_at), replayed + events.len());
+            alive_at = alive_at.max(last.seen_at);
+            replayed += events.len();
         }
         detector.advance(alive_at, &mut Vec::new());
         detector.adopt(&firing);
@@ -55,7 +56,7 @@ impl Engine {
         }
         let saved = reader.record(Record::Setting, setting::THROTTLES)?.unwrap_or_default();
         let mut engine = Self {
-            tally: Tally::load(&config.metrics, reader, now)?,
+            totals: Totals::load(&config.metrics, reader, now)?,
             throttles: Controller::new(&config.throttle, &config.detect, saved, &firing),
             services: reader.records(Record::Service)?.into_iter().map(|it: Service| (it.name.clone(), it)).collect(),
             resolved: reader.records(Record::Resolved)?.into_iter().collect(),
@@ -74,7 +75,7 @@ impl Engine {
             sources,
         };
         for name in engine.sources.keys().cloned().collect::<Vec<_>>() {
-            engine.set_sight(&name, Sight::Starting, None);
+            engine.set_source_status(&name, SourceStatus::Starting, None);
         }
         let set_back = (now < alive_at).then(|| now.millis() - alive_at.millis());
         engine.advance(now, set_back);
@@ -90,7 +91,7 @@ impl Engine {
     ) -> Result<(), LedgerError> {
         self.detector.reconfigure(&config.detect);
         self.throttles.reconfigure(&config.throttle, &config.detect);
-        self.tally.reconfigure(&config.metrics);
+        self.totals.reconfigure(&config.metrics);
         self.outbox.reconfigure(config.routing());
         self.config = config;
 
@@ -102,17 +103,17 @@ impl Engine {
             .cloned()
             .collect::<Vec<_>>()
         {
-            self.set_sight(&name, Sight::Removed, None);
+            self.set_source_status(&name, SourceStatus::Removed, None);
         }
         for (name, broker) in brokers.iter().chain([(&push, &"HTTP")]) {
             let source = self.sources.entry(name.clone()).or_insert_with(|| SourceState::new(name.clone(), self.now));
             source.broker = (*broker).into();
             self.ledger.writes.put(Record::Source, name, source);
-            if source.sight == Sight::Removed {
-                self.set_sight(name, Sight::Starting, None);
+            if source.sight == SourceStatus::Removed {
+                self.set_source_status(name, SourceStatus::Starting, None);
             }
         }
-        self.set_sight(&push, Sight::Up, None);
+        self.set_source_status(&push, SourceStatus::Up, None);
 
         let before: Option<String> = self.ledger.read().record(Record::Setting, setting::GROUPING)?;
         if before.is_some_and(|before| before != grouping) {
@@ -130,6 +131,6 @@ impl Engine {
 impl SourceState {
     fn new(name: Name, first_watched: Time) -> Self {
         let (broker, cursors) = Default::default();
-        Self { name, first_watched, broker, sight: Sight::Removed, error: None, cursors, findings: None }
+        Self { name, first_watched, broker, sight: SourceStatus::Removed, error: None, cursors, findings: None }
     }
 }

@@ -9,7 +9,7 @@ use utoipa::{IntoParams, ToSchema};
 use super::Engine;
 use crate::alerts::ReceiverHealth;
 use crate::measures::{CauseView, QueueView};
-use crate::model::{Alert, CauseId, Death, Deploy, Finding, Globs, Name, PUSH, Sight, Time};
+use crate::model::{Alert, CauseId, Death, Deploy, Finding, Globs, Name, PUSH, SourceStatus, Time};
 use crate::throttle::Lease;
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -27,7 +27,7 @@ pub struct Status {
 pub struct SourceView {
     pub name: Name,
     pub broker: String,
-    pub sight: Sight,
+    pub sight: SourceStatus,
     pub error: Option<String>,
     pub allows_replay: bool,
     /// From the latest audit. Null when none has succeeded.
@@ -102,7 +102,7 @@ impl Engine {
             at: self.now,
             version: env!("CARGO_PKG_VERSION").into(),
             sources: self.sources(),
-            queues: QueueView::list(self.tally.queues(self.now), self.now),
+            queues: QueueView::list(self.totals.queues(self.now), self.now),
             alerts: self.alerts(),
             throttles: self.throttles.leases(self.now),
             health: self.health(),
@@ -111,17 +111,20 @@ impl Engine {
 
     /// `push` is among them once something was pushed.
     pub fn sources(&self) -> Vec<SourceView> {
-        let has_pushed = || self.tally.queues(self.now).any(|queue| queue.source == PUSH);
-        (self.sources.values().filter(|source| source.sight != Sight::Removed && (source.name != PUSH || has_pushed())))
-            .map(|source| SourceView {
-                name: source.name.clone(),
-                broker: source.broker.clone(),
-                sight: source.sight,
-                error: source.error.clone(),
-                allows_replay: self.config.sources.get(&source.name).is_some_and(|source| source.allows_replay()),
-                findings: source.findings.clone(),
-            })
-            .collect()
+        let has_pushed = || self.totals.queues(self.now).any(|queue| queue.source == PUSH);
+        (self
+            .sources
+            .values()
+            .filter(|source| source.sight != SourceStatus::Removed && (source.name != PUSH || has_pushed())))
+        .map(|source| SourceView {
+            name: source.name.clone(),
+            broker: source.broker.clone(),
+            sight: source.sight,
+            error: source.error.clone(),
+            allows_replay: self.config.sources.get(&source.name).is_some_and(|source| source.allows_replay()),
+            findings: source.findings.clone(),
+        })
+        .collect()
     }
 
     /// The firing alerts, the most severe and then the newest first.
@@ -150,8 +153,9 @@ impl Engine {
     }
 
     pub fn causes(&self, filter: &CauseFilter) -> Vec<CauseView> {
-        let (queues, job_types) = (Globs::new(&filter.queue), Globs::new(&filter.job_type));
-        let series = (self.tally.queues(self.now))
+        let queues = Globs::new(&filter.queue);
+        let job_types = Globs::new(&filter.job_type);
+        let series = (self.totals.queues(self.now))
             .filter(|queue| {
                 filter.source.as_ref().is_none_or(|source| queue.source == *source) && queues.admits(&queue.queue)
             })

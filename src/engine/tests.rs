@@ -24,7 +24,8 @@ struct Bench {
 
 impl Bench {
     fn new(adjust: impl FnOnce(&mut Config)) -> Self {
-        let (folder, mut config) = (TempDir::new().unwrap(), Config::default());
+        let folder = TempDir::new().unwrap();
+        let mut config = Config::default();
         config.ledger.data_dir = folder.path().into();
         config.receivers.insert("hook".into(), ReceiverConfig::new(ReceiverKind::Webhook, "http://127.0.0.1"));
         adjust(&mut config);
@@ -50,7 +51,7 @@ impl Bench {
         self.engine = None;
         let mut engine = Engine::open(self.config.clone(), self.now).unwrap();
         engine.configure(self.config.clone(), &BTreeMap::from([("main".into(), "test")]), "1").unwrap();
-        engine.set_sight(&"main".into(), Sight::Up, None);
+        engine.set_source_status(&"main".into(), SourceStatus::Up, None);
         let queues = vec![QueueState { queue: "jobs".into(), depth: Some(0), ..QueueState::default() }];
         engine.ingest(&"main".into(), Batch { queues, ..Batch::default() });
         engine.commit();
@@ -58,7 +59,7 @@ impl Bench {
     }
 
     fn pass(&mut self, span: Span) {
-        self.now = self.now + span;
+        self.now += span;
         let now = self.now;
         self.engine().advance(now, None);
         self.engine().commit();
@@ -66,8 +67,10 @@ impl Bench {
 
     fn fact(&mut self, job_type: &str, error: &str) -> Fact {
         self.deaths += 1;
-        let (id, failure) = (self.deaths.to_string(), Failure { message: Some(error), ..Failure::default() });
-        let (identity, job_type) = (Some(Identity(self.deaths)), Some(job_type));
+        let id = self.deaths.to_string();
+        let failure = Failure { message: Some(error), ..Failure::default() };
+        let identity = Some(Identity(self.deaths));
+        let job_type = Some(job_type);
         let letter = DeadLetter {
             queue: "jobs",
             at: self.now,
@@ -104,7 +107,8 @@ impl Bench {
     }
 
     fn journal(&mut self) -> Vec<Event> {
-        let (mut seq, ledger) = (0, self.engine().ledger.read());
+        let mut seq = 0;
+        let ledger = self.engine().ledger.read();
         std::iter::from_fn(|| Some(ledger.events(&mut seq, i64::MAX).unwrap()).filter(|events| !events.is_empty()))
             .flatten()
             .collect()
@@ -143,7 +147,7 @@ fn an_alert_outlives_crashes_and_a_dark_source_and_resolves_once() {
     );
 
     bench.engine = None;
-    bench.now = bench.now + Span::from_hours(3);
+    bench.now += Span::from_hours(3);
     bench.crash();
     assert_eq!(bench.alert_states(), [AlertState::Firing], "blind time is not quiet time");
     (0..60).for_each(|_| bench.pass(Span::from_mins(1)));
@@ -175,7 +179,7 @@ fn labels_are_capped_and_totals_stay_exact() {
     for number in 0..3000 {
         bench.fail(1, &word(number), &format!("{} is broken", word(number)));
     }
-    let series = |bench: &mut Bench| bench.engine().tally.find("main", "jobs").unwrap().series().count();
+    let series = |bench: &mut Bench| bench.engine().totals.find("main", "jobs").unwrap().series().count();
     assert_eq!((bench.queue().dead_letters, bench.queue().job_types.len(), series(&mut bench)), (3000, 11, 21));
 
     bench.pass(Span::from_hours(2));
@@ -287,7 +291,9 @@ fn mutated_line(random: &mut fastrand::Rng) -> Vec<u8> {
 #[test]
 fn extreme_events_are_refused_or_counted_and_always_load_again() {
     for seed in 0..4 {
-        let (mut bench, mut random, mut deaths) = (Bench::new(|_| {}), fastrand::Rng::with_seed(seed), 0);
+        let mut bench = Bench::new(|_| {});
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut deaths = 0;
         for _ in 0..60 {
             let mut events = Vec::new();
             for bytes in std::iter::repeat_with(|| mutated_line(&mut random)).take(100) {

@@ -82,7 +82,7 @@ impl Engine {
     /// Makes everything since the last commit durable. When it cannot, dlqd carries on from memory and tries again.
     pub fn commit(&mut self) {
         self.apply_throttles();
-        self.tally.save(&mut self.ledger.writes);
+        self.totals.save(&mut self.ledger.writes);
         self.replays.save(&mut self.ledger.writes);
         let events = self.upkeep.events_since_checkpoint;
         if events >= CHECKPOINT_EVENTS || (events > 0 && self.upkeep.checkpoint.is_due(self.now)) {
@@ -137,8 +137,8 @@ impl Engine {
         self.ledger.commit()?;
         let config = self.config.clone();
         if self.upkeep.retention.is_due(self.now) {
-            self.ledger.expire(&config.ledger, &self.tally.queue_ids(), self.now)?;
-            self.tally.forget_long_gone(&mut self.ledger.writes, self.now);
+            self.ledger.expire(&config.ledger, &self.totals.queue_ids(), self.now)?;
+            self.totals.forget_long_gone(&mut self.ledger.writes, self.now);
         }
         if self.ledger.is_full(&config.ledger)? {
             // Only events that a checkpoint covers can go.

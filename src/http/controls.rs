@@ -51,7 +51,7 @@ impl NewSilence {
             return Err(ApiError::bad_request("a silence lasts more than 0s, and up to 90d"));
         }
         let added = app.engine.call(move |engine| {
-            (engine.outbox.silences().count() < MAX_SILENCES)
+            (engine.outbox().silences().count() < MAX_SILENCES)
                 .then(|| engine.silence(self.matcher, self.duration, by, self.reason))
         });
         added
@@ -63,7 +63,7 @@ impl NewSilence {
 /// The silences in force. Scope: read.
 #[utoipa::path(get, path = "/v1/silences", responses((status = 200, body = Silences)))]
 async fn silences(_: CanRead, State(app): State<App>) -> Result<Json<Silences>, ApiError> {
-    Ok(Json(Silences { silences: app.engine.call(|engine| engine.outbox.silences().cloned().collect()).await? }))
+    Ok(Json(Silences { silences: app.engine.call(|engine| engine.outbox().silences().cloned().collect()).await? }))
 }
 
 /// Add a silence. Scope: admin.

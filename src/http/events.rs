@@ -23,7 +23,7 @@ use crate::config::Config;
 use crate::engine::Pushed;
 use crate::intake::{HashKey, Intake, Line, LineError};
 use crate::ledger::LedgerError;
-use crate::model::{Event, Fact, PUSH, Sight, Time};
+use crate::model::{Event, Fact, PUSH, SourceStatus, Time};
 
 const MAX_BODY_BYTES: usize = 16 << 20;
 const MAX_EVENTS: usize = 50_000;
@@ -83,7 +83,9 @@ impl Door {
             Some((_, intake)) => intake,
             None => Intake::new(Classifier::new(&config.causes).map_err(ApiError::internal)?),
         };
-        let (mut events, mut reply, now) = (Vec::new(), PushReply::default(), Time::now());
+        let mut events = Vec::new();
+        let mut reply = PushReply::default();
+        let now = Time::now();
         for (number, bytes) in (1..).zip(lines(body)) {
             match self.read_line(bytes, &mut intake, now) {
                 Ok(event) => events.extend(event),
@@ -177,7 +179,8 @@ async fn push(
     let size = body.size_hint().upper().map_or(MAX_BODY_BYTES, |size| size.min(MAX_BODY_BYTES as u64) as usize);
     let _turn = app.door.room.acquire_many(size as u32).await.map_err(ApiError::internal)?;
     let body = read_body(body, MAX_BODY_BYTES).await?;
-    let (door, config) = (app.door.clone(), app.engine.config());
+    let door = app.door.clone();
+    let config = app.engine.config();
     let (events, mut reply) =
         tokio::task::spawn_blocking(move || door.read(&body, config)).await.map_err(ApiError::internal)??;
 
@@ -188,7 +191,9 @@ async fn push(
     };
     let key = headers.get("idempotency-key").map(|key| app.door.key.identity(("batch", key.as_bytes())));
     let (receipt, durable) = app.engine.call_checked(move |engine| engine.push(events, key)).await?;
-    (reply.accepted, reply.duplicates, reply.durable) = (receipt.accepted, receipt.duplicates, durable);
+    reply.accepted = receipt.accepted;
+    reply.duplicates = receipt.duplicates;
+    reply.durable = durable;
     Ok((status, Json(reply)))
 }
 
@@ -198,7 +203,7 @@ async fn push(
     responses((status = 200, description = "One JSON event a line", body = String, content_type = "application/x-ndjson")),
 )]
 async fn export(_: CanRead, State(app): State<App>) -> Result<impl IntoResponse, ApiError> {
-    let (last, now) = app.engine.call(|engine| (engine.ledger.read().last_seq(), engine.now())).await?;
+    let (last, now) = app.engine.call(|engine| (engine.last_event_number(), engine.now())).await?;
     let last = last?;
     let pages = futures_util::stream::try_unfold(Some(0), move |after: Option<i64>| {
         let engine = app.engine.clone();
@@ -208,7 +213,7 @@ async fn export(_: CanRead, State(app): State<App>) -> Result<impl IntoResponse,
                 let mut events = ledger.events(&mut after, last)?;
                 let next = (!events.is_empty()).then_some(after);
                 // A last line with the present time lets a backtest run the timers that have fallen due since.
-                let fact = Fact::Sight { sight: Sight::Starting, reason: None };
+                let fact = Fact::SourceStatus { sight: SourceStatus::Starting, reason: None };
                 events.extend(next.is_none().then(|| Event { fact, at: now, seen_at: now, source: PUSH.into() }));
                 let mut text = Vec::new();
                 for event in &events {

@@ -25,19 +25,19 @@ pub use figures::{CauseDetail, Causes};
 pub use replays::{Approval, Replays};
 pub use server::serve;
 
-use crate::engine::Handle;
+use crate::engine::EngineHandle;
 use crate::metrics;
 
 #[derive(Clone)]
 pub struct App {
-    pub engine: Handle,
+    pub engine: EngineHandle,
     /// Cancelled at shutdown, so that a long poll does not hold it up.
     pub stopping: CancellationToken,
     door: events::Door,
 }
 
 impl App {
-    pub fn new(engine: Handle, key: crate::intake::HashKey, stopping: CancellationToken) -> Self {
+    pub fn new(engine: EngineHandle, key: crate::intake::HashKey, stopping: CancellationToken) -> Self {
         Self { engine, stopping, door: events::Door::new(key) }
     }
 }

@@ -37,7 +37,7 @@ pub struct Approval {
 /// Every remembered replay, newest first. Scope: read.
 #[utoipa::path(get, path = "/v1/replays", responses((status = 200, body = Replays)))]
 async fn replays(_: CanRead, State(app): State<App>) -> Result<Json<Replays>, ApiError> {
-    Ok(Json(Replays { replays: app.engine.call(|engine| engine.replays.views()).await? }))
+    Ok(Json(Replays { replays: app.engine.call(|engine| engine.replays().views()).await? }))
 }
 
 /// Begin a plan. Read the replay until it is `planned` or `refused`. Nothing moves. Scope: admin.
@@ -53,7 +53,7 @@ async fn plan(
 /// One replay: its plan, stages and record. Scope: read.
 #[utoipa::path(get, path = "/v1/replays/{id}", params(("id" = String, Path)), responses((status = 200, body = RunView), (status = 404)))]
 async fn replay(_: CanRead, State(app): State<App>, Path(id): Path<String>) -> Result<Json<RunView>, ApiError> {
-    Ok(Json(app.engine.call(move |engine| engine.replays.get(&id).map(|run| run.view.clone())).await??))
+    Ok(Json(app.engine.call(move |engine| engine.replays().get(&id).map(|run| run.view.clone())).await??))
 }
 
 /// Approve, pause, resume or cancel a replay. Scope: admin.

@@ -98,7 +98,7 @@ impl NewThrottle {
         }
         let set = move |engine: &mut Engine| {
             let scope = Scope { source: source_of(engine, source, &queue)?, queue, job_type, version };
-            let set = engine.throttles.set(Manual { scope, admit, duration, by, reason }, engine.now());
+            let set = engine.set_throttle(Manual { scope, admit, duration, by, reason });
             set.map_err(|error| ApiError::new(StatusCode::CONFLICT, error))
         };
         app.engine.call(set).await?
@@ -114,7 +114,7 @@ impl ClearThrottle {
         let missing =
             ApiError::not_found(format!("no such throttle is in force on {queue:?}; dlqd throttle lists them"));
         let which = Selection { source, queue, job_type, version };
-        let clear = move |engine: &mut Engine| engine.throttles.clear(&which, hold_off, &by, &reason, engine.now());
+        let clear = move |engine: &mut Engine| engine.clear_throttles(&which, hold_off, &by, &reason);
         Some(app.engine.call(clear).await?).filter(|ended| !ended.is_empty()).ok_or(missing)
     }
 }
@@ -141,7 +141,7 @@ fn source_of(engine: &Engine, given: Option<Name>, queue: &Name) -> Result<Name,
         let unknown = ApiError::bad_request(format!("there is no source named {source:?}"));
         return (source == PUSH || configured.contains_key(&source)).then_some(source).ok_or(unknown);
     }
-    let queues = || engine.tally.queues(engine.now());
+    let queues = || engine.totals().queues(engine.now());
     let fed = queues().filter(|known| known.origin.as_ref().unwrap_or(&known.queue) == queue);
     let mut sources: BTreeSet<&Name> = fed.map(|known| &known.source).collect();
     if sources.is_empty() {
@@ -180,7 +180,7 @@ async fn throttles(
     let mut revisions = app.engine.throttle_revision.clone();
     // The revision is read first. If the leases are newer than it, the next poll merely returns at once.
     let mut revision = *revisions.borrow_and_update();
-    let read = |engine: &mut Engine| (engine.throttles.leases(engine.now()), engine.throttles.renewal());
+    let read = |engine: &mut Engine| (engine.throttles().leases(engine.now()), engine.throttles().renewal());
     let (mut throttles, renewal) = app.engine.call(read).await?;
 
     if let Some(wait) = poll.wait.filter(|_| poll.after.is_none_or(|after| after == revision.to_string())) {
@@ -198,7 +198,7 @@ async fn throttles(
 /// The leases, with report-only throttles and exemptions, and who or what set each. Scope: read.
 #[utoipa::path(get, path = "/v1/throttles/all", responses((status = 200, body = ThrottleList)))]
 async fn all_throttles(_: CanRead, State(app): State<App>) -> Result<Json<ThrottleList>, ApiError> {
-    Ok(Json(ThrottleList { throttles: app.engine.call(|engine| engine.throttles.list(engine.now())).await? }))
+    Ok(Json(ThrottleList { throttles: app.engine.call(|engine| engine.throttles().list(engine.now())).await? }))
 }
 
 #[derive(Deserialize, IntoParams)]

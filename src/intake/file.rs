@@ -53,7 +53,10 @@ impl EventFile {
 
     /// Reads a history in batches, in order of time. What `export` wrote is in the daemon's order, which is kept.
     pub fn history(self, mut intake: Intake, mut deliver: impl FnMut(Vec<Event>)) -> Result<(), FileError> {
-        let (mut held, mut exported, mut delivered, mut late) = (Vec::new(), false, Time::EPOCH, 0);
+        let mut held = Vec::new();
+        let mut exported = false;
+        let mut delivered = Time::EPOCH;
+        let mut late = 0;
         let sort = |events: &mut [Event], exported: bool| {
             if !exported && !events.is_sorted_by_key(|event| event.at) {
                 events.sort_by_cached_key(|event| event.at);

@@ -155,7 +155,9 @@ impl<'a> Line<'a> {
         let added: Exported<'_> = serde_json::from_str(self.json)?;
         let fact = match (self.kind, text(&added.cause), added.cause_title) {
             (Kind::DeadLetter, Some(id), Some(title)) => {
-                let (nature, class, function) = (added.nature, added.cause_class, added.cause_function);
+                let nature = added.nature;
+                let class = added.cause_class;
+                let function = added.cause_function;
                 let cause = Arc::new(Cause { id: intake.name(id), title, nature, class, function });
                 let letter =
                     DeadLetter { origin: text(&added.origin), backlog: added.backlog, ..self.dead_letter(at)? };

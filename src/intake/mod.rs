@@ -139,7 +139,8 @@ impl Intake {
         if let Some((taken, last)) = self.sampled.get_mut(cause) {
             let wanted = *taken < FIRST_SAMPLES || at - *last >= SAMPLE_INTERVAL;
             if wanted {
-                (*taken, *last) = (taken.saturating_add(1), at);
+                *taken = taken.saturating_add(1);
+                *last = at;
             }
             return wanted;
         }

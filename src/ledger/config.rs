@@ -9,8 +9,7 @@ const SMALLEST_MIB: u32 = 16;
 /// The `[ledger]` table.
 #[derive(Clone, Debug, PartialEq, Deserialize, schemars::JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-#[schemars(rename = "LedgerConfig")]
-pub struct Config {
+pub struct LedgerConfig {
     /// The folder that holds the ledger. One daemon uses it at a time.
     pub data_dir: PathBuf,
     /// How long single events are kept for `export`. Totals, charts and baselines outlive them.
@@ -19,13 +18,13 @@ pub struct Config {
     pub max_size_mib: u32,
 }
 
-impl Default for Config {
+impl Default for LedgerConfig {
     fn default() -> Self {
         Self { data_dir: "dlqd-data".into(), retention: Span::from_days(30), max_size_mib: 1024 }
     }
 }
 
-impl Config {
+impl LedgerConfig {
     pub fn validate(&self) -> Result<(), String> {
         if self.max_size_mib < SMALLEST_MIB {
             return Err(format!("ledger.max_size_mib must be at least {SMALLEST_MIB}"));

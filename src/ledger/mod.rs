@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 
 use rusqlite::{Connection, ErrorCode, OpenFlags};
 
-pub use config::Config;
+pub use config::LedgerConfig;
 pub use reader::{Bucket, Reader};
 pub use writes::{History, Record, STEPS, Writes};
 

@@ -2,7 +2,7 @@
 
 use rusqlite::{Connection, OptionalExtension, params};
 
-use super::{Config, History, Ledger, LedgerError, Record, STEPS};
+use super::{History, Ledger, LedgerConfig, LedgerError, Record, STEPS};
 use crate::model::{Span, Time};
 
 pub(super) const HORIZON: &str = "horizon";
@@ -13,7 +13,7 @@ const HEADROOM: i64 = 8 << 20;
 
 impl Ledger {
     /// Cheap enough to ask after every commit.
-    pub fn is_full(&self, config: &Config) -> Result<bool, LedgerError> {
+    pub fn is_full(&self, config: &LedgerConfig) -> Result<bool, LedgerError> {
         Ok(used_bytes(&self.reader.connection)? > allowance(config))
     }
 
@@ -29,7 +29,7 @@ impl Ledger {
     }
 
     /// Deletes what has outlived its time. `queues` are the ids under which inflow is stored.
-    pub fn expire(&mut self, config: &Config, queues: &[i64], now: Time) -> Result<(), LedgerError> {
+    pub fn expire(&mut self, config: &LedgerConfig, queues: &[i64], now: Time) -> Result<(), LedgerError> {
         let transaction = self.reader.connection.transaction()?;
         let expired = "SELECT max(seq) FROM journal INDEXED BY journal_by_time WHERE seen_at < ?";
         if let Some(seq) = transaction.query_row(expired, [(now - config.retention).millis()], |row| row.get(0))? {
@@ -54,17 +54,19 @@ impl Ledger {
     }
 
     /// Deletes the oldest events, and after them the oldest samples and finest charts, until there is room again.
-    pub fn make_room(&mut self, config: &Config) -> Result<(), LedgerError> {
+    pub fn make_room(&mut self, config: &LedgerConfig) -> Result<(), LedgerError> {
         let transaction = self.reader.connection.transaction()?;
         // Small bites keep each pause short.
         let target = allowance(config) - (allowance(config) / 10).min(16 << 20);
         while let excess @ 1.. = used_bytes(&transaction)? - target {
             let enough = "SELECT seq, length(events) + length(identities) + 40 FROM journal
                           WHERE seq <= (SELECT seq FROM checkpoint) ORDER BY seq";
-            let (mut last, mut freed) = (None, 0);
+            let mut last = None;
+            let mut freed = 0;
             for row in transaction.prepare_cached(enough)?.query_map([], |row| <(i64, i64)>::try_from(row))? {
                 let (seq, bytes) = row?;
-                (last, freed) = (Some(seq), freed + bytes);
+                last = Some(seq);
+                freed += bytes;
                 if freed >= excess {
                     break;
                 }
@@ -90,7 +92,7 @@ impl Ledger {
     }
 }
 
-fn allowance(config: &Config) -> i64 {
+fn allowance(config: &LedgerConfig) -> i64 {
     config.max_bytes() - HEADROOM
 }
 

@@ -33,7 +33,7 @@ pub enum Record {
     Service,
     Resolved,
     Alert,
-    Notice,
+    Notification,
     Silence,
     Replay,
 }
@@ -50,7 +50,7 @@ impl Record {
             Self::Service => "service",
             Self::Resolved => "resolved",
             Self::Alert => "alert",
-            Self::Notice => "notice",
+            Self::Notification => "notice",
             Self::Silence => "silence",
             Self::Replay => "replay",
         }

@@ -61,7 +61,8 @@ impl Histogram {
         if self.counts.is_empty() {
             *self = Self { counts: vec![0; BOUNDS.len() + 1], sum: 0.0, least, most };
         }
-        (self.least, self.most) = (self.least.min(least), self.most.max(most));
+        self.least = self.least.min(least);
+        self.most = self.most.max(most);
     }
 }
 

@@ -2,21 +2,20 @@
 
 mod histogram;
 mod queue;
-mod tally;
+mod totals;
 mod view;
 
 use serde::Deserialize;
 
 pub use histogram::{BOUNDS, Histogram};
-pub use queue::{JobTally, QueueTally, Series};
-pub use tally::{Counted, Tally};
+pub use queue::{JobTypeTotals, QueueTotals, Series};
+pub use totals::{Counted, Totals};
 pub use view::{CauseView, JobTypeView, Place, Quantiles, QueueView, Replays, TimeToDlq};
 
 /// The `[metrics]` table. Beyond each cap, dead letters are counted under `other`.
 #[derive(Clone, Debug, PartialEq, Deserialize, schemars::JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-#[schemars(rename = "MetricsConfig")]
-pub struct Config {
+pub struct MetricsConfig {
     /// Queues, over all sources.
     pub max_queues: usize,
     /// Job types in one queue.
@@ -29,7 +28,7 @@ pub struct Config {
     pub cause_titles: bool,
 }
 
-impl Default for Config {
+impl Default for MetricsConfig {
     fn default() -> Self {
         Self { max_queues: 5000, max_job_types: 100, max_causes: 300, max_total: 30_000, cause_titles: false }
     }

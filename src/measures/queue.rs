@@ -14,7 +14,7 @@ const IDLE: Span = Span::from_hours(1);
 pub(super) const MINUTE: Span = Span::from_mins(1);
 
 #[derive(Default, Serialize, Deserialize)]
-pub struct QueueTally {
+pub struct QueueTotals {
     pub id: i64,
     pub source: Name,
     pub queue: Name,
@@ -28,7 +28,7 @@ pub struct QueueTally {
     #[serde(skip)]
     pub state: Option<QueueState>,
     #[serde(skip)]
-    pub job_types: HashMap<Name, JobTally>,
+    pub job_types: HashMap<Name, JobTypeTotals>,
     #[serde(skip)]
     pub(super) series_count: usize,
     /// Spares a flood of new labels a search for an idle one each time.
@@ -42,7 +42,7 @@ pub struct QueueTally {
 }
 
 #[derive(Default, Serialize, Deserialize)]
-pub struct JobTally {
+pub struct JobTypeTotals {
     pub id: i64,
     pub queue_id: i64,
     pub job_type: Name,
@@ -79,20 +79,21 @@ pub(super) fn other_cause() -> Arc<Cause> {
     Arc::new(Cause { id: OTHER.into(), title, nature: Nature::Unknown, class: None, function: None })
 }
 
-impl QueueTally {
+impl QueueTotals {
     /// Has it saved with the next commit.
     pub(super) fn touch(&mut self) -> &mut Self {
         self.changed = true;
         self
     }
 
-    pub fn series(&self) -> impl Iterator<Item = (&Self, &JobTally, &Series)> {
+    pub fn series(&self) -> impl Iterator<Item = (&Self, &JobTypeTotals, &Series)> {
         self.job_types.values().flat_map(move |job| job.causes.values().map(move |series| (self, job, series)))
     }
 
     /// The idle job type with the fewest dead letters.
     pub(super) fn idle_job_type(&self, now: Time) -> Option<Name> {
-        let idle = |job: &&JobTally| job.job_type != OTHER && job.causes.values().all(|series| series.is_idle(now));
+        let idle =
+            |job: &&JobTypeTotals| job.job_type != OTHER && job.causes.values().all(|series| series.is_idle(now));
         self.job_types
             .values()
             .filter(idle)
@@ -108,7 +109,7 @@ impl QueueTally {
     }
 }
 
-impl JobTally {
+impl JobTypeTotals {
     pub fn dead_letters(&self) -> u64 {
         self.causes.values().map(|series| series.dead_letters).sum()
     }
@@ -139,7 +140,8 @@ impl Series {
     }
 
     pub(super) fn note_recent(&mut self, at: Time, count: u64, now: Time) {
-        let (minute, oldest) = (at.floor(MINUTE), first_minute(now));
+        let minute = at.floor(MINUTE);
+        let oldest = first_minute(now);
         while self.minutes.pop_front_if(|(start, _)| *start < oldest).is_some() {}
         if minute >= oldest {
             match self.minutes.binary_search_by_key(&minute, |(start, _)| *start) {

@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Histogram, JobTally, QueueTally, Series};
+use super::{Histogram, JobTypeTotals, QueueTotals, Series};
 use crate::model::{CauseId, Inflow, Name, Nature, Time};
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -108,7 +108,7 @@ pub struct Place {
 }
 
 impl QueueView {
-    pub fn new(queue: &QueueTally, now: Time) -> Self {
+    pub fn new(queue: &QueueTotals, now: Time) -> Self {
         let mut per_minute = vec![0; 60];
         queue
             .series()
@@ -116,7 +116,7 @@ impl QueueView {
             .for_each(|(index, count)| per_minute[index] += count);
         let last_hour = per_minute.iter().sum();
 
-        let mut whole = JobTally::default();
+        let mut whole = JobTypeTotals::default();
         let mut job_types = Vec::new();
         for job in queue.job_types.values().filter(|job| !job.causes.is_empty() || job.replays != [0; 3]) {
             whole.absorb_figures(job);
@@ -159,7 +159,7 @@ impl QueueView {
     }
 
     /// The busiest first, then the deepest.
-    pub fn list<'a>(queues: impl Iterator<Item = &'a QueueTally>, now: Time) -> Vec<Self> {
+    pub fn list<'a>(queues: impl Iterator<Item = &'a QueueTotals>, now: Time) -> Vec<Self> {
         let mut views: Vec<_> = queues.map(|queue| Self::new(queue, now)).collect();
         views.sort_by_key(|view| (Reverse((view.last_hour, view.depth)), view.queue.clone(), view.source.clone()));
         views
@@ -167,14 +167,14 @@ impl QueueView {
 }
 
 impl Replays {
-    fn new(job: &JobTally) -> Self {
+    fn new(job: &JobTypeTotals) -> Self {
         let [succeeded, failed, unknown] = job.replays;
         Self { succeeded, failed, unknown, success_rate: ratio(succeeded, succeeded + failed) }
     }
 }
 
 impl TimeToDlq {
-    fn new(job: &JobTally) -> Self {
+    fn new(job: &JobTypeTotals) -> Self {
         let quantiles = |histogram: &Histogram| {
             let (p50_seconds, p95_seconds) = histogram.quantile(0.5).zip(histogram.quantile(0.95))?;
             Some(Quantiles { count: histogram.count(), p50_seconds, p95_seconds })
@@ -186,7 +186,7 @@ impl TimeToDlq {
 impl CauseView {
     /// The `limit` busiest causes among the series given, or `only` one of them.
     pub fn list<'a>(
-        series: impl Iterator<Item = (&'a QueueTally, &'a JobTally, &'a Series)>,
+        series: impl Iterator<Item = (&'a QueueTotals, &'a JobTypeTotals, &'a Series)>,
         only: Option<&CauseId>,
         limit: usize,
         now: Time,
@@ -210,10 +210,10 @@ impl CauseView {
         ranked.sort_unstable_by_key(|(rank, id, _)| (*rank, *id));
         let all = ranked.iter().map(|(Reverse((_, count)), ..)| count).sum();
 
-        let view = |(Reverse((last_hour, count)), _, found): (_, _, Vec<(&QueueTally, &JobTally, &Series)>)| {
+        let view = |(Reverse((last_hour, count)), _, found): (_, _, Vec<(&QueueTotals, &JobTypeTotals, &Series)>)| {
             let each = || found.iter().map(|(_, _, series)| *series);
-            let (first, last) =
-                (each().min_by_key(|series| series.first_seen)?, each().max_by_key(|series| series.last_seen)?);
+            let first = each().min_by_key(|series| series.first_seen)?;
+            let last = each().max_by_key(|series| series.last_seen)?;
             let mut places: Vec<_> = (found.iter())
                 .map(|(queue, job, series)| Place {
                     source: queue.source.clone(),

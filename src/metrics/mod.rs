@@ -7,15 +7,15 @@ use std::collections::BTreeMap;
 use prometheus::proto::{MetricFamily, MetricType};
 
 use crate::engine::Engine;
-use crate::measures::QueueTally;
-use crate::model::{Inflow, Outcome, Rule, Severity, Sight, Time, UNKNOWN};
+use crate::measures::QueueTotals;
+use crate::model::{Inflow, Outcome, Rule, Severity, SourceStatus, Time, UNKNOWN};
 use family::Families;
 
 const COUNTER: MetricType = MetricType::COUNTER;
 const GAUGE: MetricType = MetricType::GAUGE;
 
 pub fn gather(engine: &Engine) -> Vec<MetricFamily> {
-    let mut queues: Vec<&QueueTally> = engine.tally.queues(engine.now()).collect();
+    let mut queues: Vec<&QueueTotals> = engine.totals().queues(engine.now()).collect();
     queues.sort_unstable_by_key(|queue| queue.id);
     let mut out = Families::default();
     job_types(&mut out, &queues);
@@ -32,16 +32,16 @@ pub fn encode(families: &[MetricFamily]) -> prometheus::Result<String> {
     prometheus::TextEncoder::new().encode_to_string(families)
 }
 
-fn place(queue: &QueueTally) -> [(&'static str, &str); 2] {
+fn place(queue: &QueueTotals) -> [(&'static str, &str); 2] {
     [("source", &queue.source), ("queue", &queue.queue)]
 }
 
 /// Inflow is counted here, and not on a paired queue.
-fn has_inflow(queue: &QueueTally) -> bool {
+fn has_inflow(queue: &QueueTotals) -> bool {
     queue.state.as_ref().is_none_or(|state| state.inflow != Inflow::Elsewhere)
 }
 
-fn job_types(out: &mut Families, queues: &[&QueueTally]) {
+fn job_types(out: &mut Families, queues: &[&QueueTotals]) {
     let jobs = || queues.iter().flat_map(|queue| queue.job_types.values().map(move |job| (place(queue), job)));
 
     out.begin("dlqd_dead_letters_total", COUNTER, "Dead letters since dlqd first watched the source.");
@@ -72,7 +72,7 @@ fn job_types(out: &mut Families, queues: &[&QueueTally]) {
     }
 }
 
-fn causes(out: &mut Families, queues: &[&QueueTally], with_titles: bool) {
+fn causes(out: &mut Families, queues: &[&QueueTotals], with_titles: bool) {
     out.begin("dlqd_errors_total", COUNTER, "The same dead letters as dlqd_dead_letters_total, by cause.");
     let mut causes = foldhash::HashMap::default();
     for (queue, job, series) in queues.iter().flat_map(|queue| queue.series()) {
@@ -84,15 +84,15 @@ fn causes(out: &mut Families, queues: &[&QueueTally], with_titles: bool) {
 
     out.begin("dlqd_cause_info", GAUGE, "The root exception class and the failing function of each cause.");
     for cause in causes.into_values() {
-        let (class, function) =
-            (cause.class.as_deref().unwrap_or_default(), cause.function.as_deref().unwrap_or_default());
+        let class = cause.class.as_deref().unwrap_or_default();
+        let function = cause.function.as_deref().unwrap_or_default();
         let title = with_titles.then_some(("title", &*cause.title));
         out.add(&[("cause", &cause.id), ("class", class), ("function", function)], title.as_slice(), 1.0);
     }
 }
 
-fn contents(out: &mut Families, queues: &[&QueueTally], now: Time) {
-    let mut each = |name, kind, help, value: &dyn Fn(&QueueTally) -> Option<f64>| {
+fn contents(out: &mut Families, queues: &[&QueueTotals], now: Time) {
+    let mut each = |name, kind, help, value: &dyn Fn(&QueueTotals) -> Option<f64>| {
         out.begin(name, kind, help);
         for queue in queues {
             value(queue).inspect(|value| out.add(&place(queue), &[], *value));
@@ -137,9 +137,9 @@ fn contents(out: &mut Families, queues: &[&QueueTally], now: Time) {
     }
 }
 
-fn throttles(out: &mut Families, engine: &Engine, queues: &[&QueueTally]) {
+fn throttles(out: &mut Families, engine: &Engine, queues: &[&QueueTotals]) {
     out.begin("dlqd_throttle_admit_ratio", GAUGE, "The share of jobs that producers are told to let through.");
-    let leases = engine.throttles.leases(engine.now());
+    let leases = engine.throttles().leases(engine.now());
     let mut admits: BTreeMap<[&str; 3], f64> = BTreeMap::new();
     for lease in &leases {
         // A lease names the producers' queue, and the label is its dead letter queue where that is known.
@@ -165,7 +165,7 @@ fn throttles(out: &mut Families, engine: &Engine, queues: &[&QueueTally]) {
 /// An alert names its place, so that a query can tell a redundant pair's one alert from two instances' two.
 fn alerts(out: &mut Families, engine: &Engine) {
     let mut firing: BTreeMap<(Rule, Severity), BTreeMap<[&str; 2], f64>> = BTreeMap::new();
-    for alert in engine.outbox.firing() {
+    for alert in engine.outbox().firing() {
         let place = [&*alert.source, alert.queue.as_deref().unwrap_or_default()];
         *firing.entry((alert.rule, alert.severity)).or_default().entry(place).or_default() += 1.0;
     }
@@ -198,9 +198,12 @@ fn deploys(out: &mut Families, engine: &Engine) {
 }
 
 fn health(out: &mut Families, engine: &Engine) {
-    let (sources, health) = (engine.sources(), engine.health());
+    let sources = engine.sources();
+    let health = engine.health();
     out.begin("dlqd_source_up", GAUGE, "Whether dlqd can see the source.");
-    sources.iter().for_each(|source| out.add(&[("source", &source.name)], &[], f64::from(source.sight == Sight::Up)));
+    sources
+        .iter()
+        .for_each(|source| out.add(&[("source", &source.name)], &[], f64::from(source.sight == SourceStatus::Up)));
 
     out.begin("dlqd_audit_findings", GAUGE, "Broker settings that lose dead letters, as of the latest audit.");
     for source in &sources {

@@ -70,8 +70,9 @@ pub enum Fact {
         count: u64,
     },
     /// Whether dlqd can see the source.
-    Sight {
-        sight: Sight,
+    #[serde(rename = "sight")]
+    SourceStatus {
+        sight: SourceStatus,
         reason: Option<String>,
     },
     /// The share of a job type that producers are told to let through. `queue` is as in `Throughput`.
@@ -180,7 +181,8 @@ impl Outcome {
 /// A source that never reports its sight, as in a plain file of events, is always `Up`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
-pub enum Sight {
+#[schema(as = Sight)]
+pub enum SourceStatus {
     /// dlqd itself was not running from this moment, or has yet to connect. Blind, but no fault of the source.
     Starting,
     Up,

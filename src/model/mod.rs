@@ -14,7 +14,7 @@ mod time;
 
 pub use alert::{Alert, AlertState, Evidence, Rule, Severity};
 pub use cause::{Cause, CauseId, Failure, Nature};
-pub use event::{Death, Deploy, Event, Fact, Identity, Outcome, Sample, Sight};
+pub use event::{Death, Deploy, Event, Fact, Identity, Outcome, Sample, SourceStatus};
 pub use glob::Globs;
 pub use name::Name;
 pub use queue::{Finding, Inflow, QueueState};

@@ -19,8 +19,7 @@ use crate::model::Span;
 /// The `[replay]` table. Each source must also allow replay.
 #[derive(Clone, Debug, PartialEq, Deserialize, schemars::JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-#[schemars(rename = "ReplayConfig")]
-pub struct Config {
+pub struct ReplayConfig {
     /// How many are tried first. The batch after it is five times as large.
     pub sample: u64,
     /// A run halts when a smaller share than this succeeds.
@@ -35,7 +34,7 @@ pub struct Config {
     pub max_replays: u32,
 }
 
-impl Default for Config {
+impl Default for ReplayConfig {
     fn default() -> Self {
         Self {
             sample: 10,
@@ -48,7 +47,7 @@ impl Default for Config {
     }
 }
 
-impl Config {
+impl ReplayConfig {
     pub fn validate(&self) -> Result<(), String> {
         let problems = [
             (!(1..=1000).contains(&self.sample), "replay.sample must be from 1 to 1000"),

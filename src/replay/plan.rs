@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::Config;
+use super::ReplayConfig;
 use crate::intake::Intake;
 use crate::model::{CauseId, Globs, Name, OTHER, Time};
 use crate::sources::{Candidate, Survey};
@@ -83,13 +83,15 @@ pub struct Planner {
 }
 
 impl Planner {
-    pub fn new(request: Request, config: &Config, intake: Intake) -> Self {
+    pub fn new(request: Request, config: &ReplayConfig, intake: Intake) -> Self {
         Self { request, max_replays: config.max_replays, intake, plan: Plan::default(), items: Vec::new() }
     }
 
     /// True when the plan takes the candidate.
     pub fn consider(&mut self, candidate: &Candidate<'_>) -> bool {
-        let (request, plan, at) = (&self.request, &mut self.plan, candidate.letter.at);
+        let request = &self.request;
+        let plan = &mut self.plan;
+        let at = candidate.letter.at;
         let death = self.intake.death(candidate.letter);
         let selected = request.job_type.admits(&death.job_type)
             && (request.causes.is_empty() || request.causes.contains(&death.cause.id))
@@ -136,7 +138,8 @@ impl Planner {
             self.plan.warnings = vec!["Dismissed dead letters never run, and dlqd cannot bring them back.".into()];
         } else {
             self.plan.warnings = WARNINGS.map(String::from).into_iter().chain(survey.notes).collect();
-            (self.plan.inferred, self.plan.other_groups) = (survey.inferred, survey.other_groups);
+            self.plan.inferred = survey.inferred;
+            self.plan.other_groups = survey.other_groups;
         }
         Ok((self.plan, self.items))
     }

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::staging::{Staging, Verdict};
-use super::{Action, Config, Plan, ReplayError, Request, Stage, plan};
+use super::{Action, Plan, ReplayConfig, ReplayError, Request, Stage, plan};
 use crate::model::{Name, Outcome, Span, Time};
 use crate::sources::{Delivery, Pending};
 
@@ -228,7 +228,7 @@ impl Run {
     }
 
     /// Call it only when no `Send` is outstanding. `waiting` is the longest line in a target queue.
-    pub fn poll(&mut self, waiting: Option<u64>, config: &Config, now: Time) -> Step {
+    pub fn poll(&mut self, waiting: Option<u64>, config: &ReplayConfig, now: Time) -> Step {
         let overdue = |flight: &Flight| flight.receipt.is_some() && now - flight.sent_at > config.outcome_timeout;
         for position in
             self.flights.iter().filter(|(_, flight)| overdue(flight)).map(|(position, _)| *position).collect::<Vec<_>>()
@@ -313,7 +313,8 @@ impl Run {
     }
 
     pub(super) fn enter(&mut self, state: RunState, by: Option<&str>, reason: Option<String>, now: Time) {
-        let (who, why) = (by.map(|by| format!(" by {by:?}")), reason.as_ref().map(|reason| format!(": {reason}")));
+        let who = by.map(|by| format!(" by {by:?}"));
+        let why = reason.as_ref().map(|reason| format!(": {reason}"));
         tracing::info!(
             "replay {} is {}{}{}",
             self.view.id,
@@ -321,12 +322,13 @@ impl Run {
             who.unwrap_or_default(),
             why.unwrap_or_default()
         );
-        (self.view.state, self.view.reason) = (state, reason.clone());
+        self.view.state = state;
+        self.view.reason = reason.clone();
         self.view.log.push(Entry { at: now, state, by: by.map(Into::into), reason });
     }
 
     /// How many may be sent now. It begins the next stage, or halts the run, where outcomes call for that.
-    fn allowance(&mut self, waiting: Option<u64>, config: &Config, now: Time) -> u64 {
+    fn allowance(&mut self, waiting: Option<u64>, config: &ReplayConfig, now: Time) -> u64 {
         let verdict = match self.view.stages.last() {
             // Where outcomes were only unknown, whoever resumed has vouched for them.
             Some(stage) if self.staging.is_judged => return self.begin_stage(stage.failed == 0, config),
@@ -363,7 +365,7 @@ impl Run {
     }
 
     /// After failures the run starts over with a sample. Nothing is sent before the next poll.
-    fn begin_stage(&mut self, grow: bool, config: &Config) -> u64 {
+    fn begin_stage(&mut self, grow: bool, config: &ReplayConfig) -> u64 {
         let previous = self.view.stages.last().filter(|_| grow);
         let stage = Stage::after(previous, self.next, self.view.planned() - self.next, config);
         self.view.stages.pop_if(|previous| previous.sent == 0);

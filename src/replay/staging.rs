@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::Config;
+use super::ReplayConfig;
 use crate::model::{Outcome, Time};
 
 const LARGEST_STAGE: u64 = 5000;
@@ -55,7 +55,7 @@ pub(super) enum Verdict {
 
 impl Stage {
     /// The stage after `previous`, or a sample. `left` items remain, from position `first`.
-    pub(super) fn after(previous: Option<&Self>, first: u64, left: u64, config: &Config) -> Self {
+    pub(super) fn after(previous: Option<&Self>, first: u64, left: u64, config: &ReplayConfig) -> Self {
         let (kind, size, rate) = match previous {
             None => (StageKind::Sample, config.sample, config.max_rate / 8.0),
             // Nothing of it was there to send, so it proved nothing.
@@ -102,11 +102,12 @@ impl Staging {
     }
 
     /// `is_over` when every item of the stage has been dealt with and has its outcome.
-    pub fn judge(&self, stage: &Stage, is_over: bool, config: &Config) -> Verdict {
+    pub fn judge(&self, stage: &Stage, is_over: bool, config: &ReplayConfig) -> Verdict {
         // The small addend keeps 1 - 0.9 from falling just short of a tenth.
         let tolerated = |among: u64| ((1.0 - config.min_success) * among as f64 + 1e-9) as u64;
         let among = if is_over { stage.sent } else { stage.sent.max(stage.size.min(FEWEST_JUDGED)) };
-        let (name, Stage { sent, failed, unknown, .. }) = (stage.name(), stage);
+        let name = stage.name();
+        let Stage { sent, failed, unknown, .. } = stage;
         let crowd = 2 * tolerated(NEIGHBOURS) as usize + 1;
         if *failed > tolerated(among) {
             Verdict::Halt(format!("{failed} of the {sent} replays in the {name} failed"))

@@ -7,17 +7,18 @@ struct Bench {
     runs: Runs,
     id: String,
     now: Time,
-    config: Config,
+    config: ReplayConfig,
     waiting: u64,
     sent: Vec<(u64, Time)>,
 }
 
 impl Bench {
     fn planned(plan: Plan) -> Self {
-        let (mut runs, now) = (Runs::default(), Time::from_millis(1_800_000_000_000));
+        let mut runs = Runs::default();
+        let now = Time::from_millis(1_800_000_000_000);
         let id = runs.start("main".into(), "jobs".into(), Request::default(), "ana", now).unwrap().id;
         runs.edit(&id).unwrap().on_planned(plan, now);
-        Self { runs, id, now, config: Config::default(), waiting: 0, sent: Vec::new() }
+        Self { runs, id, now, config: ReplayConfig::default(), waiting: 0, sent: Vec::new() }
     }
 
     fn approved(count: u64) -> Self {
@@ -35,7 +36,7 @@ impl Bench {
     }
 
     fn poll(&mut self) -> Step {
-        self.now = self.now + Span::from_millis(50);
+        self.now += Span::from_millis(50);
         self.runs.edit(&self.id).unwrap().poll(Some(self.waiting), &self.config, self.now)
     }
 
@@ -171,7 +172,7 @@ fn a_plan_parks_what_keeps_coming_back_and_says_why_it_skips() {
         limit: Some(1),
         ..Request::default()
     };
-    let mut planner = Planner::new(request, &Config::default(), intake);
+    let mut planner = Planner::new(request, &ReplayConfig::default(), intake);
     let cases = [
         ("charge", 20, 3, None),
         ("charge", 20, 0, Some("no payload")),

@@ -35,11 +35,11 @@ pub struct SourceConfig {
     #[serde(default)]
     pub replay: ReplayAccess,
     #[serde(default)]
-    pub bullmq: bullmq::Config,
+    pub bullmq: bullmq::BullMqConfig,
     #[serde(default)]
-    pub rabbitmq: rabbitmq::Config,
+    pub rabbitmq: rabbitmq::RabbitMqConfig,
     #[serde(default)]
-    pub kafka: kafka::Config,
+    pub kafka: kafka::KafkaConfig,
 }
 
 /// PEM files. Without them, the system's roots are trusted. `?ca=PATH` in the URL also sets `ca`.
@@ -133,7 +133,8 @@ impl Endpoint {
             url::Host::parse(host).map_err(|_| wrong("has a missing or malformed host"))?;
             Ok((host.to_owned(), port))
         };
-        let (mut replay, mut options) = (false, Vec::new());
+        let mut replay = false;
+        let mut options = Vec::new();
         for (key, value) in url::form_urlencoded::parse(query.as_bytes()) {
             match (&*key, &*value) {
                 ("ca", path) => tls.ca = Some(path.into()),

@@ -9,7 +9,7 @@ use foldhash::HashSet;
 
 use super::SourceError;
 use crate::intake::{DeadLetter, HashKey, Intake};
-use crate::model::{Fact, Identity, Name, Outcome, QueueState, Sight, Time};
+use crate::model::{Fact, Identity, Name, Outcome, QueueState, SourceStatus, Time};
 
 /// Everything in a batch is stored together or not at all.
 #[derive(Debug, Default)]
@@ -91,7 +91,7 @@ impl Feed {
     /// The broker answers. Calling it again does nothing.
     pub fn up(&mut self) {
         if !mem::replace(&mut self.up, true) {
-            self.push(Fact::Sight { sight: Sight::Up, reason: None });
+            self.push(Fact::SourceStatus { sight: SourceStatus::Up, reason: None });
         }
     }
 
@@ -125,7 +125,8 @@ impl Feed {
 
     /// Jobs that finished, well or badly, since the last report for this job type.
     pub fn throughput(&mut self, queue: &str, job_type: Option<&str>, at: Time, count: u64) {
-        let (queue, job_type) = (self.intake.name(queue), job_type.map(|name| self.intake.masked_name(name)));
+        let queue = self.intake.name(queue);
+        let job_type = job_type.map(|name| self.intake.masked_name(name));
         self.batch.facts.push((at, Fact::Throughput { queue, job_type, count }));
     }
 
@@ -168,7 +169,9 @@ impl Feed {
     /// Takes the batch now and commits it when polled, so that the caller can fill the next one meanwhile.
     /// Finish one commit before starting the next.
     pub fn start_commit(&mut self) -> impl Future<Output = Result<(), SourceError>> + Send + use<> {
-        let (source, store, batch) = (self.source.clone(), self.store.clone(), mem::take(&mut self.batch));
+        let source = self.source.clone();
+        let store = self.store.clone();
+        let batch = mem::take(&mut self.batch);
         async move {
             let empty = batch.facts.is_empty() && batch.queues.is_empty() && batch.saves.is_empty();
             if empty { Ok(()) } else { store.commit(&source, batch).await }

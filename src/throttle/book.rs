@@ -69,7 +69,9 @@ impl Book {
         self.cleared.extend(ended.iter().map(|throttle| (key(throttle), reason.clone())));
         let automatic = self.throttles().filter(|it| it.by.is_none() && which.covers(&it.lease.scope()));
         for throttle in automatic.cloned().collect::<Vec<_>>() {
-            let (scope, by, reason) = (throttle.lease.scope(), by.to_owned(), reason.clone());
+            let scope = throttle.lease.scope();
+            let by = by.to_owned();
+            let reason = reason.clone();
             self.insert(Manual { scope, admit: 1.0, duration: hold_off, by, reason }, now);
             ended.push(throttle);
         }
@@ -113,7 +115,8 @@ impl Book {
             changes.push(Change { at: now, transition, report_only, recovering, lease });
         };
         for (key, (mut ended, _)) in self.published.extract_if(.., |key, _| !wanted.contains_key(key)) {
-            (ended.lease.admit, ended.recovering) = (1.0, false);
+            ended.lease.admit = 1.0;
+            ended.recovering = false;
             ended.lease.reason = endings.remove(&key).unwrap_or_else(|| "no policy asks for it any longer".into());
             tell(&ended, Transition::Released);
         }
@@ -142,7 +145,8 @@ impl Book {
     }
 
     fn insert(&mut self, Manual { scope, admit, duration, by, reason }: Manual, now: Time) -> Throttle {
-        let (lease, until) = (scope.clone().lease(admit, reason), Some(now + duration));
+        let lease = scope.clone().lease(admit, reason);
+        let until = Some(now + duration);
         let throttle =
             Throttle { lease, report_only: false, recovering: false, since: now, until, by: Some(by), policy: None };
         self.manual.insert(scope, throttle.clone());

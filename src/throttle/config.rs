@@ -13,8 +13,7 @@ const LONGEST_LEASE: Span = Span::from_mins(10);
 /// When producers are told to slow down. With no setting, that is when an alert's job type mostly fails.
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-#[schemars(rename = "ThrottleConfig")]
-pub struct Config {
+pub struct ThrottleConfig {
     /// Throttle a job type that has an alert and no policy once more than half of its jobs fail. The default is true.
     pub automatic: bool,
     /// Record and show what would be throttled, but tell no producer. Throttles set by hand still apply.
@@ -25,7 +24,7 @@ pub struct Config {
     pub policies: BTreeMap<Name, Policy>,
 }
 
-impl Default for Config {
+impl Default for ThrottleConfig {
     fn default() -> Self {
         Self { automatic: true, report_only: false, lease: Span::from_secs(30), policies: BTreeMap::new() }
     }
@@ -57,7 +56,7 @@ pub struct Policy {
     pub report_only: bool,
 }
 
-impl Config {
+impl ThrottleConfig {
     pub fn validate(&self) -> Result<(), String> {
         if !(SHORTEST_LEASE..=LONGEST_LEASE).contains(&self.lease) {
             return Err(format!("throttle.lease: give a time from {SHORTEST_LEASE} to {LONGEST_LEASE}"));

@@ -8,9 +8,9 @@ use serde::{Deserialize, Serialize};
 use super::book::{Book, Manual, Selection, TooMany, renewal};
 use super::gauge::Traits;
 use super::watch::{Context, Key, Watch};
-use super::{Change, Config, Lease, Throttle, shift};
+use super::{Change, Lease, Throttle, ThrottleConfig, shift};
 use crate::detect::{self, Shares};
-use crate::model::{Alert, Death, Event, Fact, Name, Sight, Span, Time};
+use crate::model::{Alert, Death, Event, Fact, Name, SourceStatus, Span, Time};
 
 /// Alerts beyond this throttle nothing, and job types beyond it are shed only by name.
 const MAX_WATCHES: usize = 2000;
@@ -28,8 +28,8 @@ pub struct Saved {
 
 /// Call `handle` for each event and `on_alert` for each change of an alert, then `poll`, several times a second.
 pub struct Controller {
-    config: Config,
-    detect: detect::Config,
+    config: ThrottleConfig,
+    detect: detect::DetectConfig,
     shares: Shares,
     traits: HashMap<Key, Traits>,
     sheddable: BTreeSet<(Name, Name)>,
@@ -42,7 +42,7 @@ pub struct Controller {
 }
 
 impl Controller {
-    pub fn new(config: &Config, detect: &detect::Config, saved: Saved, firing: &[Alert]) -> Self {
+    pub fn new(config: &ThrottleConfig, detect: &detect::DetectConfig, saved: Saved, firing: &[Alert]) -> Self {
         let still_firing: BTreeSet<Key> = firing.iter().filter_map(Watch::key_of).collect();
         let restore = |mut watch: Watch| {
             watch.firing &= still_firing.contains(&watch.key);
@@ -63,8 +63,10 @@ impl Controller {
         controller
     }
 
-    pub fn reconfigure(&mut self, config: &Config, detect: &detect::Config) {
-        (self.config, self.detect, self.reviewed) = (config.clone(), detect.clone(), None);
+    pub fn reconfigure(&mut self, config: &ThrottleConfig, detect: &detect::DetectConfig) {
+        self.config = config.clone();
+        self.detect = detect.clone();
+        self.reviewed = None;
     }
 
     pub fn handle(&mut self, event: &Event) {
@@ -77,12 +79,14 @@ impl Controller {
                     |watch: &&mut Watch| deploy.queues.admits(&watch.key.1) || deploy.queues.admits(&watch.queue);
                 self.watches.values_mut().filter(concerns).flat_map(|it| &mut it.holds).for_each(|it| it.on_deploy());
             }
-            Fact::Sight { sight: Sight::Up, .. } => {
+            Fact::SourceStatus { sight: SourceStatus::Up, .. } => {
                 self.lapse_unseen(event.seen_at);
                 self.blind.remove(&event.source);
             }
-            Fact::Sight { sight: Sight::Removed, .. } => self.watches.retain(|key, _| key.0 != event.source),
-            Fact::Sight { .. } => _ = self.blind.entry(event.source.clone()).or_insert(event.at),
+            Fact::SourceStatus { sight: SourceStatus::Removed, .. } => {
+                self.watches.retain(|key, _| key.0 != event.source)
+            }
+            Fact::SourceStatus { .. } => _ = self.blind.entry(event.source.clone()).or_insert(event.at),
             &Fact::ClockJumped { by_millis } => {
                 self.watches.values_mut().for_each(|watch| watch.on_clock_jump(by_millis));
                 self.blind.values_mut().for_each(|since| shift(since, by_millis));
@@ -122,7 +126,8 @@ impl Controller {
         self.lapse_unseen(now);
         self.watches.retain(|_, watch| !watch.is_forgotten(now));
         let cx = Context { config: &self.config, detect: &self.detect, sheddable: &self.sheddable, now };
-        let (mut asked, no_traits) = (Vec::new(), Traits::default());
+        let mut asked = Vec::new();
+        let no_traits = Traits::default();
         for (key, watch) in &mut self.watches {
             let traits = self.traits.get(key).unwrap_or(&no_traits);
             watch.choose(traits, &cx);

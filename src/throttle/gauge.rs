@@ -46,7 +46,8 @@ impl Traits {
         } else if self.lead > 0 {
             self.lead -= 1;
         } else {
-            (self.version, self.lead) = (death.version.clone(), 1);
+            self.version = death.version.clone();
+            self.lead = 1;
         }
     }
 
@@ -91,7 +92,8 @@ impl Gauge<'_> {
         let windows = self.windows(from);
         let longest = windows.last()?.from;
         windows.into_iter().find_map(|share| {
-            let (length, is_longest) = (share.until - share.from, share.from == longest);
+            let length = share.until - share.from;
+            let is_longest = share.from == longest;
             let lag = self.traits.lag(share.published);
             let lines_up = !share.published || length >= SHORTEST_WINDOW.max(Span::from_millis(2 * lag.millis()));
             if lines_up

@@ -111,7 +111,8 @@ impl Hold {
     /// The alert has fired again. Relapses are remembered, so that trouble which comes with the load does not flap.
     pub fn rearm(&mut self, onset: Time) {
         if self.admit == 1.0 {
-            (self.phase, self.evidence_from) = (Phase::Armed, self.evidence_from.max(onset));
+            self.phase = Phase::Armed;
+            self.evidence_from = self.evidence_from.max(onset);
         }
     }
 
@@ -127,7 +128,8 @@ impl Hold {
 
     /// A deploy may be the fix, so it is tried without delay.
     pub fn on_deploy(&mut self) {
-        (self.deployed, self.relapses) = (true, 0);
+        self.deployed = true;
+        self.relapses = 0;
     }
 
     pub fn on_clock_jump(&mut self, by_millis: i64) {
@@ -140,7 +142,11 @@ impl Hold {
         if self.admit < 1.0 {
             self.note = "the lease ran out while dlqd could not see the queue".into();
         }
-        (self.phase, self.admit, self.changed, self.evidence_from, self.deaths) = (Phase::Lapsed, 1.0, now, now, 0);
+        self.phase = Phase::Lapsed;
+        self.admit = 1.0;
+        self.changed = now;
+        self.evidence_from = now;
+        self.deaths = 0;
     }
 
     pub fn step(&mut self, policy: &Policy, at: &Situation<'_>) {
@@ -183,7 +189,8 @@ impl Hold {
     fn cut(&mut self, policy: &Policy, share: Option<Share>, at: &Situation<'_>) {
         let was_recovering = self.phase != Phase::Lapsed && !self.note.is_empty() && !self.deployed;
         let relapsed = was_recovering && (self.admit < 1.0 || at.now - self.changed < RELAPSE_TIME);
-        (self.relapses, self.failed_at) = (if relapsed { self.relapses + 1 } else { 0 }, self.admit);
+        self.relapses = if relapsed { self.relapses + 1 } else { 0 };
+        self.failed_at = self.admit;
         let measured = share.map_or(0.0, |share| share.deaths / (share.until - share.from).seconds().max(0.1));
         self.peak_rate = self.peak_rate.max(at.rate).max(measured);
         self.trickle = trickle(1.0 / self.peak_rate);
@@ -225,7 +232,8 @@ impl Hold {
 
     /// Keeps the trickle small, yet large enough to show a recovery when traffic changes.
     fn regulate(&mut self, at: &Situation<'_>) {
-        let (counted, rate) = (at.now - self.counted_from, self.death_rate(at.now));
+        let counted = at.now - self.counted_from;
+        let rate = self.death_rate(at.now);
         if counted >= FAST_WINDOW && rate > TOO_FAST {
             self.peak_rate = self.peak_rate.max(rate);
             self.trickle = self.trickle.min(trickle((self.trickle / rate).max(LEAST_RATE / self.peak_rate)));
@@ -235,7 +243,9 @@ impl Hold {
         } else if rate < TOO_SLOW {
             self.trickle = trickle(2.0 * self.trickle);
         }
-        (self.admit, self.deaths, self.counted_from) = (self.trickle, 0, at.now);
+        self.admit = self.trickle;
+        self.deaths = 0;
+        self.counted_from = at.now;
     }
 
     fn death_rate(&self, now: Time) -> f64 {
@@ -243,9 +253,14 @@ impl Hold {
     }
 
     fn enter(&mut self, phase: Phase, admit: f64, note: String, at: &Situation<'_>) {
-        (self.phase, self.admit, self.note, self.changed) = (phase, admit, note, at.now);
+        self.phase = phase;
+        self.admit = admit;
+        self.note = note;
+        self.changed = at.now;
         self.evidence_from = at.gauge.latest().unwrap_or(at.now);
-        (self.deaths, self.counted_from, self.deployed) = (0, at.now, false);
+        self.deaths = 0;
+        self.counted_from = at.now;
+        self.deployed = false;
     }
 }
 

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 pub use book::{Manual, Selection, TooMany};
-pub use config::{Config, Policy};
+pub use config::{Policy, ThrottleConfig};
 pub use controller::{Controller, Saved};
 
 use crate::model::{Fact, Name, Time};

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use serde::{Deserialize, Serialize};
 
-use super::config::{Config, Policy, is_pattern, spells_out};
+use super::config::{Policy, ThrottleConfig, is_pattern, spells_out};
 use super::gauge::{Gauge, Traits};
 use super::hold::{Hold, Situation};
 use super::{Scope, Throttle, shift};
@@ -40,8 +40,8 @@ pub struct Watch {
 }
 
 pub struct Context<'a> {
-    pub config: &'a Config,
-    pub detect: &'a detect::Config,
+    pub config: &'a ThrottleConfig,
+    pub detect: &'a detect::DetectConfig,
     /// Queues and job types that some `shed` pattern matches.
     pub sheddable: &'a BTreeSet<(Name, Name)>,
     pub now: Time,
@@ -85,8 +85,11 @@ impl Watch {
             self.versions.extend(alert.version.clone());
         }
         self.queue = alert.origin.clone().unwrap_or_else(|| self.key.1.clone());
-        (self.firing, self.active, self.headline) = (firing, alert.at, alert.headline());
-        (self.regression, self.nature) = (alert.rule == Rule::Regression, alert.nature);
+        self.firing = firing;
+        self.active = alert.at;
+        self.headline = alert.headline();
+        self.regression = alert.rule == Rule::Regression;
+        self.nature = alert.nature;
     }
 
     pub fn on_clock_jump(&mut self, by_millis: i64) {
@@ -200,6 +203,6 @@ impl Watch {
     }
 }
 
-fn policy_of<'a>(hold: &Hold, config: &'a Config) -> &'a Policy {
+fn policy_of<'a>(hold: &Hold, config: &'a ThrottleConfig) -> &'a Policy {
     hold.policy.as_ref().and_then(|name| config.policies.get(name)).unwrap_or(&DEFAULT)
 }

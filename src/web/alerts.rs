@@ -139,7 +139,8 @@ fn answers(alert: &Alert, scene: &Scene<'_>) -> Markup {
 /// The evidence, in the rule's own unit.
 fn extent(alert: &Alert) -> String {
     let Some(evidence) = &alert.evidence else { return String::new() };
-    let (observed, expected) = (evidence.observed, evidence.expected);
+    let observed = evidence.observed;
+    let expected = evidence.expected;
     let letters = show::counted(observed.round() as u64, "dead letter");
     match (alert.rule, evidence.failure_share, evidence.window_seconds) {
         (Rule::ReplayDrop, ..) => format!("{} of replays succeed", show::percent(observed)),

@@ -33,9 +33,9 @@ pub async fn page(visit: Visit, State(app): State<App>, Params(query): Params<Qu
     let busiest = places[..places.len().min(MAX_PLACES)].to_vec();
     let (queues, sources, mut runs, now) = (app.engine)
         .call(move |engine| {
-            let tallies = busiest.iter().filter_map(|(source, queue)| engine.tally.find(source, queue));
-            let queues = tallies.map(|tally| (tally.queue.clone(), tally.origin.clone())).collect();
-            (queues, engine.sources(), engine.replays.views(), engine.now())
+            let tallies = busiest.iter().filter_map(|(source, queue)| engine.totals().find(source, queue));
+            let queues = tallies.map(|totals| (totals.queue.clone(), totals.origin.clone())).collect();
+            (queues, engine.sources(), engine.replays().views(), engine.now())
         })
         .await?;
     runs.retain(|run| run.request.causes.contains(&cause.cause));

@@ -166,7 +166,8 @@ fn scale(most: u64) -> (u64, u64) {
 fn stack(layers: &[Layer], totals: &[u64], top: f64) -> Vec<String> {
     let mut paths = vec![String::new(); layers.len()];
     for (step, total) in totals.iter().enumerate() {
-        let (each, mut floor) = (HEIGHT * (1.0 / top).max(THINNEST / *total as f64), HEIGHT);
+        let each = HEIGHT * (1.0 / top).max(THINNEST / *total as f64);
+        let mut floor = HEIGHT;
         for (layer, path) in layers.iter().zip(&mut paths).filter(|(layer, _)| layer.counts[step] > 0) {
             let roof = floor - each * layer.counts[step] as f64;
             _ = write!(path, "M{step}.12 {floor:.0}V{roof:.0}h.76V{floor:.0}z");
@@ -178,7 +179,8 @@ fn stack(layers: &[Layer], totals: &[u64], top: f64) -> Vec<String> {
 
 /// The area up to the upper bound, and the line of what is expected.
 fn usual(chart: &Chart, top: f64) -> (String, String) {
-    let (mut area, mut line) = (String::new(), String::new());
+    let mut area = String::new();
+    let mut line = String::new();
     for (step, band) in chart.usual.iter().enumerate() {
         let Some(band) = band else { continue };
         let y = |value: f64| HEIGHT * (1.0 - value / top);

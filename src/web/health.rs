@@ -4,7 +4,7 @@ use maud::{Markup, html};
 
 use super::frame;
 use crate::engine::{Health, SourceView};
-use crate::model::{Finding, PUSH, Sight};
+use crate::model::{Finding, PUSH, SourceStatus};
 
 pub fn warnings(health: &Health) -> Markup {
     html! {
@@ -21,9 +21,9 @@ pub fn warnings(health: &Health) -> Markup {
 }
 
 pub fn blindness(source: &SourceView) -> Markup {
-    html! { @if source.sight != Sight::Up && source.name != PUSH {
-        p class={ "banner " (if source.sight == Sight::Down { "critical" } else { "warning" }) } {
-            b { "dlqd cannot see " (source.name) @if source.sight == Sight::Starting { " yet" } "." }
+    html! { @if source.sight != SourceStatus::Up && source.name != PUSH {
+        p class={ "banner " (if source.sight == SourceStatus::Down { "critical" } else { "warning" }) } {
+            b { "dlqd cannot see " (source.name) @if source.sight == SourceStatus::Starting { " yet" } "." }
             " Its depths are unknown, and its recent counts may be short. "
             @if let Some(error) = &source.error { span.sentence { (error) } }
         }
@@ -41,9 +41,9 @@ pub fn sources(sources: &[SourceView], health: &Health) -> Markup {
                     @if losses > 0 { " · " (super::show::counted(losses as u64, "audit finding")) }
                 } }
                 @match source.sight {
-                    Sight::Up => span.state.good { "Up" },
-                    Sight::Starting => span.state.warning { "Connecting" },
-                    Sight::Down | Sight::Removed => span.state.critical { "Down" },
+                    SourceStatus::Up => span.state.good { "Up" },
+                    SourceStatus::Starting => span.state.warning { "Connecting" },
+                    SourceStatus::Down | SourceStatus::Removed => span.state.critical { "Down" },
                 }
             }
         }

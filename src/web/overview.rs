@@ -38,11 +38,13 @@ struct Row<'a> {
 }
 
 pub async fn page(visit: Visit, State(app): State<App>, Params(query): Params<Query>) -> Result<Markup, ApiError> {
-    let gather = |engine: &mut Engine| (engine.status(), engine.throttles.list(engine.now()), engine.replays.views());
+    let gather =
+        |engine: &mut Engine| (engine.status(), engine.throttles().list(engine.now()), engine.replays().views());
     let (status, held, mut runs) = app.engine.call(gather).await?;
     runs.retain(|run| !run.state.is_final());
     let past = Past::load(&app, Vec::new(), |_| true).await?;
-    let (alerts, now) = (&status.alerts, status.at);
+    let alerts = &status.alerts;
+    let now = status.at;
     let resolved: Vec<_> = past.just_resolved(now).take(MAX_RESOLVED).collect();
     let content = html! { div.width.stack {
         h1.unseen { "Overview" }

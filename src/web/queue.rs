@@ -54,7 +54,9 @@ pub async fn page(visit: Visit, State(app): State<App>, Params(query): Params<Qu
         let why = "It may have been deleted, or be watched by another instance";
         ApiError::new(StatusCode::NOT_FOUND, format!("dlqd knows no queue named “{}”. {why}.", query.queue))
     })?;
-    let (queue, job_type, now) = (&facts.queue, facts.subject.job_type.as_ref(), facts.now);
+    let queue = &facts.queue;
+    let job_type = facts.subject.job_type.as_ref();
+    let now = facts.now;
     let concerns = |alert: &Alert| {
         (&alert.source, alert.queue.as_ref()) == (&queue.source, Some(&queue.queue))
             && alert.job_type.as_ref().zip(job_type).is_none_or(|(its, wanted)| its == wanted)
@@ -113,11 +115,11 @@ pub async fn page(visit: Visit, State(app): State<App>, Params(query): Params<Qu
 impl Facts {
     fn gather(engine: &Engine, query: Query) -> Option<Self> {
         let now = engine.now();
-        let tally = match &query.source {
-            Some(source) => engine.tally.find(source, &query.queue)?,
-            None => engine.tally.queues(now).find(|tally| tally.queue == query.queue)?,
+        let totals = match &query.source {
+            Some(source) => engine.totals().find(source, &query.queue)?,
+            None => engine.totals().queues(now).find(|totals| totals.queue == query.queue)?,
         };
-        let queue = QueueView::new(tally, now);
+        let queue = QueueView::new(totals, now);
         let job_type = query.job_type.filter(|job_type| !job_type.is_empty());
         let subject = Subject { source: Some(queue.source.clone()), queue: Some(query.queue), job_type, cause: None };
         let written_to = queue.origin.as_ref().unwrap_or(&queue.queue);
@@ -125,12 +127,12 @@ impl Facts {
         if let Some(findings) = source.as_mut().and_then(|source| source.findings.as_mut()) {
             findings.retain(|finding| [&queue.queue, written_to].contains(&&finding.queue));
         }
-        let mut throttles = engine.throttles.list(now);
+        let mut throttles = engine.throttles().list(now);
         throttles.retain(|Throttle { lease, .. }| lease.source == queue.source && lease.queue == *written_to);
-        let mut replays = engine.replays.views();
+        let mut replays = engine.replays().views();
         replays.retain(|run| run.source == queue.source && run.queue == queue.queue);
         let causes = engine.charted_causes(&subject.chart(Range::default()));
-        let info = engine.outbox.routing().queue_info(&queue.queue);
+        let info = engine.outbox().routing().queue_info(&queue.queue);
         Some(Self { subject, queue, source, info, causes, throttles, replays, now })
     }
 
@@ -200,7 +202,8 @@ impl Facts {
     }
 
     fn job_types(&self, rows: usize, here: &Link) -> Markup {
-        let (jobs, trust) = (&self.queue.job_types, self.queue.inflow);
+        let jobs = &self.queue.job_types;
+        let trust = self.queue.inflow;
         let content = html! {
             table {
                 thead { tr {

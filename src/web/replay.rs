@@ -15,7 +15,7 @@ use super::session::{Admin, Visit};
 use super::{chart, controls, past, show};
 use crate::http::{ApiError, App, Params};
 use crate::model::Time;
-use crate::replay::{Action, Command, Config, Plan, RunState, RunView, Stage};
+use crate::replay::{Action, Command, Plan, ReplayConfig, RunState, RunView, Stage};
 
 #[derive(Deserialize)]
 pub struct Query {
@@ -30,7 +30,7 @@ pub struct Steering {
 
 pub async fn page(visit: Visit, State(app): State<App>, Params(query): Params<Query>) -> Result<Markup, ApiError> {
     let find = move |engine: &mut crate::engine::Engine| {
-        engine.replays.get(&query.id).map(|run| (run.view.clone(), run.is_active(), engine.now()))
+        engine.replays().get(&query.id).map(|run| (run.view.clone(), run.is_active(), engine.now()))
     };
     let (run, is_active, now) = app.engine.call(find).await??;
     let trail = html! { a href=(Link::to("replays")) { "Replays" } span { (run.id) } };
@@ -146,7 +146,8 @@ fn verdict(run: &RunView) -> Markup {
 }
 
 fn outcomes(run: &RunView) -> Markup {
-    let (done, planned) = (&run.progress, run.planned());
+    let done = &run.progress;
+    let planned = run.planned();
     let is_inferred = run.plan.as_ref().is_some_and(|plan| plan.inferred);
     let content = html! {
         div.progress role="progressbar" aria-label="Dealt with" aria-valuemax=(planned) aria-valuenow=(run.settled()) {
@@ -212,7 +213,7 @@ fn breakdown(title: &str, counts: &BTreeMap<String, u64>) -> Markup {
     } } }
 }
 
-fn approval(run: &RunView, plan: &Plan, config: &Config, visit: &Visit) -> Markup {
+fn approval(run: &RunView, plan: &Plan, config: &ReplayConfig, visit: &Visit) -> Markup {
     let is_replay = run.request.action == Action::Replay;
     let label = format!("Approve and {}", title(run).to_lowercase());
     let content = html! { form.fields.inset method="post" action=(steering(run, "approve").back_to(&visit.here)) {

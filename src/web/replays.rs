@@ -29,7 +29,7 @@ pub struct Choices {
 }
 
 pub async fn page(visit: Visit, State(app): State<App>) -> Result<Markup, ApiError> {
-    let (mut runs, now) = app.engine.call(|engine| (engine.replays.views(), engine.now())).await?;
+    let (mut runs, now) = app.engine.call(|engine| (engine.replays().views(), engine.now())).await?;
     runs.sort_by_key(|run| run.state.is_final());
     let content = html! {
         (frame::list_heading("Replays", "Each runs in stages, and halts by itself when the replayed jobs fail."))

@@ -95,7 +95,8 @@ pub async fn page(Guest(back): Guest, State(app): State<App>) -> Response {
 }
 
 pub async fn sign_in(Guest(back): Guest, State(app): State<App>, Form(offer): Form<Offer>) -> Response {
-    let (config, offered) = (app.engine.config(), offer.token.trim());
+    let config = app.engine.config();
+    let offered = offer.token.trim();
     match access::find_token(&config.http, offered) {
         None => ask(StatusCode::UNAUTHORIZED, &back, Some("That is not one of this daemon's tokens.")),
         Some((_, token)) if token.scope == Scope::Producer => ask(StatusCode::FORBIDDEN, &back, Some(FOR_PRODUCERS)),

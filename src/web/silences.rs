@@ -33,7 +33,7 @@ pub struct Ending {
 }
 
 pub async fn page(visit: Visit, State(app): State<App>) -> Result<Markup, ApiError> {
-    let list = |engine: &mut Engine| (engine.outbox.silences().cloned().collect::<Vec<_>>(), engine.now());
+    let list = |engine: &mut Engine| (engine.outbox().silences().cloned().collect::<Vec<_>>(), engine.now());
     let (mut silences, now) = app.engine.call(list).await?;
     silences.sort_by_key(|silence| silence.until);
     let content = html! {

@@ -31,7 +31,8 @@ fn receiver(name: &str, kind: &str, to: &Receiver) -> String {
 
 #[tokio::test]
 async fn a_signed_webhook_is_delivered_through_failures_and_a_crash_while_another_receiver_hangs() {
-    let (hook, stuck) = (Receiver::start().await, Receiver::start().await);
+    let hook = Receiver::start().await;
+    let stuck = Receiver::start().await;
     hook.answer([500, 302].into_iter().chain([429; 100]));
     stuck.answer([Receiver::HANG; 100]);
     let config = [
@@ -82,7 +83,8 @@ async fn fifty_job_types_make_a_few_slack_messages() {
 
 #[tokio::test]
 async fn a_permanent_refusal_is_reported_loudly() {
-    let (slack, hook) = (Receiver::start().await, Receiver::start().await);
+    let slack = Receiver::start().await;
+    let hook = Receiver::start().await;
     slack.answer([404]);
     hook.answer([410]);
     let daemon =
@@ -123,7 +125,8 @@ async fn a_silence_outlives_a_restart_and_its_end_lets_the_alert_through() {
 
 #[tokio::test]
 async fn pagerduty_is_triggered_and_resolved_under_one_key_and_the_heartbeat_beats() {
-    let (pagerduty, watchdog) = (Receiver::start().await, Receiver::start().await);
+    let pagerduty = Receiver::start().await;
+    let watchdog = Receiver::start().await;
     let config = [
         &receiver("pager", "pagerduty", &pagerduty),
         "routing_key = 'R0UT1NG'\n",

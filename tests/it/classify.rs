@@ -30,7 +30,8 @@ async fn groups_real_errors_as_they_are_labelled_and_leaks_nothing() {
     let mut undecided = BTreeSet::new();
     for (line, result) in records.lines().zip(&results) {
         let record: Value = serde_json::from_str(line).unwrap();
-        let (label, group) = (record["label"].as_str().unwrap().to_owned(), result["cause"].to_string());
+        let label = record["label"].as_str().unwrap().to_owned();
+        let group = result["cause"].to_string();
         assert_eq!(result["id"], record["id"]);
         for secret in record["secrets"].as_array().unwrap() {
             assert!(!result.to_string().contains(secret.as_str().unwrap()), "{secret} is in {result}");

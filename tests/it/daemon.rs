@@ -7,7 +7,8 @@ const CRITICAL: &str = "[detect.rules.money]\njob_type = 'charge'\ncritical = tr
 
 #[tokio::test]
 async fn a_reload_applies_a_good_config_and_keeps_the_old_one_over_a_bad_one() {
-    let (hook, daemon) = (Receiver::start().await, Daemon::start(&[], "").await);
+    let hook = Receiver::start().await;
+    let daemon = Daemon::start(&[], "").await;
     daemon.write_config(&format!("{CRITICAL}[receivers.a]\ntype = 'webhook'\nurl = '{}'", hook.url));
     daemon.signal("HUP");
     daemon.wait_for_log("reloaded the config").await;

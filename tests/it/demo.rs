@@ -5,7 +5,8 @@ use crate::support::{BINARY, Process, dlqd, free_port};
 
 #[tokio::test]
 async fn the_demo_plays_a_bad_deploy_to_its_recovery_and_can_be_replayed() {
-    let (address, folder) = (format!("127.0.0.1:{}", free_port()), tempfile::TempDir::new().unwrap());
+    let address = format!("127.0.0.1:{}", free_port());
+    let folder = tempfile::TempDir::new().unwrap();
     let mut command = Command::new("timeout");
     command.args(["200", BINARY, "demo", "--listen", &address]).env("TMPDIR", folder.path()).stdout(Stdio::piped());
     let mut demo = Process::spawn(&mut command);

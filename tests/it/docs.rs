@@ -27,7 +27,8 @@ fn every_config_example_loads() {
     let uncommented = Regex::new(r"(?m)^#(\S)").unwrap().replace_all(&example, "$1").into_owned();
     let pages = pages();
     let configs = pages.iter().flat_map(|(_, page)| blocks(page, "toml")).chain([&*example, &uncommented]);
-    let (file, certificates) = (tempfile::NamedTempFile::new().unwrap(), Certificates::new());
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let certificates = Certificates::new();
     let secret = Regex::new(r#"(\w+) = \{ (env|file) = "[^"]+" \}"#).unwrap();
     let pem = Regex::new(r#"\b(ca|cert|key) = "[^"]+\.(pem|crt|key)""#).unwrap();
     for config in configs {
@@ -47,8 +48,8 @@ fn every_config_example_loads() {
 #[test]
 fn every_command_line_in_the_manual_parses() {
     use clap::Parser;
-    let (command, word) =
-        (Regex::new(r"(?m)(?:^|^\$ |\| )dlqd ([^|>#\n]*)").unwrap(), Regex::new(r#"'[^']*'|"[^"]*"|\S+"#).unwrap());
+    let command = Regex::new(r"(?m)(?:^|^\$ |\| )dlqd ([^|>#\n]*)").unwrap();
+    let word = Regex::new(r#"'[^']*'|"[^"]*"|\S+"#).unwrap();
     let mut count = 0;
     for (path, page) in pages() {
         for block in ["sh", "console"].into_iter().flat_map(|language| blocks(&page, language)) {

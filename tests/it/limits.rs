@@ -22,7 +22,8 @@ async fn connect(daemon: &Daemon) -> TcpStream {
 
 /// The status of the answer, which may come before everything is sent.
 async fn status(daemon: &Daemon, request: &[u8]) -> u16 {
-    let ((mut from, mut to), mut line) = (connect(daemon).await.into_split(), [0; 12]);
+    let (mut from, mut to) = connect(daemon).await.into_split();
+    let mut line = [0; 12];
     let both = async { tokio::join!(to.write_all(request), from.read_exact(&mut line)) };
     tokio::time::timeout(PATIENCE, both).await.unwrap().1.unwrap();
     str::from_utf8(&line[9..]).unwrap().parse().unwrap()
@@ -41,7 +42,8 @@ fn sized(path: &str, body: &str) -> Vec<u8> {
 async fn what_is_too_large_or_too_deep_is_refused() {
     let daemon = capped().await;
     let event = |field: &str, value: &str| format!(r#"{{"type":"dead_letter","queue":"q","{field}":{value}}}"#);
-    let (deep, long) = ("[".repeat(400_000) + &"]".repeat(400_000), json!("x".repeat(1 << 20)).to_string());
+    let deep = "[".repeat(400_000) + &"]".repeat(400_000);
+    let long = json!("x".repeat(1 << 20)).to_string();
     let chunks = format!("100000\r\n{}\r\n", " ".repeat(1 << 20)).repeat(16) + "1\r\n ";
     let cases = [
         (post("/v1/events", "content-length: 99999999999", ""), 413),
@@ -80,7 +82,8 @@ async fn a_hundred_thousand_distinct_names_give_bounded_series_and_exact_totals(
     let word = |number: u32| number.to_string().bytes().map(|digit| char::from(digit + 49)).collect::<String>();
     for batch in 0..10 {
         let event = |number| {
-            let (queue, name) = (word(number % 6000), word(number));
+            let queue = word(number % 6000);
+            let name = word(number);
             json!({ "type": "dead_letter", "queue": queue, "job_type": name, "error_class": name + "Error" })
         };
         daemon.push((batch * 10_000..(batch + 1) * 10_000).map(event)).await;
@@ -97,9 +100,11 @@ async fn a_hundred_thousand_distinct_names_give_bounded_series_and_exact_totals(
 async fn connections_past_the_limit_are_turned_away_until_there_is_room() {
     let own = Command::new("prlimit").args([&format!("--pid={}", std::process::id()), "--nofile=8192:"]).status();
     assert!(own.unwrap().success());
-    let (daemon, mut held) = (capped().await, Vec::new());
+    let daemon = capped().await;
+    let mut held = Vec::new();
     daemon.limit("--nofile=8192:");
-    let (request, mut answer) = (b"GET /healthz HTTP/1.1\r\n\r\n", [0; 12]);
+    let request = b"GET /healthz HTTP/1.1\r\n\r\n";
+    let mut answer = [0; 12];
     while !answer.ends_with(b"503") {
         assert!(held.len() <= 4096);
         let mut stream = connect(&daemon).await;

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 pub(super) use webhook::signing_key;
 
-use super::{Message, Notice, ReceiverConfig, ReceiverKind};
+use super::{Message, Notification, ReceiverConfig, ReceiverKind};
 use crate::model::{Alert, Time};
 use crate::net::describe;
 
@@ -49,16 +49,21 @@ impl ReceiverConfig {
     }
 }
 
-/// `notices` are as many as `Pace::batch` allows, and none for a heartbeat.
-pub async fn send(client: &Client, receiver: &ReceiverConfig, notices: &[Notice], now: Time) -> Result<(), Failure> {
+/// `notifications` are as many as `Pace::batch` allows, and none for a heartbeat.
+pub async fn send(
+    client: &Client,
+    receiver: &ReceiverConfig,
+    notifications: &[Notification],
+    now: Time,
+) -> Result<(), Failure> {
     let url = receiver.url();
-    let alerts: Vec<&AlertData> = (notices.iter())
-        .filter_map(|notice| if let Message::Alert(data) = &notice.message { Some(&**data) } else { None })
+    let alerts: Vec<&AlertData> = (notifications.iter())
+        .filter_map(|notification| if let Message::Alert(data) = &notification.message { Some(&**data) } else { None })
         .collect();
-    let request = match (receiver.kind, notices, &alerts[..]) {
+    let request = match (receiver.kind, notifications, &alerts[..]) {
         (ReceiverKind::Heartbeat, ..) => client.get(url),
-        (ReceiverKind::Webhook | ReceiverKind::ThrottleWebhook, [notice], _) => {
-            webhook::request(client.post(url), receiver, notice, now)
+        (ReceiverKind::Webhook | ReceiverKind::ThrottleWebhook, [notification], _) => {
+            webhook::request(client.post(url), receiver, notification, now)
         }
         (ReceiverKind::Slack, _, [_, ..]) => client.post(url).json(&slack::body(&alerts)),
         (ReceiverKind::Alertmanager, _, [_, ..]) => {
@@ -92,7 +97,7 @@ pub async fn send(client: &Client, receiver: &ReceiverConfig, notices: &[Notice]
     }
 }
 
-/// Of several notices about one alert, the last says it all.
+/// Of several notifications about one alert, the last says it all.
 fn latest<'a>(alerts: &[&'a AlertData]) -> Vec<&'a AlertData> {
     let mut seen = std::collections::HashSet::new();
     let mut latest: Vec<_> = alerts.iter().rev().copied().filter(|data| seen.insert(data.alert.key())).collect();

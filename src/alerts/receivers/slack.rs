@@ -180,7 +180,8 @@ fn link(label: &str, url: &Option<String>) -> Option<String> {
 
 /// Slack measures after escaping, in UTF-16 units.
 fn escape(text: &str, limit: usize) -> String {
-    let (mut escaped, mut length) = (String::new(), 0);
+    let mut escaped = String::new();
+    let mut length = 0;
     for character in text.chars() {
         let mut buffer = [0; 4];
         let piece = match character {
@@ -223,7 +224,8 @@ mod tests {
         for (count, causes) in [(1, 1), (50, 1), (50, 50), (500, 10)] {
             let alerts: Vec<_> = (0..count).map(|number| hostile(number, number % causes)).collect();
             let message = body(&alerts.iter().collect::<Vec<_>>());
-            let (text, blocks) = (message.to_string(), message["blocks"].as_array().unwrap());
+            let text = message.to_string();
+            let blocks = message["blocks"].as_array().unwrap();
             assert!(!text.contains("<!channel") && !text.contains("<https://evil") && blocks.len() <= 50);
             for block in blocks {
                 let text = block["text"]["text"].as_str().or(block["elements"][0]["text"].as_str()).unwrap();

@@ -7,11 +7,16 @@ use reqwest::RequestBuilder;
 use serde_json::json;
 use sha2::Sha256;
 
-use crate::alerts::{Message, Notice, ReceiverConfig};
+use crate::alerts::{Message, Notification, ReceiverConfig};
 use crate::model::Time;
 
-pub fn request(request: RequestBuilder, receiver: &ReceiverConfig, notice: &Notice, now: Time) -> RequestBuilder {
-    let body = match &notice.message {
+pub fn request(
+    request: RequestBuilder,
+    receiver: &ReceiverConfig,
+    notification: &Notification,
+    now: Time,
+) -> RequestBuilder {
+    let body = match &notification.message {
         Message::Alert(data) => {
             let state = if data.reminder { "reminder" } else { data.alert.state.as_str() };
             json!({ "type": format!("alert.{state}"), "timestamp": data.alert.at, "data": data })
@@ -28,10 +33,10 @@ pub fn request(request: RequestBuilder, receiver: &ReceiverConfig, notice: &Noti
     let timestamp = now.millis() / 1000;
     let mut request = request
         .header("content-type", "application/json")
-        .header("webhook-id", &notice.id)
+        .header("webhook-id", &notification.id)
         .header("webhook-timestamp", timestamp);
     if let Some(mut mac) = signing_key(receiver) {
-        mac.update(format!("{}.{timestamp}.{body}", notice.id).as_bytes());
+        mac.update(format!("{}.{timestamp}.{body}", notification.id).as_bytes());
         request = request.header("webhook-signature", format!("v1,{}", STANDARD.encode(mac.finalize().into_bytes())));
     }
     request.body(body)

@@ -59,7 +59,8 @@ fn local_part(text: &[u8], at: usize) -> usize {
         let inside = skip_back(text, at - 1, 64, |byte| !b"\"\n".contains(&byte));
         return if before(text, inside) == b'"' { inside - 1 } else { at };
     }
-    let (mut start, mut has_latin) = (at, false);
+    let mut start = at;
+    let mut has_latin = false;
     while start > at.saturating_sub(LOOK_BACK) {
         let last = text[start - 1];
         let width = if last < 0x80 { 1 } else { start + 1 - skip_back(text, start, 3, |byte| byte & 0xc0 == 0x80) };

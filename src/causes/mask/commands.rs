@@ -12,7 +12,8 @@ const FLAGS: [(&str, &str); 6] =
 
 /// The arguments of Redis's `AUTH user password` or SMTP's `AUTH PLAIN …`, up to the last that is no plain word.
 pub fn after_auth(text: &[u8], end: usize) -> Option<Found> {
-    let (near, is_gap) = (within(text, end, LOOK_BACK), |byte: u8| b" '\"`,".contains(&byte));
+    let near = within(text, end, LOOK_BACK);
+    let is_gap = |byte: u8| b" '\"`,".contains(&byte);
     let argument = |from: usize| {
         let start = skip(near, from, is_gap);
         let end = skip(text, start, |byte| !is_gap(byte) && !byte.is_ascii_whitespace() && byte != b')');

@@ -110,7 +110,8 @@ static ROWS_BY_ENDING: [u32; SLOTS] = {
 
 /// The rows that can apply when only a space and a word follow.
 const ROWS_IN_SENTENCES: u32 = {
-    let (mut rows, mut row) = (0, 0);
+    let mut rows = 0;
+    let mut row = 0;
     while row < CUES.len() {
         if matches!(CUES[row].0, Cue::Password | Cue::Token | Cue::Parameter | Cue::Echo(Echo::JsonSnippet)) {
             rows |= 1 << row;
@@ -278,7 +279,8 @@ fn past_fillers(text: &[u8], mut start: usize) -> (Link, usize) {
                 | b"rejected"
         );
         let Some(next) = values::link(text, end).filter(|_| is_filler) else { break };
-        (link, start) = (if next.0 == Link::Assignment { next.0 } else { Link::Space }, next.1);
+        link = if next.0 == Link::Assignment { next.0 } else { Link::Space };
+        start = next.1;
     }
     (link, start)
 }

@@ -129,7 +129,9 @@ impl Masker {
 
 /// Stops once `enough` bytes are known to stay visible.
 fn scan(text: &[u8], field: Field, enough: usize, decodings: u8, all: &mut Vec<Found>) {
-    let (mut at, mut encoded, mut judged) = (0, false, 0);
+    let mut at = 0;
+    let mut encoded = false;
+    let mut judged = 0;
     let mut stop = enough.saturating_add(2 * LOOK_BACK);
     loop {
         at = chars::skip(text, at, |byte| !IS_TRIGGER[usize::from(byte)]);
@@ -219,7 +221,8 @@ fn in_word(text: &[u8], word: Range<usize>, classes: u8, field: Field, judged: &
 
 /// Reads the text again with its escapes undone, and reports what is found at its place in the original.
 fn scan_decoded(text: &[u8], field: Field, decodings: u8, all: &mut Vec<Found>) {
-    let (mut decoded, mut at) = (Vec::with_capacity(text.len()), 0);
+    let mut decoded = Vec::with_capacity(text.len());
+    let mut at = 0;
     // After each escape: its end in the decoded text, and in the original.
     let mut ends = vec![(0, 0)];
     while at < text.len() {

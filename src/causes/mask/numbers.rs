@@ -61,7 +61,8 @@ pub fn find(text: &[u8], word: Range<usize>) -> Option<Found> {
 
 impl Number {
     fn read(text: &[u8], mut at: usize) -> Option<Self> {
-        let (mut number, mut count) = (Self::default(), 0);
+        let mut number = Self::default();
+        let mut count = 0;
         while number.groups < MAX_GROUPS {
             let end = skip(within(text, at, MAX_DIGITS + 1), at, |byte| byte.is_ascii_digit());
             let next = byte(text, end);
@@ -73,7 +74,8 @@ impl Number {
             }
             number.digits[count..count + end - at].copy_from_slice(&text[at..end]);
             count += end - at;
-            (number.lens[number.groups], number.ends[number.groups]) = ((end - at) as u8, end);
+            number.lens[number.groups] = (end - at) as u8;
+            number.ends[number.groups] = end;
             number.groups += 1;
             at = end
                 + match text[end..] {
@@ -222,10 +224,13 @@ fn iban(text: &[u8], start: usize) -> Option<Found> {
         char::from(byte).to_digit(36).map_or(rest, |value| (rest * if value < 10 { 10 } else { 100 } + value) % 97)
     };
     let head = text.get(start..start + 4).filter(|head| head[3].is_ascii_digit())?;
-    let (mut rest, mut count, mut end) = (0, 4, None);
+    let mut rest = 0;
+    let mut count = 4;
+    let mut end = None;
     for at in start + 4..text.len().min(start + 42) {
         if text[at].is_ascii_digit() || text[at].is_ascii_uppercase() {
-            (rest, count) = (fold(rest, text[at]), count + 1);
+            rest = fold(rest, text[at]);
+            count += 1;
             if (15..=34).contains(&count)
                 && !byte(text, at + 1).is_ascii_alphanumeric()
                 && head.iter().copied().fold(rest, fold) == 1

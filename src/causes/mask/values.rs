@@ -48,7 +48,8 @@ fn is_pair(text: &[u8], key_end: usize) -> bool {
 pub fn quoted(text: &[u8], start: usize) -> Option<Range<usize>> {
     let start = start + usize::from(matches!(byte(text, start), b'b' | b'u'));
     let open = skip(within(text, start, 8), start, |byte| byte == b'\\');
-    let (quote, depth) = (byte(text, open), open - start);
+    let quote = byte(text, open);
+    let depth = open - start;
     if !b"\"'`".contains(&quote) {
         return None;
     }
@@ -70,7 +71,8 @@ pub fn bracketed(text: &[u8], start: usize) -> Option<Range<usize>> {
     if !b"{[(".contains(&byte(text, start)) {
         return None;
     }
-    let (mut depth, mut at) = (0, start);
+    let mut depth = 0;
+    let mut at = start;
     while at < text.len() {
         match text[at] {
             b'{' | b'[' | b'(' => depth += 1,

@@ -46,7 +46,8 @@ impl Writer<'_> {
     }
 
     fn is_status(&self, number: u32) -> bool {
-        let (lead, next) = (self.lead, self.ahead(1));
+        let lead = self.lead;
+        let next = self.ahead(1);
         let is_reason =
             |count: usize| self.roles_ahead(count).has(Roles::REASON) && self.shape_ahead(count) != Some(Shape::Lower);
         let is_bridged = matches!(self.shape_ahead(1), Some(Shape::Mark(b':' | b'-' | b'(' | b',') | Shape::Open(_)));

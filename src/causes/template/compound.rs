@@ -84,10 +84,12 @@ impl Writer<'_> {
         if is_prefixed_id(word) || word.starts_with("<local") {
             return None;
         }
-        let (mut name, mut rest) = (String::with_capacity(word.len()), word);
+        let mut name = String::with_capacity(word.len());
+        let mut rest = word;
         while let Some(start) = rest.find(char::is_alphanumeric) {
             let end = rest[start..].find(|c: char| !c.is_alphanumeric()).map_or(rest.len(), |len| start + len);
-            let (marks, part) = (&rest[..start], &rest[start..end]);
+            let marks = &rest[..start];
+            let part = &rest[start..end];
             let letters = part.trim_end_matches(|last: char| last.is_ascii_digit());
             let is_inner = marks.ends_with(['[', '.', '/', '$']) || marks == "_" && end < rest.len();
             let is_index = letters.is_empty() && !name.is_empty() && is_inner;

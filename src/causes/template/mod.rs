@@ -180,7 +180,8 @@ impl<'a> Writer<'a> {
         self.out.push_str(text);
         let rejected = if roles.has(Roles::REJECTING) { 4 } else { self.lead.rejected.saturating_sub(1) };
         self.lead = Lead { link: Link::Space, roles, prior: self.lead.roles, rejected };
-        (self.at, self.gap_end) = (self.at + count, None);
+        self.at += count;
+        self.gap_end = None;
     }
 
     fn keep(&mut self, token: Token) {
@@ -197,7 +198,8 @@ impl<'a> Writer<'a> {
             }
         }
         self.lead = Lead { link: Link::Loose, ..Lead::default() };
-        (self.at, self.gap_end) = (self.at + count, Some(self.out.len()));
+        self.at += count;
+        self.gap_end = Some(self.out.len());
     }
 
     fn keep_if(&mut self, is_kept: bool, token: Token) {

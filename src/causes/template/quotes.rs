@@ -27,7 +27,8 @@ struct Quotation<'a> {
 impl Writer<'_> {
     pub(super) fn quotation(&mut self, open: Token, end: usize) {
         let count = self.tokens[self.at..].iter().take_while(|token| token.start <= end).count();
-        let (inside, rest) = (&self.text[open.end..end], &self.text[self.tokens[self.at + count - 1].end..]);
+        let inside = &self.text[open.end..end];
+        let rest = &self.text[self.tokens[self.at + count - 1].end..];
         let quotation = Quotation { inside, rest, count };
         if self.braces > 0 && self.lead.link != Link::Assignment && rest.starts_with(':') {
             return self.json_key(quotation);
@@ -35,7 +36,8 @@ impl Writer<'_> {
         if self.is_inner_message(quotation) {
             self.space();
             self.outer_braces.push(std::mem::take(&mut self.braces));
-            (self.at, self.lead) = (self.at + 1, Lead::default());
+            self.at += 1;
+            self.lead = Lead::default();
             return;
         }
         if self.is_quoted_place(quotation) {
@@ -109,7 +111,8 @@ impl Writer<'_> {
     }
 
     fn is_quoted_name(&self, Quotation { inside, rest, count }: Quotation<'_>) -> bool {
-        let (lead, words) = (self.lead, &self.tokens[self.at + 1..self.at + count]);
+        let lead = self.lead;
+        let words = &self.tokens[self.at + 1..self.at + count];
         let roles = lexicon::roles(inside.as_bytes());
         let is_call = inside.ends_with(')') && inside.split('(').next().is_some_and(|name| !name.contains(' '));
         if inside.len() > MAX_NAME_BYTES || words.iter().any(|word| word.shape == Shape::Value) {

@@ -48,11 +48,15 @@ pub fn tokenize(text: &str, tokens: &mut Vec<Token>) {
     tokens.clear();
     let bytes = text.as_bytes();
     // The place and length of each open quotation's closing mark.
-    let (mut closers, mut depth) = ([(0, 0); MAX_QUOTE_DEPTH], 0usize);
-    let (mut at, mut is_spaced, mut unclosed) = (0, false, 0);
+    let mut closers = [(0, 0); MAX_QUOTE_DEPTH];
+    let mut depth = 0usize;
+    let mut at = 0;
+    let mut is_spaced = false;
+    let mut unclosed = 0;
     while at < bytes.len() && tokens.len() < MAX_TOKENS {
         if let [b' ' | b'\t' | b'\r', ..] | [0xc2, 0xa0, ..] = bytes[at..] {
-            (at, is_spaced) = (text.ceil_char_boundary(at + 1), true);
+            at = text.ceil_char_boundary(at + 1);
+            is_spaced = true;
             continue;
         }
         let (limit, closer_len) = depth.checked_sub(1).map_or((bytes.len(), 0), |top| closers[top]);
@@ -65,7 +69,8 @@ pub fn tokenize(text: &str, tokens: &mut Vec<Token>) {
             && unclosed < 8
             && let Some((inside, closer)) = quotation(&text[..limit], at, &mut unclosed)
         {
-            (closers[depth], depth) = (closer, depth + 1);
+            closers[depth] = closer;
+            depth += 1;
             (Shape::Open(closer.0), inside)
         } else {
             other(&text[..limit], at)
@@ -76,7 +81,8 @@ pub fn tokenize(text: &str, tokens: &mut Vec<Token>) {
             _ => Roles::default(),
         };
         tokens.push(Token { shape, roles, start: at, end, is_spaced });
-        (at, is_spaced) = (end, false);
+        at = end;
+        is_spaced = false;
     }
 }
 
@@ -150,10 +156,16 @@ fn other(text: &str, at: usize) -> (Shape, usize) {
 /// Takes at least one character.
 fn word(text: &str, start: usize) -> (Shape, usize) {
     let bytes = text.as_bytes();
-    let (mut at, mut classes, mut capitals, mut is_joined, mut has_dot) = (start, 0, 0, false, false);
+    let mut at = start;
+    let mut classes = 0;
+    let mut capitals = 0;
+    let mut is_joined = false;
+    let mut has_dot = false;
     loop {
         while let found @ (LOWER | UPPER | DIGIT) = class(byte(bytes, at)) {
-            (classes, capitals, at) = (classes | found, capitals + usize::from(found == UPPER), at + 1);
+            classes = classes | found;
+            capitals += usize::from(found == UPPER);
+            at += 1;
         }
         let joiner = byte(bytes, at);
         if joiner == b' ' {
@@ -162,7 +174,8 @@ fn word(text: &str, start: usize) -> (Shape, usize) {
         if joiner >= 0x80 {
             let Some(letter) = text[at..].chars().next().filter(|&letter| is_letter(letter)) else { break };
             classes |= if letter.is_uppercase() { UPPER } else { LOWER };
-            (capitals, at) = (capitals + usize::from(letter.is_uppercase()), at + letter.len_utf8());
+            capitals += usize::from(letter.is_uppercase());
+            at += letter.len_utf8();
             continue;
         }
         if bytes[at..].starts_with(b"://") {
@@ -198,7 +211,9 @@ fn word(text: &str, start: usize) -> (Shape, usize) {
         if !goes_on && joiner != b'_' && at > start {
             break;
         }
-        (at, is_joined, has_dot) = (next, true, has_dot || joiner == b'.');
+        at = next;
+        is_joined = true;
+        has_dot = has_dot || joiner == b'.';
         if !goes_on {
             break;
         }

@@ -47,7 +47,8 @@ impl Writer<'_> {
     }
 
     fn is_name(&self, run: &[Token]) -> bool {
-        let (first, is_long) = (run[0], run.len() > 1);
+        let first = run[0];
+        let is_long = run.len() > 1;
         let is_known = first.roles.has(Roles::KNOWN) && !(is_long && matches!(self.text(first), "Will" | "May"));
         let strangers =
             run.iter().filter(|token| !token.roles.has(Roles::KNOWN) && token.shape != Shape::Number).count();

@@ -8,11 +8,11 @@ mod traces;
 
 use std::sync::Arc;
 
-use super::{Classifier, Config};
+use super::{CausesConfig, Classifier};
 use crate::model::{Cause, Failure};
 
 fn classifier() -> Classifier {
-    Classifier::new(&Config::default()).unwrap()
+    Classifier::new(&CausesConfig::default()).unwrap()
 }
 
 fn cause(message: &str) -> Arc<Cause> {

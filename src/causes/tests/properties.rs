@@ -48,12 +48,15 @@ fn word(rng: &mut Rng, alphabet: &str, len: usize) -> String {
 #[test]
 fn any_input_gives_a_bounded_result_that_no_cache_changes() {
     let rounds = std::env::var("DLQD_FUZZ_ROUNDS").map_or(4000, |rounds| rounds.parse().unwrap());
-    let (texts, cold, mut warm) = (texts(), classifier(), classifier());
+    let texts = texts();
+    let cold = classifier();
+    let mut warm = classifier();
     for seed in 0..rounds {
         let rng = &mut Rng::with_seed(seed);
         let [class, message, stack] = [8, 1, 2].map(|odds| (rng.u8(..odds) == 0).then(|| mutated(rng, &texts)));
         let failure = Failure { class: class.as_deref(), message: message.as_deref(), stack: stack.as_deref() };
-        let (first, fresh) = (warm.classify(&failure), cold.clone().classify(&failure));
+        let first = warm.classify(&failure);
+        let fresh = cold.clone().classify(&failure);
         assert_eq!((&first.cause, &first.error), (&fresh.cause, &fresh.error), "seed {seed}");
         assert_eq!(warm.classify(&failure).cause, fresh.cause, "seed {seed}");
         assert!(first.error.len() <= 1024 && first.cause.title.chars().count() <= 330, "seed {seed}");
@@ -75,10 +78,12 @@ fn long_repeats_of_each_piece_are_read() {
 
 #[test]
 fn a_secret_planted_between_the_words_of_a_real_error_is_hidden() {
-    let (texts, mut classifier) = (texts(), classifier());
+    let texts = texts();
+    let mut classifier = classifier();
     for seed in 0..3000 {
         let rng = &mut Rng::with_seed(seed);
-        let (letters, digits) = (word(rng, "qzxj", 8), word(rng, "0123456789", 4));
+        let letters = word(rng, "qzxj", 8);
+        let digits = word(rng, "0123456789", 4);
         let (planted, part) = match seed % 7 {
             0 => (format!("{letters}@example.com"), letters),
             1 => (format!("{letters}%40example.com"), letters),
@@ -101,13 +106,17 @@ fn a_secret_planted_between_the_words_of_a_real_error_is_hidden() {
 fn ordinary_ids_come_through() {
     const HEX: &str = "0123456789abcdef";
     const BASE62: &str = "0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ";
-    let (rng, classifier) = (&mut Rng::with_seed(1), classifier());
+    let rng = &mut Rng::with_seed(1);
+    let classifier = classifier();
     for _ in 0..3000 {
         let uuid = [8, 4, 4, 4, 12].map(|len| word(rng, HEX, len)).join("-");
-        let (number, millis) = (rng.u64(1..10_000_000_000), rng.u64(1_500_000_000_000..2_000_000_000_000));
+        let number = rng.u64(1..10_000_000_000);
+        let millis = rng.u64(1_500_000_000_000..2_000_000_000_000);
         let version = format!("{}.{}.{}+{}", rng.u8(..), rng.u8(..), rng.u16(..1000), word(rng, HEX, 7));
         let dated = format!("2026.{:02}.{:02}-{}", rng.u8(1..13), rng.u8(1..29), rng.u16(..));
-        let (sha, object, snowflake) = (word(rng, HEX, 40), word(rng, HEX, 24), rng.u64(1 << 57..1 << 63));
+        let sha = word(rng, HEX, 40);
+        let object = word(rng, HEX, 24);
+        let snowflake = rng.u64(1 << 57..1 << 63);
         let ids = [format!("order-{number}"), format!("{millis}-0"), format!("pi_{}", word(rng, BASE62, 24))];
         for id in ids.into_iter().chain([uuid, version, dated, sha, object, snowflake.to_string(), number.to_string()])
         {
@@ -118,7 +127,8 @@ fn ordinary_ids_come_through() {
 
 #[test]
 fn distinct_errors_take_bounded_memory() {
-    let (rng, mut classifier) = (&mut Rng::with_seed(1), classifier());
+    let rng = &mut Rng::with_seed(1);
+    let mut classifier = classifier();
     for _ in 0..6000 {
         let message = format!("no column '{}'", word(rng, "abcdefghij", 100));
         classifier.classify(&Failure { message: Some(&message), ..Failure::default() });

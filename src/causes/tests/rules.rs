@@ -21,10 +21,12 @@ fn a_title_merges_and_a_capture_group_splits() {
     ]}))
     .unwrap();
     let mut cause = |class, message| classifier.classify(&failure(class, message)).cause;
-    let (card, key) = (cause("stripe.StripeCardError", "declined"), cause("StripeKeyError", "invalid key"));
+    let card = cause("stripe.StripeCardError", "declined");
+    let key = cause("StripeKeyError", "invalid key");
     assert_eq!((&card.id, card.title.as_str()), (&key.id, "Stripe is failing"));
     assert_eq!((card.nature, key.nature), (Nature::Transient, Nature::Persistent));
-    let (first, second) = (cause("Error", "ENOTFOUND a.example"), cause("Error", "ENOTFOUND jane@example.com"));
+    let first = cause("Error", "ENOTFOUND a.example");
+    let second = cause("Error", "ENOTFOUND jane@example.com");
     assert_eq!([&first.title, &second.title], ["Cannot resolve a.example", "Cannot resolve <email>"]);
     assert_ne!(first.id, second.id);
 }

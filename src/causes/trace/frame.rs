@@ -63,7 +63,8 @@ pub fn is_go_file(line: &str) -> bool {
 }
 
 pub fn innermost<'a>(frames: &'a str, ownership: &Ownership) -> Option<Frame<'a>> {
-    let (mut doubtful, mut previous) = (None, "");
+    let mut doubtful = None;
+    let mut previous = "";
     for (_, line) in lines(frames).filter(|(_, line)| line.len() <= MAX_FRAME_BYTES) {
         let read = match after_at(line) {
             Some(call) => managed(call).or_else(|| node(call)),
@@ -91,7 +92,8 @@ fn managed(call: &str) -> Option<(Frame<'_>, Owner)> {
     let open = memchr::memchr2(b'(', b' ', call.as_bytes()).filter(|&at| call.as_bytes()[at] == b'(')?;
     let function = &call[memchr::memrchr(b'/', &call.as_bytes()[..open]).map_or(0, |slash| slash + 1)..open];
     let mut dots = function.bytes().enumerate().filter(|&(_, byte)| byte == b'.').map(|(at, _)| at);
-    let (first, second) = (dots.next().unwrap_or(0), dots.next());
+    let first = dots.next().unwrap_or(0);
+    let second = dots.next();
     let is_listed = |end: usize| lexicon::listed(&function.as_bytes()[..end]).has(Roles::LIBRARY);
     let is_generated = || {
         first == 0

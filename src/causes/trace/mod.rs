@@ -71,7 +71,8 @@ fn has_frames(text: &str) -> bool {
 
 /// Cuts the trace where each cause begins.
 fn sections(stack: &str) -> Vec<&str> {
-    let (mut sections, mut start) = (Vec::with_capacity(4), 0);
+    let mut sections = Vec::with_capacity(4);
+    let mut start = 0;
     for at in CAUSE.find_iter(stack.as_bytes()) {
         let Some(marker) = ["aused by: ", "ause]: ", "ause: "].iter().find(|marker| stack[at..].starts_with(*marker))
         else {

@@ -60,7 +60,9 @@ pub fn read<'a>(stack: &'a str, ownership: &Ownership) -> Trace<'a> {
 
 fn blocks<'a>(text: &'a str, ownership: &Ownership, chain: &mut Vec<Block<'a>>) {
     let mut block = Block::default();
-    let (mut header_start, mut frame_indent, mut wants_source) = (None, None, false);
+    let mut header_start = None;
+    let mut frame_indent = None;
+    let mut wants_source = false;
     let mut finish = |mut block: Block<'a>, start: Option<usize>, end: usize| {
         block.header = text[start.unwrap_or(end)..end].trim_end_matches([' ', '|', '\n', '\r', '+', '-']);
         chain.truncate(MAX_CHAIN);
@@ -72,7 +74,9 @@ fn blocks<'a>(text: &'a str, ownership: &Ownership, chain: &mut Vec<Block<'a>>) 
         if body == CAUSED || body == HANDLING {
             finish(block, header_start, at);
             block = Block { is_incidental: body == HANDLING, ..Block::default() };
-            (header_start, frame_indent, wants_source) = (None, None, false);
+            header_start = None;
+            frame_indent = None;
+            wants_source = false;
         } else if let Some((frame, guess)) = frame(body) {
             let is_own = ownership.of(frame, guess) == Owner::Application;
             block.caught_by_application |= is_own && frame_indent.is_none();
@@ -82,7 +86,9 @@ fn blocks<'a>(text: &'a str, ownership: &Ownership, chain: &mut Vec<Block<'a>>) 
                 block.frame = Some(frame);
             }
             block.source = block.source.filter(|_| !is_own);
-            (header_start, frame_indent, wants_source) = (None, Some(indent), is_own);
+            header_start = None;
+            frame_indent = Some(indent);
+            wants_source = is_own;
         } else if header_start.is_some() || body.is_empty() || body.ends_with("(most recent call last):") {
             continue;
         } else if frame_indent.is_none_or(|frame_indent| indent < frame_indent) {

@@ -69,7 +69,8 @@ impl Baseline {
         left_out: impl Iterator<Item = (Time, Time)>,
         prior_burstiness: f64,
     ) -> Self {
-        let (first, end) = (slot_from(from), slot_of(until).max(slot_from(from)));
+        let first = slot_from(from);
+        let end = slot_of(until).max(slot_from(from));
         let mut grid = Grid::new(first, end);
         left_out.for_each(|(start, stop)| {
             (slot_of(start).max(first)..end.min(slot_of(stop) + 1)).for_each(|s| grid.drop(s))
@@ -79,10 +80,13 @@ impl Baseline {
         outliers(&slots, history, grid.slots()).into_iter().for_each(|index| grid.drop(index));
         slots.retain(|slot| grid.counts(slot.index));
 
-        let (mut seen, mut apart) = ([0.0; 2], 0.0);
+        let mut seen = [0.0; 2];
+        let mut apart = 0.0;
         for slot in &slots {
-            let (counts, hour) = (slot.counts(), grid.hour(slot.index));
-            (hour.sum, hour.squares) = (add(hour.sum, counts), add(hour.squares, counts.map(|count| count * count)));
+            let counts = slot.counts();
+            let hour = grid.hour(slot.index);
+            hour.sum = add(hour.sum, counts);
+            hour.squares = add(hour.squares, counts.map(|count| count * count));
             seen = add(seen, counts);
             // In a busy slot, many deaths share a clump by chance alone.
             apart += counts[DEATHS] * (1.0 - counts[CLUMPS] / f64::from(Slot::MAX_CLUMPS));
@@ -126,7 +130,8 @@ impl Baseline {
     /// A clock in seconds that runs faster in the busy hours of the day.
     pub fn busy_time(&self, at: Time) -> Counts {
         let hours = at.millis() / 3_600_000;
-        let (hour, into) = ((hours % 24) as usize, (at.millis() % 3_600_000) as f64 / 1000.0);
+        let hour = (hours % 24) as usize;
+        let into = (at.millis() % 3_600_000) as f64 / 1000.0;
         let Some([low, high]) = self.rhythm.get(hour..hour + 2) else { return [at.millis() as f64 / 1000.0; 2] };
         let midnight = (hours / 24) as f64 * DAY_SECONDS;
         each(|unit| midnight + f64::from(low[unit]) * HOUR_SECONDS + f64::from(high[unit] - low[unit]) * into)
@@ -137,13 +142,16 @@ impl Baseline {
     }
 
     fn learn_rhythm(&mut self, grid: &Grid) {
-        let (mut counts, mut lengths) = ([[0.0; 2]; 24], [0.0; 24]);
+        let mut counts = [[0.0; 2]; 24];
+        let mut lengths = [0.0; 24];
         for (of_day, hour) in grid.hours() {
-            (counts[of_day], lengths[of_day]) = (add(counts[of_day], hour.sum), lengths[of_day] + hour.length());
+            counts[of_day] = add(counts[of_day], hour.sum);
+            lengths[of_day] = lengths[of_day] + hour.length();
         }
         self.rhythm = vec![[0.0; 2]; 25];
         for unit in UNITS {
-            let (burstiness, mean) = (self.burstiness[unit], self.rate(unit) * HOUR_SECONDS);
+            let burstiness = self.burstiness[unit];
+            let mean = self.rate(unit) * HOUR_SECONDS;
             let shrink = |count: f64, length: f64, weight: f64, towards: f64| {
                 (count + weight * burstiness) / (length + weight * burstiness / towards)
             };
@@ -156,15 +164,18 @@ impl Baseline {
             });
             let rates: [f64; 24] =
                 std::array::from_fn(|hour| shrink(counts[hour][unit], lengths[hour], HOUR_WEIGHT, around[hour]));
-            let (day, mut total) = (rates.iter().sum::<f64>(), 0.0);
+            let day = rates.iter().sum::<f64>();
+            let mut total = 0.0;
             for (hour, rate) in rates.iter().enumerate() {
                 total += 24.0 * rate / day;
                 self.rhythm[hour + 1][unit] = total as f32;
             }
             // Each hour is judged by a forecast that did not see it, and weighs as much as it can tell.
-            let (mut error, mut weights) = (PRIOR_WANDER * WANDER_WEIGHT, WANDER_WEIGHT);
+            let mut error = PRIOR_WANDER * WANDER_WEIGHT;
+            let mut weights = WANDER_WEIGHT;
             for (of_day, hour) in grid.hours().filter(|(_, hour)| hour.slots != 0) {
-                let (count, length) = (hour.sum[unit], hour.length());
+                let count = hour.sum[unit];
+                let length = hour.length();
                 let others =
                     shrink(counts[of_day][unit] - count, lengths[of_day] - length, HOUR_WEIGHT, around[of_day]);
                 let chance = burstiness / (others * length);
@@ -217,7 +228,8 @@ impl Grid {
     /// The variance among the slots of an hour over their mean, pooled over all hours.
     fn scatter(&self) -> Counts {
         each(|unit| {
-            let (mut variance, mut mean) = (0.0, 0.0);
+            let mut variance = 0.0;
+            let mut mean = 0.0;
             for hour in self.hours.iter().filter(|hour| hour.sum[unit] > 0.0) {
                 let slots = f64::from(hour.slots.count_ones());
                 variance += hour.squares[unit] - hour.sum[unit].powi(2) / slots;
@@ -245,7 +257,8 @@ fn outliers(slots: &[Slot], history: &History, watched: usize) -> Vec<u32> {
             near.iter().any(|other| other.index != slot.index && is_huge(other))
         })
     };
-    let (mut found, mut lone) = (Vec::new(), Vec::new());
+    let mut found = Vec::new();
+    let mut lone = Vec::new();
     for slot in slots {
         if f64::from(slot.clumps) > crowded || (is_huge(slot) && recurs(slot)) {
             found.push(slot.index);

@@ -63,7 +63,8 @@ impl Versions {
 
 /// `cutoff` is when the job type was already known to be in this trouble.
 pub fn find(series: &Series, trouble: &Trouble, cutoff: Time, versions: &Versions, scene: &Scene<'_>) -> Option<Blame> {
-    let (onset, version) = (trouble.onset, trouble.version.as_ref());
+    let onset = trouble.onset;
+    let version = trouble.version.as_ref();
     let is_new = version.and_then(|version| versions.is_new(version, onset).or(scene.versions.is_new(version, onset)));
     let announced = version.and_then(|version| {
         scene.deploys(Time::EPOCH, scene.now).filter(|(_, deploy)| deploy.version == *version).last()

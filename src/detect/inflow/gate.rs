@@ -42,12 +42,14 @@ impl Gate {
 
     /// `shortest` is the window that takes the fewest deaths to alarm, and `per_second` the usual rate now.
     pub fn set(&mut self, shortest: &Window, per_second: Counts, needed: f64, until: Time) {
-        let (forecast, needed) = (&shortest.forecast, needed + shortest.chances());
+        let forecast = &shortest.forecast;
+        let needed = needed + shortest.chances();
         // No death adds more surprise than the slope of the far tail.
         let slope = |unit: usize| {
             (1.0 / (forecast.mean[unit] * forecast.doubt[unit] + forecast.burstiness[unit] - 1.0).max(1e-9)).ln_1p()
         };
         self.brim = each(|unit| 1.0 + needed / slope(unit) - LEAK * forecast.mean[unit]);
-        (self.leak, self.until) = (per_second.map(|rate| LEAK * rate), until);
+        self.leak = per_second.map(|rate| LEAK * rate);
+        self.until = until;
     }
 }

@@ -50,7 +50,8 @@ impl Slot {
 impl History {
     /// Whether that took a new slot.
     pub fn add(&mut self, at: Time, deaths: u32) -> bool {
-        let (index, offset) = (slot_of(at), (at.millis() % SLOT.millis() / 100) as u16);
+        let index = slot_of(at);
+        let offset = (at.millis() % SLOT.millis() / 100) as u16;
         let place = match self.slots.last() {
             Some(last) if last.index == index => Ok(self.slots.len() - 1),
             Some(last) if last.index < index => Err(self.slots.len()),
@@ -61,7 +62,8 @@ impl History {
                 let slot = &mut self.slots[place];
                 slot.deaths = slot.deaths.saturating_add(deaths);
                 if i64::from(offset.abs_diff(slot.clump_start)) * 100 >= CLUMP.millis() {
-                    (slot.clumps, slot.clump_start) = ((slot.clumps + 1).min(Slot::MAX_CLUMPS), offset);
+                    slot.clumps = (slot.clumps + 1).min(Slot::MAX_CLUMPS);
+                    slot.clump_start = offset;
                 }
             }
             Err(place) => {

@@ -80,7 +80,8 @@ impl Incident {
     }
 
     pub fn inherit(&mut self) {
-        (self.inherited, self.current) = (true, true);
+        self.inherited = true;
+        self.current = true;
     }
 
     /// Whether a death calls for a review ahead of the next that is booked.
@@ -96,7 +97,8 @@ impl Incident {
         if self.admitted < 1.0 {
             self.withheld.add(self.reviewed, now, (1.0 - self.admitted) * (now - self.reviewed).seconds());
         }
-        (self.admitted, self.reviewed) = (admitted.all_versions.min(admitted.failing_version), now);
+        self.admitted = admitted.all_versions.min(admitted.failing_version);
+        self.reviewed = now;
 
         self.freed = if admitted.recovering { Time::MAX } else { self.freed.min(now) };
         let blind = scene.world.watch.is_blind();
@@ -139,7 +141,8 @@ impl Incident {
     }
 
     fn is_current(&self, series: &Series, now: Time) -> bool {
-        let (heard_for, covered) = (series.last_heard - self.opened, series.last - self.found);
+        let heard_for = series.last_heard - self.opened;
+        let covered = series.last - self.found;
         let lagging = heard_for >= STEADY_LAG && covered.seconds() <= 2.0 * heard_for.seconds();
         now - series.last <= STALE || (lagging && 2.0 * covered.seconds() >= heard_for.seconds())
     }
@@ -173,7 +176,8 @@ impl Incident {
             let Some(Ending { at, jobs_succeed }) = trouble.ending(series, &restraint, scene) else { continue };
             let after = series.recent.between(at + Span::from_millis(1), Time::MAX)[DEATHS];
             self.deaths = self.deaths.max(trouble.deaths - after);
-            (self.ended, self.jobs_succeed) = (self.ended.max(at), self.jobs_succeed || jobs_succeed);
+            self.ended = self.ended.max(at);
+            self.jobs_succeed = self.jobs_succeed || jobs_succeed;
             let remedied = self.blame.is_some() && scene.deploys(self.found, scene.now).next().is_some();
             series.end_trouble(at, remedied || at - trouble.onset > LONGEST_BATCH);
         }
@@ -220,7 +224,8 @@ impl Incident {
         let best =
             job.causes.iter().max_by(|a, b| rank(&a.1).partial_cmp(&rank(&b.1)).unwrap_or(std::cmp::Ordering::Equal));
         let Some((cause, series)) = best else { return false };
-        let (named, was_troubled) = (self.named(job), self.cause_troubled.is_some());
+        let named = self.named(job);
+        let was_troubled = self.cause_troubled.is_some();
         let troubled = series.trouble.is_some();
         let replaces = match named {
             Some((own, _)) if own.id == cause.id => false,
@@ -260,12 +265,15 @@ impl Incident {
         let of_cause = self.is_named(job, series);
         let summary = super::summary::firing(series, trouble, of_cause, &evidence, blame, scene);
         let mut alert = key.draft(rule, scene.settings, summary);
-        (alert.origin, alert.evidence) = (job.origin.clone(), Some(evidence));
+        alert.origin = job.origin.clone();
+        alert.evidence = Some(evidence);
         if let Some(cause) = &self.cause {
             name_cause(&mut alert, cause);
         }
         if let Some(Blame { service, version, url, .. }) = blame.cloned() {
-            (alert.service, alert.version, alert.deploy_url) = (service, Some(version), url);
+            alert.service = service;
+            alert.version = Some(version);
+            alert.deploy_url = url;
         }
         Some(alert)
     }

@@ -129,7 +129,8 @@ impl Job {
             self.whole.trouble = usual
                 .map(|usual| Box::new(Trouble::declared(usual, (earliest.onset, earliest.found), earliest.deaths)));
         }
-        (self.causes, self.forgot) = (Vec::new(), now);
+        self.causes = Vec::new();
+        self.forgot = now;
     }
 
     fn place_of(&mut self, cause: &Arc<Cause>, at: Time, usage: &mut Usage) -> Option<usize> {

@@ -143,11 +143,14 @@ impl Queue {
         now: Time,
         visit: impl FnOnce(&mut Job, &Scene<'_>) -> T,
     ) -> Option<T> {
-        let (since, watched, versions) = (self.since(), self.watched, &self.versions);
+        let since = self.since();
+        let watched = self.watched;
+        let versions = &self.versions;
         let job = self.jobs.get_mut(job_type)?;
-        let (origin, time_to_die) = (job.origin.clone(), job.time_to_die);
-        let (settings, origin) =
-            (world.config.settings(Some(queue), origin.as_deref(), Some(job_type)), origin.as_ref());
+        let origin = job.origin.clone();
+        let time_to_die = job.time_to_die;
+        let settings = world.config.settings(Some(queue), origin.as_deref(), Some(job_type));
+        let origin = origin.as_ref();
         let scene =
             Scene { world, settings, now, source, queue, origin, job_type, versions, since, watched, time_to_die };
         Some(visit(job, &scene))
@@ -166,7 +169,8 @@ impl Inflow {
             None => {
                 if self.usage.queues >= MAX_QUEUES {
                     other = Name::from(OTHER);
-                    (name, self.usage.crowded) = (&other, true);
+                    name = &other;
+                    self.usage.crowded = true;
                 }
                 queue_in(&mut self.queues, &mut self.usage, source, name, || {
                     let queue = Queue::new(world.watch, !death.backlog, now);
@@ -182,7 +186,8 @@ impl Inflow {
             Some(job) => job.add(death, at, fixed_at, now, &mut self.usage),
             None => {
                 admitted = queue.admit(job_type, &mut self.usage);
-                (job_type, self.usage.crowded) = (&admitted, self.usage.crowded || queue.is_crowded());
+                job_type = &admitted;
+                self.usage.crowded = self.usage.crowded || queue.is_crowded();
                 let Some(job) = queue.jobs.get_mut(job_type) else { return };
                 job.add(death, at, fixed_at, now, &mut self.usage)
             }
@@ -245,7 +250,8 @@ impl Inflow {
             if job.incident.is_none() {
                 let whole = &mut job.whole;
                 if whole.last < onset {
-                    (whole.last, whole.last_heard) = (now, now);
+                    whole.last = now;
+                    whole.last_heard = now;
                 }
                 let times = (onset, whole.last);
                 job::declare(whole, None, times, deaths, scene);
@@ -301,7 +307,8 @@ impl Inflow {
             queues.retain(|_, queue| {
                 queue.sweep(now, short_of_space, max_slots);
                 for series in queue.jobs.values().flat_map(|job| job.series()) {
-                    (usage.series, usage.slots) = (usage.series + 1, usage.slots + series.history.len());
+                    usage.series += 1;
+                    usage.slots += series.history.len();
                 }
                 let kept = !(short_of_space && queue.jobs.is_empty());
                 usage.queues += usize::from(kept);

@@ -44,7 +44,9 @@ impl Recent {
         let neighbours = next.saturating_sub(1)..self.runs.len().min(next + 1);
         if let Some(run) = self.runs[neighbours].iter_mut().find(|run| run.takes(at)) {
             let before = run.deaths;
-            (run.start, run.end, run.deaths) = (run.start.min(at), run.end.max(at), before.saturating_add(deaths));
+            run.start = run.start.min(at);
+            run.end = run.end.max(at);
+            run.deaths = before.saturating_add(deaths);
             return before;
         }
         if self.runs.len() == self.runs.capacity() {
@@ -56,9 +58,11 @@ impl Recent {
         if self.runs.len() > MAX_RUNS {
             let pairs = self.runs[..MAX_RUNS].windows(2).map(|pair| (pair[0].start, pair[1].end, 1.0));
             let index = least_missed(pairs, last);
-            let (later, run) = (self.runs.remove(index + 1), &mut self.runs[index]);
+            let later = self.runs.remove(index + 1);
+            let run = &mut self.runs[index];
             run.scheduled = if later.deaths > run.deaths { later.scheduled } else { run.scheduled };
-            (run.end, run.deaths) = (later.end, run.deaths.saturating_add(later.deaths));
+            run.end = later.end;
+            run.deaths = run.deaths.saturating_add(later.deaths);
             run.clumps = run.clumps.saturating_add(later.clumps);
         }
         0

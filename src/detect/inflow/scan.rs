@@ -108,14 +108,16 @@ impl<'a> Scan<'a> {
         let until = runs.last()?.end;
         let since = since.max(runs.first()?.start.min(until - HORIZON));
         let blind = Some(blind).filter(|blind| blind.touching(since, until).next().is_some());
-        let (busy_since, busy_until) = (baseline.busy_time(since), baseline.busy_time(until));
+        let busy_since = baseline.busy_time(since);
+        let busy_until = baseline.busy_time(until);
         Some(Self { runs, prior: Prior::of(baseline), blind, since, until, busy_since, busy_until, delay })
     }
 
     /// The windows with at least the `needed` surprise, the most surprising first.
     pub fn windows(&self, needed: f64) -> Vec<Window> {
         let mut found = Vec::new();
-        let (mut seen, mut before) = ([0.0; 2], self.usual_before(Time::MAX));
+        let mut seen = [0.0; 2];
+        let mut before = self.usual_before(Time::MAX);
         for run in self.runs.iter().rev().take_while(|run| self.until - run.start <= LONGEST_WINDOW) {
             seen = add(seen, run.counts());
             before = if run.scheduled { before } else { less(before, run.counts()) };
@@ -135,7 +137,8 @@ impl<'a> Scan<'a> {
         let Some(mut window) = self.window(split, [f64::INFINITY; 2], self.usual_before(split), needed) else { return };
         let pace = self.prior.baseline.busy_between(self.until, self.until + Span::from_secs(1));
         let per_second = each(|unit| window.grounded * window.rate[unit] * pace[unit]);
-        (window.from, window.forecast.mean) = (self.until, per_second.map(|rate| rate * CLUMP.seconds()));
+        window.from = self.until;
+        window.forecast.mean = per_second.map(|rate| rate * CLUMP.seconds());
         let lasts =
             if self.prior.baseline.is_mature() { GATE_LIFE } else { GATE_LIFE.min(Span::from_millis(known / 4)) };
         gate.set(&window, per_second, needed, self.until + lasts);
@@ -147,11 +150,13 @@ impl<'a> Scan<'a> {
 
     /// The window from `start` to the latest death, unless it plainly lacks the `needed` surprise.
     fn window(&self, start: Time, seen: Counts, before: Counts, needed: f64) -> Option<Window> {
-        let (baseline, until) = (self.prior.baseline, self.until);
+        let baseline = self.prior.baseline;
+        let until = self.until;
         let from = (start - self.delay).min(until - SHORTEST_WINDOW);
         let (unseen, held_back) = self.blind.map_or((0.0, 0.0), |blind| self.unseen(blind, start));
         let busy_from = baseline.busy_time(from);
-        let (watched, length) = (less(less(busy_from, self.busy_since), [unseen; 2]), less(self.busy_until, busy_from));
+        let watched = less(less(busy_from, self.busy_since), [unseen; 2]);
+        let length = less(self.busy_until, busy_from);
         if !self.prior.may_alarm(before, watched, seen, length, needed) {
             return None;
         }
@@ -166,7 +171,8 @@ impl<'a> Scan<'a> {
 
     /// Blind seconds before `to` that no late death has filled in, and those of them that end just before it.
     fn unseen(&self, blind: &Periods, to: Time) -> (f64, f64) {
-        let (runs, from) = (self.runs, self.since);
+        let runs = self.runs;
+        let from = self.since;
         let filled = |&(start, end): &(Time, Time)| runs.iter().any(|run| run.start > start && run.start < end);
         let empty = blind.touching(from, to).filter(|period| !filled(period));
         empty.fold((0.0, 0.0), |(all, last), (start, end)| {
@@ -187,7 +193,8 @@ struct Prior<'a> {
 
 impl<'a> Prior<'a> {
     fn of(baseline: &'a Baseline) -> Self {
-        let (shape, rate) = (each(|unit| 1.0 / baseline.doubt(unit)), each(|unit| baseline.rate(unit)));
+        let shape = each(|unit| 1.0 / baseline.doubt(unit));
+        let rate = each(|unit| baseline.rate(unit));
         Self { baseline, shape, rate, weight: each(|unit| baseline.burstiness[unit] * shape[unit] / rate[unit]) }
     }
 
@@ -218,7 +225,8 @@ impl<'a> Prior<'a> {
         }
         let shape = each(|unit| self.shape[unit] + before[unit] / burstiness[unit]);
         let rate = each(|unit| {
-            let (usual, seconds) = (self.rate[unit], busy[unit].max(0.0) / burstiness[unit]);
+            let usual = self.rate[unit];
+            let seconds = busy[unit].max(0.0) / burstiness[unit];
             let rate = shape[unit] / (self.shape[unit] / usual + seconds).max(1e-3);
             if baseline.is_mature() { rate.clamp(LOWEST_LEVEL * usual, HIGHEST_LEVEL * usual) } else { rate }
         });

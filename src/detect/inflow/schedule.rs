@@ -61,10 +61,14 @@ impl Schedule<'_> {
     /// The second largest run, so that one swollen run does not set the standard.
     fn runs(&self, cycle: &Cycle, from: Time, to: Time, rate: Counts) -> Option<Counts> {
         let hourly = cycle.period == HOURLY.period;
-        let (mut runs, mut clear, mut known, mut alone) = (Vec::new(), 0, 0, None);
+        let mut runs = Vec::new();
+        let mut clear = 0;
+        let mut known = 0;
+        let mut alone = None;
         for turn in 1..=cycle.turns {
             let ago = Span::from_millis(turn * cycle.period.millis());
-            let (start, stop) = (from - ago - cycle.slack, to - ago + cycle.slack);
+            let start = from - ago - cycle.slack;
+            let stop = to - ago + cycle.slack;
             known += usize::from(stop >= self.baseline.from);
             let Some((size, surprise)) = self.heaviest(start, stop, rate) else { continue };
             let incident = self.incidents.touching(start, stop).next().is_some();
@@ -86,14 +90,18 @@ impl Schedule<'_> {
         if slots.iter().map(|slot| u64::from(slot.deaths)).sum::<u64>() < 3 {
             return None;
         }
-        let (baseline, busy) = (self.baseline, self.baseline.busy_between(from, to));
+        let baseline = self.baseline;
+        let busy = self.baseline.busy_between(from, to);
         let usual = |unit: usize| if baseline.watched > 0.0 { baseline.rate(unit) } else { rate[unit] };
         let per_slot = each(|unit| usual(unit) * busy[unit] * SLOT.seconds() / (to - from).seconds());
         let gain = |seen: Counts, length: u32| seen[DEATHS] - RAISED * per_slot[DEATHS] * f64::from(length);
-        let (mut best, mut first, mut seen) = (None::<(Counts, u32)>, slots[0].index, [0.0; 2]);
+        let mut best = None::<(Counts, u32)>;
+        let mut first = slots[0].index;
+        let mut seen = [0.0; 2];
         for slot in slots {
             if gain(seen, slot.index - first) <= 0.0 {
-                (first, seen) = (slot.index, [0.0; 2]);
+                first = slot.index;
+                seen = [0.0; 2];
             }
             seen = add(seen, slot.counts());
             let length = slot.index + 1 - first;

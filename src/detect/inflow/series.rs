@@ -70,7 +70,8 @@ impl Series {
             self.last_backlog = self.last_backlog.max(Some(at));
             return (grew, false);
         }
-        (self.last_heard, self.polled) = (now, self.polled || death.count > 1);
+        self.last_heard = now;
+        self.polled = self.polled || death.count > 1;
         if self.last - at > STALE {
             self.disordered = now;
         }
@@ -99,7 +100,8 @@ impl Series {
         self.relearn(whole, scene);
         let Some(baseline) = self.baseline.as_deref() else { return false };
         let caution = scene.settings.caution();
-        let (least, blind) = ((SURPRISE - DEPLOY_DISCOUNT) * caution, &scene.world.watch.blind);
+        let least = (SURPRISE - DEPLOY_DISCOUNT) * caution;
+        let blind = &scene.world.watch.blind;
         let Some(scan) = Scan::new(&self.recent, baseline, blind, self.known_since(scene), self.delay()) else {
             return false;
         };
@@ -111,7 +113,8 @@ impl Series {
             return false;
         }
         let min_deaths = scene.settings.min_deaths();
-        let (mut batch_from, mut wait) = (None::<Time>, false);
+        let mut batch_from = None::<Time>;
+        let mut wait = false;
         let found = windows.into_iter().filter(|window| window.seen[DEATHS] >= min_deaths).find_map(|mut window| {
             let deployed = scene.deploys(window.from - AFTER_DEPLOY, window.from + POLL).next().is_some();
             let needed = caution * if deployed { SURPRISE - DEPLOY_DISCOUNT } else { SURPRISE };
@@ -139,7 +142,8 @@ impl Series {
             return false;
         };
         if self.was_already_flowing(baseline, scene) {
-            (self.since, self.baseline) = (scene.watched, None);
+            self.since = scene.watched;
+            self.baseline = None;
             return false;
         }
         let batch = batch.map_or(0.0, |size| size[DEATHS]);
@@ -164,7 +168,8 @@ impl Series {
             self.incidents.push(trouble.onset, ended);
         }
         self.recent.runs.retain(|run| run.start > ended);
-        (self.recent.from, self.gate) = (ended, Gate::default());
+        self.recent.from = ended;
+        self.gate = Gate::default();
     }
 
     /// Since when `recent` holds every death.
@@ -214,8 +219,8 @@ impl Series {
     /// Whether the last third of a window holds next to none of its excess.
     fn has_passed(&self, window: &Window) -> bool {
         let third = Span::from_millis((window.until - window.from).millis() / 3);
-        let (tail, usual) =
-            (self.recent.between(window.until - third, window.until)[DEATHS], window.forecast.mean[DEATHS]);
+        let tail = self.recent.between(window.until - third, window.until)[DEATHS];
+        let usual = window.forecast.mean[DEATHS];
         tail - usual / 3.0 < (window.seen[DEATHS] - usual) / 6.0
     }
 
@@ -239,7 +244,8 @@ impl Series {
         } else if self.version_lead > 1 {
             self.version_lead = (self.version_lead - 1).min(1);
         } else {
-            (self.version, self.version_lead) = (version.clone(), 1);
+            self.version = version.clone();
+            self.version_lead = 1;
         }
     }
 }

@@ -49,18 +49,21 @@ pub fn judge(series: &Series, window: &mut Window, needed: f64, waiting: Option<
 /// The series' deaths for each job before `until`, without past trouble. `None` when it has had none.
 fn usual_share(series: &Series, jobs: &Curve, until: Time, scene: &Scene<'_>) -> Option<f64> {
     let (first, last) = jobs.extent()?;
-    let (from, until) = (first.max(scene.since).max(series.since).max(until - LOOK_BACK), until.min(last));
+    let from = first.max(scene.since).max(series.since).max(until - LOOK_BACK);
+    let until = until.min(last);
     let (deaths, jobs) = if until - from < HORIZON {
         let from = from.max(series.recent.from).max(series.known_since(scene));
         (series.recent.between(from, until - Span::from_millis(1))[DEATHS], jobs.between(from, until))
     } else {
         let tally =
             |from: u32, to: u32| (series.history.sum(from, to)[DEATHS], jobs.between(start_of(from), start_of(to)));
-        let (first, mut end) = (slot_from(from.max(series.history.trimmed)), slot_of(until));
+        let first = slot_from(from.max(series.history.trimmed));
+        let mut end = slot_of(until);
         let mut total = tally(first, end);
         for (start, stop) in series.troubles.touching(from, until) {
             let trouble = tally(slot_of(start).max(first), (slot_of(stop) + 1).min(end));
-            (total, end) = ((total.0 - trouble.0, total.1 - trouble.1), end.min(slot_of(start)));
+            total = (total.0 - trouble.0, total.1 - trouble.1);
+            end = end.min(slot_of(start));
         }
         total
     };

@@ -114,12 +114,16 @@ impl Trouble {
     pub fn drop_strays(&mut self, recent: &Recent) {
         let Some(last) = recent.last().filter(|_| self.batch == 0.0) else { return };
         let until = last.min(self.found + ONSET_SETTLES);
-        let (began, deaths, mut strays) = (self.onset, self.deaths, 0.0);
+        let began = self.onset;
+        let deaths = self.deaths;
+        let mut strays = 0.0;
         for run in self.lead_in.iter().filter(|run| run.start >= began) {
             let flood = recent.between(run.start, until)[DEATHS];
-            let (before, after) = ((run.start - began).seconds(), (until - run.start).max(CLUMP).seconds());
+            let before = (run.start - began).seconds();
+            let after = (until - run.start).max(CLUMP).seconds();
             if flood >= OUTNUMBERED * strays && flood * before > OUTPACED * strays * after {
-                (self.onset, self.deaths) = (run.start, deaths - strays);
+                self.onset = run.start;
+                self.deaths = deaths - strays;
             }
             strays += run.counts()[DEATHS];
         }
@@ -144,7 +148,8 @@ impl Trouble {
     /// Looks for a last stretch that is usual, and much too calm for the trouble that came before it.
     pub fn ending(&self, series: &Series, restraint: &Restraint<'_>, scene: &Scene<'_>) -> Option<Ending> {
         let runs = &series.recent.runs[series.recent.runs.partition_point(|run| run.end < self.onset)..];
-        let (mut calm, mut ending) = ([0.0; 2], None);
+        let mut calm = [0.0; 2];
+        let mut ending = None;
         // Each turn tries the calm that follows `runs[..split]`. The earliest that holds is where it ended.
         for split in (0..=runs.len()).rev() {
             let from = if split == 0 { self.found.max(series.recent.from) } else { runs[split - 1].end };
@@ -205,10 +210,12 @@ impl Calm<'_> {
         if scene.now - restraint.freed < AT_FULL_RATE {
             return None;
         }
-        let (mut start, mut trouble) = (from, [0.0; 2]);
+        let mut start = from;
+        let mut trouble = [0.0; 2];
         for run in self.before.iter().rev() {
             if trouble[CLUMPS] < COMPARED_CLUMPS {
-                (start, trouble) = (run.start, add(trouble, run.counts()));
+                start = run.start;
+                trouble = add(trouble, run.counts());
             }
         }
         if trouble[DEATHS] == 0.0 {
@@ -223,7 +230,8 @@ impl Calm<'_> {
         let burstiness = burstiness_of(apart * trouble[DEATHS] / trouble[CLUMPS]);
         // The first death only marks where the count begins.
         let events = (trouble[DEATHS] - 1.0).max(0.5) / burstiness;
-        let (seen, unabated) = (self.deaths / burstiness, events * exposed / lasted);
+        let seen = self.deaths / burstiness;
+        let unabated = events * exposed / lasted;
         let fell = seen < unabated / 2.0 && surprise(seen, unabated, 1.0 / events) >= ENDED;
         let deployed = || scene.deploys(onset + CLOCK_SLACK, scene.now).any(|(at, _)| from - at < LONGEST_CALM);
         (fell && (long_enough || deployed())).then_some(false)

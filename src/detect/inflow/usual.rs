@@ -24,7 +24,9 @@ impl Inflow {
         if to <= since || now - since < LEAST_KNOWN {
             return None;
         }
-        let (mut expected, mut variance, mut batches) = (0.0, 0.0, 0.0);
+        let mut expected = 0.0;
+        let mut variance = 0.0;
+        let mut batches = 0.0;
         for (_, job) in queue.jobs.iter().filter(|(name, _)| job_type.is_none_or(|wanted| **name == wanted)) {
             let series = &job.whole;
             let learned;

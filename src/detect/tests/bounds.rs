@@ -8,7 +8,8 @@ const DISTINCT: usize = 100_000;
 fn storm(letter: impl Fn(String) -> Death) -> (Changes, usize) {
     let (mut detector, Changes(mut changes)) = History::new().play(10.0);
     for index in 0..DISTINCT {
-        let (fact, at) = (Fact::DeadLetter(letter(format!("name {index}"))), time(10.0 + index as f64 / 200.0));
+        let fact = Fact::DeadLetter(letter(format!("name {index}")));
+        let at = time(10.0 + index as f64 / 200.0);
         detector.handle(&Event { fact, at, seen_at: at, source: SOURCE.into() }, &mut changes);
     }
     let size = detector.checkpoint().len();

@@ -145,7 +145,7 @@ fn rises_in_depth_are_judged_as_the_flow_that_they_stand_for() {
 
 /// Blind from one hour until two, when everything that died meanwhile arrives.
 fn caught_up(mut history: History, stamped_on_arrival: bool) -> Changes {
-    history.sight(HOUR, Sight::Starting).sight(2.0 * HOUR, Sight::Up);
+    history.sight(HOUR, SourceStatus::Starting).sight(2.0 * HOUR, SourceStatus::Up);
     for event in history.events.iter_mut().filter(|event| matches!(event.fact, Fact::DeadLetter(_))) {
         if (HOUR..2.0 * HOUR + 1.0).contains(&seconds(event.at)) {
             event.seen_at = time(2.0 * HOUR + 1.0);
@@ -170,7 +170,7 @@ fn catching_up_is_no_burst_but_trouble_that_goes_on_pages() {
 #[test]
 fn blind_time_is_not_quiet_time() {
     let mut history = History::new();
-    history.flow(0.0..20.0, 2.0, &death("x")).sight(20.0, Sight::Starting).sight(DAY, Sight::Up);
+    history.flow(0.0..20.0, 2.0, &death("x")).sight(20.0, SourceStatus::Starting).sight(DAY, SourceStatus::Up);
     history.flow(DAY..DAY + HOUR, 2.0, &death("x")).run().none();
 }
 

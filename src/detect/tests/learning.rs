@@ -5,7 +5,8 @@ use crate::detect::Band;
 
 /// Runs of about `size` over six minutes, each up to two minutes late.
 fn batch(history: &mut History, at: f64, size: f64) {
-    let (start, size) = (at + 120.0 * history.random.f64(), size * (0.8 + 0.4 * history.random.f64()));
+    let start = at + 120.0 * history.random.f64();
+    let size = size * (0.8 + 0.4 * history.random.f64());
     history.flow(start..start + 360.0, size / 360.0, &death("stale row"));
 }
 
@@ -126,7 +127,8 @@ fn sensitivity_orders_the_delay() {
 fn more_traffic_at_the_same_failure_share_is_no_spike() {
     for (warm, interval, pushed) in [(10.0 * MINUTE, 1.0, false), (3.0 * HOUR, 10.0, true), (1.2 * DAY, 60.0, false)] {
         let surge = |deaths: f64, jobs: f64| {
-            let (mut history, end) = (History::new(), warm + HOUR);
+            let mut history = History::new();
+            let end = warm + HOUR;
             history.traffic(0.0..warm, 5.0, interval).flow(0.0..warm + 20.0, 0.1, &death("x"));
             history.traffic(warm..end, 5.0 * jobs, interval).flow(warm..end, 0.1 * deaths, &death("x"));
             let reports = history.events.iter_mut().filter(|event| matches!(event.fact, Fact::Throughput { .. }));

@@ -12,8 +12,8 @@ mod rules;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Config, Detector};
-use crate::model::{Alert, AlertState, Cause, Death, Deploy, Event, Fact, Globs, Nature, Rule, Sight, Time};
+use super::{DetectConfig, Detector};
+use crate::model::{Alert, AlertState, Cause, Death, Deploy, Event, Fact, Globs, Nature, Rule, SourceStatus, Time};
 
 const MINUTE: f64 = 60.0;
 const HOUR: f64 = 3600.0;
@@ -31,7 +31,7 @@ fn seconds(at: Time) -> f64 {
     (at.millis() - START_MILLIS) as f64 / 1000.0
 }
 
-fn config(toml: &str) -> Config {
+fn config(toml: &str) -> DetectConfig {
     let file = ::config::File::from_str(toml, ::config::FileFormat::Toml);
     ::config::Config::builder().add_source(file).build().unwrap().try_deserialize().unwrap()
 }
@@ -65,7 +65,7 @@ fn death_of(job_type: &str, cause: &str) -> Death {
 #[derive(Clone)]
 struct History {
     events: Vec<Event>,
-    config: Config,
+    config: DetectConfig,
     random: fastrand::Rng,
 }
 
@@ -77,8 +77,8 @@ impl History {
 
     fn seeded(seed: u64) -> Self {
         let mut history =
-            Self { events: Vec::new(), config: Config::default(), random: fastrand::Rng::with_seed(seed) };
-        history.sight(-0.1, Sight::Starting).sight(0.0, Sight::Up);
+            Self { events: Vec::new(), config: DetectConfig::default(), random: fastrand::Rng::with_seed(seed) };
+        history.sight(-0.1, SourceStatus::Starting).sight(0.0, SourceStatus::Up);
         history
     }
 
@@ -95,8 +95,11 @@ impl History {
         self.late(at, at, fact)
     }
 
-    fn sight(&mut self, at: f64, sight: Sight) -> &mut Self {
-        self.at(at, Fact::Sight { sight, reason: (sight == Sight::Down).then(|| "connection refused".into()) })
+    fn sight(&mut self, at: f64, sight: SourceStatus) -> &mut Self {
+        self.at(
+            at,
+            Fact::SourceStatus { sight, reason: (sight == SourceStatus::Down).then(|| "connection refused".into()) },
+        )
     }
 
     fn died(&mut self, at: f64, death: &Death) -> &mut Self {
@@ -151,7 +154,9 @@ impl History {
     }
 
     fn throttle(&mut self, at: f64, admit: f64, version: Option<&str>) -> &mut Self {
-        let (queue, job_type, version) = (QUEUE.into(), Some(JOB.into()), version.map(Into::into));
+        let queue = QUEUE.into();
+        let job_type = Some(JOB.into());
+        let version = version.map(Into::into);
         self.at(at, Fact::Throttled { queue, job_type, version, admit, recovering: false, reason: String::new() })
     }
 
@@ -162,7 +167,8 @@ impl History {
     }
 
     fn play(&self, until: f64) -> (Detector, Changes) {
-        let (mut detector, mut changes) = (Detector::new(&self.config), Vec::new());
+        let mut detector = Detector::new(&self.config);
+        let mut changes = Vec::new();
         let events = self.ordered().into_iter().take_while(|event| event.seen_at <= time(until));
         events.for_each(|event| detector.handle(event, &mut changes));
         detector.advance(time(until), &mut changes);

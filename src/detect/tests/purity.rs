@@ -14,14 +14,16 @@ fn eventful(seed: u64) -> History {
         config("rules = { all = { depth = 50, oldest_age = '10m' }, b = { job_type = 'b', critical = true } }");
     history.flow(0.0..LENGTH, 0.02, &death("usual")).traffic(0.0..LENGTH, 2.0, 30.0);
     for (index, at) in history.moments(0.0..LENGTH, 1.0 / 200.0).into_iter().enumerate() {
-        let (pick, part) = (history.random.u8(..8), history.random.f64());
-        let (queue, oldest_at) = (QUEUE.into(), Some(time(at - 700.0 * part)));
+        let pick = history.random.u8(..8);
+        let part = history.random.f64();
+        let queue = QUEUE.into();
+        let oldest_at = Some(time(at - 700.0 * part));
         match pick {
             0 => history.deploy(at, &format!("v{index}")),
             1 => history.flow(at..at + 200.0 * part, 1.0, &death(["usual", "other"][index % 2])),
             2 => history.flow(at..at + 20.0, 3.0 * part, &death_of("b", "x")),
             3 => history.at(at, Fact::Depth { queue, depth: Some((100.0 * part) as u64), oldest_at, expires_at: None }),
-            4 => history.sight(at, Sight::Down).sight(at + 90.0 * part, Sight::Up),
+            4 => history.sight(at, SourceStatus::Down).sight(at + 90.0 * part, SourceStatus::Up),
             5 => history.throttle(at, 0.1, None).throttle(at + 100.0 * part, 1.0, None),
             6 => history.at(at, Fact::CauseResolved { cause: "other".into() }),
             _ => {
@@ -54,8 +56,10 @@ fn ticks_and_checkpoints_change_nothing() {
         let mut history = eventful(seed);
         let expected = history.play(2.0 * LENGTH).1.0;
         assert!(expected.len() > 10 && told(&expected).len() < 4);
-        let (mut random, mut now) = (history.random.fork(), time(-1.0));
-        let (mut detector, mut changes) = (Detector::new(&history.config), Vec::new());
+        let mut random = history.random.fork();
+        let mut now = time(-1.0);
+        let mut detector = Detector::new(&history.config);
+        let mut changes = Vec::new();
         for event in history.ordered() {
             while now < event.seen_at {
                 now = event.seen_at.min(now + Span::from_millis(random.i64(1..9000)));
@@ -80,8 +84,8 @@ fn a_daemon_that_restarts_gives_what_its_history_gives() {
         let checkpoint = history.play(died - 300.0).0.checkpoint();
         let mut changes = history.play(died).1.0;
         history
-            .late(died, died + 39.0, Fact::Sight { sight: Sight::Starting, reason: None })
-            .sight(died + 39.5, Sight::Up);
+            .late(died, died + 39.0, Fact::SourceStatus { sight: SourceStatus::Starting, reason: None })
+            .sight(died + 39.5, SourceStatus::Up);
 
         // After an upgrade the checkpoint is of no use, and the whole history is fed instead.
         let restored = Detector::restore(&history.config, &checkpoint[usize::from(seed % 4 == 0)..]);
@@ -105,7 +109,11 @@ fn alerts_that_the_history_does_not_explain_are_adopted_and_resolve_once() {
     detector.adopt(&told(&changes));
     assert_eq!(detector.firing().len(), 3);
     history.events.clear();
-    history.sight(20.0, Sight::Starting).sight(30.0, Sight::Up).stream(30.0..90.0, 50.0, &death("x")).depth(95.0, 0);
+    history
+        .sight(20.0, SourceStatus::Starting)
+        .sight(30.0, SourceStatus::Up)
+        .stream(30.0..90.0, 50.0, &death("x"))
+        .depth(95.0, 0);
     history.ordered().into_iter().for_each(|event| detector.handle(event, &mut changes));
     assert_eq!(told(&changes).len(), 2);
     detector.advance(time(HOUR), &mut changes);
@@ -118,7 +126,7 @@ fn an_alert_that_fired_too_late_to_be_told_fires_after_the_restart() {
     let mut detector = history.stream(10.0..11.0, 200.0, &death("x")).play(11.0).0;
     detector.adopt(&[]);
     let mut changes = Vec::new();
-    detector.handle(history.sight(11.0, Sight::Starting).events.last().unwrap(), &mut changes);
+    detector.handle(history.sight(11.0, SourceStatus::Starting).events.last().unwrap(), &mut changes);
     Changes(changes).one(11.0..11.1);
 }
 
@@ -131,14 +139,17 @@ fn a_jump_of_the_clock_only_moves_the_stamps() {
         let shift = |at: Time| if at >= time(jump) { by } else { 0.0 };
         let expected: Vec<_> = history.run().0.iter().map(|alert| outline(alert, shift(alert.at))).collect();
         history.at(jump, Fact::ClockJumped { by_millis: 1000 * by as i64 });
-        let (mut detector, mut changes) = (Detector::new(&history.config), Vec::new());
+        let mut detector = Detector::new(&history.config);
+        let mut changes = Vec::new();
         for mut event in history.ordered().into_iter().cloned() {
-            let (shift, was) = (shift(event.at), event.at);
+            let shift = shift(event.at);
+            let was = event.at;
             let moved = |at: Time| time(seconds(at) + shift);
             if let Fact::Depth { oldest_at, .. } = &mut event.fact {
                 *oldest_at = oldest_at.map(moved);
             }
-            (event.at, event.seen_at) = (moved(was), moved(was));
+            event.at = moved(was);
+            event.seen_at = moved(was);
             detector.handle(&event, &mut changes);
         }
         detector.advance(time(LENGTH + DAY + by), &mut changes);

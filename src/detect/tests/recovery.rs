@@ -4,7 +4,8 @@ use super::*;
 
 /// Thirty jobs a second, which all fail from 100 s on and are throttled to a twentieth from 103 s.
 fn throttled(until: f64, version: Option<&str>) -> History {
-    let (mut history, letter) = (History::new(), Death { version: Some("v2".into()), ..death("broken") });
+    let mut history = History::new();
+    let letter = Death { version: Some("v2".into()), ..death("broken") };
     history.flow(0.0..100.0, 0.2, &death("usual")).deploy(99.0, "v2").stream(100.0..103.0, 30.0, &letter);
     history.throttle(103.0, 0.05, version).stream(103.0..until, 1.5, &letter);
     history
@@ -75,9 +76,9 @@ fn trouble_in_waves_pages_at_most_twice() {
 
 #[test]
 fn nothing_resolves_in_the_dark() {
-    for sight in [Sight::Down, Sight::Starting] {
+    for sight in [SourceStatus::Down, SourceStatus::Starting] {
         let mut history = History::configured("source_grace = '9d'");
-        history.stream(10.0..20.0, 50.0, &death("x")).sight(20.0, sight).sight(DAY, Sight::Up);
+        history.stream(10.0..20.0, 50.0, &death("x")).sight(20.0, sight).sight(DAY, SourceStatus::Up);
         history.run().resolved(DAY + 55.0..DAY + HOUR);
         history.stream(DAY + 5.0..DAY + 100.0, 50.0, &death("x"));
         history.run().one(10.0..11.0);
@@ -87,7 +88,9 @@ fn nothing_resolves_in_the_dark() {
 
 #[test]
 fn alerts_end_with_their_queue_or_source() {
-    for fact in [Fact::QueueGone { queue: QUEUE.into() }, Fact::Sight { sight: Sight::Removed, reason: None }] {
+    for fact in
+        [Fact::QueueGone { queue: QUEUE.into() }, Fact::SourceStatus { sight: SourceStatus::Removed, reason: None }]
+    {
         let mut history = History::configured("rules.all = { depth = 5, critical = true }");
         let changes = history.stream(10.0..20.0, 50.0, &death("x")).depth(15.0, 250).at(21.0, fact).run();
         let ends: Vec<f64> = changes.0[3..].iter().map(|alert| seconds(alert.at)).collect();

@@ -9,7 +9,8 @@ fn replays(history: &mut History, during: Range<f64>, share: f64, job_type: Opti
     for (index, at) in every(1.0, during).enumerate() {
         let succeeded = ((index + 1) as f64 * share + 1e-9).floor() > (index as f64 * share + 1e-9).floor();
         let outcome = if succeeded { Outcome::Succeeded } else { Outcome::Failed };
-        let (queue, job_type) = (QUEUE.into(), job_type.map(Into::into));
+        let queue = QUEUE.into();
+        let job_type = job_type.map(Into::into);
         history.at(at, Fact::Replay { queue, job_type, id: Some("7".into()), outcome, replay_id: None });
     }
 }
@@ -73,14 +74,15 @@ fn depth_fires_past_its_limit_and_does_not_flap() {
 #[test]
 fn ages_fire_on_time_without_an_event_and_not_in_the_dark() {
     let contents = |oldest_at: f64, expires_at: f64| {
-        let (oldest_at, expires_at) = (Some(time(oldest_at)), Some(time(expires_at)));
+        let oldest_at = Some(time(oldest_at));
+        let expires_at = Some(time(expires_at));
         Fact::Depth { queue: QUEUE.into(), depth: Some(3), oldest_at, expires_at }
     };
     let mut history = History::configured("rules.all.oldest_age = '1h'");
     let changes = history.at(1.0, contents(-600.0, 9.0 * DAY)).depth(2.0 * HOUR, 0).run();
     assert_eq!(changes.one(3000.0..3001.0).rule, Rule::OldestAge);
     changes.resolved(2.0 * HOUR..2.0 * HOUR + 1.0);
-    history.sight(100.0, Sight::Starting).sight(2.0 * HOUR - 1.0, Sight::Up).run().none();
+    history.sight(100.0, SourceStatus::Starting).sight(2.0 * HOUR - 1.0, SourceStatus::Up).run().none();
 
     let mut history = History::new();
     history.at(1.0, contents(-600.0, 3.0 * DAY)).at(3.0 * DAY, Fact::Expired { queue: QUEUE.into(), count: 3 });
@@ -91,10 +93,19 @@ fn ages_fire_on_time_without_an_event_and_not_in_the_dark() {
 
 #[test]
 fn source_down_waits_out_its_grace_and_outlasts_a_restart() {
-    History::new().sight(10.0, Sight::Down).sight(35.0, Sight::Up).sight(40.0, Sight::Starting).run().none();
+    History::new()
+        .sight(10.0, SourceStatus::Down)
+        .sight(35.0, SourceStatus::Up)
+        .sight(40.0, SourceStatus::Starting)
+        .run()
+        .none();
     let mut history = History::new();
-    history.sight(10.0, Sight::Down).sight(25.0, Sight::Down).sight(100.0, Sight::Starting).sight(200.0, Sight::Down);
-    let changes = history.sight(310.0, Sight::Up).run();
+    history
+        .sight(10.0, SourceStatus::Down)
+        .sight(25.0, SourceStatus::Down)
+        .sight(100.0, SourceStatus::Starting)
+        .sight(200.0, SourceStatus::Down);
+    let changes = history.sight(310.0, SourceStatus::Up).run();
     assert!(changes.one(40.0..40.1).summary.contains("connection refused"));
     assert_eq!(changes.resolved(310.0..310.1).summary, "Back in reach after 5m.");
 }

@@ -95,7 +95,8 @@ fn removal(queue: &Queue, options: &Value, depth: u64) -> Option<Finding> {
 
 /// The Worker's own `removeOnFail` is stored nowhere. It shows only as deaths whose jobs are gone with no event to say why.
 async fn silent_removal(link: &Link, queue: &Queue, info: Info) -> Result<Option<Finding>, SourceError> {
-    let (mut after, mut dead) = (info.id_before_last(EVENTS_READ), HashMap::default());
+    let mut after = info.id_before_last(EVENTS_READ);
+    let mut dead = HashMap::default();
     while after < info.last {
         for entry in Entry::page(link, queue, &mut after, info.last).await? {
             match entry.event {

@@ -9,8 +9,7 @@ use crate::sources::Lookup;
 /// The `bullmq` table of a source.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-#[schemars(rename = "BullMqConfig")]
-pub struct Config {
+pub struct BullMqConfig {
     /// The queues to watch, as `name` or `prefix:name`. Setting it turns discovery off, so that the Redis user needs no SCAN.
     pub queues: Vec<String>,
     pub envelope: EnvelopeConfig,

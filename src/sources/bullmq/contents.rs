@@ -112,7 +112,8 @@ impl Gauge {
         let mut next = || replies.next().unwrap_or_default();
         let mut gauge = Self { stream: Info::parse(&next()), depth: 0, heads: Vec::new(), ordered: true };
         for place in places(queue) {
-            let (size, head) = (next().count().unwrap_or_default(), next());
+            let size = next().count().unwrap_or_default();
+            let head = next();
             let listed = head.items().len();
             let mut ids: Vec<_> = ids_in(vec![head]).collect();
             gauge.depth += size.saturating_sub((listed - ids.len()) as u64);
@@ -190,7 +191,9 @@ impl<'a> Members<'a> {
                 Place::Set(name) => self.read_set(name, &mut chunk).await?,
             };
             if !goes_on {
-                (self.places, self.position, self.last) = (&self.places[1..], 0, None);
+                self.places = &self.places[1..];
+                self.position = 0;
+                self.last = None;
             }
         }
         Ok((!chunk.is_empty()).then_some(chunk))
@@ -241,7 +244,8 @@ pub async fn prove_access(link: &Link, queue: &Queue) -> Result<(), SourceError>
 
 /// Every dead letter of a queue, once.
 pub async fn all_members(link: &Link, queue: &Queue) -> Result<Vec<Member>, SourceError> {
-    let (mut members, mut all) = (Members::new(link, queue), Vec::new());
+    let mut members = Members::new(link, queue);
+    let mut all = Vec::new();
     while let Some(chunk) = members.next_chunk().await? {
         all.extend(chunk);
     }

@@ -92,9 +92,12 @@ impl Directory {
     /// Reports each queue once, as it appears. It returns only on an error.
     pub async fn patrol(&self, sightings: UnboundedSender<Sighting>) -> SourceError {
         let report = |queues: Vec<Queue>| _ = queues.is_empty() || sightings.send(Sighting::Queues(queues)).is_ok();
-        let (mut first_pass, mut lists_clients, mut next_listing) = (true, true, Instant::now());
+        let mut first_pass = true;
+        let mut lists_clients = true;
+        let mut next_listing = Instant::now();
         loop {
-            let (started, mut walk) = (Instant::now(), Some(Walk::default()));
+            let started = Instant::now();
+            let mut walk = Some(Walk::default());
             while walk.is_some() {
                 match self.step(&mut walk).await {
                     Ok(queues) => report(queues),

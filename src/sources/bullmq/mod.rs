@@ -20,7 +20,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use tokio_util::sync::CancellationToken;
 
-pub use config::Config;
+pub use config::BullMqConfig;
 use discover::{Directory, Roster};
 use link::Link;
 use server::Server;

@@ -37,7 +37,8 @@ pub async fn scan(
         let mut only_copies = queue.holds_envelopes && !members.is_empty();
         let mut pages = jobs_of(link, queue, members, Letter::fields(queue, config));
         while let Some(jobs) = pages.try_next().await? {
-            let (now, mut letters) = (Time::now(), Vec::with_capacity(jobs.len()));
+            let now = Time::now();
+            let mut letters = Vec::with_capacity(jobs.len());
             for mut job in jobs {
                 let mut letter = Letter::read(queue, config, &mut job, None);
                 letter.died_at(letter.at.min(now));

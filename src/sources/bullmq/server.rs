@@ -13,7 +13,7 @@ use redis::{
     RedisError, TlsCertificates, Value, cmd,
 };
 
-use super::Config;
+use super::BullMqConfig;
 use super::reply::Reply;
 use crate::model::Secret;
 use crate::sources::{Endpoint, SourceError};
@@ -49,7 +49,7 @@ pub enum Topology {
 }
 
 impl Server {
-    pub fn new(endpoint: &Endpoint, config: &Config) -> Result<Self, SourceError> {
+    pub fn new(endpoint: &Endpoint, config: &BullMqConfig) -> Result<Self, SourceError> {
         let wrong = |problem: &str| SourceError::Config(problem.into());
         let (scheme, form) = endpoint.scheme.split_once('+').unwrap_or((&endpoint.scheme, ""));
         if !matches!((scheme, form), ("redis" | "rediss", "" | "cluster" | "sentinel")) {

@@ -123,7 +123,8 @@ impl Cursor {
                 // A rollback that new events have already covered shows only in the count.
                 let miscounted = self.consumed.is_some() && self.consumed != info.added;
                 gap = gap.or(lost(0).filter(|_| miscounted));
-                (self.id, self.consumed) = (info.last, info.added);
+                self.id = info.last;
+                self.consumed = info.added;
             }
         }
         gap
@@ -262,7 +263,9 @@ mod tests {
     #[test]
     fn read_and_missed_add_up_to_written() {
         let mut random = fastrand::Rng::with_seed(1);
-        let (mut cursor, mut written, mut accounted) = (Cursor::before_creation(id(0)), 0, 0);
+        let mut cursor = Cursor::before_creation(id(0));
+        let mut written = 0;
+        let mut accounted = 0;
         for round in 0..500 {
             written += if round < 490 { random.u64(1..1900) } else { 0 };
             let (read, gap) = read(&mut cursor, written.saturating_sub(2500) + 1, written, Some(written));

@@ -41,8 +41,7 @@ const RESERVED: &[&str] = &[
 /// The `[sources.NAME.kafka]` table.
 #[derive(Clone, Debug, PartialEq, Deserialize, schemars::JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-#[schemars(rename = "KafkaConfig")]
-pub struct Config {
+pub struct KafkaConfig {
     /// The dead letter topics, if they do not have the usual names. `?topics=a,b-*` in the URL does the same.
     pub topics: Globs,
     /// Your own groups that work off dead letter topics. What they have committed leaves the depth.
@@ -55,7 +54,7 @@ pub struct Config {
     pub properties: BTreeMap<String, Secret>,
 }
 
-impl Default for Config {
+impl Default for KafkaConfig {
     fn default() -> Self {
         Self {
             topics: Globs::default(),
@@ -70,7 +69,8 @@ impl Default for Config {
 /// The source's config with the URL's options folded in, checked.
 pub fn resolve(source: &SourceConfig) -> Result<SourceConfig, SourceError> {
     let wrong = |problem: String| Err(SourceError::Config(problem));
-    let (endpoint, mut source) = (source.endpoint()?, source.clone());
+    let endpoint = source.endpoint()?;
+    let mut source = source.clone();
     if !matches!(endpoint.scheme.as_str(), "kafka" | "kafkas") {
         return wrong(format!("unknown scheme {}://: use kafka://, or kafkas:// for TLS", endpoint.scheme));
     }
@@ -123,7 +123,7 @@ fn check_property(key: &str, value: &Secret) -> Result<(), SourceError> {
     Err(SourceError::Config(format!("the librdkafka property {key} {problem}")))
 }
 
-impl Config {
+impl KafkaConfig {
     pub fn consumer(&self, endpoint: &Endpoint) -> ClientConfig {
         // A fetch is unpacked whole, and stack traces compress thirtyfold, so its size bounds the memory.
         // The broker still returns a larger record, alone.

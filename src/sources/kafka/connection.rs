@@ -101,7 +101,8 @@ impl Client {
     pub async fn stream(&self, ranges: Ranges, mut each: impl FnMut(&Record<'_>)) -> Result<(), SourceError> {
         let (sender, mut batches) = mpsc::channel(2);
         let reading = self.call(move |connection| {
-            let (mut batch, mut bytes) = (Vec::new(), 0);
+            let mut batch = Vec::new();
+            let mut bytes = 0;
             connection.read(ranges, |record| {
                 let values = record.headers.iter().map(|header| &header.value).chain([&record.key, &record.value]);
                 bytes += values.map(|value| 64 + value.as_deref().map_or(0, <[u8]>::len)).sum::<usize>();
@@ -139,7 +140,8 @@ impl Connection {
 
     /// The call says only that it timed out, so it is made in parts, with a look for the reason after each.
     fn metadata(&self) -> Result<Metadata, SourceError> {
-        let (mut trouble, began) = (None, Instant::now());
+        let mut trouble = None;
+        let began = Instant::now();
         let mut error = String::new();
         for wait in [CONNECT_GRACE / 2, CONNECT_GRACE / 2, TIMEOUT - CONNECT_GRACE] {
             self.check_cancelled()?;
@@ -176,7 +178,8 @@ impl Connection {
                 self.ask("listing offsets", &Request::Offsets(&list(parts, edge), end), |event| event.offsets())?;
             Ok::<_, SourceError>(known_offsets(places))
         };
-        let (starts, mut ends) = (edge(Offset::Beginning)?, edge(Offset::End)?);
+        let starts = edge(Offset::Beginning)?;
+        let mut ends = edge(Offset::End)?;
         Ok(starts.into_iter().filter_map(|(part, start)| ends.remove(&part).map(|end| (part, start..end))).collect())
     }
 
@@ -247,7 +250,8 @@ impl Connection {
         let mut part = Part::default();
         let mut step = |connection: &mut Self| {
             connection.check_cancelled()?;
-            let (mut done, mut overtaken) = (false, false);
+            let mut done = false;
+            let mut overtaken = false;
             if let Some(event) = connection.handle.poll(TICK) {
                 if let Some(record) = event.record() {
                     (*record.topic).clone_into(&mut part.0);
@@ -264,7 +268,8 @@ impl Connection {
                         Code::AutoOffsetReset => overtaken = true,
                         _ => return Err(unreadable(&place)),
                     }
-                    (part, heard) = ((place.topic, place.partition), Instant::now());
+                    part = (place.topic, place.partition);
+                    heard = Instant::now();
                 }
             }
             if overtaken && let Some((start, _)) = open.get_mut(&part) {
@@ -315,7 +320,8 @@ impl Connection {
     ) -> Result<T, SourceError> {
         self.check_cancelled()?;
         // Trouble from before the question says nothing about now, unless the password is wrong.
-        let (mut trouble, began) = (None, Instant::now());
+        let mut trouble = None;
+        let began = Instant::now();
         self.drain(&mut trouble)?;
         self.handle.request(request, TIMEOUT);
         loop {

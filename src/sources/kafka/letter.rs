@@ -66,7 +66,8 @@ impl<'a> Letter<'a> {
 
     /// The same for two publishes of one failure, and for nothing else.
     pub fn coordinates(&self) -> impl Serialize + '_ {
-        let (record, story) = (self.record, &self.story);
+        let record = self.record;
+        let story = &self.story;
         let origin = story.topic.zip(story.partition).zip(story.offset);
         let own = origin.is_none().then_some((record.partition, record.offset, record.stamp));
         // A recreated topic reuses its offsets.
@@ -103,7 +104,9 @@ impl<'a> Letter<'a> {
     }
 
     pub fn show<R>(&self, context: &Context<'_>, to: impl FnOnce(&DeadLetter<'_>) -> R) -> R {
-        let (record, story, Context { source, died, .. }) = (self.record, &self.story, context);
+        let record = self.record;
+        let story = &self.story;
+        let Context { source, died, .. } = context;
         let header = |name: &str| record.header(name);
         let payload = Payload::new(record.value.as_deref().unwrap_or_default(), &header);
         let job_type = source.job_type.as_ref().and_then(|it| payload.get(it)).or_else(|| self.job_type(&payload));

@@ -23,7 +23,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use tokio_util::sync::CancellationToken;
 
-pub use self::config::Config;
+pub use self::config::KafkaConfig;
 use self::connection::Client;
 use self::shared::Shared;
 use super::{Feed, Inventory, Reach, Replayer, Source, SourceConfig, SourceError};

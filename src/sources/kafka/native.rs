@@ -109,7 +109,8 @@ impl Handle {
 
     /// Exactly one `Kind::Answer` follows, at the latest after `timeout`.
     pub fn request(&self, request: &Request<'_>, timeout: Duration) {
-        let (client, queue) = (self.consumer.client().native_ptr(), self.queue);
+        let client = self.consumer.client().native_ptr();
+        let queue = self.queue;
         unsafe {
             let options = rd_kafka_AdminOptions_new(client, rd_kafka_admin_op_t::RD_KAFKA_ADMIN_OP_ANY);
             rd_kafka_AdminOptions_set_request_timeout(options, timeout.as_millis() as i32, ptr::null_mut(), 0);
@@ -191,12 +192,16 @@ impl Event<'_> {
         use rd_kafka_timestamp_type_t::{RD_KAFKA_TIMESTAMP_LOG_APPEND_TIME, RD_KAFKA_TIMESTAMP_NOT_AVAILABLE};
         unsafe {
             let message = rd_kafka_event_message_next(self.0).as_ref()?;
-            let (mut clock, mut list, mut headers) = (RD_KAFKA_TIMESTAMP_NOT_AVAILABLE, ptr::null_mut(), Vec::new());
+            let mut clock = RD_KAFKA_TIMESTAMP_NOT_AVAILABLE;
+            let mut list = ptr::null_mut();
+            let mut headers = Vec::new();
             let stamp = rd_kafka_message_timestamp(message, &mut clock);
             let parsed = Code::from(rd_kafka_message_headers(message, &mut list));
             if parsed == Code::NoError {
                 headers.extend((0..rd_kafka_header_cnt(list)).map(|index| {
-                    let (mut name, mut value, mut size) = (c"".as_ptr(), ptr::null(), 0);
+                    let mut name = c"".as_ptr();
+                    let mut value = ptr::null();
+                    let mut size = 0;
                     rd_kafka_header_get_all(list, index, &mut name, &mut value, &mut size);
                     Header { name: CStr::from_ptr(name).to_bytes().into(), value: bytes(value, size) }
                 }));

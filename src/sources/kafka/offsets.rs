@@ -34,7 +34,8 @@ impl Offsets {
 
     /// How many in `range` are not in `except`, and the first of them.
     pub fn tally(&self, except: &Self, range: Range<i64>) -> (u64, Option<i64>) {
-        let (mut count, mut first) = (0, None);
+        let mut count = 0;
+        let mut first = None;
         for &index in self.blocks.range(range.start / BLOCK..).map(|(index, _)| index) {
             for (slot, (own, other)) in self.words(index).iter().zip(except.words(index)).enumerate() {
                 let base = index * BLOCK + 64 * slot as i64;
@@ -77,7 +78,8 @@ impl Offsets {
 
     /// Adds a block that `take_changes` gave.
     pub fn restore(&mut self, index: &str, saved: &str) -> Option<()> {
-        let (index, bytes) = (index.parse().ok()?, BASE64.decode(saved).ok()?);
+        let index = index.parse().ok()?;
+        let bytes = BASE64.decode(saved).ok()?;
         let was_changed = self.changed.contains(&index);
         self.edit(index, |words| {
             if bytes.is_empty() {
@@ -139,7 +141,9 @@ mod tests {
 
         #[test]
         fn it_agrees_with_a_plain_set_and_survives_saving(own in runs(), other in runs(), start in 0..2 * BLOCK, length in 0..3 * BLOCK) {
-            let (mut offsets, except, range) = (set(&own), set(&other), start..start + length);
+            let mut offsets = set(&own);
+            let except = set(&other);
+            let range = start..start + length;
             let open: BTreeSet<_> = own.difference(&other).copied().filter(|offset| range.contains(offset)).collect();
             prop_assert_eq!(offsets.tally(&except, range.clone()), (open.len() as u64, open.first().copied()));
 

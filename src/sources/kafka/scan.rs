@@ -37,11 +37,15 @@ pub async fn scan(
         }
         client.call(|connection| connection.try_reading(ranges.into_keys().collect())).await?;
     } else {
-        let (first_delays, cluster) = (snapshot.first_delays(), source.endpoint()?.to_string());
+        let first_delays = snapshot.first_delays();
+        let cluster = source.endpoint()?.to_string();
         let mut begun = HashSet::default();
         let each = |record: &Record<'_>| {
-            let (letter, now, key) = (Letter::read(record), Time::now(), HashKey::default());
-            let (died, identity) = (letter.found(now), Some(key.identity((&cluster, letter.coordinates()))));
+            let letter = Letter::read(record);
+            let now = Time::now();
+            let key = HashKey::default();
+            let died = letter.found(now);
+            let identity = Some(key.identity((&cluster, letter.coordinates())));
             let is_first = begun.insert(key.identity((&record.topic, record.partition)));
             let retained_from = is_first.then(|| record.retained_from(now));
             let one = Contents { depth: 1, estimated: false, oldest: Some(died), retained_from };

@@ -70,14 +70,16 @@ impl Client {
         only: Option<&str>,
         end: End,
     ) -> Result<Snapshot, SourceError> {
-        let (source, only) = (source.clone(), only.map(str::to_owned));
+        let source = source.clone();
+        let only = only.map(str::to_owned);
         self.call(move |connection| Snapshot::take(connection, &source, only.as_deref(), end)).await
     }
 }
 
 impl Snapshot {
     fn take(connection: &Connection, source: &SourceConfig, only: Option<&str>, end: End) -> Result<Self, SourceError> {
-        let (at, began) = (Time::now(), Instant::now());
+        let at = Time::now();
+        let began = Instant::now();
         let listing = connection.listing()?;
         let wanted = |name: &&str| only.is_none_or(|only| only == *name) && names::is_watched(source, name);
         let names: Vec<_> = listing.topics.keys().map(String::as_str).filter(wanted).collect();
@@ -97,7 +99,8 @@ impl Snapshot {
                 let passed = groups.iter().filter_map(|group| group.get(&part).copied()).max().unwrap_or(0);
                 Some((partition, Bounds { offsets, passed }))
             });
-            let (id, cleanup) = (ids[name].clone(), settings.get(name).map(Cleanup::of));
+            let id = ids[name].clone();
+            let cleanup = settings.get(name).map(Cleanup::of);
             topics.insert(name.clone(), Layout { id, partitions: shape.partitions, bounds: bounds.collect(), cleanup });
         }
         Ok(Self { at, began, listing, topics })

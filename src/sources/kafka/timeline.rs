@@ -30,7 +30,8 @@ struct Mark {
 impl Timeline {
     pub fn add(&mut self, offset: i64, died: Moment, stamp: Time, now: Time) {
         self.newest_stamp = self.newest_stamp.max(stamp);
-        let (first, last) = (died.at, died.at);
+        let first = died.at;
+        let last = died.at;
         let mark = Mark { offset, first, last, exact: died.exact, retained_from: self.newest_stamp };
         match self.marks.last_mut() {
             Some(latest) if died.at - latest.first <= GRAIN => latest.absorb(&mark),
@@ -39,7 +40,8 @@ impl Timeline {
         if self.marks.len() > MAX_MARKS {
             // Merging where it blurs least, relative to age, keeps separate incidents apart.
             let blur = |index: usize| {
-                let (earlier, later) = (&self.marks[index - 1], &self.marks[index]);
+                let earlier = &self.marks[index - 1];
+                let later = &self.marks[index];
                 (later.last - earlier.first).seconds() / (now - later.last).seconds().max(GRAIN.seconds())
             };
             let least = (1..MAX_MARKS).map(|index| (blur(index), index)).min_by(|a, b| a.0.total_cmp(&b.0));
@@ -67,7 +69,8 @@ impl Timeline {
 
 impl Mark {
     fn absorb(&mut self, later: &Self) {
-        (self.first, self.last) = (self.first.min(later.first), self.last.max(later.last));
+        self.first = self.first.min(later.first);
+        self.last = self.last.max(later.last);
         self.exact &= later.exact;
     }
 }
@@ -79,7 +82,8 @@ mod tests {
     #[test]
     fn a_week_of_deaths_fits_and_every_age_is_close() {
         let died = |offset: i64| Time::from_millis(1_800_000_000_000 + offset * 60_000);
-        let (mut timeline, count) = (Timeline::default(), 7 * 24 * 60);
+        let mut timeline = Timeline::default();
+        let count = 7 * 24 * 60;
         for offset in 0..count {
             timeline.add(offset, Moment { at: died(offset), exact: true }, died(offset), died(offset));
         }

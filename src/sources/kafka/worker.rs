@@ -22,7 +22,8 @@ impl<T: 'static> Worker<T> {
         build: impl FnOnce(CancellationToken) -> Result<T, SourceError> + Send + 'static,
     ) -> Result<Self, SourceError> {
         let (jobs, inbox) = mpsc::channel::<Job<T>>();
-        let ((built, ready), (ending, ended)) = (oneshot::channel(), oneshot::channel());
+        let (built, ready) = oneshot::channel();
+        let (ending, ended) = oneshot::channel();
         let token = CancellationToken::new();
         let cancel = token.clone().drop_guard();
         let run = move || {

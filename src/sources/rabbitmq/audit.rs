@@ -89,7 +89,8 @@ impl<'a> Audit<'a> {
 
     /// Whether the queue's dead letters arrive anywhere.
     fn route(&mut self, exchange: &str) {
-        let (vhost, queue) = (self.vhost, self.queue);
+        let vhost = self.vhost;
+        let queue = self.queue;
         let fate = if queue.is_at_least_once() { "pile up in it unseen" } else { "are dropped" };
         let unrouted = |key: &Option<&str>| vhost.route(exchange, *key).queues.is_empty();
         let unrouted = vhost.dead_letter_keys(queue).into_iter().find(unrouted);
@@ -248,7 +249,8 @@ impl<'a> Audit<'a> {
     }
 
     fn durability(&mut self) {
-        let (vhost, queue) = (self.vhost, self.queue);
+        let vhost = self.vhost;
+        let queue = self.queue;
         if queue.auto_delete || queue.exclusive {
             let problem = "It is deleted with its dead letters when its consumer goes.";
             self.lose("dlq_auto_delete", problem, "Declare it anew as durable, and neither auto-delete nor exclusive.");
@@ -265,7 +267,8 @@ impl<'a> Audit<'a> {
             first_hops.chain(queue.bindings.iter().map(|binding| binding.source.as_str())).collect();
         for exchange in hops.into_iter().filter_map(|name| vhost.exchanges.get(name)).filter(|hop| !hop.durable) {
             // The metadata store that is the default from 4.2 on keeps it, but an upgraded broker may not use that.
-            let (may_survive, name) = (vhost.version >= Version(4, 2), &exchange.name);
+            let may_survive = vhost.version >= Version(4, 2);
+            let name = &exchange.name;
             let problem = format!(
                 "The exchange {name} that feeds it is not durable. After a restart of the broker{} it is gone, \
                  and dead letters are dropped until it is declared and bound again.",
@@ -299,7 +302,8 @@ impl<'a> Audit<'a> {
     }
 
     fn aimed_policies(&self) -> impl Iterator<Item = &'a Policy> + use<'a> {
-        let (vhost, queue) = (self.vhost, self.queue);
+        let vhost = self.vhost;
+        let queue = self.queue;
         vhost.policies.iter().filter(|policy| policy.aims_at(&queue.name, queue.kind) == Some(true))
     }
 
@@ -311,7 +315,8 @@ impl<'a> Audit<'a> {
 
     /// Only one policy applies, so the new one repeats the keys of the one in force, and outranks it.
     fn policy(&self, keys: &Value) -> String {
-        let (vhost, queue) = (self.vhost, self.queue);
+        let vhost = self.vhost;
+        let queue = self.queue;
         let in_force = vhost.policies.iter().find(|policy| queue.policy == *policy.name);
         let mut definition = in_force.and_then(|policy| policy.definition.as_object().cloned()).unwrap_or_default();
         definition.extend(keys.as_object().cloned().unwrap_or_default());
@@ -344,7 +349,8 @@ impl<'a> Audit<'a> {
     }
 
     fn note(&mut self, check: &str, advice_only: bool, problem: impl Into<String>, fix: impl Into<String>) {
-        let (queue, check) = (self.queue.label.as_str().into(), check.into());
+        let queue = self.queue.label.as_str().into();
+        let check = check.into();
         self.findings.push(Finding { queue, check, advice_only, problem: problem.into(), fix: fix.into() });
     }
 }

@@ -105,7 +105,8 @@ pub async fn scan(source: &RabbitMq, reach: Reach, inventory: &mut dyn Inventory
     for vhost in &source.vhosts().await? {
         let is_watched = |queue: &&Queue| queue.role == Role::DeadLetters && settings.source.watches(&queue.label);
         let queues: Vec<_> = vhost.queues.values().filter(is_watched).collect();
-        let (depths, mode) = (exact_depths(&settings.watcher, vhost, &queues).await, settings.config().tap);
+        let depths = exact_depths(&settings.watcher, vhost, &queues).await;
+        let mode = settings.config().tap;
         let needs_amqp = reach == Reach::Inspect || (reach == Reach::Queues && mode != TapMode::Off);
         let mut connection = None;
         if needs_amqp && !queues.is_empty() {
@@ -121,7 +122,9 @@ pub async fn scan(source: &RabbitMq, reach: Reach, inventory: &mut dyn Inventory
                 (Reach::Queues, ..) => {
                     let plan = watch::Plan::new(vhost, queue, mode, &at_least_once, watch::DURABLE_PREFIX);
                     let (sees, inflow) = watch::sight(!plan.bindings.is_empty(), plan.shortfall.is_none());
-                    (state.sees, state.inflow, state.advice) = (sees.into(), inflow, plan.shortfall);
+                    state.sees = sees.into();
+                    state.inflow = inflow;
+                    state.advice = plan.shortfall;
                 }
                 (_, Kind::Classic | Kind::Stream, Some(connection)) => {
                     state = inspect(source, vhost, queue, connection, inventory).await?;
@@ -151,7 +154,9 @@ async fn inspect(
     connection: &mut Connection,
     inventory: &mut dyn Inventory,
 ) -> Result<QueueState, SourceError> {
-    let (now, mut count, mut oldest) = (Time::now(), 0, None);
+    let now = Time::now();
+    let mut count = 0;
+    let mut oldest = None;
     let mut take = |message: Message| {
         let letter = Letter::read(&message, vhost, queue, &source.settings.source);
         let at = letter.best_time(now);
@@ -189,7 +194,8 @@ async fn read_stream(
 ) -> Result<(), SourceError> {
     connection.call(READING, methods::prefetch(STREAM_PREFETCH)).await?;
     connection.call(READING, methods::consume(&queue.name, false, &json!({ "x-stream-offset": "first" }))).await?;
-    let (started, mut count) = (Instant::now(), 0);
+    let started = Instant::now();
+    let mut count = 0;
     // A stream that keeps growing is left once its known depth has been read.
     while count < queue.depth().unwrap_or(0) || started.elapsed() < 2 * STREAM_SILENCE {
         let Ok(event) = timeout(STREAM_SILENCE, connection.next()).await else { break };

@@ -156,7 +156,8 @@ impl Management {
         let request = (self.client.get(url).basic_auth(&self.api.username, Some(self.api.password.expose())))
             .query(&[("columns", columns), ("enable_queue_totals", "true")]);
         let mut answer = request.send().await.map_err(failed)?;
-        let (status, mut body) = (answer.status(), Vec::new());
+        let status = answer.status();
+        let mut body = Vec::new();
         while let Some(chunk) = answer.chunk().await.map_err(failed)? {
             if body.len() + chunk.len() > MAX_ANSWER_BYTES {
                 let limit = MAX_ANSWER_BYTES >> 20;
@@ -166,7 +167,8 @@ impl Management {
             }
             body.extend_from_slice(&chunk);
         }
-        let (user, what) = (&self.api.username, path[0]);
+        let user = &self.api.username;
+        let what = path[0];
         match (status, path) {
             (StatusCode::OK, _) => serde_json::from_slice(&body)
                 .map_err(|_| SourceError::Unavailable(format!("{api} did not answer as RabbitMQ does for {what}"))),

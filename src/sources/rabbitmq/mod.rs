@@ -18,7 +18,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use tokio_util::sync::CancellationToken;
 
-pub use settings::Config;
+pub use settings::RabbitMqConfig;
 
 use self::management::Management;
 use self::settings::Settings;

@@ -20,8 +20,7 @@ const SHORTEST_POLL: Span = Span::from_millis(100);
 
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-#[schemars(rename = "RabbitMqConfig")]
-pub struct Config {
+pub struct RabbitMqConfig {
     /// The management API, if it is not on the broker's host at port 15672 (15671 with amqps://).
     /// It may hold credentials of its own. `?management=URL` in the source's URL does the same.
     pub management: Option<Secret>,
@@ -37,7 +36,7 @@ pub struct Config {
     pub settle: Span,
 }
 
-impl Default for Config {
+impl Default for RabbitMqConfig {
     fn default() -> Self {
         Self {
             management: None,
@@ -90,7 +89,8 @@ pub struct Api {
 
 impl Settings {
     pub fn new(source: &SourceConfig) -> Result<Self, SourceError> {
-        let (endpoint, mut source) = (source.endpoint()?, source.clone());
+        let endpoint = source.endpoint()?;
+        let mut source = source.clone();
         apply_options(&endpoint, &mut source.rabbitmq).map_err(SourceError::Config)?;
         let secure = endpoint.scheme == "amqps";
         let (scheme, port) = if secure { ("https", 15671) } else { ("http", 15672) };
@@ -111,23 +111,26 @@ impl Settings {
             password: endpoint.password.clone().unwrap_or_else(|| "guest".into()),
             tls: secure.then(|| tls.clone()),
         };
-        let (watcher, replayer) = (access(&endpoint), access(&source.replay_endpoint()?));
-        let (mut username, mut password) = (watcher.username.clone(), watcher.password.clone());
+        let watcher = access(&endpoint);
+        let replayer = access(&source.replay_endpoint()?);
+        let mut username = watcher.username.clone();
+        let mut password = watcher.password.clone();
         for url in urls.iter_mut().filter(|url| !url.username().is_empty()) {
             let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
-            (username, password) = (decode(url.username()), decode(url.password().unwrap_or("")).as_str().into());
+            username = decode(url.username());
+            password = decode(url.password().unwrap_or("")).as_str().into();
             _ = (url.set_username(""), url.set_password(None));
         }
         let vhost = (!endpoint.path.is_empty()).then_some(endpoint.path);
         Ok(Self { source, vhost, watcher, replayer, api: Api { urls, username, password, tls } })
     }
 
-    pub fn config(&self) -> &Config {
+    pub fn config(&self) -> &RabbitMqConfig {
         &self.source.rabbitmq
     }
 }
 
-fn apply_options(endpoint: &Endpoint, config: &mut Config) -> Result<(), String> {
+fn apply_options(endpoint: &Endpoint, config: &mut RabbitMqConfig) -> Result<(), String> {
     for option in endpoint.options() {
         match option {
             ("management", url) => config.management = Some(url.into()),

@@ -26,7 +26,8 @@ fn a_bad_deploy_is_cut_at_once_held_without_flapping_and_released_in_steps() {
         world.run(300.0);
 
         let story = format!("{reports:?}\n{}", world.story());
-        let (steps, recovery) = (world.steps(), [(Changed, 0.1), (Changed, 0.4), (Released, 1.0)]);
+        let steps = world.steps();
+        let recovery = [(Changed, 0.1), (Changed, 0.4), (Released, 1.0)];
         assert!(steps.len() <= 5 && steps.ends_with(&recovery) && steps[steps.len() - 4].1 == 0.01, "{story}");
         assert!(world.streams[0].deaths < 24_000 / 25, "{} deaths\n{story}", world.streams[0].deaths);
         assert_eq!(world.streams[1].refused, 0);
@@ -95,7 +96,8 @@ fn a_share_that_becomes_known_after_the_alert_engages_it() {
     world.run(60.0);
     for _ in 0..3 {
         world.run(1.0);
-        let (queue, job_type) = (QUEUE.into(), Some("charge".into()));
+        let queue = QUEUE.into();
+        let job_type = Some("charge".into());
         world.record(Fact::Throughput { queue, job_type, count: 50 });
     }
     assert_eq!(world.count(Engaged), 1, "{}", world.story());

@@ -1,7 +1,7 @@
 //! Renewal, restarts, the clock, and throttles set by hand.
 
 use super::world::{QUEUE, Reports, SOURCE, World};
-use crate::model::{Sight, Span};
+use crate::model::{SourceStatus, Span};
 use crate::throttle::Transition::{Changed, Engaged, Released, Renewed};
 use crate::throttle::{Manual, Scope, Selection};
 
@@ -67,13 +67,13 @@ fn a_lease_that_lapsed_during_a_restart_is_released_and_returns_only_on_new_evid
 #[test]
 fn a_source_out_of_sight_holds_the_throttle_for_one_lease() {
     let mut world = throttled();
-    world.see(Sight::Down);
+    world.see(SourceStatus::Down);
     assert_eq!(world.run_until(31.0, |world| world.admit(0) == 1.0), 30.0);
     assert!(last_reason(&world).contains("could not see"));
     world.run(60.0);
-    world.see(Sight::Up);
+    world.see(SourceStatus::Up);
     world.run_until(2.0, |world| world.admit(0) == 0.01);
-    world.see(Sight::Removed);
+    world.see(SourceStatus::Removed);
     world.run(0.2);
     assert_eq!(world.steps(), [(Released, 1.0), (Engaged, 0.01), (Released, 1.0)]);
 }

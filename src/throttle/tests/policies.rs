@@ -52,7 +52,8 @@ fn a_failing_version_is_paused_and_probed_while_the_others_flow() {
     for reports in [Reports::Finished, Reports::Published, Reports::Never] {
         let config = "[throttle.policies.schema]\nversion = '*'\nadmit = 0";
         let mut world = World::new(config, reports, &[("order@1", 40.0), ("order@2", 0.0)]);
-        (world.streams[1].rate, world.streams[1].failing) = (60.0, 1.0);
+        world.streams[1].rate = 60.0;
+        world.streams[1].failing = 1.0;
         world.run_until(3.0, |world| world.admit(1) == 0.0);
         world.run(600.0);
         let story = format!("{reports:?}\n{}", world.story());
@@ -85,7 +86,8 @@ fn a_transient_outage_sheds_low_priority_job_types_and_a_bug_does_not() {
         let streams = ["sync", "promo", "digest", "pay", "login"].map(|name| (name, 20.0));
         let mut world = World::new(&config, Reports::Finished, &streams);
         for stream in &mut world.streams[..2] {
-            (stream.failing, stream.nature) = (0.2, nature);
+            stream.failing = 0.2;
+            stream.nature = nature;
         }
         world.run(120.0);
         assert_eq!(admits(&world), [1.0, shed, shed, 1.0, 1.0], "{}", world.story());
@@ -132,7 +134,8 @@ fn a_reload_changes_and_releases_what_is_in_force() {
     let mut world = World::new("", Reports::Finished, &[("charge", 200.0)]);
     world.streams[0].failing = 1.0;
     let policy = |admit| format!("[throttle.policies.p]\nadmit = {admit}");
-    let (off, report_only) = ("throttle.automatic = false".to_owned(), "throttle.report_only = true".to_owned());
+    let off = "throttle.automatic = false".to_owned();
+    let report_only = "throttle.report_only = true".to_owned();
     for (config, admit) in
         [(policy(0.3), 0.3), (policy(0.6), 0.6), (off, 1.0), (String::new(), 0.01), (report_only, 1.0)]
     {

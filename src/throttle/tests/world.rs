@@ -6,8 +6,10 @@ use std::sync::Arc;
 use serde::Deserialize;
 
 use crate::detect::{self, Detector};
-use crate::model::{Alert, AlertState, Cause, Death, Deploy, Event, Fact, Globs, Name, Nature, Sight, Span, Time};
-use crate::throttle::{Change, Config, Controller, Transition};
+use crate::model::{
+    Alert, AlertState, Cause, Death, Deploy, Event, Fact, Globs, Name, Nature, SourceStatus, Span, Time,
+};
+use crate::throttle::{Change, Controller, ThrottleConfig, Transition};
 
 pub const SOURCE: &str = "main";
 pub const QUEUE: &str = "jobs";
@@ -16,8 +18,8 @@ const TICK: Span = Span::from_millis(100);
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
-    pub throttle: Config,
-    pub detect: detect::Config,
+    pub throttle: ThrottleConfig,
+    pub detect: detect::DetectConfig,
 }
 
 pub fn settings(toml: &str) -> Result<Settings, String> {
@@ -94,7 +96,7 @@ impl World {
             settings,
             reports,
         };
-        world.see(Sight::Up);
+        world.see(SourceStatus::Up);
         world.record(Fact::BacklogRead { queue: QUEUE.into(), complete_since: Some(world.now - Span::from_days(1)) });
         world.run(67.0);
         world
@@ -152,13 +154,14 @@ impl World {
     }
 
     pub fn deploy(&mut self, version: &str) {
-        let (service, version) = ("billing".into(), version.into());
+        let service = "billing".into();
+        let version = version.into();
         self.record(Fact::Deploy(Deploy { service, version, queues: Globs::default(), url: None }));
     }
 
-    pub fn see(&mut self, sight: Sight) {
-        self.sighted = sight == Sight::Up;
-        self.record(Fact::Sight { sight, reason: None });
+    pub fn see(&mut self, sight: SourceStatus) {
+        self.sighted = sight == SourceStatus::Up;
+        self.record(Fact::SourceStatus { sight, reason: None });
     }
 
     pub fn set_clock(&mut self, by_millis: i64) {
@@ -176,14 +179,15 @@ impl World {
         let saved = serde_json::from_str(&serde_json::to_string(&self.controller.saved()).unwrap()).unwrap();
         self.controller =
             Controller::new(&self.settings.throttle, &self.settings.detect, saved, &self.detector.firing());
-        self.see(Sight::Starting);
-        self.now = self.now + away;
-        self.see(Sight::Up);
+        self.see(SourceStatus::Starting);
+        self.now += away;
+        self.see(SourceStatus::Up);
         self.poll();
     }
 
     pub fn record(&mut self, fact: Fact) {
-        let (event, mut alerts) = (Event { fact, at: self.now, seen_at: self.now, source: SOURCE.into() }, Vec::new());
+        let event = Event { fact, at: self.now, seen_at: self.now, source: SOURCE.into() };
+        let mut alerts = Vec::new();
         self.detector.handle(&event, &mut alerts);
         self.controller.handle(&event);
         self.announce(alerts);
@@ -202,7 +206,8 @@ impl World {
     }
 
     fn tick(&mut self) {
-        (self.now, self.ticks) = (self.now + TICK, self.ticks + 1);
+        self.now += TICK;
+        self.ticks += 1;
         let mut alerts = Vec::new();
         self.detector.advance(self.now, &mut alerts);
         self.announce(alerts);
@@ -216,16 +221,19 @@ impl World {
 
     fn work(&mut self, index: usize) -> Vec<Fact> {
         let admit = if self.streams[index].ignores_throttles { 1.0 } else { self.admit(index) };
-        let (stream, now) = (&mut self.streams[index], self.now);
+        let stream = &mut self.streams[index];
+        let now = self.now;
         let overloaded = stream.capacity.is_some_and(|capacity| stream.rate * admit > capacity);
         stream.offered += stream.rate * TICK.seconds();
         while stream.offered >= 1.0 {
-            (stream.offered, stream.credit) = (stream.offered - 1.0, stream.credit + admit);
+            stream.offered = stream.offered - 1.0;
+            stream.credit += admit;
             if stream.credit < 1.0 {
                 stream.refused += 1;
                 continue;
             }
-            (stream.credit, stream.admitted) = (stream.credit - 1.0, stream.admitted + 1);
+            stream.credit = stream.credit - 1.0;
+            stream.admitted += 1;
             let fails = overloaded || self.random.f64() < stream.failing;
             stream.dying.extend(fails.then_some(now));
             stream.unreported += u64::from(!fails || self.reports == Reports::Published);
@@ -233,7 +241,8 @@ impl World {
         let due = stream.dying.partition_point(|published| now - *published >= stream.retries);
         let dead: Vec<Time> = stream.dying.drain(..due).collect();
         if due > 0 {
-            (stream.deaths, stream.last_death) = (stream.deaths + due as u64, now);
+            stream.deaths += due as u64;
+            stream.last_death = now;
             stream.unreported += if self.reports == Reports::Finished { due as u64 } else { 0 };
         }
         dead.into_iter().map(|published| Fact::DeadLetter(death(stream, published))).collect()
@@ -243,7 +252,8 @@ impl World {
         let mut counts: BTreeMap<&str, (u64, Time)> = BTreeMap::new();
         for stream in &self.streams {
             let (count, last_death) = counts.entry(stream.job_type).or_default();
-            (*count, *last_death) = (*count + stream.unreported, stream.last_death.max(*last_death));
+            *count += stream.unreported;
+            *last_death = stream.last_death.max(*last_death);
         }
         let every = |ticks| self.ticks.is_multiple_of(ticks);
         counts.retain(|_, &mut (count, last_death)| match self.reports {
@@ -259,7 +269,8 @@ impl World {
             let job_type = (job_type != crate::model::UNKNOWN).then(|| job_type.into());
             Fact::Throughput { queue: QUEUE.into(), job_type, count }
         };
-        let (now, facts) = (self.now, counts.into_iter().map(fact));
+        let now = self.now;
+        let facts = counts.into_iter().map(fact);
         if self.reports == Reports::Finished {
             return facts.collect();
         }
@@ -275,7 +286,8 @@ impl World {
 }
 
 fn death(stream: &Stream, published: Time) -> Death {
-    let (id, nature) = (stream.nature.as_str(), stream.nature);
+    let id = stream.nature.as_str();
+    let nature = stream.nature;
     Death {
         queue: QUEUE.into(),
         origin: None,

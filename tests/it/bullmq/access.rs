@@ -27,7 +27,8 @@ async fn the_documented_user_is_enough_and_nothing_is_written() {
     )
     .await;
     let changes = || redis.call::<redis::InfoDict>("INFO persistence").get::<u64>("rdb_changes_since_last_save");
-    let (before, url) = (changes(), format!("redis://dlqd:PASSWORD@127.0.0.1:{}/2", redis.port));
+    let before = changes();
+    let url = format!("redis://dlqd:PASSWORD@127.0.0.1:{}/2", redis.port);
     let daemon = watch_url(&url, "").await;
     exported(&daemon, "backlog_read", 2).await;
     dlqd(&["scan", &url]).await.ok();
@@ -70,10 +71,12 @@ async fn a_wrong_url_password_or_permission_is_named() {
 #[tokio::test]
 #[ignore = "needs Redis and BullMQ"]
 async fn tls_is_verified_and_can_be_mutual() {
-    let (certificates, port) = (Certificates::new(), free_port());
+    let certificates = Certificates::new();
+    let port = free_port();
     let [ca, cert, key] = [&certificates.ca, &certificates.cert, &certificates.key].map(|path| path.display());
     let config = format!("tls-port {port}\ntls-ca-cert-file {ca}\ntls-cert-file {cert}\ntls-key-file {key}");
-    let (redis, url) = (Redis::with(&config, &[]).await, format!("rediss://localhost:{port}"));
+    let redis = Redis::with(&config, &[]).await;
+    let url = format!("rediss://localhost:{port}");
     let app = App::start("bullmq6", &redis);
     let daemon = watch_url(&url, &format!("tls = {{ ca = '{ca}', cert = '{cert}', key = '{key}' }}")).await;
     app.run("work('jobs'); await kill(queue('jobs'), 'job', 3)").await;

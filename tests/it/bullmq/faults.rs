@@ -148,7 +148,8 @@ async fn redis_restarts_with_its_data_with_older_data_and_with_none() {
 #[tokio::test]
 #[ignore = "needs Redis and BullMQ"]
 async fn a_redis_that_hangs_is_down_and_delays_no_other_source() {
-    let (hanging, sound) = (Redis::start().await, Redis::start().await);
+    let hanging = Redis::start().await;
+    let sound = Redis::start().await;
     let apps = [App::start("bullmq5", &hanging), App::start("bullmq5", &sound)];
     let daemon = watch(&hanging, &format!("[sources.other]\nurl = '{}'", sound.url())).await;
     hanging.signal("STOP");
@@ -191,7 +192,8 @@ async fn malformed_jobs_and_keys_are_counted_and_stop_nothing() {
 #[ignore = "needs Redis, BullMQ and faketime"]
 async fn deaths_are_timed_by_dlqds_clock_when_redis_is_an_hour_off() {
     for skew in ["+1h", "-1h"] {
-        let (redis, folder) = (Redis::start().await, tempfile::TempDir::new().unwrap());
+        let redis = Redis::start().await;
+        let folder = tempfile::TempDir::new().unwrap();
         let app = App::start("bullmq5", &redis);
         app.run("work('jobs'); await kill(queue('jobs'), 'before', 1)").await;
         let address = format!("127.0.0.1:{}", free_port());

@@ -30,7 +30,8 @@ impl Redis {
 
     /// `config` is added to its config file, and `args` to its command line.
     pub async fn with(config: &str, args: &[&str]) -> Self {
-        let (port, folder) = (free_port(), TempDir::new().unwrap());
+        let port = free_port();
+        let folder = TempDir::new().unwrap();
         fs::write(folder.path().join("redis.conf"), format!("bind 127.0.0.1\nport {port}\nsave \"\"\n{config}\n"))
             .unwrap();
         let mut redis = Self { port, process: None, args: args.iter().map(|&arg| arg.into()).collect(), folder };
@@ -88,7 +89,8 @@ impl App {
 
     /// Runs the body of an async JavaScript function, and gives what it returns.
     pub async fn run(&self, script: &str) -> Value {
-        let (process, request) = (self.0.clone(), json!(script));
+        let process = self.0.clone();
+        let request = json!(script);
         let exchange = move || {
             let child = &mut process.lock().unwrap().child;
             writeln!(child.stdin.as_mut().unwrap(), "{request}").unwrap();

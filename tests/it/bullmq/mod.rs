@@ -30,9 +30,11 @@ async fn watch_url(url: &str, more: &str) -> Daemon {
 
 /// Waits until each job type's inflow is what the application's workers saw, and there is no other.
 async fn assert_inflow_is_true(daemon: &Daemon, app: &App, queue: &str) {
-    let (truth, mut total) = (app.run("return state.dead").await, 0.0);
+    let truth = app.run("return state.dead").await;
+    let mut total = 0.0;
     for (job_type, count) in truth.as_object().unwrap() {
-        let (labels, count) = ([("queue", queue), ("job_type", job_type)], count.as_f64().unwrap());
+        let labels = [("queue", queue), ("job_type", job_type)];
+        let count = count.as_f64().unwrap();
         daemon.wait_for_metric("dlqd_dead_letters_total", &labels, count).await;
         total += count;
     }

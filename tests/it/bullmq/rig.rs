@@ -38,7 +38,8 @@ impl Rig for BullRig {
 
     async fn fail(&self, jobs: &[Job]) {
         let job = |job: &Job| json!({"name": job.job_type, "data": {"key": job.key, "error": job.error}});
-        let (count, jobs) = (jobs.len(), json!(jobs.iter().map(job).collect::<Vec<_>>()));
+        let count = jobs.len();
+        let jobs = json!(jobs.iter().map(job).collect::<Vec<_>>());
         self.app
             .run(&format!(
                 "const goal = deaths() + {count};

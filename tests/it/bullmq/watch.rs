@@ -209,7 +209,8 @@ async fn queues_are_found_under_any_prefix_and_among_many_keys() {
 #[tokio::test]
 #[ignore = "needs Redis and BullMQ"]
 async fn personal_data_in_a_job_goes_nowhere() {
-    let (email, token) = ("ada.lovelace@example.org", concat!("ghp_", "Zq81LmXv0Pa7RkTy3WcN5dHs2JfB9uGe4Vio"));
+    let email = "ada.lovelace@example.org";
+    let token = concat!("ghp_", "Zq81LmXv0Pa7RkTy3WcN5dHs2JfB9uGe4Vio");
     let redis = Redis::start().await;
     let app = App::start("bullmq6", &redis);
     let receiver = crate::support::Receiver::start().await;

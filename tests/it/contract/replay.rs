@@ -49,7 +49,8 @@ pub async fn halts_before_the_fix_and_replays_exactly_the_cause_after_it<R: Rig>
     daemon.cli(&["replay", "cancel", id(&plan)]).await.ok();
     let tried = eventually("every tried replay to fail", || async {
         let progress = daemon.get(&format!("/v1/replays/{}", id(&plan))).await["progress"].take();
-        let (sent, failures) = (progress["sent"].as_u64().unwrap() as usize, rig.failures().await);
+        let sent = progress["sent"].as_u64().unwrap() as usize;
+        let failures = rig.failures().await;
         if progress["failed"] == sent && failures == 5300 + sent {
             Ok(sent)
         } else {
@@ -95,7 +96,8 @@ pub async fn loses_nothing_to_crashes<R: Rig>(crashes: usize, duplicates_per_cra
         }
         run
     };
-    let (mut random, mut sent) = (fastrand::Rng::with_seed(9), 0);
+    let mut random = fastrand::Rng::with_seed(9);
+    let mut sent = 0;
     for _ in 0..crashes {
         sent = eventually("the run to go on", || async {
             let run = progress(&daemon).await;
@@ -107,7 +109,8 @@ pub async fn loses_nothing_to_crashes<R: Rig>(crashes: usize, duplicates_per_cra
         daemon.restart().await;
     }
     let succeeded = eventually("every job to succeed", || async {
-        let (run, succeeded) = (progress(&daemon).await, rig.succeeded().await);
+        let run = progress(&daemon).await;
+        let succeeded = rig.succeeded().await;
         let is_done = run["state"] == "completed" && BTreeSet::from_iter(succeeded.clone()) == keys(&broken);
         if is_done { Ok(succeeded.len()) } else { Err(format!("{} succeeded: {run}", succeeded.len())) }
     })

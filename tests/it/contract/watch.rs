@@ -73,7 +73,8 @@ pub async fn counts_equal_the_truth_across_a_crash<R: Rig>() {
 }
 
 pub async fn a_flood_after_a_deploy_pages_once_and_names_it<R: Rig>() {
-    let (rig, hook) = (R::new().await, Receiver::start().await);
+    let rig = R::new().await;
+    let hook = Receiver::start().await;
     let mut daemon = watch(&rig, &["--webhook", &hook.url], "", "", 0).await;
     daemon.cli(&["deploy", "billing", "v42"]).await.ok();
     let is_page =
@@ -125,7 +126,8 @@ pub async fn scan_shows_the_backlog_and_changes_nothing<R: Rig>() {
 }
 
 pub async fn counts_survive_a_hundred_crashes_under_load<R: Rig>() {
-    let (rig, hook) = (R::new().await, Receiver::start().await);
+    let rig = R::new().await;
+    let hook = Receiver::start().await;
     let every_death_pages =
         "detect.rules.all = { critical = true, critical_window = '1s', off = ['spike', 'regression'] }";
     let mut daemon = watch(&rig, &["--webhook", &hook.url], "", every_death_pages, 0).await;
@@ -140,7 +142,8 @@ pub async fn counts_survive_a_hundred_crashes_under_load<R: Rig>() {
         sent
     };
     let crashes = async {
-        let (mut random, mut counted) = (fastrand::Rng::with_seed(100), 0.0);
+        let mut random = fastrand::Rng::with_seed(100);
+        let mut counted = 0.0;
         for _ in 0..100 {
             tokio::time::sleep(Duration::from_millis(random.u64(0..1200))).await;
             daemon.restart().await;

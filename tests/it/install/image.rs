@@ -38,7 +38,8 @@ pub async fn assert_runs_as_in_the_image(binary: &Path) {
     let inside = |path: &str| root.path().join(path.trim_start_matches('/'));
     let copies = instructions("COPY");
     let program = copies.iter().find(|copy| copy.ends_with("/dlqd") && copy.contains("/bin/")).unwrap();
-    let (program, volume) = (inside(program.rsplit(' ').next().unwrap()), inside(&instructions("VOLUME")[0]));
+    let program = inside(program.rsplit(' ').next().unwrap());
+    let volume = inside(&instructions("VOLUME")[0]);
     succeed(Command::new("install").arg("-D").args([binary, &program]));
     fs::create_dir_all(&volume).unwrap();
     succeed(Command::new("chmod").args(["-R", "a+rX"]).arg(root.path()));

@@ -38,7 +38,9 @@ async fn assert_installs(arguments: &[&str], sources: TempDir) {
 #[tokio::test]
 #[ignore = "needs a release build"]
 async fn the_dockerfiles_steps_build_a_binary_that_its_base_image_can_run() {
-    let (_turn, build, image) = (ONE_AT_A_TIME.lock().await, TempDir::new().unwrap(), TempDir::new().unwrap());
+    let _turn = ONE_AT_A_TIME.lock().await;
+    let build = TempDir::new().unwrap();
+    let image = TempDir::new().unwrap();
     succeed(Command::new("cp").arg("-R").args(context()).arg(build.path()).current_dir(repository()));
     for step in instructions("RUN") {
         let script = &captures(r"^(?:--\S+\s+)*(.+)$", &step)[0];
@@ -61,7 +63,8 @@ async fn the_dockerfiles_steps_build_a_binary_that_its_base_image_can_run() {
 #[tokio::test]
 #[ignore = "needs a release build"]
 async fn the_packaged_crate_installs() {
-    let (_turn, sources) = (ONE_AT_A_TIME.lock().await, TempDir::new().unwrap());
+    let _turn = ONE_AT_A_TIME.lock().await;
+    let sources = TempDir::new().unwrap();
     let name = concat!("dlqd-", env!("CARGO_PKG_VERSION"));
     succeed(cargo().args(["package", "--no-verify", "--allow-dirty"]).env("CARGO_TARGET_DIR", target()));
     succeed(Command::new("tar").arg("-xzf").arg(target().join(format!("package/{name}.crate"))).current_dir(&sources));
@@ -71,7 +74,8 @@ async fn the_packaged_crate_installs() {
 #[tokio::test]
 #[ignore = "needs a release build"]
 async fn the_latest_commit_installs_from_a_git_url() {
-    let (_turn, sources) = (ONE_AT_A_TIME.lock().await, TempDir::new().unwrap());
+    let _turn = ONE_AT_A_TIME.lock().await;
+    let sources = TempDir::new().unwrap();
     succeed(Command::new("git").args(["clone", "--quiet", "--bare"]).args([repository(), sources.path()]));
     assert_installs(&["--git", &format!("file://{}", sources.path().display()), "dlqd"], sources).await;
 }

@@ -47,7 +47,8 @@ fn the_compose_file_mounts_what_its_configs_name_and_publishes_only_on_loopback(
 #[tokio::test]
 #[ignore = "needs docker-compose and Redis"]
 async fn the_stacks_config_watches_redis_behind_a_token_that_is_made_once() {
-    let (secrets, redis) = (TempDir::new().unwrap(), Redis::start().await);
+    let secrets = TempDir::new().unwrap();
+    let redis = Redis::start().await;
     let words: Vec<String> = serde_json::from_value(services()["token"]["command"].clone()).unwrap();
     let make_token = || {
         succeed(Command::new(&words[0]).args(&words[1..]).current_dir(&secrets));

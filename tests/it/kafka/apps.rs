@@ -32,9 +32,13 @@ pub async fn app(words: &[&str]) -> Work {
 }
 
 async fn start() -> Apps {
-    let (broker, port, folder) = (Broker::shared().await, free_port(), TempDir::new().unwrap());
+    let broker = Broker::shared().await;
+    let port = free_port();
+    let folder = TempDir::new().unwrap();
     let args = ["Apps".into(), broker.address.clone(), port.to_string(), folder.path().display().to_string()];
-    let (process, url, client) = (java(&folder, &args), format!("http://127.0.0.1:{port}"), http());
+    let process = java(&folder, &args);
+    let url = format!("http://127.0.0.1:{port}");
+    let client = http();
     eventually("the Java applications", || async {
         client.get(format!("{url}/report/none")).send().await.map_err(|error| error.to_string())
     })

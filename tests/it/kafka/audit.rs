@@ -8,7 +8,8 @@ use crate::support::{dlqd, unique};
 #[tokio::test]
 #[ignore = "needs Kafka"]
 async fn a_sound_set_up_has_no_findings() {
-    let (broker, topic) = (Broker::shared().await, unique("orders") + "a");
+    let broker = Broker::shared().await;
+    let topic = unique("orders") + "a";
     broker.create(&topic, 2, &[]).await;
     broker.create(&format!("{topic}-retry-0"), 2, &[]).await;
     broker.create(&format!("{topic}-dlt"), 2, &SOUND).await;
@@ -21,7 +22,8 @@ async fn a_sound_set_up_has_no_findings() {
 #[tokio::test]
 #[ignore = "needs Kafka"]
 async fn each_setting_that_loses_dead_letters_is_found() {
-    let (broker, stem) = (Broker::shared().await, unique("orders") + "a");
+    let broker = Broker::shared().await;
+    let stem = unique("orders") + "a";
     let careless = [
         ("cleanup.policy", "compact,delete"),
         ("retention.bytes", "1000000"),

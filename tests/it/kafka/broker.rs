@@ -60,7 +60,9 @@ impl Doors {
         let doors =
             Self { sasl: loopback(), sasl_tls: loopback(), mutual_tls: loopback(), certificates: Certificates::new() };
         let Self { sasl, sasl_tls, mutual_tls, certificates: Certificates { ca, cert, key, .. } } = &doors;
-        let (plain, controller, store) = (free_port(), free_port(), key.with_file_name("store.pem"));
+        let plain = free_port();
+        let controller = free_port();
+        let store = key.with_file_name("store.pem");
         fs::write(&store, [fs::read(key).unwrap(), fs::read(cert).unwrap()].concat()).unwrap();
         let mut settings = format!(
             "listeners=PLAINTEXT://127.0.0.1:{plain},CONTROLLER://127.0.0.1:{controller},SASL_PLAINTEXT://{sasl},SASL_SSL://{sasl_tls},SSL://{mutual_tls}
@@ -117,7 +119,8 @@ impl Broker {
 
     pub async fn restart(&mut self) {
         self.kill();
-        let (mut process, probe) = (java(&self.folder, &self.args), self.consumer(None));
+        let mut process = java(&self.folder, &self.args);
+        let probe = self.consumer(None);
         eventually("Kafka to start", || {
             let log = fs::read_to_string(self.folder.path().join("log")).unwrap();
             assert!(process.child.try_wait().unwrap().is_none(), "Kafka ended: {log}");
@@ -205,7 +208,8 @@ impl Broker {
 
     /// Sets a group's offset in partition 0.
     pub async fn commit(&self, group: &str, topic: &str, offset: i64) {
-        let (consumer, offsets) = (self.consumer(Some(group)), at(topic, 0, Offset::Offset(offset)));
+        let consumer = self.consumer(Some(group));
+        let offsets = at(topic, 0, Offset::Offset(offset));
         eventually("a commit", || async { consumer.commit(&offsets, CommitMode::Sync).map_err(|it| it.to_string()) })
             .await;
     }
@@ -229,8 +233,8 @@ impl Broker {
     /// Every topic with the ends of its partitions, and every group. Commits are records of a topic too.
     pub fn state(&self) -> Vec<String> {
         let probe = self.consumer(None);
-        let (metadata, groups) =
-            (probe.fetch_metadata(None, PATIENCE).unwrap(), probe.fetch_group_list(None, PATIENCE).unwrap());
+        let metadata = probe.fetch_metadata(None, PATIENCE).unwrap();
+        let groups = probe.fetch_group_list(None, PATIENCE).unwrap();
         let mut state: Vec<_> = groups.groups().iter().map(|group| format!("group {}", group.name())).collect();
         for topic in metadata.topics() {
             let ends =

@@ -159,7 +159,8 @@ async fn added_partitions_and_a_recreated_topic_are_read_from_their_start() {
 #[tokio::test]
 #[ignore = "needs Kafka"]
 async fn depth_and_age_follow_a_replay_group_both_ways() {
-    let ((broker, topic), group) = (dead_letter_topic(1, &[]).await, unique("redrive"));
+    let (broker, topic) = dead_letter_topic(1, &[]).await;
+    let group = unique("redrive");
     broker.send(&topic, deaths(0..4).zip([9, 7, 5, 3]).map(|(record, hours)| record.stamped(now() - hours * HOUR)));
     let daemon = watching(&format!("{}&replay_groups={group}", broker.url(&topic))).await;
     for (offset, oldest) in [(2, Some(5.0)), (4, None), (1, Some(7.0))] {

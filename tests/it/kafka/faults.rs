@@ -14,7 +14,8 @@ async fn watching_changes_nothing_and_outlasts_a_hang_and_a_restart() {
         broker.create(topic, 1, &[]).await;
         broker.send(topic, deaths(0..2));
     }
-    let (url, before) = (format!("kafka://{}?refresh=300ms", broker.address), broker.state());
+    let url = format!("kafka://{}?refresh=300ms", broker.address);
+    let before = broker.state();
     let mut daemon = watching(&url).await;
     expect(&daemon, 0, 6).await;
     daemon.stop().await;
@@ -43,8 +44,9 @@ async fn watching_changes_nothing_and_outlasts_a_hang_and_a_restart() {
 /// The moments are seeded, but where dlqd is at each depends on the machine.
 async fn kill_under_load(kills: usize) {
     let (broker, topic) = dead_letter_topic(3, &[]).await;
-    let (mut daemon, producer, mut random) =
-        (watching(&broker.url(&topic)).await, broker.producer(&[]), fastrand::Rng::with_seed(7));
+    let mut daemon = watching(&broker.url(&topic)).await;
+    let producer = broker.producer(&[]);
+    let mut random = fastrand::Rng::with_seed(7);
     for _ in 0..kills {
         produce(&producer, &topic, (0..1500).map(|number| Record::of("x").on(number % 3)));
         tokio::time::sleep(std::time::Duration::from_millis(random.u64(0..600))).await;

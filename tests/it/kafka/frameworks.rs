@@ -10,7 +10,8 @@ use crate::support::{Daemon, dlqd, unique};
 
 /// A new topic, its dead letter topic, and a daemon on whatever starts with their name.
 async fn set_up(suffix: &str) -> (&'static Broker, String, Daemon) {
-    let (broker, topic) = (Broker::shared().await, unique("orders") + "a");
+    let broker = Broker::shared().await;
+    let topic = unique("orders") + "a";
     broker.create(&topic, 1, &[]).await;
     broker.create(&format!("{topic}{suffix}"), 1, &[]).await;
     (broker, topic.clone(), watching(&broker.url(&format!("{topic}?*"))).await)
@@ -47,7 +48,8 @@ async fn assert_two_causes(daemon: &Daemon, deaths: &[Value]) {
 #[tokio::test]
 #[ignore = "needs Kafka"]
 async fn springs_recoverer() {
-    let ((broker, topic, daemon), since) = (set_up("-dlt").await, now());
+    let (broker, topic, daemon) = set_up("-dlt").await;
+    let since = now();
     broker.send(&topic, jobs());
     app(&["recoverer", &topic, &topic]).await;
     assert_two_causes(&daemon, &six_deaths(&daemon, &topic, since).await).await;
@@ -57,7 +59,8 @@ async fn springs_recoverer() {
 #[tokio::test]
 #[ignore = "needs Kafka"]
 async fn springs_retry_topics_are_not_dead_letter_topics() {
-    let ((broker, topic, daemon), since) = (set_up("-dlt").await, now());
+    let (broker, topic, daemon) = set_up("-dlt").await;
+    let since = now();
     app(&["retry-topics", &topic, &topic]).await;
     broker.send(&topic, jobs());
     let deaths = six_deaths(&daemon, &topic, since).await;
@@ -74,7 +77,8 @@ async fn springs_retry_topics_are_not_dead_letter_topics() {
 #[tokio::test]
 #[ignore = "needs Kafka"]
 async fn a_streams_app_with_transactions() {
-    let ((broker, topic, daemon), since) = (set_up("-dlq").await, now());
+    let (broker, topic, daemon) = set_up("-dlq").await;
+    let since = now();
     broker.send(&topic, jobs());
     app(&["streams", &topic, &format!("{topic}-dlq")]).await;
     assert_two_causes(&daemon, &six_deaths(&daemon, &topic, since).await).await;
@@ -86,7 +90,8 @@ async fn a_streams_app_with_transactions() {
 #[ignore = "needs Kafka"]
 async fn a_connect_sink_with_and_without_context_headers() {
     for headers in ["true", "false"] {
-        let ((broker, topic, daemon), since) = (set_up("-dlq").await, now());
+        let (broker, topic, daemon) = set_up("-dlq").await;
+        let since = now();
         let value = |number| if number < 6 { r#"{"card": "4111111111111111", "#.to_owned() } else { "{}".into() };
         broker.send(&topic, (0..10).map(|number| Record::of(value(number)).stamped(now() - HOUR)));
         app(&["connect", &topic, &format!("{topic}-dlq"), headers]).await;

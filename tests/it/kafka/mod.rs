@@ -82,7 +82,8 @@ const SOUND: [(&str, &str); 2] = [("retention.ms", "2592000000"), ("max.message.
 
 /// A new dead letter topic on the shared broker.
 async fn dead_letter_topic(partitions: i32, settings: &[(&str, &str)]) -> (&'static Broker, String) {
-    let (broker, topic) = (Broker::shared().await, unique("orders") + "-dlt");
+    let broker = Broker::shared().await;
+    let topic = unique("orders") + "-dlt";
     broker.create(&topic, partitions, settings).await;
     (broker, topic)
 }

@@ -10,7 +10,8 @@ use crate::support::{Daemon, unique};
 
 /// A topic, its dead letter topic, and a daemon that may replay it.
 async fn set_up() -> (&'static Broker, String, String, Daemon) {
-    let (broker, topic) = (Broker::shared().await, unique("orders") + "a");
+    let broker = Broker::shared().await;
+    let topic = unique("orders") + "a";
     let queue = format!("{topic}-dlt");
     broker.create(&topic, 1, &[]).await;
     broker.create(&queue, 1, &[]).await;

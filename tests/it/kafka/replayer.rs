@@ -58,7 +58,8 @@ struct Scene {
 
 impl Scene {
     async fn new(origin_settings: &[(&str, &str)]) -> Self {
-        let (broker, origin) = (Broker::shared().await, unique("orders"));
+        let broker = Broker::shared().await;
+        let origin = unique("orders");
         let queue = format!("{origin}-dlt");
         broker.create(&origin, 3, origin_settings).await;
         broker.create(&queue, 1, &[]).await;
@@ -71,7 +72,8 @@ impl Scene {
 
     /// Shares nothing with an earlier one but the ledger, as after a restart.
     async fn open(&self, target: Option<&str>) -> Box<dyn Replayer> {
-        let (name, intake) = (Name::from("main"), Intake::new(Classifier::new(&Default::default()).unwrap()));
+        let name = Name::from("main");
+        let intake = Intake::new(Classifier::new(&Default::default()).unwrap());
         let feed = Feed::new(name.clone(), self.ledger.clone(), intake, HashKey::default(), Time::now());
         sources::open(&name, &SourceConfig::from_url(&self.url))
             .unwrap()
@@ -82,7 +84,8 @@ impl Scene {
 
     /// What can be replayed, and why the rest cannot.
     async fn plan(&self, target: Option<&str>) -> (Vec<Item>, Vec<String>, Survey) {
-        let (mut items, mut obstacles) = (Vec::new(), Vec::new());
+        let mut items = Vec::new();
+        let mut obstacles = Vec::new();
         let mut replayer = self.open(target).await;
         let survey = replayer
             .survey(&mut |candidate| {
@@ -117,7 +120,8 @@ async fn bytes_key_partition_and_user_headers_arrive_unchanged() {
     let empty = Record { value: Some(Vec::new()), ..Record::spring(&scene.origin, 1).keyed("") };
     let null = Record { value: None, ..Record::spring(&scene.origin, 2) };
     scene.broker.send(&scene.queue, [first.clone(), empty, null]);
-    let ((items, ..), since) = (scene.plan(None).await, now());
+    let (items, ..) = scene.plan(None).await;
+    let since = now();
     assert_eq!(done(scene.open(None).await.send(&items).await.unwrap()), [true; 3]);
 
     let copy = scene.broker.read(&scene.origin, 2).remove(0);
@@ -186,7 +190,9 @@ async fn what_is_resolved_gone_doubled_or_too_large_is_not_sent() {
 #[tokio::test]
 #[ignore = "needs Kafka"]
 async fn the_survey_lists_the_other_groups_unless_the_target_is_another_topic() {
-    let (scene, bystander, elsewhere) = (Scene::new(&[]).await, unique("audit"), unique("redo"));
+    let scene = Scene::new(&[]).await;
+    let bystander = unique("audit");
+    let elsewhere = unique("redo");
     scene.die(0..1);
     scene.broker.create(&elsewhere, 1, &[]).await;
     for (group, topic) in [("workers", &scene.origin), (&bystander, &scene.origin), (&bystander, &elsewhere)] {

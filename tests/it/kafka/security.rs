@@ -7,9 +7,11 @@ use crate::support::{Daemon, dlqd, eventually};
 #[tokio::test]
 #[ignore = "needs Kafka"]
 async fn tls_and_every_sasl_mechanism_connect() {
-    let ((broker, topic), doors) = (dead_letter_topic(1, &[]).await, Doors::shared().await);
+    let (broker, topic) = dead_letter_topic(1, &[]).await;
+    let doors = Doors::shared().await;
     broker.send(&topic, deaths(0..3));
-    let (Doors { sasl, sasl_tls, mutual_tls, certificates }, ca) = (doors, doors.certificates.ca.display());
+    let Doors { sasl, sasl_tls, mutual_tls, certificates } = doors;
+    let ca = doors.certificates.ca.display();
     for url in [
         format!("kafka://plain:plain-secret@{sasl}?"),
         format!("kafka://scram:scram-secret@{sasl}?sasl.mechanism=SCRAM-SHA-256"),
@@ -45,7 +47,8 @@ async fn a_refusal_names_its_cause_and_no_password() {
 #[tokio::test]
 #[ignore = "needs Kafka"]
 async fn each_missing_permission_is_named_and_the_documented_ones_are_enough() {
-    let ((broker, topic), doors) = (dead_letter_topic(1, &[]).await, Doors::shared().await);
+    let (broker, topic) = dead_letter_topic(1, &[]).await;
+    let doors = Doors::shared().await;
     let url = format!("kafka://watcher:watcher-secret@{}?topics={topic}&refresh=300ms", doors.sasl);
     let fails_for = async |command: &str, url: &str, lack: String| {
         eventually(&lack, || async {

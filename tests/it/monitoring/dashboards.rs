@@ -159,7 +159,8 @@ async fn a_pair_shows_what_one_daemon_shows_from_the_first_dead_letter() {
     let prometheus = Prometheus::start(&addresses).await;
     prometheus.wait_for("count(dlqd_build_info)", 2.0).await;
 
-    let (at, began) = (Time::now(), Time::now() - Span::from_secs(20));
+    let at = Time::now();
+    let began = Time::now() - Span::from_secs(20);
     let death = |id| {
         json!({"type": "dead_letter", "queue": "mail", "job_type": "send", "id": id, "error": "no template",
                "at": at, "first_failed_at": began, "enqueued_at": began})

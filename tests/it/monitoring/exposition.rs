@@ -40,7 +40,9 @@ async fn daemon_with_odd_names() -> Daemon {
 
 #[tokio::test]
 async fn the_docs_list_every_series_with_its_type_and_labels() {
-    let (demo, daemon, documented) = (Demo::start().await, daemon_with_odd_names().await, documented());
+    let demo = Demo::start().await;
+    let daemon = daemon_with_odd_names().await;
+    let documented = documented();
     eventually("the scrapes to agree with docs/metrics.md", || async {
         let mut exported_by_both = exported(&demo.0.text("/metrics").await);
         for (name, (kind, labels)) in exported(&daemon.metrics().await.0) {
@@ -75,7 +77,8 @@ async fn a_firing_alert_names_its_queue_and_other_rules_stay_at_zero() {
 #[tokio::test]
 #[ignore = "needs promtool"]
 async fn promtool_accepts_the_exposition() {
-    let (demo, daemon) = (Demo::start().await, daemon_with_odd_names().await);
+    let demo = Demo::start().await;
+    let daemon = daemon_with_odd_names().await;
     for scrape in [demo.0.text("/metrics").await, daemon.metrics().await.0] {
         fs::write(daemon.path("scrape"), scrape).unwrap();
         succeed(Command::new("promtool").args(["check", "metrics"]).stdin(File::open(daemon.path("scrape")).unwrap()));

@@ -23,7 +23,8 @@ fn the_rules_pass_their_cases() {
 
 #[test]
 fn every_alert_has_a_case_that_fires_and_a_runbook_entry() {
-    let (cases, mut headings) = (text_of("rules/tests"), captures(r"(?m)^### (.+)$", &read("docs/runbook.md")));
+    let cases = text_of("rules/tests");
+    let mut headings = captures(r"(?m)^### (.+)$", &read("docs/runbook.md"));
     let alerts = captures(r"- alert: (\w+)", &text_of("rules"));
     for alert in &alerts {
         // Only a case in which the alert fires states its annotations.

@@ -19,9 +19,11 @@ pub struct Server {
 
 impl Server {
     async fn start(command: &mut Command, address: &str, ready: &str, folder: TempDir) -> Self {
-        let (log, url) = (folder.path().join("log"), format!("http://{address}"));
+        let log = folder.path().join("log");
+        let url = format!("http://{address}");
         command.current_dir(&folder).stdin(Stdio::null()).stdout(Stdio::null()).stderr(File::create(&log).unwrap());
-        let (mut process, client) = (Process::spawn(command), http());
+        let mut process = Process::spawn(command);
+        let client = http();
         eventually(&format!("{command:?} to be ready"), || {
             assert!(process.child.try_wait().unwrap().is_none(), "it ended: {}", fs::read_to_string(&log).unwrap());
             let ready = client.get(format!("{url}{ready}")).send();
@@ -33,7 +35,8 @@ impl Server {
 
     /// JSON is YAML too.
     async fn with_config(command: &mut Command, config: &Value) -> Self {
-        let (address, folder) = (free_address(), TempDir::new().unwrap());
+        let address = free_address();
+        let folder = TempDir::new().unwrap();
         fs::write(folder.path().join("config.yml"), config.to_string()).unwrap();
         command.args(["--config.file=config.yml", "--web.listen-address", &address]);
         Self::start(command, &address, "/-/ready", folder).await
@@ -58,7 +61,8 @@ impl Demo {
 
     /// Runs it in an empty folder, which also takes its ledger.
     pub async fn of(binary: &Path, address: &str) -> Self {
-        let (mut command, folder) = (Command::new(binary), TempDir::new().unwrap());
+        let mut command = Command::new(binary);
+        let folder = TempDir::new().unwrap();
         command.args(["demo", "--listen", address]).env("TMPDIR", folder.path());
         Self(Server::start(&mut command, address, "/readyz", folder).await)
     }

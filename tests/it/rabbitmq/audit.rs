@@ -30,7 +30,8 @@ async fn each_way_to_lose_dead_letters_is_found(release: Release) {
     };
     let safe = |more: Value| with(to("dlx", "dead"), more);
     let ttl = || json!({ "x-message-ttl": 60_000 });
-    let (v3, v4) = (release == Release::V3, release == Release::V4);
+    let v3 = release == Release::V3;
+    let v4 = release == Release::V4;
     let only = |applies: bool, check: &'static str| if applies { check } else { "" };
 
     let mut expected = BTreeSet::new();

@@ -35,7 +35,8 @@ impl Broker {
 
     pub async fn new(release: Release) -> Self {
         let [amqp, amqps, http, https, epmd] = [(); 5].map(|()| free_port());
-        let (folder, certificates) = (TempDir::new().unwrap(), Certificates::new());
+        let folder = TempDir::new().unwrap();
+        let certificates = Certificates::new();
         let [ca, cert, key] = [&certificates.ca, &certificates.cert, &certificates.key].map(|path| path.display());
         let config = format!(
             "listeners.tcp.1 = 127.0.0.1:{amqp}\nlisteners.ssl.1 = 127.0.0.1:{amqps}\n\
@@ -59,7 +60,8 @@ impl Broker {
     }
 
     pub async fn start(&mut self) {
-        let (home, log) = (self.folder.path(), File::create(self.folder.path().join("output")).unwrap());
+        let home = self.folder.path();
+        let log = File::create(self.folder.path().join("output")).unwrap();
         let mut server = command(self.release, "rabbitmq-server");
         for (name, file) in [
             ("CONFIG_FILE", "rabbitmq.conf"),
@@ -111,7 +113,8 @@ impl Broker {
         let request = request.basic_auth("guest", Some("guest")).header("connection", "close");
         let reply =
             if body.is_null() { request } else { request.json(body) }.send().await.map_err(|e| e.to_string())?;
-        let (status, text) = (reply.status(), reply.text().await.map_err(|error| error.to_string())?);
+        let status = reply.status();
+        let text = reply.text().await.map_err(|error| error.to_string())?;
         if status.is_success() { Ok(serde_json::from_str(&text).unwrap_or_default()) } else { Err(text) }
     }
 }

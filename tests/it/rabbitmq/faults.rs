@@ -13,7 +13,8 @@ async fn relay(port: u16, frozen: watch::Receiver<bool>) -> u16 {
     let own = listener.local_addr().unwrap().port();
     tokio::spawn(async move {
         while let Ok((mut client, _)) = listener.accept().await {
-            let (mut frozen, mut broker) = (frozen.clone(), TcpStream::connect(("127.0.0.1", port)).await.unwrap());
+            let mut frozen = frozen.clone();
+            let mut broker = TcpStream::connect(("127.0.0.1", port)).await.unwrap();
             tokio::spawn(async move {
                 tokio::select! {
                     biased;
@@ -91,7 +92,8 @@ mod long {
         let mut daemons = <[_; 2]>::from(tokio::join!(site.watch("&tap=on", ""), site.watch("&tap=durable", "")));
         let mut random = fastrand::Rng::with_seed(3);
         for round in 0..100 {
-            let (pause, [first, second]) = (Duration::from_millis(random.u64(..300)), &mut daemons);
+            let pause = Duration::from_millis(random.u64(..300));
+            let [first, second] = &mut daemons;
             tokio::join!(site.fail("orders.placed", round * 500..(round + 1) * 500), async {
                 tokio::time::sleep(pause).await;
                 tokio::join!(first.restart(), second.restart());

@@ -74,7 +74,8 @@ async fn assert_exported(daemon: &Daemon, texts: &[&str]) {
 #[ignore = "needs RabbitMQ 4 and Java"]
 async fn spring_amqp_and_spring_cloud_stream() {
     let site = Site::new(Release::V4).await;
-    let (built, mut java) = (tool("rabbitmq-spring").display().to_string(), Command::new("java"));
+    let built = tool("rabbitmq-spring").display().to_string();
+    let mut java = Command::new("java");
     java.args(["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-cp", &format!("{built}/classes:{built}/lib/*")]);
     java.args(["shop.Worker", &format!("--spring.rabbitmq.addresses={}", site.amqp_url())]);
     let mut worker = Worker::start(&mut java, "ready\n").await;

@@ -85,7 +85,8 @@ async fn an_at_least_once_source_gets_only_a_durable_tap(release: Release) {
     site.wait_for_taps(1).await;
 
     durable.stop().await;
-    let (done, url) = (AtomicBool::new(false), site.url(""));
+    let done = AtomicBool::new(false);
+    let url = site.url("");
     let load = async {
         let mut sent = 100;
         while !done.load(Ordering::Relaxed) {
@@ -131,7 +132,8 @@ async fn unsafe_exchanges_are_left_alone(release: Release) {
     site.exchange("hashed", "x-consistent-hash").await;
     site.api("PUT", "exchanges/fleeting", json!({ "type": "fanout", "auto_delete": true })).await;
     for (name, exchange) in [("a", "hashed"), ("b", "fleeting"), ("c", "")] {
-        let (dlq, mut arguments) = (format!("{name}.dlq"), json!({ "x-dead-letter-exchange": exchange }));
+        let dlq = format!("{name}.dlq");
+        let mut arguments = json!({ "x-dead-letter-exchange": exchange });
         site.queue(&dlq, json!({})).await;
         match exchange {
             "" => arguments["x-dead-letter-routing-key"] = dlq.into(),

@@ -52,7 +52,8 @@ async fn a_message_returns_unchanged_to_its_own_queue_and_can_fail_again(release
     for (count, outcome) in [(1, "failed"), (2, "succeeded")] {
         let (run, taken) = tokio::join!(replay(&daemon, &site, "orders.dlq", &[]), site.take("orders", 1, count == 2));
         assert_eq!(run["progress"][outcome], 1, "{run}");
-        let (message, got) = (&taken[0], taken[0].properties.headers().clone().unwrap());
+        let message = &taken[0];
+        let got = taken[0].properties.headers().clone().unwrap();
         assert_eq!((message.routing_key.as_str(), &message.data), ("orders.placed", &body));
         assert_eq!(message.properties, properties.clone().with_headers(got.clone()));
         let users = got.inner().iter().filter(|(name, _)| !name.as_str().starts_with("x-dlqd-"));

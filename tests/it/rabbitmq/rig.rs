@@ -44,8 +44,8 @@ impl Rig for RabbitRig {
                     headers.insert("x-exception-message".into(), text(job["error"].as_str().unwrap()));
                     headers.insert("x-original-exchange".into(), text(delivery.exchange.as_str()));
                     headers.insert("x-original-routingKey".into(), text(delivery.routing_key.as_str()));
-                    let (key, properties) =
-                        (delivery.routing_key.clone(), delivery.properties.clone().with_headers(headers));
+                    let key = delivery.routing_key.clone();
+                    let properties = delivery.properties.clone().with_headers(headers);
                     let options = BasicPublishOptions::default();
                     channel.basic_publish("orders.dlx".into(), key, options, &delivery.data, properties).await.unwrap();
                 }

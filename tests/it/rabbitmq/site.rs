@@ -108,7 +108,9 @@ impl<'b> Site<'b> {
     /// The topic exchange `work` sends `NAME.*` to the queue NAME, which dead-letters with the same
     /// key through the topic exchange `NAME.dlx` into `NAME.dlq`.
     pub async fn pair(&self, name: &str, mut work: Value, dead: Value) {
-        let (dlx, dlq, key) = (format!("{name}.dlx"), format!("{name}.dlq"), format!("{name}.*"));
+        let dlx = format!("{name}.dlx");
+        let dlq = format!("{name}.dlq");
+        let key = format!("{name}.*");
         work["x-dead-letter-exchange"] = dlx.as_str().into();
         for (exchange, queue, arguments) in [(&*dlx, &*dlq, dead), ("work", name, work)] {
             self.exchange(exchange, "topic").await;
@@ -156,7 +158,8 @@ impl<'b> Site<'b> {
 
     /// Takes the next messages of a queue, and acknowledges or rejects them in order.
     pub async fn take(&self, queue: &str, count: usize, succeed: bool) -> Vec<Delivery> {
-        let ((channel, mut consumer), mut taken) = (self.consume(queue).await, Vec::new());
+        let (channel, mut consumer) = self.consume(queue).await;
+        let mut taken = Vec::new();
         while taken.len() < count {
             let next = tokio::time::timeout(PATIENCE, consumer.next()).await;
             let delivery = next.unwrap_or_else(|_| panic!("{queue} holds fewer than {count}")).unwrap().unwrap();

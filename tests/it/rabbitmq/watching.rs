@@ -42,7 +42,8 @@ async fn every_kind_of_exchange_is_tapped_exactly(release: Release) {
     site.exchange("work", "topic").await;
     let kinds = ["direct", "topic", "fanout", "headers"];
     for kind in kinds {
-        let (dlx, bin) = (format!("{kind}-x"), format!("{kind}-bin"));
+        let dlx = format!("{kind}-x");
+        let bin = format!("{kind}-bin");
         site.exchange(&dlx, kind).await;
         site.queue(&bin, json!({})).await;
         let binding = json!({ "routing_key": format!("{kind}.job"), "arguments": { "x-match": "all", "tier": 3 } });
@@ -127,8 +128,10 @@ async fn the_least_permissions_are_enough_and_a_missing_one_is_named(release: Re
         daemon.wait_for_metric("dlqd_source_up", &[], 1.0).await;
         daemon
     };
-    let (poller, own) = (site.user(["^$"; 3]).await, r"^dlqd\.");
-    let (half, tapper) = (site.user([own; 3]).await, site.user([own, own, r"^dlqd\.|^orders\.dlx$"]).await);
+    let poller = site.user(["^$"; 3]).await;
+    let own = r"^dlqd\.";
+    let half = site.user([own; 3]).await;
+    let tapper = site.user([own, own, r"^dlqd\.|^orders\.dlx$"]).await;
     let (polling, unbound, tapping) = tokio::join!(watch(&poller), watch(&half), watch(&tapper));
     site.fail("orders.placed", 0..3).await;
     tapping.wait_for_metric(TOTAL, &[("job_type", "orders.placed")], 3.0).await;
@@ -151,7 +154,8 @@ async fn the_least_permissions_are_enough_and_a_missing_one_is_named(release: Re
 
 async fn tls_serves_both_protocols(release: Release) {
     let site = Site::with_orders(release).await;
-    let (broker, files) = (site.broker, &site.broker.certificates);
+    let broker = site.broker;
+    let files = &site.broker.certificates;
     let url = format!(
         "amqps://localhost:{}/{}?tap=on&management=https://localhost:{}",
         broker.amqps, site.vhost, broker.https
@@ -169,7 +173,8 @@ async fn tls_serves_both_protocols(release: Release) {
 #[ignore = "needs RabbitMQ 4"]
 async fn a_url_without_a_vhost_follows_every_one_as_queues_come_and_go() {
     let (first, second) = tokio::join!(Site::with_orders(Release::V4), Site::new(Release::V4));
-    let (user, root) = (first.user([".*"; 3]).await, Site::join(first.broker, "%2F").await);
+    let user = first.user([".*"; 3]).await;
+    let root = Site::join(first.broker, "%2F").await;
     let everything = json!({ "configure": ".*", "write": ".*", "read": ".*" });
     let in_root = format!("{}.dlq", unique("root"));
     root.queue(&in_root, json!({})).await;

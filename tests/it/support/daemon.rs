@@ -143,7 +143,8 @@ impl Daemon {
     pub async fn push(&self, events: impl IntoIterator<Item = Value>) -> Value {
         let body: String = events.into_iter().map(|event| format!("{event}\n")).collect();
         let reply = self.client.post(format!("{}/v1/events", self.url)).body(body).send().await.unwrap();
-        let (status, answer) = (reply.status(), reply.json().await.unwrap());
+        let status = reply.status();
+        let answer = reply.json().await.unwrap();
         assert_eq!(status, 200, "{answer}");
         answer
     }

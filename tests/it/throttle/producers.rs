@@ -10,7 +10,8 @@ const SECRET: &str = "whsec_c2lnbi1teS10aHJvdHRsZS1ob29rcw==";
 
 /// Starts `tests/fixtures/throttle/traffic.js` as `state.traffic`, and returns once dlqd watches its queue.
 async fn start_traffic(redis: &Redis, daemon: &Daemon, guard: Value) -> App {
-    let (app, fixture) = (App::start("bullmq5", redis), json!(repository().join("tests/fixtures/throttle/traffic.js")));
+    let app = App::start("bullmq5", redis);
+    let fixture = json!(repository().join("tests/fixtures/throttle/traffic.js"));
     app.run(&format!("state.traffic = await require({fixture})(queue('billing'), work, {guard})")).await;
     daemon.wait_for_metric("dlqd_depth", &[("queue", "billing")], 0.0).await;
     app
@@ -38,7 +39,9 @@ async fn settle(daemon: &Daemon, app: &App) -> Value {
 #[tokio::test]
 #[ignore = "needs Redis and BullMQ"]
 async fn a_bad_deploy_reaches_slack_the_metrics_the_producers_and_the_throttle_webhook() {
-    let (redis, slack, hook) = (Redis::start().await, Receiver::start().await, Receiver::start().await);
+    let redis = Redis::start().await;
+    let slack = Receiver::start().await;
+    let hook = Receiver::start().await;
     let config = format!("[receivers.hook]\ntype = 'throttle_webhook'\nurl = '{}'\nsecret = '{SECRET}'", hook.url);
     let daemon = Daemon::start(&[&redis.url(), "--slack", &slack.url], &config).await;
     let app = start_traffic(&redis, &daemon, json!({"url": daemon.url})).await;

@@ -91,7 +91,8 @@ async fn a_replay_is_paused_resumed_and_cancelled_and_the_rest_dismissed() {
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "needs Chromium and Kafka"]
 async fn other_consumer_groups_must_be_accepted_and_a_bad_sample_halts() {
-    let (rig, group) = (KafkaRig::new().await, unique("analytics"));
+    let rig = KafkaRig::new().await;
+    let group = unique("analytics");
     let daemon = with_dead_letters(&rig, "").await;
     let broker = url::Url::parse(&rig.url()).unwrap().authority().to_owned();
     let bystander: BaseConsumer =

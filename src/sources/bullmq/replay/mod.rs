@@ -77,7 +77,8 @@ impl Replay {
         target: Option<&str>,
         feed: Feed,
     ) -> Result<Self, SourceError> {
-        let (queue, target) = (directory.queue(queue), target.map(|name| directory.queue(name)));
+        let queue = directory.queue(queue);
+        let target = target.map(|name| directory.queue(name));
         if !queue.holds_envelopes && target.as_ref().is_some_and(|target| *target != queue) {
             return Err(SourceError::Refused(
                 "a failed BullMQ job can only go back to its own queue: leave out the target".into(),
@@ -126,7 +127,8 @@ impl Replay {
         let (Some(origin), Some(spot)) = (&locator.origin, locator.spots().next()) else {
             return Ok(delivery(&Answer::Gone, String::new));
         };
-        let (held_in, target) = (self.directory.queue(&spot.queue), self.directory.queue(origin));
+        let held_in = self.directory.queue(&spot.queue);
+        let target = self.directory.queue(origin);
         let fields = if held_in.holds_envelopes { &["timestamp", "data"] } else { &["finishedOn", "opts"] };
         let job = Job::fetch(&self.reader, &held_in, Vec::from_iter(self.id_at(spot).cloned()), fields).await?.pop();
         let job = job.filter(|job| Letter::stamp(&held_in, job) == Some(spot.stamp));
@@ -181,7 +183,8 @@ impl Replayer for Replay {
     }
 
     async fn send(&mut self, items: &[Item]) -> Result<Vec<Delivery>, SourceError> {
-        let (locators, mut deliveries) = (self.locate(items).await?, Vec::new());
+        let locators = self.locate(items).await?;
+        let mut deliveries = Vec::new();
         // Requests on one connection keep their order, and so do the jobs.
         for (items, locators) in items.chunks(SENT_AT_ONCE).zip(locators.chunks(SENT_AT_ONCE)) {
             let sends: Vec<_> =
@@ -196,7 +199,8 @@ impl Replayer for Replay {
     }
 
     async fn waiting(&mut self, target: &str) -> Result<Option<u64>, SourceError> {
-        let (queue, mut sizes) = (self.directory.queue(target), pipe());
+        let queue = self.directory.queue(target);
+        let mut sizes = pipe();
         for place in [Place::List("wait"), Place::List("paused"), Place::Set("prioritized")] {
             sizes.add_command(place.size(&queue));
         }

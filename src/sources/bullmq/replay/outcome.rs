@@ -45,7 +45,8 @@ impl Replay {
                 let bookmark = saved.get(&Bookmark::key(&base)).and_then(|text| Bookmark::decode(text));
                 receipts.retain(|(_, receipt)| bookmark.as_ref().is_some_and(|it| receipt.event < it.unbroken_from));
             }
-            let (mut removed, mut earliest) = (HashMap::default(), StreamId::MAX);
+            let mut removed = HashMap::default();
+            let mut earliest = StreamId::MAX;
             for few in receipts.chunks(ASKED_AT_ONCE) {
                 let asked: Vec<_> = few.iter().map(|(_, receipt)| self.whereabouts(&queue, receipt)).collect();
                 for ((index, receipt), whereabouts) in few.iter().zip(try_join_all(asked).await?) {

@@ -50,8 +50,11 @@ impl Replay {
         let mut cases =
             if self.queue.holds_envelopes { self.envelope_cases().await? } else { self.failed_cases().await? };
         cases.sort_by_key(|case| case.shown().map(|held| held.stamp));
-        let (mut targets, mut envelope_queues, mut new_jobs) = (BTreeSet::new(), BTreeSet::new(), false);
-        let (paused, mut any_taken) = (self.paused_origins(&cases).await?, false);
+        let mut targets = BTreeSet::new();
+        let mut envelope_queues = BTreeSet::new();
+        let mut new_jobs = false;
+        let paused = self.paused_origins(&cases).await?;
+        let mut any_taken = false;
         for page in cases.chunks(READ_AT_ONCE) {
             let jobs = try_join_all(page.iter().map(|case| self.read(case)).collect::<Vec<_>>()).await?;
             for (case, (queue, mut job)) in page.iter().zip(jobs).filter_map(|(case, job)| Some((case, job?))) {
@@ -105,7 +108,8 @@ impl Replay {
     }
 
     async fn failed_cases(&self) -> Result<Vec<Case>, SourceError> {
-        let (base, mut envelopes) = (&self.queue.base, Vec::new());
+        let base = &self.queue.base;
+        let mut envelopes = Vec::new();
         for queue in self.directory.all().await? {
             if queue.holds_envelopes && (queue.sources.is_empty() || queue.sources.contains(base)) {
                 let is_ours =
@@ -161,7 +165,8 @@ impl Replay {
         let pairs =
             pair(&likenesses(&envelopes), &likenesses(&originals), !self.config.bullmq.envelope.payload_complete);
         let case = |original| Case { origin: Some(source.base.clone()), original: Some(original), envelope: None };
-        let (mut cases, mut left) = (originals.into_iter().map(case).collect::<Vec<_>>(), Vec::new());
+        let mut cases = originals.into_iter().map(case).collect::<Vec<_>>();
+        let mut left = Vec::new();
         for (envelope, original) in envelopes.into_iter().zip(pairs) {
             match original {
                 Some(index) => cases[index].envelope = Some(envelope),

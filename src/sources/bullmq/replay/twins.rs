@@ -42,7 +42,8 @@ pub fn pair(envelopes: &[Likeness], originals: &[Likeness], sanitized: bool) -> 
         (|it| Some(it.payload), SAME_JOB_WINDOW),
         (|it| Some(it.error), SAME_ERROR_WINDOW),
     ];
-    let (mut pairs, mut taken) = (vec![None; envelopes.len()], vec![false; originals.len()]);
+    let mut pairs = vec![None; envelopes.len()];
+    let mut taken = vec![false; originals.len()];
     let by_time = |all: &[Likeness]| {
         let mut order: Vec<_> = (0..all.len()).collect();
         order.sort_by_key(|&index| all[index].at);

@@ -63,8 +63,10 @@ impl Backfill {
     }
 
     async fn read_history(&mut self, mut after: StreamId, until: StreamId) -> Result<(), SourceError> {
-        let (cx, deaths) = (self.cx.clone(), self.deaths.clone());
-        let (queue, mut tracker) = (&deaths.queue, Tracker::default());
+        let cx = self.cx.clone();
+        let deaths = self.deaths.clone();
+        let queue = &deaths.queue;
+        let mut tracker = Tracker::default();
         while after < until {
             let mut found = Vec::new();
             for entry in Entry::page(&cx.bulk, queue, &mut after, until).await? {
@@ -92,8 +94,10 @@ impl Backfill {
 
     /// Workers' clocks can be wrong, but a death whose event was not read happened between `earliest` and the end of the blind time.
     async fn read_members(&mut self, earliest: Time) -> Result<(), SourceError> {
-        let (cx, deaths) = (self.cx.clone(), self.deaths.clone());
-        let (queue, link) = (&deaths.queue, &cx.bulk);
+        let cx = self.cx.clone();
+        let deaths = self.deaths.clone();
+        let queue = &deaths.queue;
+        let link = &cx.bulk;
         let mut members = Members::new(link, queue);
         let mut progress = deaths.progress.subscribe();
         while let Some(chunk) = members.next_chunk().await? {

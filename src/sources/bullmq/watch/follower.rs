@@ -113,11 +113,13 @@ impl Follower {
     /// Reads one page and reports it. Answers whether there is something to commit soon.
     pub async fn visit(&mut self, cx: &Context, feed: &Mutex<&mut Feed>) -> Result<bool, SourceError> {
         let deaths = self.deaths.clone();
-        let (queue, before) = (&deaths.queue, self.bookmark.cursor);
+        let queue = &deaths.queue;
+        let before = self.bookmark.cursor;
         let (gauge, page) = Gauge::read(&cx.live, queue, Some(Entry::command(queue, before.id, StreamId::MAX))).await?;
         let entries = Entry::parse_all(&page);
         drop(page);
-        let (read, first_read) = (entries.len(), entries.first().map(|entry| entry.id));
+        let read = entries.len();
+        let first_read = entries.first().map(|entry| entry.id);
         let gap = self.bookmark.cursor.advance(gauge.stream, read, entries.last().map(|entry| entry.id));
         self.unsaved |= self.bookmark.cursor != before;
         if let Some(gap) = gap {
@@ -180,7 +182,8 @@ impl Follower {
         if self.bookmark.blind_until == blind_until {
             self.bookmark.blind_since = None;
         }
-        (self.backfill, self.unsaved) = (None, true);
+        self.backfill = None;
+        self.unsaved = true;
     }
 
     pub fn is_unsaved(&self) -> bool {
@@ -254,7 +257,8 @@ impl Follower {
                 Event::Failed { .. } => Outcome::Failed,
                 _ => Outcome::Unknown,
             };
-            let (life, died) = (ended.life.clone(), outcome == Outcome::Failed);
+            let life = ended.life.clone();
+            let died = outcome == Outcome::Failed;
             if outcome == Outcome::Succeeded {
                 self.tally.add(life.name.clone().filter(|_| cx.config.job_type.is_none()), at, false);
             }

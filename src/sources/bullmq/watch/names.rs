@@ -26,7 +26,8 @@ pub async fn recall(
     info: Info,
     until: StreamId,
 ) -> Result<Time, SourceError> {
-    let (master, mut longer) = (cx.live.master(queue), Tracker::default());
+    let master = cx.live.master(queue);
+    let mut longer = Tracker::default();
     let start = Info { last: until.min(info.last), ..info }.id_before_last(MAX_RECALLED_EVENTS);
     let mut after = start;
     while after < until {
@@ -47,7 +48,9 @@ pub async fn look_up(
     page: &[(Identity, Entry)],
     seen_since: Time,
 ) -> Result<(), SourceError> {
-    let (mut met, mut strangers, mut revived) = (HashSet::default(), Vec::new(), Vec::new());
+    let mut met = HashSet::default();
+    let mut strangers = Vec::new();
+    let mut revived = Vec::new();
     let mut started_unseen = 0;
     for (key, entry) in page.iter().filter(|(key, _)| met.insert(*key)) {
         let life = tracker.life(*key);

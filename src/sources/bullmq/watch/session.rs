@@ -69,7 +69,8 @@ pub struct Session {
 impl Session {
     pub async fn start(cx: Context) -> Result<Self, SourceError> {
         let feed = cx.feed.fork();
-        let (saved, now) = (feed.saved().await?, Instant::now());
+        let saved = feed.saved().await?;
+        let now = Instant::now();
         let (found, sightings) = unbounded_channel();
         let mut session = Self {
             surveyed: saved.get(SURVEYED_KEY) == Some(&cx.selection()),
@@ -148,8 +149,9 @@ impl Session {
             Sighting::Queues(queues) => queues.into_iter().for_each(|queue| self.follow(queue)),
             Sighting::FirstPassDone => {
                 self.feed.save(SURVEYED_KEY, self.cx.selection());
-                (self.surveyed, self.wants_commit, self.proven) =
-                    (true, true, self.proven || self.followers.is_empty());
+                self.surveyed = true;
+                self.wants_commit = true;
+                self.proven = self.proven || self.followers.is_empty();
             }
         }
     }
@@ -204,13 +206,15 @@ impl Session {
 
     async fn commit(&mut self) -> Result<(), SourceError> {
         self.followers.values_mut().for_each(|follower| follower.save(&mut self.feed));
-        (self.wants_commit, self.next_commit) = (false, Instant::now() + COMMIT_INTERVAL);
+        self.wants_commit = false;
+        self.next_commit = Instant::now() + COMMIT_INTERVAL;
         self.committer.submit(&mut self.feed).await
     }
 
     /// Asks which streams have grown, with one command for each slot.
     async fn probe(&mut self) -> Result<(), SourceError> {
-        let (link, now) = (&self.cx.live, Instant::now());
+        let link = &self.cx.live;
+        let now = Instant::now();
         let mut slots: HashMap<_, (Vec<_>, Vec<_>)> = HashMap::default();
         for follower in self.followers.values().filter(|follower| follower.due > now + PROBE_INTERVAL) {
             let (keys, ids) = slots.entry(link.slot(&follower.queue().base)).or_default();

@@ -58,7 +58,8 @@ impl Tally {
         count.jobs += 1;
         count.last = at;
         if died {
-            (count.last_death, count.unreported_death) = (at, true);
+            count.last_death = at;
+            count.unreported_death = true;
         }
     }
 

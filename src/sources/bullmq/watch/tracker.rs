@@ -219,7 +219,8 @@ mod tests {
 
     #[test]
     fn after_a_gap_a_strangers_replay_is_given_up_and_our_own_is_left_to_the_replayer() {
-        let (mut tracker, now) = (Tracker::default(), Time::EPOCH);
+        let mut tracker = Tracker::default();
+        let now = Time::EPOCH;
         tracker.begin_replay(Identity(1), None, now);
         tracker.begin_replay(Identity(2), Some("r-1".into()), now);
         tracker.lose_track(false, now);

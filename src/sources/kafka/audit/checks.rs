@@ -102,7 +102,8 @@ impl Cluster {
             report.setting("size_retention", problem, "retention.bytes=-1");
         }
         // A single broker has nowhere to put a second copy.
-        let (brokers, topic) = (self.listing.brokers.len(), report.topic);
+        let brokers = self.listing.brokers.len();
+        let topic = report.topic;
         let replicas = self.listing.topics.get(topic).map_or(0, |shape| shape.replicas);
         if replicas == 1 && brokers > 1 {
             let problem = "the replication factor is 1: the dead letters go with one broker's disk, and none can be written while it is down";

@@ -21,7 +21,8 @@ const OFFSETS_RETENTION: &str = "offsets.retention.minutes";
 const USUAL_OFFSETS_RETENTION: Span = Span::from_days(7);
 
 pub async fn audit(client: &Client, source: &Arc<SourceConfig>) -> Result<Vec<Finding>, SourceError> {
-    let (snapshot, source) = (client.snapshot(source, None, End::Stable).await?, source.clone());
+    let snapshot = client.snapshot(source, None, End::Stable).await?;
+    let source = source.clone();
     client.call(move |connection| Ok(gather(connection, &source, snapshot)?.findings(&source))).await
 }
 
@@ -32,7 +33,8 @@ fn gather(connection: &mut Connection, source: &SourceConfig, snapshot: Snapshot
     let mut dead: BTreeMap<_, _> = snapshot.topics.keys().map(|topic| (topic.clone(), Sample::default())).collect();
     let latest = snapshot.ranges(|_, bounds| bounds.offsets.start.max(bounds.offsets.end - SAMPLE)..bounds.offsets.end);
     connection.read(latest, |record| {
-        let (story, sample) = (Story::of(&record), dead.entry(record.topic.to_string()).or_default());
+        let story = Story::of(&record);
+        let sample = dead.entry(record.topic.to_string()).or_default();
         sample.records += 1;
         sample.dialects.extend(story.dialect);
         sample.origins.extend(story.topic.map(str::to_owned));

@@ -11,7 +11,8 @@ fn record(topic: &'static str, headers: &[(&str, &[u8])]) -> Record<'static> {
 fn summary(record: &Record<'_>) -> String {
     let story = Story::of(record);
     let number = |number: Option<i64>| number.map(|number| Cow::Owned(number.to_string()));
-    let (partition, attempts) = (number(story.partition.map(i64::from)), number(story.attempts.map(i64::from)));
+    let partition = number(story.partition.map(i64::from));
+    let attempts = number(story.attempts.map(i64::from));
     let parts = [
         story.topic.map(Cow::from),
         partition,

@@ -74,7 +74,8 @@ impl Groups {
             names.retain(|name| self.followed.get(topic).is_some_and(|followed| followed.contains(name)));
         }
         let lag = move |connection: &mut Connection| {
-            let (groups, bounds) = (committed(connection, &names, &parts)?, connection.bounds(&parts, End::Stable)?);
+            let groups = committed(connection, &names, &parts)?;
+            let bounds = connection.bounds(&parts, End::Stable)?;
             let behind =
                 |(part, &offset): (&Part, &i64)| bounds.get(part).map_or(0, |it| it.end - offset.max(it.start));
             Ok(groups.iter().map(|group| group.iter().map(|at| behind(at).max(0) as u64).sum()).max())
@@ -100,7 +101,8 @@ fn committed(connection: &Connection, groups: &[String], parts: &[Part]) -> Resu
 }
 
 fn find_readers(connection: &Connection, topic: &str) -> Result<Readers, SourceError> {
-    let (parts, mut names) = (connection.listing()?.parts(topic), Vec::new());
+    let parts = connection.listing()?.parts(topic);
+    let mut names = Vec::new();
     for group in connection.groups()? {
         // A group that cannot be asked may be a reader, and passing it over would hide it from the plan.
         if !connection.committed(&group.name, &parts)?.is_empty() {

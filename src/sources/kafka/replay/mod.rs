@@ -160,7 +160,8 @@ impl Replayer for TopicReplayer {
         for audience in receipts.iter().flatten().map(|receipt| &receipt.audience).collect::<BTreeSet<_>>() {
             offsets.insert(audience, self.groups.offsets(client, &self.feed, audience).await?);
         }
-        let (shared, now) = (self.shared.lock(), Time::now());
+        let shared = self.shared.lock();
+        let now = Time::now();
         let seen_until = if shared.unread.contains(&self.queue) { Time::EPOCH } else { shared.horizon };
         let judge = |(pending, receipt): (&Pending, &Option<Receipt>)| match receipt {
             _ if shared.has_failed(&pending.replay_id) => None,

@@ -52,7 +52,8 @@ mod tests {
     fn verdicts<const N: usize>(chain: i64, steps: [(Consumed, i64, i64); N]) -> [Option<Outcome>; N] {
         let second = |second: i64| Time::from_millis(second * 1000);
         let pending = Pending { replay_id: "a".into(), receipt: String::new(), sent_at: second(0) };
-        let (mut judge, chain) = (Judge::new(Span::from_secs(30)), Span::from_secs(chain));
+        let mut judge = Judge::new(Span::from_secs(30));
+        let chain = Span::from_secs(chain);
         steps.map(|(consumed, seen, now)| judge.judge(&pending, chain, consumed, second(seen), second(now)))
     }
 

@@ -73,7 +73,8 @@ impl Publisher {
     }
 
     fn attempt(&self, records: &[&Record<'_>]) -> Result<Vec<Attempt>, SourceError> {
-        let (mut results, mut awaited) = (vec![Err(Code::Unknown); records.len()], 0);
+        let mut results = vec![Err(Code::Unknown); records.len()];
+        let mut awaited = 0;
         for (index, record) in records.iter().enumerate() {
             let copy = BaseRecord::<[u8], [u8], _> {
                 topic: &record.topic,
@@ -96,7 +97,8 @@ impl Publisher {
             }
             self.producer.poll(POLL);
             for (index, result) in self.reports.try_iter() {
-                (results[index], awaited) = (result, awaited - 1);
+                results[index] = result;
+                awaited = awaited - 1;
             }
         }
         // A fatal error, such as being refused a producer id, shows in the reports only as a purge.

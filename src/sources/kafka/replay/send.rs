@@ -79,7 +79,9 @@ impl TopicReplayer {
         let landed = self.find_copies(items, &ends, &snapshot.listing).await?;
         let originals = self.fetch(items, &layout).await?;
 
-        let (mut deliveries, mut copies, mut receipts) = (Vec::new(), Vec::new(), Vec::new());
+        let mut deliveries = Vec::new();
+        let mut copies = Vec::new();
+        let mut receipts = Vec::new();
         for item in items {
             let original = Locator::parse(&item.locator, &layout.id).and_then(|locator| originals.get(&locator));
             let letter = original.map(Letter::read);
@@ -147,7 +149,8 @@ impl TopicReplayer {
         let (ends, ids): (_, BTreeSet<_>) = (ends.clone(), items.iter().map(|item| item.replay_id.clone()).collect());
         let parts: Vec<_> = ends.keys().filter(|(topic, _)| listing.topics.contains_key(topic)).cloned().collect();
         let found = self.client()?.call(move |connection| {
-            let (mut ranges, mut found) = (connection.bounds(&parts, End::Stable)?, HashMap::new());
+            let mut ranges = connection.bounds(&parts, End::Stable)?;
+            let mut found = HashMap::new();
             ranges.iter_mut().for_each(|(part, range)| range.start = range.start.max(ends[part]));
             connection.read(ranges, |record| {
                 let id = record.header(REPLAY_ID).filter(|id| ids.contains(&**id));
@@ -190,7 +193,8 @@ impl TopicReplayer {
 
     /// The record as it was before it failed, addressed to its target.
     fn copy(&self, item: &Item, letter: &Letter<'_>, listing: &Listing) -> Result<Record<'static>, &'static str> {
-        let (Letter { record, story }, topic) = (letter, self.route(letter, listing)?);
+        let Letter { record, story } = letter;
+        let topic = self.route(letter, listing)?;
         let partitions = listing.topics.get(topic).map_or(0, |shape| shape.partitions);
         let partition = story.partition.filter(|&partition| story.topic == Some(topic) && partition < partitions);
         let mut copy = Record { topic: topic.into(), partition: partition.unwrap_or(-1), ..(*record).clone() };

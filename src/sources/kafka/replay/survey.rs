@@ -24,12 +24,14 @@ impl TopicReplayer {
                 "the topic {target} does not exist or is hidden from the replay user: dlqd creates none"
             )));
         }
-        let (saved, mut timelines) = (self.feed.saved().await?, BTreeMap::new());
+        let saved = self.feed.saved().await?;
+        let mut timelines = BTreeMap::new();
         for &partition in layout.bounds.keys() {
             timelines.insert(partition, saved_timeline(self.key(&layout, partition), &saved)?);
         }
         drop(saved);
-        let (first_delays, mut seen) = (snapshot.first_delays(), HashSet::new());
+        let first_delays = snapshot.first_delays();
+        let mut seen = HashSet::new();
         // For each topic that gets its own records back, the groups that they failed in.
         let (mut failed_in, mut any_taken) = (BTreeMap::<String, BTreeSet<Option<String>>>::new(), false);
         let each = |record: &Record<'_>| {
@@ -44,10 +46,13 @@ impl TopicReplayer {
             let route = self.route(&letter, &snapshot.listing);
             let obstacle =
                 if is_first { route.err() } else { Some("it is a second publish of an earlier dead letter") };
-            let (locator, target) = (Locator::of(record).text(&layout.id), route.unwrap_or_default());
+            let locator = Locator::of(record).text(&layout.id);
+            let target = route.unwrap_or_default();
             // A selection by time means when it died, which for some records only the watcher knows.
-            let (now, identity) = (Time::now(), Some(identity));
-            let (stamped, watched) = (letter.stamped(now), timelines[&record.partition].at(record.offset));
+            let now = Time::now();
+            let identity = Some(identity);
+            let stamped = letter.stamped(now);
+            let watched = timelines[&record.partition].at(record.offset);
             let watched =
                 watched.map(|(died, _)| died).filter(|died| stamped.is_none_or(|it| !it.exact && it.at < died.at));
             let died = watched.unwrap_or_else(|| letter.found(now));

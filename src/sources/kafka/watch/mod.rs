@@ -57,7 +57,8 @@ pub async fn watch(
     let config = source.kafka.consumer(&source.endpoint()?);
     let tracker = Tracker::restore(source.clone(), shared.clone(), feed.fork(), &feed.saved().await?)?;
     let (updates, inbox) = mpsc::channel();
-    let (lanes, runtime) = (config.clone(), runtime::Handle::current());
+    let lanes = config.clone();
+    let runtime = runtime::Handle::current();
     let reader = Worker::start(move |cancel| Ok(Reader::new(tracker, Lanes::new(lanes), runtime, cancel))).await?;
     let client = Client::connect(config.clone()).await?;
     let (latest, snapshots) = watch::channel(None);
@@ -118,7 +119,8 @@ async fn recount(
             });
             // The reader meets the same trouble with a topic, and reports it.
             for (partition, (left, end)) in read.await.unwrap_or_default() {
-                let (part, id) = ((topic.clone(), partition), snapshot.topics[&topic].id.clone());
+                let part = (topic.clone(), partition);
+                let id = snapshot.topics[&topic].id.clone();
                 _ = updates.send(Update::Recount { part, id, range: 0..end, left });
             }
         }

@@ -134,7 +134,8 @@ impl Partition {
         };
         self.held.insert(offset);
         self.cursor.timeline.add(offset, died, stamp, now);
-        (self.cursor.next, self.unsaved) = (offset + 1, true);
+        self.cursor.next = offset + 1;
+        self.unsaved = true;
         (arrival, died)
     }
 

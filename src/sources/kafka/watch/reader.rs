@@ -77,7 +77,9 @@ impl Reader {
     /// Gives the lane one turn, and says whether it had anything.
     fn read(&mut self, lane: Lane, wait: Duration) -> Result<bool, SourceError> {
         let Some(handle) = self.lanes.get(lane) else { return Ok(false) };
-        let (mut count, mut notice, mut now) = (0, None, None);
+        let mut count = 0;
+        let mut notice = None;
+        let mut now = None;
         while count < TURN
             && notice.is_none()
             && let Some(event) = handle.poll(if count == 0 { wait } else { Duration::ZERO })

@@ -74,7 +74,9 @@ impl Slot {
     }
 
     pub fn stop(&mut self) {
-        (self.lane, self.stopped, self.contents) = (None, Some(Instant::now()), None);
+        self.lane = None;
+        self.stopped = Some(Instant::now());
+        self.contents = None;
     }
 }
 
@@ -152,9 +154,12 @@ impl Topic {
             state.depth = None;
         }
         if let Some(problem) = problem {
-            (state.inflow, state.sees, state.advice) = (Inflow::LowerBound, "offsets only".into(), Some(problem));
+            state.inflow = Inflow::LowerBound;
+            state.sees = "offsets only".into();
+            state.advice = Some(problem);
         } else if blocked {
-            (state.inflow, state.depth_estimated) = (Inflow::LowerBound, true);
+            state.inflow = Inflow::LowerBound;
+            state.depth_estimated = true;
             state.sees = "nothing after a transaction that is still open".into();
             state.advice = Some("end it, or find it with kafka-transactions.sh find-hanging".into());
         }

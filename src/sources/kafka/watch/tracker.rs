@@ -94,15 +94,20 @@ impl Tracker {
         let letter = Letter::read(record);
         let (arrival, died) =
             slot.partition.read(record.offset, letter.stamped(now), record.retained_from(now), self.horizon, now);
-        (slot.problem, slot.blocked, slot.contents) = (None, None, None);
-        (topic.memory.bare, topic.changed, self.news) = (letter.story.dialect.is_none(), true, true);
+        slot.problem = None;
+        slot.blocked = None;
+        slot.contents = None;
+        topic.memory.bare = letter.story.dialect.is_none();
+        topic.changed = true;
+        self.news = true;
         if arrival == Arrival::Counted {
             return;
         }
         if slot.partition.take_rewritten() {
             self.shared.lock().forget(&mut self.feed, &slot.partition.key, record.offset..i64::MAX);
         }
-        let (backlog, identity) = (arrival == Arrival::Backlog, Some(self.feed.identity(letter.coordinates())));
+        let backlog = arrival == Arrival::Backlog;
+        let identity = Some(self.feed.identity(letter.coordinates()));
         let context = Context { source: &self.source, first_delays: &self.first_delays, died, identity, backlog };
         letter.show(&context, |dead| {
             self.feed.died(dead);
@@ -110,8 +115,12 @@ impl Tracker {
             let replay_id = clip(&replay_id, MAX_REPLAY_ID_BYTES);
             // A second publish of the failure is not a second outcome.
             if !self.shared.lock().has_failed(replay_id) && self.failed_replays.insert(replay_id.to_owned()) {
-                let (queue, at, job_type, id) = (dead.queue, dead.at, dead.job_type, dead.id);
-                let (outcome, replay_id) = (Outcome::Failed, Some(replay_id));
+                let queue = dead.queue;
+                let at = dead.at;
+                let job_type = dead.job_type;
+                let id = dead.id;
+                let outcome = Outcome::Failed;
+                let replay_id = Some(replay_id);
                 self.feed.replay_ended(&ReplayEnded { queue, at, job_type, id, outcome, replay_id });
             }
         });
@@ -121,7 +130,9 @@ impl Tracker {
     pub fn on_notice(&mut self, place: &Place, lanes: &mut Lanes) -> Result<(), SourceError> {
         let Some(topic) = self.topics.get_mut(&place.topic) else { return Ok(()) };
         let Some(slot) = topic.slots.get_mut(&place.partition) else { return Ok(()) };
-        (slot.contents, topic.changed, self.news) = (None, true, true);
+        slot.contents = None;
+        topic.changed = true;
+        self.news = true;
         if place.code == Code::PartitionEOF {
             slot.problem = None;
             slot.partition.reached_end(place.offset);
@@ -157,7 +168,9 @@ impl Tracker {
         if lost > 0 {
             self.feed.expired(name, lost);
         }
-        (slot.contents, topic.changed, self.news) = (None, true, true);
+        slot.contents = None;
+        topic.changed = true;
+        self.news = true;
     }
 
     pub fn on_snapshot(&mut self, snapshot: &Snapshot, lanes: &mut Lanes) -> Result<(), SourceError> {
@@ -187,7 +200,8 @@ impl Tracker {
             let slots = self.topics.values_mut().flat_map(|topic| topic.slots.values_mut());
             slots.for_each(|slot| slot.goal = slot.partition.bounds.offsets.end);
         }
-        (self.first_delays, self.news) = (snapshot.first_delays(), true);
+        self.first_delays = snapshot.first_delays();
+        self.news = true;
         Ok(())
     }
 
@@ -204,7 +218,8 @@ impl Tracker {
             if topic.memory.gone_since.is_none() {
                 self.feed.queue_gone(&topic.name);
                 topic.memory.unread_since.get_or_insert(self.horizon);
-                (topic.memory.gone_since, topic.changed) = (Some(snapshot.at), true);
+                topic.memory.gone_since = Some(snapshot.at);
+                topic.changed = true;
             }
         }
     }
@@ -217,19 +232,25 @@ impl Tracker {
         lanes: &mut Lanes,
     ) -> Result<(), SourceError> {
         let Topic { name, memory, slots, .. } = topic;
-        (memory.gone_since, memory.partitions) = (None, memory.partitions.max(layout.partitions));
+        memory.gone_since = None;
+        memory.partitions = memory.partitions.max(layout.partitions);
         let since = memory.unread_since.unwrap_or(self.horizon);
-        let (mut expired, mut missed) = (0, 0);
+        let mut expired = 0;
+        let mut missed = 0;
         for (&index, bounds) in &layout.bounds {
             let slot = slots.entry(index).or_insert_with(|| {
                 let backlog_until = if index < memory.first_look { Time::MAX } else { since };
                 Slot::new(Partition::found(partition_key(name, &layout.id, index), bounds, backlog_until))
             });
-            let (partition, before, reopened) = (&mut slot.partition, slot.lane, mem::take(&mut slot.reopened));
-            let (was_at, had_bounds) = (partition.next(), partition.bounds == *bounds);
+            let partition = &mut slot.partition;
+            let before = slot.lane;
+            let reopened = mem::take(&mut slot.reopened);
+            let was_at = partition.next();
+            let had_bounds = partition.bounds == *bounds;
             let mut shared = self.shared.lock();
             let (lost, skipped) = partition.trim(bounds, shared.resolved(&partition.key));
-            (expired, missed) = (expired + lost, missed + skipped);
+            expired += lost;
+            missed += skipped;
             if !had_bounds {
                 shared.forget(&mut self.feed, &partition.key, 0..bounds.offsets.start);
             }
@@ -263,7 +284,8 @@ impl Tracker {
         if missed > 0 {
             self.feed.missed(name, missed);
         }
-        (topic.layout, topic.changed) = (layout.clone(), true);
+        topic.layout = layout.clone();
+        topic.changed = true;
         Ok(())
     }
 
@@ -271,7 +293,8 @@ impl Tracker {
     pub fn start_commit(&mut self) -> impl Future<Output = Result<(), SourceError>> + Send + use<> {
         let shared = self.shared.lock();
         let resolved_more = mem::replace(&mut self.revision, shared.revision) != shared.revision;
-        let (mut unread, mut reached) = (BTreeSet::new(), true);
+        let mut unread = BTreeSet::new();
+        let mut reached = true;
         for topic in self.topics.values_mut() {
             if resolved_more {
                 topic.changed = true;
@@ -293,13 +316,16 @@ impl Tracker {
             self.saved_horizon = self.horizon;
         }
         self.news = false;
-        let (commit, failed) = (self.feed.start_commit(), mem::take(&mut self.failed_replays));
-        let (shared, horizon) = (self.shared.clone(), self.horizon);
+        let commit = self.feed.start_commit();
+        let failed = mem::take(&mut self.failed_replays);
+        let shared = self.shared.clone();
+        let horizon = self.horizon;
         async move {
             commit.await?;
             let mut shared = shared.lock();
             failed.into_iter().for_each(|replay_id| shared.note_failed(replay_id));
-            (shared.horizon, shared.unread) = (horizon, unread);
+            shared.horizon = horizon;
+            shared.unread = unread;
             Ok(())
         }
     }

@@ -33,7 +33,8 @@ fn value(json: &Value) -> AMQPValue {
 
 /// A queue that is not durable is exclusive.
 pub fn declare_queue(name: &str, durable: bool, arguments: &Value) -> AMQPClass {
-    let (queue, arguments) = (short(name), table(arguments));
+    let queue = short(name);
+    let arguments = table(arguments);
     let declare = queue::Declare { queue, durable, exclusive: !durable, arguments, ..Default::default() };
     AMQPClass::Queue(queue::AMQPMethod::Declare(declare))
 }
@@ -53,18 +54,26 @@ pub fn delete_queue(name: &str) -> AMQPClass {
 }
 
 pub fn bind(queue: &str, exchange: &str, key: &str, arguments: &Value) -> AMQPClass {
-    let (queue, exchange, routing_key, arguments) = (short(queue), short(exchange), short(key), table(arguments));
+    let queue = short(queue);
+    let exchange = short(exchange);
+    let routing_key = short(key);
+    let arguments = table(arguments);
     AMQPClass::Queue(queue::AMQPMethod::Bind(queue::Bind { queue, exchange, routing_key, arguments, nowait: false }))
 }
 
 pub fn unbind(queue: &str, exchange: &str, key: &str, arguments: &Value) -> AMQPClass {
-    let (queue, exchange, routing_key, arguments) = (short(queue), short(exchange), short(key), table(arguments));
+    let queue = short(queue);
+    let exchange = short(exchange);
+    let routing_key = short(key);
+    let arguments = table(arguments);
     AMQPClass::Queue(queue::AMQPMethod::Unbind(queue::Unbind { queue, exchange, routing_key, arguments }))
 }
 
 /// It goes with its last binding.
 pub fn declare_fanout(name: &str, durable: bool, arguments: &Value) -> AMQPClass {
-    let (exchange, kind, arguments) = (short(name), short("fanout"), table(arguments));
+    let exchange = short(name);
+    let kind = short("fanout");
+    let arguments = table(arguments);
     let declare = exchange::Declare { exchange, kind, durable, auto_delete: true, arguments, ..Default::default() };
     AMQPClass::Exchange(exchange::AMQPMethod::Declare(declare))
 }

@@ -241,7 +241,8 @@ impl Connection {
                 Ok(frame) => frame,
                 Err(error) => return Err(self.fail(error)),
             };
-            let (channel, mut payload) = (frame.channel, frame.payload);
+            let channel = frame.channel;
+            let mut payload = frame.payload;
             let partial = match (frame.kind, self.partial.get_mut(&channel)) {
                 (wire::METHOD, _) => {
                     if let Some(partial) = announced(payload) {

@@ -190,7 +190,8 @@ fn explain(reason: &str) -> Option<&'static str> {
 
 /// Spring AMQP and Spring Cloud Stream. The exception's class is only in the trace.
 fn spring(headers: Table<'_>) -> Report<'_> {
-    let (message, stack) = (headers.text("x-exception-message"), headers.text("x-exception-stacktrace"));
+    let message = headers.text("x-exception-message");
+    let stack = headers.text("x-exception-stacktrace");
     Report { message, stack, ..Report::default() }
 }
 

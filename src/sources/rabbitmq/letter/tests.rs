@@ -26,7 +26,8 @@ fn shop() -> Vhost {
 
 #[track_caller]
 fn check(headers: &Value, expected: &Value) {
-    let (message, vhost) = (message(headers), shop());
+    let message = message(headers);
+    let vhost = shop();
     let letter = Letter::read(&message, &vhost, &vhost.queues["dlq"], &SourceConfig::default());
     let dead = letter.dead_letter(Time::EPOCH);
     let found = json!({
@@ -152,7 +153,8 @@ fn any_headers() -> impl Strategy<Value = Value> {
 }
 
 fn read_whole(message: &Message) {
-    let (vhost, now) = (shop(), Time::from_millis(1_800_000_000_000));
+    let vhost = shop();
+    let now = Time::from_millis(1_800_000_000_000);
     let letter = Letter::read(message, &vhost, &vhost.queues["dlq"], &SourceConfig::default());
     assert!(letter.best_time(now) <= now && letter.dead_letter(now).job_type.is_some());
     assert_eq!(message.fingerprint(1), message.fingerprint(1));

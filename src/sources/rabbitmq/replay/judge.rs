@@ -93,7 +93,8 @@ mod tests {
 
     #[test]
     fn the_settle_time_starts_when_the_message_has_had_its_turn() {
-        let (judge, busy) = (&mut judge(), |finished| Progress { idle: false, finished: Some(finished) });
+        let judge = &mut judge();
+        let busy = |finished| Progress { idle: false, finished: Some(finished) };
         assert_eq!(ask(judge, 200, busy(49), Some((0, 200))), None);
         assert_eq!(ask(judge, 300, busy(50), Some((0, 300))), None);
         assert_eq!(ask(judge, 330, busy(90), Some((0, 330))), Some(Outcome::Succeeded));

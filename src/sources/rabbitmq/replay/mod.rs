@@ -112,7 +112,8 @@ impl Replay {
     async fn refresh(&mut self) -> Result<(), SourceError> {
         if self.refreshed.elapsed() > REFRESH {
             let scope = Scope::read(&self.source, &self.scope.queue().label, self.scope.target.as_deref()).await?;
-            (self.scope, self.refreshed) = (Arc::new(scope), Instant::now());
+            self.scope = Arc::new(scope);
+            self.refreshed = Instant::now();
             self.walk.release(&mut self.connection).await?;
         }
         Ok(())
@@ -171,7 +172,8 @@ impl Replayer for Replay {
     async fn infer(&mut self, pending: &[Pending]) -> Result<Vec<Option<Outcome>>, SourceError> {
         self.release_if_idle().await?;
         let cover = Saved::of(&self.feed.saved().await?, &self.scope.queue().label).and_then(|saved| saved.cover);
-        let (mut targets, mut outcomes) = (HashMap::default(), Vec::new());
+        let mut targets = HashMap::default();
+        let mut outcomes = Vec::new();
         for Pending { replay_id, receipt, sent_at } in pending {
             let Receipt { target, turn } = serde_json::from_str(receipt).unwrap_or_default();
             let mut progress = None;

@@ -39,7 +39,8 @@ struct Found<'a> {
 impl Scope {
     /// Where the queue's messages will go, as far as that can be told without reading them.
     pub fn likely_targets(&self) -> Vec<&Queue> {
-        let (vhost, queue) = (&self.vhost, self.queue());
+        let vhost = &self.vhost;
+        let queue = self.queue();
         match self.target.as_ref().and_then(|name| vhost.queues.get(name)).or_else(|| vhost.sole_origin(queue)) {
             Some(only) => vec![only],
             None => vhost.each(&queue.feeders).filter(|feeder| feeder.role == Role::Work).collect(),
@@ -59,7 +60,8 @@ impl Replay {
         for item in items.iter().filter(|item| !journal.contains_key(&item.replay_id)) {
             wanted.entry(item.locator.split('-').next().unwrap_or_default()).or_default().push_back(item);
         }
-        let (mut from_head, mut skipped) = (!self.walk.has_begun(), HashMap::default());
+        let mut from_head = !self.walk.has_begun();
+        let mut skipped = HashMap::default();
         while !wanted.is_empty() {
             let window = self.find(&mut wanted, action, &mut skipped).await?;
             match action {
@@ -95,7 +97,8 @@ impl Replay {
         action: Action,
         skipped: &mut HashMap<String, &'static str>,
     ) -> Result<Vec<Found<'i>>, SourceError> {
-        let (scope, settings) = (self.scope.clone(), self.source.settings.clone());
+        let scope = self.scope.clone();
+        let settings = self.source.settings.clone();
         let head_only = scope.queue().kind == Kind::Quorum;
         if head_only && action == Action::Send {
             // A message that must be put back has used up a delivery, so all that can fail is tried first.
@@ -104,7 +107,8 @@ impl Replay {
                 self.wait_for_room(target, 1).await?;
             }
         }
-        let (mut window, mut bytes) = (Vec::new(), 0);
+        let mut window = Vec::new();
+        let mut bytes = 0;
         while !wanted.is_empty() && window.len() < if head_only { 1 } else { WINDOW } && bytes < WINDOW_BYTES {
             let Some(message) = self.walk.next(&mut self.connection).await? else { break };
             let mark = self.mark(Some(&message));
@@ -140,15 +144,19 @@ impl Replay {
     }
 
     async fn send_window(&mut self, window: &[Found<'_>], journal: &mut Journal) -> Result<(), SourceError> {
-        let (scope, settings) = (self.scope.clone(), self.source.settings.clone());
-        let (mut outgoing, mut comes_back) = (Vec::new(), Vec::new());
+        let scope = self.scope.clone();
+        let settings = self.source.settings.clone();
+        let mut outgoing = Vec::new();
+        let mut comes_back = Vec::new();
         for Found { item, message } in window {
             let letter = Letter::read(message, &scope.vhost, scope.queue(), &settings.source);
             let target = scope.target_of(message, &letter, self.connection.frame_limit);
             let target = target.map_err(|obstacle| SourceError::Refused(obstacle.into()))?;
-            let (user, replay_id) = (&settings.replayer.username, &item.replay_id);
+            let user = &settings.replayer.username;
+            let replay_id = &item.replay_id;
             let properties = outgoing::properties(message, user, &target.name, replay_id, letter.replays);
-            let (routing_key, body) = (letter.routing_key, &message.body);
+            let routing_key = letter.routing_key;
+            let body = &message.body;
             // Celery sends a task's retries to the exchange that the task came by.
             let lasting = message.properties().headers().get("task").is_some();
             outgoing.push(Outgoing { replay_id, target: &target.name, routing_key, properties, body, lasting });
@@ -225,9 +233,12 @@ impl Replay {
     /// must not try again by itself, and a message near the limit is moved to the tail with a fresh count.
     async fn give_up(&mut self, message: &Message, error: SourceError) -> SourceError {
         let scope = self.scope.clone();
-        let (queue, deliveries) = (scope.queue(), message.properties().headers().number::<u64>("x-delivery-count"));
+        let queue = scope.queue();
+        let deliveries = message.properties().headers().number::<u64>("x-delivery-count");
         if queue.delivery_limit(scope.vhost.version).is_some_and(|limit| deliveries.unwrap_or(0) + 1 >= limit) {
-            let (routing_key, body, properties) = (&message.routing_key, &message.body, outgoing::recounted(message));
+            let routing_key = &message.routing_key;
+            let body = &message.body;
+            let properties = outgoing::recounted(message);
             let copy = Outgoing { replay_id: "", target: &queue.name, routing_key, properties, body, lasting: false };
             if self.publisher.publish(&mut self.connection, &[copy]).await.is_ok_and(|taken| taken == [true]) {
                 self.connection.send(READING, &methods::ack(message.tag));

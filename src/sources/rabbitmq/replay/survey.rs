@@ -23,7 +23,8 @@ impl Replay {
 
     pub(super) async fn show_candidates(&mut self, wanted: Wanted<'_>) -> Result<Survey, SourceError> {
         let scope = self.scope.clone();
-        let (queue, settle) = (scope.queue(), self.source.settings.config().settle.rounded());
+        let queue = scope.queue();
+        let settle = self.source.settings.config().settle.rounded();
         let head_only = queue.kind == Kind::Quorum;
         let targets = if head_only { self.show_places(wanted).await? } else { self.show_messages(wanted).await? };
 
@@ -62,7 +63,9 @@ impl Replay {
 
     /// Returns the names of the targets of those that were wanted.
     async fn show_messages(&mut self, wanted: Wanted<'_>) -> Result<BTreeSet<String>, SourceError> {
-        let (scope, now, mut targets) = (self.scope.clone(), Time::now(), BTreeSet::new());
+        let scope = self.scope.clone();
+        let now = Time::now();
+        let mut targets = BTreeSet::new();
         self.walk.release(&mut self.connection).await?;
         let mut place = 0_u64;
         while let Some(message) = self.walk.next(&mut self.connection).await? {
@@ -87,7 +90,8 @@ impl Replay {
     /// One candidate for each place in the queue, without reading any message.
     async fn show_places(&mut self, wanted: Wanted<'_>) -> Result<BTreeSet<String>, SourceError> {
         let scope = self.scope.clone();
-        let (queue, targets) = (scope.queue(), scope.likely_targets());
+        let queue = scope.queue();
+        let targets = scope.likely_targets();
         let target = if let [only] = &targets[..] { &only.label } else { "the queue that each came from" };
         let obstacle = targets.is_empty().then_some("nothing shows which queue it came from: name a target");
         let letter = &DeadLetter { queue: &queue.label, at: Time::now(), ..DeadLetter::default() };

@@ -59,7 +59,8 @@ impl Vhost {
 
     /// Whether its dead letters can return to it through other queues, all of which pass `through`.
     pub fn leads_back(&self, queue: &Queue, through: impl Fn(&Queue) -> bool) -> bool {
-        let (mut ahead, mut seen) = (vec![queue], HashSet::default());
+        let mut ahead = vec![queue];
+        let mut seen = HashSet::default();
         while let Some(next) = ahead.pop() {
             if next.feeders.binary_search(&queue.name).is_ok() {
                 return true;

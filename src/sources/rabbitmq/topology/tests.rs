@@ -12,7 +12,8 @@ pub fn queue(name: &str, settings: Value) -> Value {
 
 /// Each binding is "exchange key queue". An exchange is direct, unless its name starts with another type.
 pub fn vhost(queues: &[Value], bindings: &[&str], policies: Value) -> Vhost {
-    let (mut exchanges, mut listed) = (Vec::new(), Vec::new());
+    let mut exchanges = Vec::new();
+    let mut listed = Vec::new();
     for binding in bindings {
         let [source, key, to] = binding.split(' ').collect::<Vec<_>>()[..] else { panic!("{binding}") };
         let kind = ["topic", "fanout"].into_iter().find(|kind| source.starts_with(kind)).unwrap_or("direct");

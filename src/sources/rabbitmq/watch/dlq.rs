@@ -96,7 +96,8 @@ impl Dlq {
         self.saved.cover = self.saved.cover.filter(|_| unbroken);
         self.saved.tap_is_owed = tap.durable;
         self.recent.expect_redeliveries();
-        (self.tap, self.trouble) = (Some(tap), None);
+        self.tap = Some(tap);
+        self.trouble = None;
     }
 
     pub fn tap_failed(&mut self, reason: String, now: Time) {
@@ -104,7 +105,8 @@ impl Dlq {
             tracing::warn!("no tap on {}, so it is counted from depth: {reason}", self.label);
         }
         let since = self.trouble.take().map_or(now, |(_, since)| since);
-        (self.tap, self.trouble) = (None, Some((reason, since)));
+        self.tap = None;
+        self.trouble = Some((reason, since));
     }
 
     pub fn on_delivery(&mut self, message: &Message, vhost: &Vhost, config: &SourceConfig, feed: &mut Feed, key: u64) {
@@ -129,7 +131,8 @@ impl Dlq {
         self.saved.tally.arrived(1, at, at);
         if let Some(replay_id) = letter.replay_id.as_deref() {
             let DeadLetter { queue, job_type, id, .. } = dead;
-            let (outcome, replay_id) = (Outcome::Failed, Some(replay_id));
+            let outcome = Outcome::Failed;
+            let replay_id = Some(replay_id);
             feed.replay_ended(&ReplayEnded { queue, at, job_type, id, outcome, replay_id });
         }
     }

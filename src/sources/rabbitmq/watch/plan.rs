@@ -42,7 +42,8 @@ impl<'a> Plan<'a> {
         let mut bindings = Vec::new();
         for binding in &queue.bindings {
             let Some(exchange) = vhost.exchanges.get(&binding.source) else { continue };
-            let (name, kind) = (&exchange.name, &exchange.kind);
+            let name = &exchange.name;
+            let kind = &exchange.kind;
             shortfall = Some(if !COPYING.contains(&kind.as_str()) {
                 format!("a tap on the {kind} exchange {name} could take messages away: put a fanout before the queue")
             } else if exchange.auto_delete {

@@ -54,7 +54,8 @@ impl Tally {
         self.accounted = self.accounted.saturating_add_unsigned(count);
         match self.cohorts.back_mut() {
             Some(Cohort(first, last, all)) if to - *first < COHORT_SPAN => {
-                (*last, *all) = (to.max(*last), all.saturating_add(count));
+                *last = to.max(*last);
+                *all = all.saturating_add(count);
             }
             _ => self.cohorts.push_back(Cohort(from, to, count)),
         }
@@ -91,7 +92,8 @@ impl Tally {
         while let Some(Cohort(from, to, count)) = self.cohorts.front_mut() {
             if *count > removed {
                 let gone = (*to - *from).millis() as f64 * removed as f64 / *count as f64;
-                (*from, *count) = (*from + Span::from_millis(gone as i64), *count - removed);
+                *from += Span::from_millis(gone as i64);
+                *count = *count - removed;
                 return;
             }
             removed -= *count;
@@ -102,13 +104,15 @@ impl Tally {
     /// Joins the neighbours whose ages differ by the smallest share.
     fn merge_closest(&mut self, now: Time) {
         let blur = |&index: &usize| {
-            let (from, to) = (self.cohorts[index - 1].0, self.cohorts[index].1);
+            let from = self.cohorts[index - 1].0;
+            let to = self.cohorts[index].1;
             (to - from).millis().saturating_mul(1000) / ((now - to).millis() + 1000)
         };
         let index = (1..self.cohorts.len()).min_by_key(blur).unwrap_or(1);
         if let Some(Cohort(_, to, count)) = self.cohorts.remove(index) {
             let earlier = &mut self.cohorts[index - 1];
-            (earlier.1, earlier.2) = (earlier.1.max(to), earlier.2.saturating_add(count));
+            earlier.1 = earlier.1.max(to);
+            earlier.2 = earlier.2.saturating_add(count);
         }
     }
 }
@@ -185,8 +189,11 @@ mod tests {
             steps in prop::collection::vec((0..50_u64, 0..60_u64, any::<bool>(), 0..4_usize), 1..80),
             removing: bool,
         ) {
-            let (mut tally, mut depths, mut sampled) = (with_backlog(0), vec![0_u64], 0);
-            let (mut died, mut counted) = (0, 0);
+            let mut tally = with_backlog(0);
+            let mut depths = vec![0_u64];
+            let mut sampled = 0;
+            let mut died = 0;
+            let mut counted = 0;
             for (step, &(arrivals, removals, tapped, lag)) in steps.iter().chain(&[(0, 0, true, 0); 2]).enumerate() {
                 let seconds = 10 * (step as i64 + 1);
                 died += arrivals;

@@ -106,7 +106,8 @@ impl VhostWatcher {
         let mut unwanted = BTreeMap::new();
         let prefix = tap::own_prefix(&books.feed);
         for left in books.vhost.queues.values().filter(|queue| queue.name.starts_with(&prefix)) {
-            let (name, bindings) = (left.name.clone(), left.bindings.clone());
+            let name = left.name.clone();
+            let bindings = left.bindings.clone();
             unwanted.insert(name.clone(), Retiring { name, bindings, channel: None });
         }
         for tap in books.queues.values().filter_map(|dlq| dlq.tap.as_ref()) {
@@ -153,7 +154,8 @@ impl VhostWatcher {
             return self.open_tap(queue, wanted).await;
         };
         // The broker's list is the truth: deleting an exchange takes its bindings along.
-        let (name, bound) = (tap.name.clone(), vhost.queues.get(&tap.name).map_or(&tap.bindings, |tap| &tap.bindings));
+        let name = tap.name.clone();
+        let bound = vhost.queues.get(&tap.name).map_or(&tap.bindings, |tap| &tap.bindings);
         let bound = bound.clone();
         tap.bindings = wanted.iter().copied().cloned().collect();
         let rebound = self.rebind(&name, &bound, wanted).await;
@@ -164,7 +166,8 @@ impl VhostWatcher {
     }
 
     async fn open_tap(&mut self, queue: &Queue, wanted: &[&Binding]) -> Result<(), SourceError> {
-        let (vhost, durable) = (self.books.vhost.clone(), self.books.settings.config().tap == TapMode::Durable);
+        let vhost = self.books.vhost.clone();
+        let durable = self.books.settings.config().tap == TapMode::Durable;
         let name = if durable { self.books.durable_name(queue) } else { tap::exclusive_name() };
         let channel = self.free_channel()?;
         let existing = vhost.queues.get(&name);

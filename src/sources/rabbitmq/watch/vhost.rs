@@ -60,7 +60,9 @@ impl VhostWatcher {
             .filter(|(_, queue)| queue.vhost == vhost)
             .map(|(label, queue)| (queue.name.clone(), Dlq::resume(label, queue, saved, polled_at)))
             .collect();
-        let (vhost, channels, fingerprint_key) = (Arc::default(), BTreeMap::new(), feed.identity("fingerprint").0);
+        let vhost = Arc::default();
+        let channels = BTreeMap::new();
+        let fingerprint_key = feed.identity("fingerprint").0;
         let books = Books { settings, vhost, feed, queues, channels, fingerprint_key };
         Self { tapping: Arc::default(), connection: None, books, listed: None, polled_at }
     }
@@ -121,7 +123,8 @@ impl VhostWatcher {
     }
 
     async fn on_round(&mut self, vhost: Vhost) -> Result<(), SourceError> {
-        let (vhost, settings) = (Arc::new(vhost), self.books.settings.clone());
+        let vhost = Arc::new(vhost);
+        let settings = self.books.settings.clone();
         self.books.vhost = vhost.clone();
         let known = &self.books.queues;
         let watched: Vec<_> = (vhost.queues.values())
@@ -129,7 +132,8 @@ impl VhostWatcher {
             .collect();
         self.meet(&vhost, &watched).await;
 
-        let (mode, at_least_once) = (settings.config().tap, at_least_once_exchanges(&vhost));
+        let mode = settings.config().tap;
+        let at_least_once = at_least_once_exchanges(&vhost);
         let plan = |queue| Plan::new(&vhost, queue, mode, &at_least_once, &self.books.durable_name(queue));
         let plans: BTreeMap<_, _> = watched.iter().map(|&queue| (queue.name.as_str(), plan(queue))).collect();
         if mode != TapMode::Off {
@@ -153,7 +157,8 @@ impl VhostWatcher {
         } else {
             feed.save(polled_key(&vhost.name), now.millis().to_string());
         }
-        (self.listed, self.polled_at) = (Some(vhost.queues.keys().cloned().collect()), now);
+        self.listed = Some(vhost.queues.keys().cloned().collect());
+        self.polled_at = now;
         self.commit().await
     }
 
@@ -163,7 +168,8 @@ impl VhostWatcher {
         let new: Vec<_> = watched.iter().copied().filter(|queue| !queues.contains_key(&queue.name)).collect();
         let depths = exact_depths(&settings.watcher, vhost, &new).await;
         for (queue, exact) in new.into_iter().zip(depths) {
-            let (mut dlq, now) = (Dlq::new(vhost, queue, self.polled_at), Time::now());
+            let mut dlq = Dlq::new(vhost, queue, self.polled_at);
+            let now = Time::now();
             dlq.first_depth = exact;
             // All that is in a queue made since the last round died while dlqd watched.
             let just_made = self.listed.as_ref().is_some_and(|listed| !listed.contains(&queue.name));

@@ -8,7 +8,7 @@ use foldhash::HashMap;
 use foldhash::quality::RandomState;
 
 use super::queue::{MINUTE, first_minute, other_cause};
-use super::{Config, JobTally, QueueTally, Series};
+use super::{JobTypeTotals, MetricsConfig, QueueTotals, Series};
 use crate::ledger::{LedgerError, Reader, Record, STEPS, Writes};
 use crate::model::{Cause, Death, Name, OTHER, Outcome, Recent, Span, Time};
 
@@ -25,8 +25,8 @@ pub struct Counted {
     pub has_own_series: bool,
 }
 
-pub struct Tally {
-    queues: Vec<QueueTally>,
+pub struct Totals {
+    queues: Vec<QueueTotals>,
     positions: HashMap<Name, HashMap<Name, usize>>,
     labels: Labels,
     /// Hashes of (queue, cause), which also cover causes beyond the caps.
@@ -36,14 +36,14 @@ pub struct Tally {
 
 /// Hands out labels within the caps. When one is reached, an idle label is folded into `other` to make room.
 struct Labels {
-    limits: Config,
+    limits: MetricsConfig,
     in_use: usize,
     last_id: i64,
     folds: bool,
 }
 
-impl Tally {
-    pub fn new(limits: &Config) -> Self {
+impl Totals {
+    pub fn new(limits: &MetricsConfig) -> Self {
         Self {
             queues: Vec::new(),
             positions: HashMap::default(),
@@ -54,23 +54,23 @@ impl Tally {
     }
 
     /// For a count of old dead letters, where every label looks idle.
-    pub fn without_folding(limits: &Config) -> Self {
-        let mut tally = Self::new(limits);
-        tally.labels.folds = false;
-        tally
+    pub fn without_folding(limits: &MetricsConfig) -> Self {
+        let mut totals = Self::new(limits);
+        totals.labels.folds = false;
+        totals
     }
 
-    pub fn load(limits: &Config, ledger: &Reader, now: Time) -> Result<Self, LedgerError> {
-        let mut tally = Self::new(limits);
+    pub fn load(limits: &MetricsConfig, ledger: &Reader, now: Time) -> Result<Self, LedgerError> {
+        let mut totals = Self::new(limits);
         let mut series_of: HashMap<i64, Vec<Series>> = HashMap::default();
         for series in ledger.records::<Series>(Record::Series)? {
             series_of.entry(series.job_id).or_default().push(series);
         }
-        let mut jobs_of: HashMap<i64, Vec<JobTally>> = HashMap::default();
-        for job in ledger.records::<JobTally>(Record::JobType)? {
+        let mut jobs_of: HashMap<i64, Vec<JobTypeTotals>> = HashMap::default();
+        for job in ledger.records::<JobTypeTotals>(Record::JobType)? {
             jobs_of.entry(job.queue_id).or_default().push(job);
         }
-        for mut queue in ledger.records::<QueueTally>(Record::Queue)? {
+        for mut queue in ledger.records::<QueueTotals>(Record::Queue)? {
             let mut recent: HashMap<i64, Vec<(Time, u64)>> = HashMap::default();
             ledger.inflow(STEPS[0].0, queue.id, first_minute(now), |bucket| {
                 recent.entry(bucket.series).or_default().push((bucket.start, bucket.count));
@@ -82,27 +82,27 @@ impl Tally {
                         .into_iter()
                         .flatten()
                         .for_each(|(at, count)| series.note_recent(*at, *count, now));
-                    tally.seen_causes.insert(tally.hasher.hash_one((queue.id, &series.cause.id)), ());
-                    tally.labels.last_id = tally.labels.last_id.max(series.id);
+                    totals.seen_causes.insert(totals.hasher.hash_one((queue.id, &series.cause.id)), ());
+                    totals.labels.last_id = totals.labels.last_id.max(series.id);
                     job.causes.insert(series.cause.id.clone(), series);
                 }
                 queue.series_count += job.causes.len();
-                tally.labels.last_id = tally.labels.last_id.max(job.id);
+                totals.labels.last_id = totals.labels.last_id.max(job.id);
                 queue.job_types.insert(job.job_type.clone(), job);
             }
-            tally.labels.in_use += queue.series_count + queue.job_types.len();
-            tally.labels.last_id = tally.labels.last_id.max(queue.id);
-            tally.add_queue(queue);
+            totals.labels.in_use += queue.series_count + queue.job_types.len();
+            totals.labels.last_id = totals.labels.last_id.max(queue.id);
+            totals.add_queue(queue);
         }
-        Ok(tally)
+        Ok(totals)
     }
 
-    pub fn reconfigure(&mut self, limits: &Config) {
+    pub fn reconfigure(&mut self, limits: &MetricsConfig) {
         self.labels.limits = limits.clone();
     }
 
     /// The queues to show, in no order.
-    pub fn queues(&self, now: Time) -> impl Iterator<Item = &QueueTally> {
+    pub fn queues(&self, now: Time) -> impl Iterator<Item = &QueueTotals> {
         self.queues.iter().filter(move |queue| queue.gone_at.is_none_or(|gone| now - gone < SHOWN_AFTER_GONE))
     }
 
@@ -110,18 +110,18 @@ impl Tally {
         self.queues.iter().map(|queue| queue.id).collect()
     }
 
-    pub fn find(&self, source: &str, queue: &str) -> Option<&QueueTally> {
+    pub fn find(&self, source: &str, queue: &str) -> Option<&QueueTotals> {
         Some(&self.queues[*self.positions.get(source)?.get(queue)?])
     }
 
     /// Changes to what the ledger stores are saved at the next `save`.
-    pub fn queue(&mut self, source: &Name, queue: &Name) -> &mut QueueTally {
+    pub fn queue(&mut self, source: &Name, queue: &Name) -> &mut QueueTotals {
         let position = self.position(source, queue);
         &mut self.queues[position]
     }
 
-    pub fn queues_of(&mut self, source: &Name) -> impl Iterator<Item = &mut QueueTally> {
-        self.queues.iter_mut().filter(move |queue| queue.source == *source).map(QueueTally::touch)
+    pub fn queues_of(&mut self, source: &Name) -> impl Iterator<Item = &mut QueueTotals> {
+        self.queues.iter_mut().filter(move |queue| queue.source == *source).map(QueueTotals::touch)
     }
 
     /// `version` is only asked for when the death is the earliest of its series.
@@ -152,7 +152,8 @@ impl Tally {
         let series = job.causes.get_mut(cause).expect("it was known or has been placed");
         *(if death.backlog { &mut series.backlog } else { &mut series.dead_letters }) += count;
         if at < series.first_seen {
-            (series.first_seen, series.first_version) = (at, version());
+            series.first_seen = at;
+            series.first_version = version();
         }
         if at >= series.last_seen {
             series.last_seen = at;
@@ -187,7 +188,8 @@ impl Tally {
     /// Half of the labels stay free for job types that do fail.
     pub fn expect(&mut self, source: &Name, queue: &Name, job_type: &Name) {
         let Some(&position) = self.positions.get(source).and_then(|queues| queues.get(queue)) else { return };
-        let (queue, limits) = (&mut self.queues[position], &self.labels.limits);
+        let queue = &mut self.queues[position];
+        let limits = &self.labels.limits;
         if queue.job_types.len() < limits.max_job_types / 2 && self.labels.in_use < limits.max_total / 2 {
             self.labels.add_job_type(queue, job_type);
         }
@@ -231,14 +233,15 @@ impl Tally {
         let find = |name: &str| self.positions.get(source).and_then(|queues| queues.get(name)).copied();
         let full = self.queues.len() >= self.labels.limits.max_queues;
         let position = find(queue).or_else(|| full.then(|| find(OTHER)).flatten()).unwrap_or_else(|| {
-            let (id, queue) = (self.labels.next_id(), if full { OTHER.into() } else { queue.clone() });
-            self.add_queue(QueueTally { id, source: source.clone(), queue, ..QueueTally::default() })
+            let id = self.labels.next_id();
+            let queue = if full { OTHER.into() } else { queue.clone() };
+            self.add_queue(QueueTotals { id, source: source.clone(), queue, ..QueueTotals::default() })
         });
         self.queues[position].changed = true;
         position
     }
 
-    fn add_queue(&mut self, queue: QueueTally) -> usize {
+    fn add_queue(&mut self, queue: QueueTotals) -> usize {
         self.positions.entry(queue.source.clone()).or_default().insert(queue.queue.clone(), self.queues.len());
         self.queues.push(queue);
         self.queues.len() - 1
@@ -247,9 +250,10 @@ impl Tally {
 
 impl Labels {
     /// Gives a death that has no series yet the labels under which it counts.
-    fn place(&mut self, queue: &mut QueueTally, job_type: &Name, cause: &Arc<Cause>, now: Time) -> (Name, Name) {
+    fn place(&mut self, queue: &mut QueueTotals, job_type: &Name, cause: &Arc<Cause>, now: Time) -> (Name, Name) {
         let job = self.job_type(queue, job_type, now);
-        let (job_type, known) = (job.job_type.clone(), job.causes.contains_key(&cause.id));
+        let job_type = job.job_type.clone();
+        let known = job.causes.contains_key(&cause.id);
         let full = queue.series_count >= self.limits.max_causes || self.in_use >= self.limits.max_total;
         if known || !full || self.fold_idle_series(queue, now) {
             self.add_series(queue, &job_type, &cause.id, || cause.clone());
@@ -260,7 +264,7 @@ impl Labels {
         }
     }
 
-    fn job_type<'a>(&mut self, queue: &'a mut QueueTally, job_type: &Name, now: Time) -> &'a mut JobTally {
+    fn job_type<'a>(&mut self, queue: &'a mut QueueTotals, job_type: &Name, now: Time) -> &'a mut JobTypeTotals {
         let full = queue.job_types.len() >= self.limits.max_job_types || self.in_use >= self.limits.max_total;
         if !full || queue.job_types.contains_key(job_type) || self.fold_idle_job_type(queue, now) {
             self.add_job_type(queue, job_type)
@@ -269,23 +273,23 @@ impl Labels {
         }
     }
 
-    fn add_job_type<'a>(&mut self, queue: &'a mut QueueTally, job_type: &Name) -> &'a mut JobTally {
+    fn add_job_type<'a>(&mut self, queue: &'a mut QueueTotals, job_type: &Name) -> &'a mut JobTypeTotals {
         queue.job_types.entry(job_type.clone()).or_insert_with(|| {
             self.in_use += 1;
             queue.changed = true;
-            JobTally {
+            JobTypeTotals {
                 id: self.next_id(),
                 queue_id: queue.id,
                 job_type: job_type.clone(),
                 changed: true,
-                ..JobTally::default()
+                ..JobTypeTotals::default()
             }
         })
     }
 
     fn add_series<'a>(
         &mut self,
-        queue: &'a mut QueueTally,
+        queue: &'a mut QueueTotals,
         job_type: &Name,
         id: &str,
         cause: impl FnOnce() -> Arc<Cause>,
@@ -297,14 +301,14 @@ impl Labels {
         job.causes.entry(id.into()).or_insert_with(|| Series::new(self.next_id(), job.id, cause()))
     }
 
-    fn fold_idle_series(&mut self, queue: &mut QueueTally, now: Time) -> bool {
-        let Some((job_type, cause)) = self.search(queue, 0, now, QueueTally::idle_series) else { return false };
+    fn fold_idle_series(&mut self, queue: &mut QueueTotals, now: Time) -> bool {
+        let Some((job_type, cause)) = self.search(queue, 0, now, QueueTotals::idle_series) else { return false };
         let series = queue.job_types.get_mut(&job_type).and_then(|job| job.causes.remove(&cause));
         series.inspect(|series| self.fold(queue, &job_type, series)).is_some()
     }
 
-    fn fold_idle_job_type(&mut self, queue: &mut QueueTally, now: Time) -> bool {
-        let idle = self.search(queue, 1, now, QueueTally::idle_job_type);
+    fn fold_idle_job_type(&mut self, queue: &mut QueueTotals, now: Time) -> bool {
+        let idle = self.search(queue, 1, now, QueueTotals::idle_job_type);
         let Some(job) = idle.and_then(|name| queue.job_types.remove(&name)) else { return false };
         self.in_use -= 1;
         queue.folded.push((Record::JobType, job.id));
@@ -313,7 +317,7 @@ impl Labels {
         true
     }
 
-    fn fold(&mut self, queue: &mut QueueTally, job_type: &Name, removed: &Series) {
+    fn fold(&mut self, queue: &mut QueueTotals, job_type: &Name, removed: &Series) {
         self.add_series(queue, job_type, OTHER, other_cause).absorb(removed);
         queue.folded.push((Record::Series, removed.id));
         queue.series_count -= 1;
@@ -328,10 +332,10 @@ impl Labels {
     /// Searches at most once a minute in vain, and a few times a second in all.
     fn search<T>(
         &self,
-        queue: &mut QueueTally,
+        queue: &mut QueueTotals,
         kind: usize,
         now: Time,
-        find: fn(&QueueTally, Time) -> Option<T>,
+        find: fn(&QueueTotals, Time) -> Option<T>,
     ) -> Option<T> {
         let next = queue.next_search[kind];
         if !self.folds || (now < next && next - now <= MINUTE) {

@@ -1,4 +1,4 @@
-//! Carries one receiver's notices from the outbox. Each receiver has its own, so a slow one delays no other.
+//! Carries one receiver's notifications from the outbox. Each receiver has its own, so a slow one delays no other.
 
 use std::time::{Duration, Instant};
 
@@ -6,20 +6,20 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use tracing::{error, info, warn};
 
-use crate::alerts::{self, Failure, Notice, Pace, ReceiverConfig, ReceiverKind};
-use crate::engine::{Handle, Stopped};
+use crate::alerts::{self, Failure, Notification, Pace, ReceiverConfig, ReceiverKind};
+use crate::engine::{EngineHandle, Stopped};
 use crate::model::{Name, Span, Time};
 
 const HEARTBEAT_INTERVAL: Span = Span::from_mins(1);
 
-pub struct Courier {
-    pub engine: Handle,
+pub struct Notifier {
+    pub engine: EngineHandle,
     pub client: reqwest::Client,
     pub name: Name,
     pub receiver: ReceiverConfig,
 }
 
-impl Courier {
+impl Notifier {
     pub async fn run(self, stop: CancellationToken) {
         if self.receiver.kind == ReceiverKind::Heartbeat {
             stop.run_until_cancelled(self.beat()).await;
@@ -30,14 +30,17 @@ impl Courier {
 
     /// After `stop` it goes on without pauses, until the outbox is empty or an attempt fails.
     async fn deliver(&self, stop: &CancellationToken) -> Result<(), Stopped> {
-        let (mut pace, mut added) = (Pace::new(self.receiver.kind), self.engine.notices.clone());
-        let (mut idle_since, mut last_failure) = (None, None::<Failure>);
+        let mut pace = Pace::new(self.receiver.kind);
+        let mut added = self.engine.notifications.clone();
+        let mut idle_since = None;
+        let mut last_failure = None::<Failure>;
         let pause = async |duration: Duration| _ = stop.run_until_cancelled(sleep(duration)).await;
         loop {
             added.mark_unchanged();
-            let (name, batch) = (self.name.clone(), pace.batch());
-            let notices = self.engine.call(move |engine| engine.waiting_notices(&name, batch)).await?;
-            if notices.is_empty() {
+            let name = self.name.clone();
+            let batch = pace.batch();
+            let notifications = self.engine.call(move |engine| engine.waiting_notifications(&name, batch)).await?;
+            if notifications.is_empty() {
                 idle_since.get_or_insert_with(Instant::now);
                 match stop.run_until_cancelled(added.changed()).await {
                     Some(Ok(())) => continue,
@@ -52,10 +55,10 @@ impl Courier {
             }
             let failure = match last_failure {
                 Some(Failure::Gone) => Some(Failure::Gone),
-                _ => alerts::send(&self.client, &self.receiver, &notices, Time::now()).await.err(),
+                _ => alerts::send(&self.client, &self.receiver, &notifications, Time::now()).await.err(),
             };
-            self.report(notices.len(), failure.as_ref(), last_failure.as_ref());
-            self.settle(notices, failure.clone()).await?;
+            self.report(notifications.len(), failure.as_ref(), last_failure.as_ref());
+            self.settle(notifications, failure.clone()).await?;
             if failure.is_some() && stop.is_cancelled() {
                 return Ok(());
             }
@@ -79,11 +82,9 @@ impl Courier {
         }
     }
 
-    async fn settle(&self, notices: Vec<Notice>, failure: Option<Failure>) -> Result<(), Stopped> {
+    async fn settle(&self, notifications: Vec<Notification>, failure: Option<Failure>) -> Result<(), Stopped> {
         let name = self.name.clone();
-        self.engine
-            .call(move |engine| engine.outbox.settle(&name, &notices, failure.as_ref(), &mut engine.ledger.writes))
-            .await
+        self.engine.call(move |engine| engine.record_delivery(&name, &notifications, failure.as_ref())).await
     }
 
     fn report(&self, count: usize, failure: Option<&Failure>, before: Option<&Failure>) {
@@ -95,7 +96,7 @@ impl Courier {
                 warn!("cannot reach the receiver {name}, and will keep trying: {failure}")
             }
             (Some(failure), _) => {
-                error!("{count} notices will never reach the receiver {name}: it {failure}. Check its URL")
+                error!("{count} notifications will never reach the receiver {name}: it {failure}. Check its URL")
             }
         }
     }
