@@ -1,14 +1,32 @@
 //! What people and the daemon's tasks ask of the engine, other than to take in events.
 
+use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
+use utoipa::ToSchema;
 
 use super::Engine;
 use crate::alerts::{Failure, Matcher, Message, Notification, Silence};
-use crate::ledger::{LedgerError, Record};
+use crate::ledger::{History, LedgerError, Record};
 use crate::measures::QueueTotals;
-use crate::model::{AlertState, CauseId, Fact, Finding, Name, PUSH, Span};
+use crate::model::{AlertState, CauseId, Fact, Finding, Name, PUSH, Span, Time};
 use crate::replay::{Command, PlannedItem, ReplayError, Request, Run, RunView};
 use crate::throttle::{Manual, Selection, Throttle, TooMany};
+
+/// The record of who marked a cause as resolved.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ResolvedMark {
+    pub at: Time,
+    pub by: String,
+}
+
+/// The record of a silence that someone ended before its time.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct EndedSilence {
+    #[serde(flatten)]
+    pub silence: Silence,
+    pub ended_at: Time,
+    pub ended_by: String,
+}
 
 impl Engine {
     pub fn silence(&mut self, matcher: Matcher, duration: Span, by: String, reason: String) -> Silence {
@@ -19,8 +37,22 @@ impl Engine {
         silence
     }
 
-    pub fn unsilence(&mut self, id: &str) -> Option<Silence> {
-        self.outbox.unsilence(id, &mut self.ledger.writes)
+    /// Ends a silence early, and records who did so. Returns `None` if there is no such silence.
+    pub fn unsilence(&mut self, id: &str, by: &str) -> Option<Silence> {
+        let silence = self.outbox.unsilence(id, &mut self.ledger.writes)?;
+        info!("silence {id} ended by {by:?}");
+        let ended = EndedSilence { silence: silence.clone(), ended_at: self.now, ended_by: by.into() };
+        self.ledger.writes.history(History::EndedSilence, id, self.now, &ended);
+        Some(silence)
+    }
+
+    /// Stores a sign-in to the page, so that it outlasts a restart.
+    pub fn store_session(&mut self, id: &str, session: &impl Serialize) {
+        self.ledger.writes.put(Record::Session, id, session);
+    }
+
+    pub fn delete_session(&mut self, id: &str) {
+        self.ledger.writes.delete(Record::Session, id);
     }
 
     /// False when no such cause is known.
@@ -37,6 +69,8 @@ impl Engine {
         let is_known = known.contains(&cause);
         if is_known {
             info!("cause {cause} marked as resolved by {by:?}");
+            let mark = ResolvedMark { at: self.now, by: by.into() };
+            self.ledger.writes.history(History::ResolvedMark, &cause, self.now, &mark);
             self.note(&PUSH.into(), Fact::CauseResolved { cause });
         }
         is_known

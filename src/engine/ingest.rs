@@ -196,12 +196,8 @@ impl Engine {
                 let counted = self.totals.death(source, death, *at, *now, || death.version.clone().or_else(deployed));
                 self.ledger.writes.inflow(counted.queue, counted.series, *at, death.count, *now);
                 if counted.has_own_series && death.sample.is_some() {
-                    self.ledger.writes.history(
-                        History::Sample,
-                        &death.cause.id,
-                        *at,
-                        &SampleView::new(source, death, *at),
-                    );
+                    let sample = SampleView::new(source, death, *at);
+                    self.ledger.writes.sample(&death.cause.id, source, &death.queue, *at, &sample);
                 }
             }
             Fact::Deploy(deploy) => return self.count_deploy(deploy, *at),

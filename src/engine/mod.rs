@@ -19,6 +19,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+pub use actions::{EndedSilence, ResolvedMark};
 pub use charts::{Chart, ChartQuery, ChartSeries, Range, UsualBand};
 pub use handle::{EngineHandle, Stopped};
 pub use ingest::{Pushed, Receipt};

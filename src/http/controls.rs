@@ -78,9 +78,9 @@ async fn silence(
 
 /// End a silence. Scope: admin.
 #[utoipa::path(delete, path = "/v1/silences/{id}", params(("id" = String, Path)), responses((status = 200, body = Silence), (status = 404)))]
-async fn unsilence(_: CanAdmin, State(app): State<App>, Path(id): Path<String>) -> Result<Json<Silence>, ApiError> {
+async fn unsilence(admin: CanAdmin, State(app): State<App>, Path(id): Path<String>) -> Result<Json<Silence>, ApiError> {
     let missing = ApiError::not_found(format!("there is no silence {id}"));
-    app.engine.call(move |engine| engine.unsilence(&id)).await?.map(Json).ok_or(missing)
+    app.engine.call(move |engine| engine.unsilence(&id, &admin.0.name)).await?.map(Json).ok_or(missing)
 }
 
 /// Mark a cause as fixed, so that its return is a regression. Scope: admin.

@@ -14,6 +14,7 @@ use crate::measures::CauseView;
 use crate::model::{Alert, CauseId, Time};
 
 const MAX_HISTORY: u32 = 1000;
+const MAX_SAMPLES: u32 = 5;
 
 #[derive(OpenApi)]
 #[openapi(paths(status, causes, cause, inflow, alerts, alert_history, deploys), components(schemas(Range)))]
@@ -69,8 +70,7 @@ impl CauseDetail {
         let filter = CauseFilter { cause: Some(id.clone()), ..CauseFilter::default() };
         let found = app.engine.call(move |engine| engine.causes(&filter).pop()).await?;
         let cause = found.ok_or_else(|| ApiError::not_found(format!("there is no cause {id}")))?;
-        let samples =
-            app.engine.read(move |ledger| ledger.history(History::Sample, Some(&id), Time::EPOCH, MAX_HISTORY)).await?;
+        let samples = app.engine.read(move |ledger| ledger.samples(&id, None, None, MAX_SAMPLES)).await?;
         Ok(Self { cause, samples })
     }
 }

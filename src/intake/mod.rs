@@ -61,7 +61,8 @@ pub struct Intake {
     classifier: Classifier,
     names: HashSet<Name>,
     masked_names: HashMap<Box<str>, Name>,
-    sampled: HashMap<CauseId, (u32, Time)>,
+    /// For each cause and queue, how many samples were taken, and when the last one was.
+    sampled: HashMap<(CauseId, Name), (u32, Time)>,
 }
 
 impl Intake {
@@ -79,11 +80,12 @@ impl Intake {
     }
 
     fn death_of(&mut self, letter: &DeadLetter<'_>, cause: Arc<Cause>, error: String) -> Death {
+        let queue = self.name(letter.queue);
         let sample = self
-            .wants_sample(&cause.id, letter.at)
+            .wants_sample(&cause.id, &queue, letter.at)
             .then(|| Sample { stack: letter.failure.stack.map(|stack| self.classifier.mask_stack(stack)) });
         Death {
-            queue: self.name(letter.queue),
+            queue,
             origin: letter.origin.filter(|origin| *origin != letter.queue).map(|origin| self.masked_name(origin)),
             job_type: self.masked_name(letter.job_type.filter(|name| !name.is_empty()).unwrap_or(UNKNOWN)),
             cause,
@@ -134,9 +136,10 @@ impl Intake {
         clip(&self.classifier.mask(text), MAX_NAME_BYTES).to_owned()
     }
 
-    /// Masking a whole stack is costly, so only a few of each cause are kept.
-    fn wants_sample(&mut self, cause: &CauseId, at: Time) -> bool {
-        if let Some((taken, last)) = self.sampled.get_mut(cause) {
+    /// Masking a whole stack is costly, so only a few of each cause in each queue are kept.
+    fn wants_sample(&mut self, cause: &CauseId, queue: &Name, at: Time) -> bool {
+        let key = (cause.clone(), queue.clone());
+        if let Some((taken, last)) = self.sampled.get_mut(&key) {
             let wanted = *taken < FIRST_SAMPLES || at - *last >= SAMPLE_INTERVAL;
             if wanted {
                 *taken = taken.saturating_add(1);
@@ -147,7 +150,7 @@ impl Intake {
         if self.sampled.len() >= MAX_CACHED {
             self.sampled.clear();
         }
-        self.sampled.insert(cause.clone(), (1, at));
+        self.sampled.insert(key, (1, at));
         true
     }
 }

@@ -107,6 +107,22 @@ impl Reader {
         self.bodies(&sql, params![kind.as_str(), subject, since.millis(), limit])
     }
 
+    /// The newest samples of a cause, newest first. Each of `source` and `queue` that is given must match.
+    pub fn samples<T: DeserializeOwned>(
+        &self,
+        cause: &str,
+        source: Option<&str>,
+        queue: Option<&str>,
+        limit: u32,
+    ) -> Result<Vec<T>> {
+        // '!' is the character after the space, so the range holds the cause alone and with any queue.
+        let sql = "SELECT body FROM history INDEXED BY history_by_subject
+                   WHERE kind = ?1 AND subject >= ?2 AND subject < ?2 || '!'
+                     AND (?3 IS NULL OR body ->> 'source' = ?3) AND (?4 IS NULL OR body ->> 'queue' = ?4)
+                   ORDER BY at DESC, seq DESC LIMIT ?5";
+        self.bodies(sql, params![History::Sample.as_str(), cause, source, queue, limit])
+    }
+
     pub fn replay_items<T: DeserializeOwned>(&self, replay: &str, positions: &[u64]) -> Result<Vec<T>> {
         let sql = "SELECT body FROM replay_items WHERE replay = ? AND position = ?";
         let item = |position: &u64| {

@@ -42,7 +42,7 @@ impl Ledger {
                 delete.execute([step.millis(), *queue, (now - kept).floor(step).millis()])?;
             }
         }
-        for kind in [History::Alert, History::Deploy, History::Throttle] {
+        for kind in [History::Alert, History::Deploy, History::Throttle, History::ResolvedMark, History::EndedSilence] {
             let values = params![kind.as_str(), (now - HISTORY_KEPT).millis()];
             transaction.execute("DELETE FROM history WHERE kind = ? AND at < ?", values)?;
         }

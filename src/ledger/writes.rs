@@ -19,6 +19,7 @@ pub const STEPS: [(Span, Span); 3] = [
 /// While commits fail, the oldest events beyond this give way. Totals and cursors never do.
 const MAX_WAITING_BYTES: usize = 24 << 20;
 const MAX_WAITING_ROWS: usize = 200_000;
+/// How many samples of one cause are kept for each queue.
 const SAMPLES_PER_CAUSE: i64 = 5;
 
 /// The kinds of record. Their names are stored.
@@ -36,6 +37,8 @@ pub enum Record {
     Notification,
     Silence,
     Replay,
+    /// A browser that is signed in to the page.
+    Session,
 }
 
 impl Record {
@@ -53,6 +56,7 @@ impl Record {
             Self::Notification => "notice",
             Self::Silence => "silence",
             Self::Replay => "replay",
+            Self::Session => "session",
         }
     }
 }
@@ -66,8 +70,12 @@ pub enum History {
     Deploy,
     /// The subject is the producers' queue.
     Throttle,
-    /// The subject is the cause.
+    /// The subject is the cause, a space, the source, a space and the queue. In older rows it is the cause alone.
     Sample,
+    /// Someone marked a cause as resolved. The subject is the cause.
+    ResolvedMark,
+    /// Someone ended a silence early. The subject is the silence's id.
+    EndedSilence,
 }
 
 impl History {
@@ -77,6 +85,8 @@ impl History {
             Self::Deploy => "deploy",
             Self::Throttle => "throttle",
             Self::Sample => "sample",
+            Self::ResolvedMark => "resolved_mark",
+            Self::EndedSilence => "ended_silence",
         }
     }
 }
@@ -135,6 +145,11 @@ impl Writes {
 
     pub fn history(&mut self, kind: History, subject: &str, at: Time, body: &impl Serialize) {
         self.history.push_back((kind, subject.into(), at, json(body)));
+    }
+
+    /// Stores a sample of a cause. Each queue keeps its own, so that a busy queue does not push out those of another.
+    pub fn sample(&mut self, cause: &str, source: &str, queue: &str, at: Time, body: &impl Serialize) {
+        self.history(History::Sample, &format!("{cause} {source} {queue}"), at, body);
     }
 
     pub fn replay_item(&mut self, replay: &str, position: u64, item: &impl Serialize) {

@@ -10,9 +10,14 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 #[schema(value_type = String, example = "15m")]
 pub struct Span(i64);
 
+/// Why a text is not a length of time.
 #[derive(Debug, thiserror::Error)]
-#[error("{0:?} is not a length of time: give a unit, as in 30s, 15m, 2h or 7d")]
-pub struct SpanError(String);
+pub enum SpanError {
+    #[error("{0:?} is not a length of time: give a unit, as in 30s, 15m, 2h or 7d")]
+    Malformed(String),
+    #[error("{0:?} could mean minutes or months: write m for minutes, or give a number of days, as in 30d")]
+    CapitalM(String),
+}
 
 impl Span {
     pub const ZERO: Self = Self(0);
@@ -74,7 +79,13 @@ impl FromStr for Span {
     type Err = SpanError;
 
     fn from_str(text: &str) -> Result<Self, SpanError> {
-        humantime::parse_duration(text.trim()).map(Self::from).map_err(|_| SpanError(super::clip(text, 40).to_owned()))
+        let quoted = || super::clip(text, 40).to_owned();
+        let duration = humantime::parse_duration(text.trim()).map_err(|_| SpanError::Malformed(quoted()))?;
+        // The parser reads `M` as months, but most people who type it mean minutes.
+        if text.contains('M') {
+            return Err(SpanError::CapitalM(quoted()));
+        }
+        Ok(duration.into())
     }
 }
 
@@ -97,5 +108,18 @@ impl<'de> Deserialize<'de> for Span {
         } else {
             i64::deserialize(deserializer).map(Self::from_millis)
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_capital_m_is_refused_and_spelt_out_months_are_read() {
+        assert!(matches!("30M".parse::<Span>(), Err(SpanError::CapitalM(_))));
+        assert_eq!("30m".parse::<Span>().unwrap(), Span::from_mins(30));
+        let long = Span::from_days(90);
+        assert_eq!(long.to_string().parse::<Span>().unwrap(), long);
     }
 }

@@ -76,6 +76,7 @@ pub async fn end(
     State(app): State<App>,
     Params(Ending { id }): Params<Ending>,
 ) -> Result<Redirect, ApiError> {
-    app.engine.call(move |engine| engine.unsilence(&id)).await?;
+    let by = visit.caller.name;
+    app.engine.call(move |engine| engine.unsilence(&id, &by)).await?;
     Ok(visit.here.redirect())
 }
