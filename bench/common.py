@@ -5,11 +5,12 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import threading
 import time
 import urllib.request
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -64,6 +65,25 @@ def running(command: Sequence[str], **options: Any) -> Iterator[subprocess.Popen
         if process.poll() is None:
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+
+
+@contextmanager
+def slow_link(target_port: int, delay: float = 0.04, port: int | None = None) -> Iterator[int]:
+    """Yields a loopback port that reaches `target_port` with `delay` seconds added in each direction."""
+    port = port or free_port()
+    command = [sys.executable, str(ROOT / "bench/slow_link.py"), str(port), str(target_port), str(delay)]
+    with running(command, stdout=subprocess.PIPE) as proxy:
+        assert proxy.stdout and proxy.stdout.readline(), "the slow link did not start"
+        yield port
+
+
+def run_parts(parts: Mapping[str, Callable[[], object]]) -> None:
+    """Runs the parts of a benchmark that the command line names, or all of them."""
+    names = sys.argv[1:] or list(parts)
+    if unknown := [name for name in names if name not in parts]:
+        sys.exit(f"there is no part {unknown[0]}: choose from {', '.join(parts)}")
+    for name in names:
+        parts[name]()
 
 
 def memory_mib(pid: int, field: str = "VmRSS") -> float:

@@ -123,8 +123,8 @@ impl Driver {
 
     async fn plan(&self, view: &RunView, watched: &Watched, replayer: &mut dyn Replayer) -> Result<(), SourceError> {
         let mut planner = Planner::new(view.request.clone(), &self.engine.config().replay, watched.intake.clone());
-        let survey = replayer.survey(&mut |candidate| planner.consider(candidate)).await?;
-        let (plan, items) = planner.finish(survey).map_err(SourceError::Refused)?;
+        let survey = replayer.survey(&mut planner).await?;
+        let (plan, items) = planner.finish(survey);
         let id = self.id.clone();
         let store = move |engine: &mut Engine| {
             engine.store_replay_items(&id, &items);
@@ -198,6 +198,9 @@ impl Driver {
             Action::Dismiss => replayer.dismiss(&items).await?,
         };
         self.edit(move |run, now| {
+            if !resent {
+                run.on_not_tried(positions.get(deliveries.len()..).unwrap_or_default());
+            }
             for ((position, item), delivery) in positions.into_iter().zip(planned).zip(deliveries) {
                 run.on_sent(position, item.job_type, delivery, now);
             }

@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 use super::world::World;
 use crate::model::{Finding, Outcome, Span, Time};
 use crate::sources::{
-    Candidate, Delivery, Feed, Inventory, Item, Pending, Reach, Replayer, Source, SourceError, Survey,
+    Candidate, Delivery, Feed, Inventory, Item, Pending, Reach, Replayer, Selector, Source, SourceError, Survey,
 };
 
 const TICK: Duration = Duration::from_millis(100);
@@ -97,15 +97,12 @@ impl SimulatedReplayer {
 
 #[async_trait]
 impl Replayer for SimulatedReplayer {
-    async fn survey(
-        &mut self,
-        wanted: &mut (dyn for<'a> FnMut(&Candidate<'a>) -> bool + Send),
-    ) -> Result<Survey, SourceError> {
+    async fn survey(&mut self, selector: &mut dyn Selector) -> Result<Survey, SourceError> {
         for (id, dead) in self.broker.world().dead.iter().filter(|(_, dead)| dead.job.queue == self.queue) {
             let locator = &id.to_string();
             let target = &self.queue;
             let replays = dead.replays;
-            dead.show(*id, |letter| wanted(&Candidate { letter, locator, target, replays, obstacle: None }));
+            dead.show(*id, |letter| selector.consider(&Candidate { letter, locator, target, replays, obstacle: None }));
         }
         Ok(Survey::default())
     }

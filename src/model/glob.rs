@@ -1,3 +1,5 @@
+//! Filters on names, as users write them in the config, the API and on the command line.
+
 use std::borrow::Cow;
 use std::fmt;
 
@@ -5,14 +7,58 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use wildmatch::WildMatch;
 
+/// The first character of an exact name in the journal's binary encoding.
+const EXACT_MARK: char = '\0';
+
 /// Patterns in which `*` stands for any text and `?` for one character. Written as one string or a list.
+/// In a list, `{"exact": NAME}` matches only that name, even if it holds `*` or `?`.
 #[derive(Clone, Debug, Default, PartialEq, utoipa::ToSchema)]
-#[schema(value_type = Vec<String>)]
-pub struct Globs(Vec<WildMatch>);
+#[schema(value_type = Vec<WrittenPattern>)]
+pub struct Globs(Vec<NamePattern>);
+
+#[derive(Clone, Debug, PartialEq)]
+enum NamePattern {
+    Wildcards(WildMatch),
+    Exact(String),
+}
+
+/// A pattern, or a name that must match exactly.
+#[derive(Serialize, Deserialize, utoipa::ToSchema)]
+#[serde(untagged, expecting = "a pattern such as \"billing-*\", or { exact = NAME }")]
+enum WrittenPattern {
+    Wildcards(String),
+    Exact { exact: String },
+}
+
+impl NamePattern {
+    fn matches(&self, text: &str) -> bool {
+        match self {
+            Self::Wildcards(pattern) => pattern.matches(text),
+            Self::Exact(name) => name == text,
+        }
+    }
+
+    /// The number of characters in a name that the pattern accounts for one by one.
+    fn fixed_length(&self) -> usize {
+        match self {
+            Self::Wildcards(pattern) => pattern.pattern_chars().iter().filter(|&&c| c != '*').count(),
+            Self::Exact(name) => name.chars().count(),
+        }
+    }
+}
 
 impl Globs {
     pub fn new<S: AsRef<str>>(patterns: impl IntoIterator<Item = S>) -> Self {
-        Self(patterns.into_iter().map(|pattern| WildMatch::new(pattern.as_ref())).collect())
+        Self(patterns.into_iter().map(|pattern| NamePattern::Wildcards(WildMatch::new(pattern.as_ref()))).collect())
+    }
+
+    /// A filter that matches exactly these names. Use it for any name that a person did not type as a pattern.
+    pub fn literal<S: AsRef<str>>(names: impl IntoIterator<Item = S>) -> Self {
+        let pattern = |name: S| match name.as_ref() {
+            name if name.contains(['*', '?']) => NamePattern::Exact(name.into()),
+            name => NamePattern::Wildcards(WildMatch::new(name)),
+        };
+        Self(names.into_iter().map(pattern).collect())
     }
 
     pub fn is_empty(&self) -> bool {
@@ -24,7 +70,7 @@ impl Globs {
         self.0.iter().any(|pattern| pattern.matches(text))
     }
 
-    /// As a filter: with no pattern, everything passes.
+    /// Whether `text` passes the filter. With no pattern, everything passes.
     pub fn admits(&self, text: &str) -> bool {
         self.is_empty() || self.matches(text)
     }
@@ -32,12 +78,18 @@ impl Globs {
     /// How many literal characters the best matching pattern has, so that the most exact rule can win.
     /// `None` when the filter does not admit `text`.
     pub fn specificity(&self, text: &str) -> Option<usize> {
-        let literals = |pattern: &WildMatch| pattern.pattern_chars().iter().filter(|&&c| c != '*').count();
-        if self.is_empty() { Some(0) } else { self.0.iter().filter(|p| p.matches(text)).map(literals).max() }
+        if self.is_empty() {
+            return Some(0);
+        }
+        self.0.iter().filter(|pattern| pattern.matches(text)).map(NamePattern::fixed_length).max()
     }
 
+    /// The patterns as text to show. An exact name looks like a pattern here, so do not build a filter from these.
     pub fn patterns(&self) -> impl Iterator<Item = String> {
-        self.0.iter().map(WildMatch::pattern)
+        self.0.iter().map(|pattern| match pattern {
+            NamePattern::Wildcards(pattern) => pattern.pattern(),
+            NamePattern::Exact(name) => name.clone(),
+        })
     }
 }
 
@@ -53,7 +105,17 @@ impl fmt::Display for Globs {
 
 impl Serialize for Globs {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_seq(self.patterns())
+        if !serializer.is_human_readable() {
+            // A binary encoding needs one type for all elements. It marks an exact name with a first character.
+            return serializer.collect_seq(self.0.iter().map(|pattern| match pattern {
+                NamePattern::Wildcards(pattern) => pattern.pattern(),
+                NamePattern::Exact(name) => format!("{EXACT_MARK}{name}"),
+            }));
+        }
+        serializer.collect_seq(self.0.iter().map(|pattern| match pattern {
+            NamePattern::Wildcards(pattern) => WrittenPattern::Wildcards(pattern.pattern()),
+            NamePattern::Exact(name) => WrittenPattern::Exact { exact: name.clone() },
+        }))
     }
 }
 
@@ -62,7 +124,11 @@ impl<'de> Deserialize<'de> for Globs {
         if deserializer.is_human_readable() {
             deserializer.deserialize_any(GlobsVisitor)
         } else {
-            deserializer.deserialize_seq(GlobsVisitor)
+            let pattern = |text: String| match text.strip_prefix(EXACT_MARK) {
+                Some(name) => NamePattern::Exact(name.into()),
+                None => NamePattern::Wildcards(WildMatch::new(&text)),
+            };
+            Ok(Self(Vec::<String>::deserialize(deserializer)?.into_iter().map(pattern).collect()))
         }
     }
 }
@@ -85,7 +151,12 @@ impl<'de> de::Visitor<'de> for GlobsVisitor {
     }
 
     fn visit_seq<A: de::SeqAccess<'de>>(self, patterns: A) -> Result<Globs, A::Error> {
-        Vec::<String>::deserialize(de::value::SeqAccessDeserializer::new(patterns)).map(Globs::new)
+        let written = Vec::<WrittenPattern>::deserialize(de::value::SeqAccessDeserializer::new(patterns))?;
+        let pattern = |written: WrittenPattern| match written {
+            WrittenPattern::Wildcards(pattern) => NamePattern::Wildcards(WildMatch::new(&pattern)),
+            WrittenPattern::Exact { exact } => NamePattern::Exact(exact),
+        };
+        Ok(Globs(written.into_iter().map(pattern).collect()))
     }
 }
 
@@ -100,5 +171,21 @@ impl JsonSchema for Globs {
             "type": ["string", "array"],
             "items": { "type": "string" },
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_literal_name_is_no_pattern_even_after_it_was_stored() {
+        let filter = Globs::literal(["sync*", "plain"]);
+        let json = serde_json::to_string(&filter).unwrap();
+        assert_eq!(json, r#"[{"exact":"sync*"},"plain"]"#);
+        let binary = postcard::to_stdvec(&filter).unwrap();
+        for filter in [filter, serde_json::from_str(&json).unwrap(), postcard::from_bytes(&binary).unwrap()] {
+            assert!(filter.matches("sync*") && filter.matches("plain") && !filter.matches("syncs"));
+        }
     }
 }

@@ -8,7 +8,7 @@ use utoipa::ToSchema;
 use super::ReplayConfig;
 use crate::intake::Intake;
 use crate::model::{CauseId, Globs, Name, OTHER, Time};
-use crate::sources::{Candidate, Survey};
+use crate::sources::{Candidate, Selector, Survey};
 
 /// Bounds the memory and the ledger space of one plan. Another plan takes the rest.
 const MAX_ITEMS: u64 = 200_000;
@@ -86,9 +86,10 @@ impl Planner {
     pub fn new(request: Request, config: &ReplayConfig, intake: Intake) -> Self {
         Self { request, max_replays: config.max_replays, intake, plan: Plan::default(), items: Vec::new() }
     }
+}
 
-    /// True when the plan takes the candidate.
-    pub fn consider(&mut self, candidate: &Candidate<'_>) -> bool {
+impl Selector for Planner {
+    fn consider(&mut self, candidate: &Candidate<'_>) -> bool {
         let request = &self.request;
         let plan = &mut self.plan;
         let at = candidate.letter.at;
@@ -127,21 +128,22 @@ impl Planner {
         true
     }
 
-    /// The error says why no safe plan can be made.
-    pub fn finish(mut self, survey: Survey) -> Result<(Plan, Vec<PlannedItem>), String> {
+    fn needs_contents(&self) -> bool {
         let Request { job_type, causes, since, until, .. } = &self.request;
-        let selects = !job_type.is_empty() || !causes.is_empty() || since.is_some() || until.is_some();
-        if let Some(refusal) = survey.head_only.filter(|_| selects) {
-            return Err(refusal);
-        }
+        !job_type.is_empty() || !causes.is_empty() || since.is_some() || until.is_some()
+    }
+}
+
+impl Planner {
+    pub fn finish(mut self, survey: Survey) -> (Plan, Vec<PlannedItem>) {
         if self.request.action == Action::Dismiss {
             self.plan.warnings = vec!["Dismissed dead letters never run, and dlqd cannot bring them back.".into()];
         } else {
             self.plan.warnings = WARNINGS.map(String::from).into_iter().chain(survey.notes).collect();
             self.plan.inferred = survey.inferred;
-            self.plan.other_groups = survey.other_groups;
+            self.plan.other_groups = survey.other_consumers;
         }
-        Ok((self.plan, self.items))
+        (self.plan, self.items)
     }
 }
 

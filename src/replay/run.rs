@@ -267,13 +267,27 @@ impl Run {
             return;
         }
         match delivery {
-            Delivery::Skipped { reason } => plan::count(&mut self.view.progress.skipped, &reason),
+            Delivery::Unconfirmed => {
+                self.flights.insert(position, Flight { sent_at: now, receipt: None });
+                self.on_outcome(position, Outcome::Unknown);
+            }
+            Delivery::Skipped { reason } | Delivery::Left { reason } => {
+                plan::count(&mut self.view.progress.skipped, &reason)
+            }
             Delivery::Done { receipt } => {
                 self.count_sent(position);
                 if self.view.request.action == Action::Replay {
                     self.flights.insert(position, Flight { sent_at: now, receipt: Some((receipt, job_type)) });
                 }
             }
+        }
+    }
+
+    /// Takes back the end of the latest `Send`, which the replayer did not touch.
+    pub fn on_not_tried(&mut self, positions: &[u64]) {
+        for position in positions {
+            self.flights.remove(position);
+            self.next = self.next.min(*position);
         }
     }
 

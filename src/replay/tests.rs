@@ -1,6 +1,6 @@
 use super::*;
 use crate::model::{Outcome, Time};
-use crate::sources::Delivery;
+use crate::sources::{Delivery, Selector};
 
 /// A run on a virtual clock.
 struct Bench {
@@ -186,7 +186,7 @@ fn a_plan_parks_what_keeps_coming_back_and_says_why_it_skips() {
         planner.consider(&crate::sources::Candidate { letter, locator: "", target: "jobs", replays, obstacle })
     });
     assert_eq!(taken, [false, false, false, false, true, false]);
-    let (plan, _) = planner.finish(Default::default()).unwrap();
+    let (plan, _) = planner.finish(Default::default());
     assert_eq!(
         plan.skipped.keys().collect::<Vec<_>>(),
         ["beyond the limit of 1", "no payload", "parked after 3 replays"]

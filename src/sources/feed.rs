@@ -7,7 +7,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use foldhash::HashSet;
 
-use super::SourceError;
+use super::{Cursor, SourceError, cursor};
 use crate::intake::{DeadLetter, HashKey, Intake};
 use crate::model::{Fact, Identity, Name, Outcome, QueueState, SourceStatus, Time};
 
@@ -150,6 +150,11 @@ impl Feed {
     /// Stored as given, so neither key nor value may hold a user's id or payload.
     pub fn save(&mut self, key: impl Into<String>, value: impl Into<String>) {
         self.batch.saves.push((key.into(), Some(value.into())));
+    }
+
+    /// Saves a cursor together with its version. `read_cursor` reads it back.
+    pub fn save_cursor(&mut self, key: impl Into<String>, value: &impl Cursor) {
+        self.save(key, cursor::with_version(value));
     }
 
     pub fn forget(&mut self, key: impl Into<String>) {

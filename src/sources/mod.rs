@@ -3,6 +3,7 @@
 
 mod bullmq;
 mod config;
+mod cursor;
 mod feed;
 mod kafka;
 mod payload;
@@ -15,9 +16,10 @@ use async_trait::async_trait;
 use tokio_util::sync::CancellationToken;
 
 pub use config::{Endpoint, ReplayAccess, SourceConfig, TlsConfig};
+pub use cursor::{Cursor, read_cursor};
 pub use feed::{Batch, Feed, Known, ReplayEnded, Store};
 pub use payload::{Lookup, Payload};
-pub use replay::{Candidate, Delivery, Item, Pending, Replayer, Survey};
+pub use replay::{Candidate, Delivery, Item, Pending, Replayer, Selector, Survey};
 
 use crate::intake::DeadLetter;
 use crate::model::{Finding, Name, QueueState};

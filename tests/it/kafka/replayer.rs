@@ -7,7 +7,9 @@ use async_trait::async_trait;
 use dlqd::causes::Classifier;
 use dlqd::intake::{HashKey, Intake};
 use dlqd::model::{Name, Time};
-use dlqd::sources::{self, Batch, Delivery, Feed, Item, Known, Replayer, SourceConfig, SourceError, Store, Survey};
+use dlqd::sources::{
+    self, Batch, Candidate, Delivery, Feed, Item, Known, Replayer, Selector, SourceConfig, SourceError, Store, Survey,
+};
 use rdkafka::Message;
 use rdkafka::message::Headers;
 
@@ -84,22 +86,29 @@ impl Scene {
 
     /// What can be replayed, and why the rest cannot.
     async fn plan(&self, target: Option<&str>) -> (Vec<Item>, Vec<String>, Survey) {
-        let mut items = Vec::new();
-        let mut obstacles = Vec::new();
-        let mut replayer = self.open(target).await;
-        let survey = replayer
-            .survey(&mut |candidate| {
-                match candidate.obstacle {
-                    Some(obstacle) => obstacles.push(obstacle.to_owned()),
-                    None => {
-                        items.push(Item { replay_id: unique("r"), locator: candidate.locator.into(), resent: false })
-                    }
-                }
-                true
-            })
-            .await
-            .unwrap();
-        (items, obstacles, survey)
+        let mut all = TakeAll::default();
+        let survey = self.open(target).await.survey(&mut all).await.unwrap();
+        (all.items, all.obstacles, survey)
+    }
+}
+
+#[derive(Default)]
+struct TakeAll {
+    items: Vec<Item>,
+    obstacles: Vec<String>,
+}
+
+impl Selector for TakeAll {
+    fn consider(&mut self, candidate: &Candidate<'_>) -> bool {
+        match candidate.obstacle {
+            Some(obstacle) => self.obstacles.push(obstacle.to_owned()),
+            None => self.items.push(Item { replay_id: unique("r"), locator: candidate.locator.into(), resent: false }),
+        }
+        true
+    }
+
+    fn needs_contents(&self) -> bool {
+        false
     }
 }
 
@@ -198,9 +207,9 @@ async fn the_survey_lists_the_other_groups_unless_the_target_is_another_topic() 
     for (group, topic) in [("workers", &scene.origin), (&bystander, &scene.origin), (&bystander, &elsewhere)] {
         scene.broker.commit(group, topic, 0).await;
     }
-    assert_eq!(scene.plan(None).await.2.other_groups, [&*bystander]);
-    assert_eq!(scene.plan(Some(&scene.origin)).await.2.other_groups, [&*bystander]);
-    assert!(scene.plan(Some(&elsewhere)).await.2.other_groups.is_empty());
+    assert_eq!(scene.plan(None).await.2.other_consumers, [&*bystander]);
+    assert_eq!(scene.plan(Some(&scene.origin)).await.2.other_consumers, [&*bystander]);
+    assert!(scene.plan(Some(&elsewhere)).await.2.other_consumers.is_empty());
 }
 
 #[tokio::test]

@@ -28,7 +28,7 @@ use super::reply::Reply;
 use super::server::Server;
 use super::stream::StreamId;
 use crate::model::{Name, Outcome};
-use crate::sources::{Candidate, Delivery, Feed, Item, Pending, Replayer, SourceConfig, SourceError, Survey};
+use crate::sources::{Delivery, Feed, Item, Pending, Replayer, Selector, SourceConfig, SourceError, Survey};
 
 const SENT_AT_ONCE: usize = 50;
 
@@ -175,11 +175,8 @@ impl Replay {
 
 #[async_trait]
 impl Replayer for Replay {
-    async fn survey(
-        &mut self,
-        wanted: &mut (dyn for<'a> FnMut(&Candidate<'a>) -> bool + Send),
-    ) -> Result<Survey, SourceError> {
-        self.list(wanted).await
+    async fn survey(&mut self, selector: &mut dyn Selector) -> Result<Survey, SourceError> {
+        self.list(selector).await
     }
 
     async fn send(&mut self, items: &[Item]) -> Result<Vec<Delivery>, SourceError> {

@@ -14,7 +14,7 @@ use crate::sources::bullmq::letter::{Letter, is_failed_parent, raw_field};
 use crate::sources::bullmq::link::on;
 use crate::sources::bullmq::queue::{Queue, label_of};
 use crate::sources::bullmq::reply::Reply;
-use crate::sources::{Candidate, SourceError, Survey};
+use crate::sources::{Candidate, Selector, SourceError, Survey};
 
 const READ_AT_ONCE: usize = 200;
 const FOR_PAIRING: Fields = &["name", "finishedOn", "timestamp", "failedReason", "data"];
@@ -43,10 +43,7 @@ struct Case {
 }
 
 impl Replay {
-    pub(super) async fn list(
-        &self,
-        wanted: &mut (dyn for<'a> FnMut(&Candidate<'a>) -> bool + Send),
-    ) -> Result<Survey, SourceError> {
+    pub(super) async fn list(&self, selector: &mut dyn Selector) -> Result<Survey, SourceError> {
         let mut cases =
             if self.queue.holds_envelopes { self.envelope_cases().await? } else { self.failed_cases().await? };
         cases.sort_by_key(|case| case.shown().map(|held| held.stamp));
@@ -69,7 +66,7 @@ impl Replay {
                     replays: replays_of(&job),
                     obstacle,
                 };
-                let taken = wanted(&candidate);
+                let taken = selector.consider(&candidate);
                 any_taken |= taken;
                 if taken && obstacle.is_none() {
                     targets.extend(case.origin.clone());

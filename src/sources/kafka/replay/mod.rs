@@ -26,7 +26,7 @@ use super::shared::{Shared, partition_key};
 use super::snapshot::{Layout, Snapshot};
 use super::worker::Worker;
 use crate::model::{Outcome, Time};
-use crate::sources::{Candidate, Delivery, Feed, Item, Pending, Replayer, SourceConfig, SourceError, Survey};
+use crate::sources::{Delivery, Feed, Item, Pending, Replayer, Selector, SourceConfig, SourceError, Survey};
 
 const GONE: &str = "it is no longer in the topic";
 const RESOLVED: &str = "it was already replayed or dismissed";
@@ -142,11 +142,8 @@ fn skipped(reason: &str) -> Delivery {
 
 #[async_trait]
 impl Replayer for TopicReplayer {
-    async fn survey(
-        &mut self,
-        wanted: &mut (dyn for<'a> FnMut(&Candidate<'a>) -> bool + Send),
-    ) -> Result<Survey, SourceError> {
-        self.look_over(wanted).await
+    async fn survey(&mut self, selector: &mut dyn Selector) -> Result<Survey, SourceError> {
+        self.look_over(selector).await
     }
 
     async fn send(&mut self, items: &[Item]) -> Result<Vec<Delivery>, SourceError> {

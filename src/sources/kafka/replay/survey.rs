@@ -8,16 +8,13 @@ use crate::model::Time;
 use crate::sources::kafka::letter::{Context, Letter};
 use crate::sources::kafka::record::Record;
 use crate::sources::kafka::watch::saved_timeline;
-use crate::sources::{Candidate, SourceError, Survey};
+use crate::sources::{Candidate, Selector, SourceError, Survey};
 
 /// More failing groups than this for one topic are treated as unknown ones.
 const MAX_GROUPS: usize = 100;
 
 impl TopicReplayer {
-    pub(super) async fn look_over(
-        &mut self,
-        wanted: &mut (dyn for<'a> FnMut(&Candidate<'a>) -> bool + Send),
-    ) -> Result<Survey, SourceError> {
+    pub(super) async fn look_over(&mut self, selector: &mut dyn Selector) -> Result<Survey, SourceError> {
         let (snapshot, layout) = self.snapshot().await?;
         if let Some(target) = self.target.as_ref().filter(|target| !snapshot.listing.topics.contains_key(*target)) {
             return Err(SourceError::Refused(format!(
@@ -58,8 +55,9 @@ impl TopicReplayer {
             let died = watched.unwrap_or_else(|| letter.found(now));
             let context = Context { source: &self.source, first_delays: &first_delays, died, identity, backlog: false };
             let replays = letter.replays();
-            let taken = letter
-                .show(&context, |letter| wanted(&Candidate { letter, locator: &locator, target, replays, obstacle }));
+            let taken = letter.show(&context, |letter| {
+                selector.consider(&Candidate { letter, locator: &locator, target, replays, obstacle })
+            });
             if taken && obstacle.is_none() {
                 any_taken = true;
                 if letter.story.topic == Some(target) {
@@ -101,7 +99,7 @@ impl TopicReplayer {
                 |reader| failed_in.get(topic).into_iter().flatten().any(|failed| !is_its_own(failed, reader));
             others.extend(readers.iter().filter(|reader| is_other(*reader)).cloned());
         }
-        survey.other_groups = others.into_iter().collect();
+        survey.other_consumers = others.into_iter().collect();
         survey.notes.extend([
             format!(
                 "A replay counts as a success when its group has consumed it and it stays out of the watched dead letter topics for {}.",

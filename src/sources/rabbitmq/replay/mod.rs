@@ -26,7 +26,7 @@ use super::management::Traffic;
 use super::topology::{Kind, Queue, Role, Vhost};
 use super::watch::Saved;
 use crate::model::{Outcome, Time};
-use crate::sources::{Candidate, Delivery, Feed, Item, Pending, Replayer, SourceError, Survey};
+use crate::sources::{Delivery, Feed, Item, Pending, Replayer, Selector, SourceError, Survey};
 
 /// Messages that a run passed over are hidden while it holds them, so they go back once it is this idle.
 const HOLD_WHILE_IDLE: Duration = Duration::from_secs(5);
@@ -154,11 +154,8 @@ impl Replay {
 
 #[async_trait]
 impl Replayer for Replay {
-    async fn survey(
-        &mut self,
-        wanted: &mut (dyn for<'a> FnMut(&Candidate<'a>) -> bool + Send),
-    ) -> Result<Survey, SourceError> {
-        self.show_candidates(wanted).await.map_err(|error| self.name_permissions(error))
+    async fn survey(&mut self, selector: &mut dyn Selector) -> Result<Survey, SourceError> {
+        self.show_candidates(selector).await.map_err(|error| self.name_permissions(error))
     }
 
     async fn send(&mut self, items: &[Item]) -> Result<Vec<Delivery>, SourceError> {

@@ -8,9 +8,7 @@ use crate::sources::rabbitmq::amqp::Message;
 use crate::sources::rabbitmq::letter::Letter;
 use crate::sources::rabbitmq::topology::Kind;
 use crate::sources::rabbitmq::watch::Saved;
-use crate::sources::{Candidate, SourceError, Survey};
-
-type Wanted<'w> = &'w mut (dyn for<'a> FnMut(&Candidate<'a>) -> bool + Send);
+use crate::sources::{Candidate, Selector, SourceError, Survey};
 
 impl Replay {
     /// What a locator starts with. Messages with the same bytes share it, and any of them will do for another.
@@ -21,12 +19,19 @@ impl Replay {
         }
     }
 
-    pub(super) async fn show_candidates(&mut self, wanted: Wanted<'_>) -> Result<Survey, SourceError> {
+    pub(super) async fn show_candidates(&mut self, selector: &mut dyn Selector) -> Result<Survey, SourceError> {
         let scope = self.scope.clone();
         let queue = scope.queue();
         let settle = self.source.settings.config().settle.rounded();
         let head_only = queue.kind == Kind::Quorum;
-        let targets = if head_only { self.show_places(wanted).await? } else { self.show_messages(wanted).await? };
+        if head_only && selector.needs_contents() {
+            return Err(SourceError::Refused(format!(
+                "{} is a quorum queue, where each look at a message counts toward its delivery limit, so nothing \
+                 can be selected from it: replay all of it, or its first messages with --limit",
+                queue.label
+            )));
+        }
+        let targets = if head_only { self.show_places(selector).await? } else { self.show_messages(selector).await? };
 
         let tapped = Saved::of(&self.feed.saved().await?, &queue.label).is_some_and(|saved| saved.cover.is_some());
         let mut notes = vec![if tapped {
@@ -51,18 +56,11 @@ impl Replay {
                 notes.push(format!("What {label} rejects does not come back to {}.", queue.label));
             }
         }
-        let head_only = head_only.then(|| {
-            format!(
-                "{} is a quorum queue, where each look at a message counts toward its delivery limit, so nothing \
-                 can be selected from it: replay all of it, or its first messages with --limit",
-                queue.label
-            )
-        });
-        Ok(Survey { inferred: true, head_only, notes, ..Survey::default() })
+        Ok(Survey { inferred: true, notes, ..Survey::default() })
     }
 
     /// Returns the names of the targets of those that were wanted.
-    async fn show_messages(&mut self, wanted: Wanted<'_>) -> Result<BTreeSet<String>, SourceError> {
+    async fn show_messages(&mut self, selector: &mut dyn Selector) -> Result<BTreeSet<String>, SourceError> {
         let scope = self.scope.clone();
         let now = Time::now();
         let mut targets = BTreeSet::new();
@@ -79,7 +77,7 @@ impl Replay {
                 replays: letter.replays,
                 obstacle: target.err(),
             };
-            if let (true, Ok(target)) = (wanted(&candidate), target) {
+            if let (true, Ok(target)) = (selector.consider(&candidate), target) {
                 targets.insert(target.name.clone());
             }
         }
@@ -88,7 +86,7 @@ impl Replay {
     }
 
     /// One candidate for each place in the queue, without reading any message.
-    async fn show_places(&mut self, wanted: Wanted<'_>) -> Result<BTreeSet<String>, SourceError> {
+    async fn show_places(&mut self, selector: &mut dyn Selector) -> Result<BTreeSet<String>, SourceError> {
         let scope = self.scope.clone();
         let queue = scope.queue();
         let targets = scope.likely_targets();
@@ -97,7 +95,7 @@ impl Replay {
         let letter = &DeadLetter { queue: &queue.label, at: Time::now(), ..DeadLetter::default() };
         for place in 1..=self.connection.usage(&queue.name).await?.ready {
             let locator = &format!("{}-{place}", self.mark(None));
-            wanted(&Candidate { letter, locator, target, replays: 0, obstacle });
+            selector.consider(&Candidate { letter, locator, target, replays: 0, obstacle });
         }
         Ok(targets.iter().map(|target| target.name.clone()).collect())
     }
