@@ -15,7 +15,7 @@ use crate::model::{Alert, AlertState, Event, Fact, Name, Time, clip};
 const TITLE_BYTES: usize = 60;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct BacktestArgs {
     /// Events, one JSON object a line, such as `dlqd export` prints; - reads standard input
     file: PathBuf,
     /// Print each change of an alert's state as a line of JSON
@@ -26,7 +26,7 @@ pub struct Args {
     sensitivity: Option<Sensitivity>,
 }
 
-pub fn run(args: &Args, config: &Config) -> anyhow::Result<()> {
+pub fn run(args: &BacktestArgs, config: &Config) -> anyhow::Result<()> {
     let mut rules = config.detect.clone();
     rules.sensitivity = args.sensitivity.or(rules.sensitivity);
     let mut detector = Detector::new(&rules);

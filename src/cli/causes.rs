@@ -4,7 +4,7 @@ use std::io;
 
 use reqwest::Method;
 
-use super::client::{Server, segment};
+use super::client::{DaemonClient, segment};
 use super::output::{percent, print_json, print_line, print_table, shorten};
 use crate::engine::CauseFilter;
 use crate::http::{CauseDetail, Causes};
@@ -12,7 +12,7 @@ use crate::measures::CauseView;
 use crate::model::{Name, Time};
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct CausesArgs {
     /// Show this cause, with samples
     cause: Option<String>,
     /// Mark the cause as fixed, so that its return is a regression
@@ -32,10 +32,10 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    server: Server,
+    server: DaemonClient,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<()> {
+pub async fn run(args: CausesArgs) -> anyhow::Result<()> {
     let server = &args.server;
     let Some(id) = &args.cause else {
         let filter = CauseFilter {

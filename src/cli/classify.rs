@@ -19,7 +19,7 @@ const MAX_CELL_BYTES: usize = 160;
 const MAX_TALLIED: usize = 10_000;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct ClassifyArgs {
     /// Events, one JSON object a line; - reads standard input
     file: PathBuf,
     /// Print one JSON object a line, with the whole masked error and stack
@@ -37,7 +37,7 @@ struct Record<'a> {
     stack: Option<String>,
 }
 
-pub fn run(args: &Args, config: &Config) -> anyhow::Result<()> {
+pub fn run(args: &ClassifyArgs, config: &Config) -> anyhow::Result<()> {
     let mut classifier = Classifier::new(&config.causes)?;
     let file = EventFile::open(&args.file)?;
     if io::stdout().is_terminal() {

@@ -16,7 +16,7 @@ use crate::net;
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
-pub struct Server {
+pub struct DaemonClient {
     /// The daemon's address
     #[arg(long, global = true, env = "DLQD_SERVER", default_value = "http://127.0.0.1:7857", value_name = "URL")]
     server: String,
@@ -27,7 +27,7 @@ pub struct Server {
     client: std::sync::OnceLock<reqwest::Client>,
 }
 
-impl Server {
+impl DaemonClient {
     pub async fn get<T: DeserializeOwned>(&self, path: &str) -> anyhow::Result<T> {
         self.json(self.request(Method::GET, path)?).await
     }

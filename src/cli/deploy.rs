@@ -2,13 +2,13 @@
 
 use serde_json::json;
 
-use super::client::Server;
+use super::client::DaemonClient;
 use super::output::{print_json, print_line};
 use crate::http::PushReply;
 use crate::model::{Span, Time};
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct DeployArgs {
     service: String,
     /// A tag, a commit or a build number
     version: String,
@@ -24,11 +24,11 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    server: Server,
+    server: DaemonClient,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<()> {
-    let Args { service, version, queue, at, url, .. } = &args;
+pub async fn run(args: DeployArgs) -> anyhow::Result<()> {
+    let DeployArgs { service, version, queue, at, url, .. } = &args;
     let event =
         json!({ "type": "deploy", "service": service, "version": version, "queues": queue, "at": at, "url": url });
     let reply: PushReply = args.server.post("/v1/events", &event).await?;

@@ -38,17 +38,17 @@ pub struct Cli {
     #[arg(long, short, global = true, env = "DLQD_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
     #[command(subcommand)]
-    command: Command,
+    command: CliCommand,
 }
 
 #[derive(Subcommand)]
-enum Command {
+enum CliCommand {
     /// Play a bad deploy through the whole product, with no broker
     Demo(demo::Args),
     /// Run the daemon
     Run(RunArgs),
     /// Show what is in a broker's dead letter queues now, with no daemon
-    Scan(scan::Args),
+    Scan(scan::ScanArgs),
     /// Find broker settings that lose dead letters; exit with 1 if there are any
     Audit(brokers::AuditArgs),
     /// Validate the config and try each source
@@ -56,25 +56,25 @@ enum Command {
     /// Remove the durable taps that dlqd created on RabbitMQ
     Cleanup(brokers::Urls),
     /// Show a running daemon's queues, alerts and throttles
-    Status(status::Args),
+    Status(status::StatusArgs),
     /// List the causes, show one, or mark one as fixed
-    Causes(causes::Args),
+    Causes(causes::CausesArgs),
     /// Announce a deploy
-    Deploy(deploy::Args),
+    Deploy(deploy::DeployArgs),
     /// List, add and end silences
-    Silence(silence::Args),
+    Silence(silence::SilenceArgs),
     /// List, set and clear throttles
-    Throttle(throttle::Args),
+    Throttle(throttle::ThrottleArgs),
     /// Plan a staged replay, approve it and follow it
-    Replay(replay::Args),
+    Replay(replay::ReplayArgs),
     /// Print a running daemon's retained history, as backtest reads it
-    Export(client::Server),
+    Export(client::DaemonClient),
     /// Exit with 0 if the daemon is ready
-    Health(client::Server),
+    Health(client::DaemonClient),
     /// Show the alerts that a history would have raised
-    Backtest(backtest::Args),
+    Backtest(backtest::BacktestArgs),
     /// Show each dead letter's cause, nature and masked error
-    Classify(classify::Args),
+    Classify(classify::ClassifyArgs),
     /// Print shell completions, the config's JSON schema or the OpenAPI document
     #[command(subcommand)]
     Generate(generate::Document),
@@ -130,16 +130,16 @@ pub fn main() -> ExitCode {
     }
 }
 
-fn run(command: Command, overrides: Overrides) -> anyhow::Result<ExitCode> {
+fn run(command: CliCommand, overrides: Overrides) -> anyhow::Result<ExitCode> {
     match command {
-        Command::Backtest(args) => backtest::run(&args, &overrides.load()?)?,
-        Command::Classify(args) => classify::run(&args, &overrides.load()?)?,
-        Command::Generate(document) => generate::run(&document)?,
+        CliCommand::Backtest(args) => backtest::run(&args, &overrides.load()?)?,
+        CliCommand::Classify(args) => classify::run(&args, &overrides.load()?)?,
+        CliCommand::Generate(document) => generate::run(&document)?,
         command => {
             net::install_tls();
             start_logging(match command {
-                Command::Run(_) => Level::INFO,
-                Command::Demo(_) => Level::ERROR,
+                CliCommand::Run(_) => Level::INFO,
+                CliCommand::Demo(_) => Level::ERROR,
                 _ => Level::WARN,
             });
             let workers = std::thread::available_parallelism().map_or(2, usize::from).clamp(2, MAX_WORKERS);
@@ -153,25 +153,27 @@ fn run(command: Command, overrides: Overrides) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-async fn run_async(command: Command, overrides: Overrides) -> anyhow::Result<ExitCode> {
+async fn run_async(command: CliCommand, overrides: Overrides) -> anyhow::Result<ExitCode> {
     match command {
-        Command::Audit(args) => return brokers::audit(args, overrides).await,
-        Command::Check(args) => return brokers::check(args, overrides).await,
-        Command::Replay(args) => return replay::run(args).await,
-        Command::Demo(args) => demo::run(args, overrides.load()?).await?,
-        Command::Run(RunArgs { urls, receivers, listen, data_dir }) => {
+        CliCommand::Audit(args) => return brokers::audit(args, overrides).await,
+        CliCommand::Check(args) => return brokers::check(args, overrides).await,
+        CliCommand::Replay(args) => return replay::run(args).await,
+        CliCommand::Demo(args) => demo::run(args, overrides.load()?).await?,
+        CliCommand::Run(RunArgs { urls, receivers, listen, data_dir }) => {
             daemon::run(receivers.over(Overrides { urls: urls.urls, listen, data_dir, ..overrides })).await?;
         }
-        Command::Scan(args) => scan::run(args, overrides).await?,
-        Command::Cleanup(urls) => brokers::cleanup(urls, overrides).await?,
-        Command::Status(args) => status::run(args).await?,
-        Command::Causes(args) => causes::run(args).await?,
-        Command::Deploy(args) => deploy::run(args).await?,
-        Command::Silence(args) => silence::run(args).await?,
-        Command::Throttle(args) => throttle::run(args).await?,
-        Command::Export(server) => server.copy_to_stdout("/v1/export").await?,
-        Command::Health(server) => server.copy_to_stdout("/readyz").await?,
-        Command::Backtest(_) | Command::Classify(_) | Command::Generate(_) => unreachable!("they need no runtime"),
+        CliCommand::Scan(args) => scan::run(args, overrides).await?,
+        CliCommand::Cleanup(urls) => brokers::cleanup(urls, overrides).await?,
+        CliCommand::Status(args) => status::run(args).await?,
+        CliCommand::Causes(args) => causes::run(args).await?,
+        CliCommand::Deploy(args) => deploy::run(args).await?,
+        CliCommand::Silence(args) => silence::run(args).await?,
+        CliCommand::Throttle(args) => throttle::run(args).await?,
+        CliCommand::Export(server) => server.copy_to_stdout("/v1/export").await?,
+        CliCommand::Health(server) => server.copy_to_stdout("/readyz").await?,
+        CliCommand::Backtest(_) | CliCommand::Classify(_) | CliCommand::Generate(_) => {
+            unreachable!("they need no runtime")
+        }
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::bail;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::client::{Server, segment};
+use super::client::{DaemonClient, segment};
 use super::deploy::moment;
 use super::output::{plain, print_json, print_line, print_table, shorten};
 use crate::http::{Approval, Replays};
@@ -18,9 +18,9 @@ use crate::replay::{Action, Plan, Request, RunState, RunView};
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct ReplayArgs {
     #[command(subcommand)]
-    command: Option<Command>,
+    command: Option<ReplaySubcommand>,
     #[command(flatten)]
     selection: Selection,
     /// Approve the plan without asking
@@ -35,7 +35,7 @@ pub struct Args {
     #[arg(long, global = true)]
     json: bool,
     #[command(flatten)]
-    server: Server,
+    server: DaemonClient,
 }
 
 #[derive(clap::Args)]
@@ -70,7 +70,7 @@ struct Selection {
 }
 
 #[derive(clap::Subcommand)]
-enum Command {
+enum ReplaySubcommand {
     /// List the replays (the default when nothing is selected)
     List,
     /// Show a replay's plan, stages and record
@@ -87,7 +87,7 @@ enum Command {
     Cancel { id: String },
 }
 
-pub async fn run(mut args: Args) -> anyhow::Result<ExitCode> {
+pub async fn run(mut args: ReplayArgs) -> anyhow::Result<ExitCode> {
     let selects =
         args.selection.queue.is_some() || !args.selection.cause.is_empty() || !args.selection.job_type.is_empty();
     let mut view = match args.command.take() {
@@ -95,17 +95,17 @@ pub async fn run(mut args: Args) -> anyhow::Result<ExitCode> {
             Some(view) => view,
             None => return Ok(ExitCode::SUCCESS),
         },
-        None | Some(Command::List) => return args.list().await,
-        Some(Command::Show { id }) => {
+        None | Some(ReplaySubcommand::List) => return args.list().await,
+        Some(ReplaySubcommand::Show { id }) => {
             let view = args.fetch(&id).await?;
             if args.json { print_json(&view) } else { print_plan(&view).and_then(|()| print_record(&view)) }?;
             return Ok(ExitCode::SUCCESS);
         }
-        Some(Command::Watch { id }) => args.fetch(&id).await?,
-        Some(Command::Approve { id }) => args.steer(&id, "approve").await?,
-        Some(Command::Pause { id }) => args.steer(&id, "pause").await?,
-        Some(Command::Resume { id }) => args.steer(&id, "resume").await?,
-        Some(Command::Cancel { id }) => args.steer(&id, "cancel").await?,
+        Some(ReplaySubcommand::Watch { id }) => args.fetch(&id).await?,
+        Some(ReplaySubcommand::Approve { id }) => args.steer(&id, "approve").await?,
+        Some(ReplaySubcommand::Pause { id }) => args.steer(&id, "pause").await?,
+        Some(ReplaySubcommand::Resume { id }) => args.steer(&id, "resume").await?,
+        Some(ReplaySubcommand::Cancel { id }) => args.steer(&id, "cancel").await?,
     };
     if !args.detach {
         view = args.follow(view).await?;
@@ -114,7 +114,7 @@ pub async fn run(mut args: Args) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::from(u8::from(view.state == RunState::Halted)))
 }
 
-impl Args {
+impl ReplayArgs {
     /// Shows the plan, and returns the run if it is approved here.
     async fn plan(&self) -> anyhow::Result<Option<RunView>> {
         let selection = &self.selection;

@@ -16,7 +16,7 @@ use crate::model::{Name, QueueState, Time};
 use crate::sources::{Inventory, Reach};
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct ScanArgs {
     #[command(flatten)]
     urls: Urls,
     /// On RabbitMQ, also read the messages of classic and stream queues. A classic queue's are hidden from consumers meanwhile
@@ -55,7 +55,7 @@ impl Inventory for Count {
     }
 }
 
-pub async fn run(args: Args, overrides: Overrides) -> anyhow::Result<()> {
+pub async fn run(args: ScanArgs, overrides: Overrides) -> anyhow::Result<()> {
     let (config, sources) = args.urls.open(overrides)?;
     // No series is exported, so the caps only have to bound memory.
     let limits =

@@ -2,24 +2,24 @@
 
 use reqwest::Method;
 
-use super::client::{Server, segment};
+use super::client::{DaemonClient, segment};
 use super::output::{print_json, print_line, print_table};
 use crate::alerts::{Matcher, Silence};
 use crate::http::{NewSilence, Silences};
 use crate::model::{CauseId, Globs, Rule, Span, Time};
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct SilenceArgs {
     #[command(subcommand)]
-    command: Option<Command>,
+    command: Option<SilenceSubcommand>,
     #[arg(long, global = true)]
     json: bool,
     #[command(flatten)]
-    server: Server,
+    server: DaemonClient,
 }
 
 #[derive(clap::Subcommand)]
-enum Command {
+enum SilenceSubcommand {
     /// List the silences in force (the default)
     List,
     /// Hold back the alerts that match everything given. Names may be patterns
@@ -44,9 +44,9 @@ enum Command {
     Clear { id: String },
 }
 
-pub async fn run(Args { command, json, server }: Args) -> anyhow::Result<()> {
-    let (silence, done): (Silence, _) = match command.unwrap_or(Command::List) {
-        Command::List => {
+pub async fn run(SilenceArgs { command, json, server }: SilenceArgs) -> anyhow::Result<()> {
+    let (silence, done): (Silence, _) = match command.unwrap_or(SilenceSubcommand::List) {
+        SilenceSubcommand::List => {
             let found: Silences = server.get("/v1/silences").await?;
             let row =
                 |it: &Silence| [it.id.clone(), it.matcher.to_string(), left(it), it.by.clone(), it.reason.clone()];
@@ -56,7 +56,7 @@ pub async fn run(Args { command, json, server }: Args) -> anyhow::Result<()> {
                 silences => print_table(["ID", "MATCHES", "ENDS IN", "BY", "REASON"], silences.iter().map(row)),
             }?);
         }
-        Command::Add { source, queue, job_type, cause, rule, duration, reason } => {
+        SilenceSubcommand::Add { source, queue, job_type, cause, rule, duration, reason } => {
             let matcher = Matcher {
                 source: Globs::new(source),
                 queue: Globs::new(queue),
@@ -66,7 +66,7 @@ pub async fn run(Args { command, json, server }: Args) -> anyhow::Result<()> {
             };
             (server.post("/v1/silences", &NewSilence { matcher, duration, reason }).await?, format!("lasts {duration}"))
         }
-        Command::Clear { id } => (
+        SilenceSubcommand::Clear { id } => (
             server.json(server.request(Method::DELETE, &format!("/v1/silences/{}", segment(&id)))?).await?,
             "has ended".into(),
         ),

@@ -2,21 +2,21 @@
 
 use std::io;
 
-use super::client::Server;
+use super::client::DaemonClient;
 use super::output::{or_dash, percent, print_json, print_line, print_table, seconds};
 use crate::engine::Status;
 use crate::measures::{QueueView, TimeToDlq};
 use crate::model::{Inflow, SourceStatus};
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct StatusArgs {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    server: Server,
+    server: DaemonClient,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<()> {
+pub async fn run(args: StatusArgs) -> anyhow::Result<()> {
     let status: Status = args.server.get("/v1/status").await?;
     if args.json {
         return Ok(print_json(&status)?);

@@ -2,25 +2,25 @@
 
 use std::io;
 
-use super::client::{Server, segment};
+use super::client::{DaemonClient, segment};
 use super::output::{or_dash, print_json, print_line, print_table};
 use crate::http::throttles::{ClearThrottle, NewThrottle, ThrottleHistory, ThrottleList};
 use crate::model::{Name, Span, Time};
 use crate::throttle::{Change, Lease, Throttle};
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct ThrottleArgs {
     #[command(subcommand)]
-    command: Option<Command>,
+    command: Option<ThrottleSubcommand>,
     /// Print JSON
     #[arg(long, global = true)]
     json: bool,
     #[command(flatten)]
-    server: Server,
+    server: DaemonClient,
 }
 
 #[derive(clap::Subcommand)]
-enum Command {
+enum ThrottleSubcommand {
     /// List the throttles in force, with report-only ones and exemptions (the default)
     List,
     /// Throttle some jobs for a time, in place of any automatic throttle of the same jobs
@@ -68,20 +68,20 @@ struct Jobs {
     reason: String,
 }
 
-pub async fn run(Args { command, json, server }: Args) -> anyhow::Result<()> {
-    match command.unwrap_or(Command::List) {
-        Command::List => {
+pub async fn run(ThrottleArgs { command, json, server }: ThrottleArgs) -> anyhow::Result<()> {
+    match command.unwrap_or(ThrottleSubcommand::List) {
+        ThrottleSubcommand::List => {
             let found: ThrottleList = server.get("/v1/throttles/all").await?;
             if json { print_json(&found) } else { print_throttles(&found.throttles) }?;
         }
-        Command::Set { jobs: Jobs { queue, job_type, version, source, reason }, admit, duration } => {
+        ThrottleSubcommand::Set { jobs: Jobs { queue, job_type, version, source, reason }, admit, duration } => {
             let new = NewThrottle { source, queue, job_type, version, admit, duration, reason };
             let set: Throttle = server.post("/v1/throttles", &new).await?;
             let state = if admit < 1.0 { format!("throttled to {}", percent(admit)) } else { "exempt".into() };
             let line = format!("For {duration}, {} are {state}.", describe(&set.lease));
             if json { print_json(&set) } else { print_line(line) }?;
         }
-        Command::Clear { jobs: Jobs { queue, job_type, version, source, reason }, duration } => {
+        ThrottleSubcommand::Clear { jobs: Jobs { queue, job_type, version, source, reason }, duration } => {
             let which = ClearThrottle { source, queue, job_type, version, hold_off: Some(duration), reason };
             let ended: ThrottleList = server.post("/v1/throttles/clear", &which).await?;
             let print = |ended: &Throttle| {
@@ -91,7 +91,7 @@ pub async fn run(Args { command, json, server }: Args) -> anyhow::Result<()> {
             };
             if json { print_json(&ended) } else { ended.throttles.iter().try_for_each(print) }?;
         }
-        Command::History { queue, limit } => {
+        ThrottleSubcommand::History { queue, limit } => {
             let queue = queue.iter().map(|queue| format!("&queue={}", segment(queue))).collect::<String>();
             let found: ThrottleHistory = server.get(&format!("/v1/throttles/history?limit={limit}{queue}")).await?;
             if json { print_json(&found) } else { print_history(&found.changes) }?;

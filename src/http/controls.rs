@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::{OpenApi, ToSchema};
 
 use super::access::{CanAdmin, CanRead};
-use super::{ApiError, App, Body};
+use super::{ApiError, App, JsonBody};
 use crate::alerts::{Matcher, Silence};
 use crate::model::{CauseId, Span};
 
@@ -17,7 +17,7 @@ const MAX_SILENCES: usize = 1000;
 
 #[derive(OpenApi)]
 #[openapi(paths(silences, silence, unsilence, resolve))]
-pub struct Api;
+pub struct ControlsApi;
 
 pub fn routes() -> Router<App> {
     Router::new()
@@ -71,7 +71,7 @@ async fn silences(_: CanRead, State(app): State<App>) -> Result<Json<Silences>, 
 async fn silence(
     admin: CanAdmin,
     State(app): State<App>,
-    Body(new): Body<NewSilence>,
+    JsonBody(new): JsonBody<NewSilence>,
 ) -> Result<Json<Silence>, ApiError> {
     new.add(&app, admin.0.name).await.map(Json)
 }

@@ -34,7 +34,7 @@ const POOLED_INTAKES: usize = 4;
 
 #[derive(OpenApi)]
 #[openapi(paths(push, export))]
-pub struct Api;
+pub struct EventsApi;
 
 pub fn routes() -> Router<App> {
     Router::new().route("/v1/events", post(push)).route("/v1/export", get(export))

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, OpenApi, ToSchema};
 
 use super::access::CanRead;
-use super::{ApiError, App, Params};
+use super::{ApiError, App, QueryParams};
 use crate::engine::{AlertView, CauseFilter, Chart, ChartQuery, DeployView, Range, SampleView, Status};
 use crate::ledger::History;
 use crate::measures::CauseView;
@@ -18,7 +18,7 @@ const MAX_SAMPLES: u32 = 5;
 
 #[derive(OpenApi)]
 #[openapi(paths(status, causes, cause, inflow, alerts, alert_history, deploys), components(schemas(Range)))]
-pub struct Api;
+pub struct FiguresApi;
 
 pub fn routes() -> Router<App> {
     Router::new()
@@ -86,7 +86,7 @@ async fn status(_: CanRead, State(app): State<App>) -> Result<Json<Status>, ApiE
 async fn causes(
     _: CanRead,
     State(app): State<App>,
-    Params(filter): Params<CauseFilter>,
+    QueryParams(filter): QueryParams<CauseFilter>,
 ) -> Result<Json<Causes>, ApiError> {
     Ok(Json(Causes { causes: app.engine.call(move |engine| engine.causes(&filter)).await? }))
 }
@@ -102,7 +102,7 @@ async fn cause(_: CanRead, State(app): State<App>, Path(id): Path<CauseId>) -> R
 async fn inflow(
     _: CanRead,
     State(app): State<App>,
-    Params(query): Params<ChartQuery>,
+    QueryParams(query): QueryParams<ChartQuery>,
 ) -> Result<Json<Chart>, ApiError> {
     Ok(Json(app.engine.chart(query).await??))
 }
@@ -118,7 +118,7 @@ async fn alerts(_: CanRead, State(app): State<App>) -> Result<Json<FiringAlerts>
 async fn alert_history(
     _: CanRead,
     State(app): State<App>,
-    Params(query): Params<Since>,
+    QueryParams(query): QueryParams<Since>,
 ) -> Result<Json<AlertHistory>, ApiError> {
     let since = query.since.unwrap_or_default();
     Ok(Json(AlertHistory {
@@ -128,7 +128,11 @@ async fn alert_history(
 
 /// The latest thousand deploys, newest first. Scope: read.
 #[utoipa::path(get, path = "/v1/deploys", params(Since), responses((status = 200, body = Deploys)))]
-async fn deploys(_: CanRead, State(app): State<App>, Params(query): Params<Since>) -> Result<Json<Deploys>, ApiError> {
+async fn deploys(
+    _: CanRead,
+    State(app): State<App>,
+    QueryParams(query): QueryParams<Since>,
+) -> Result<Json<Deploys>, ApiError> {
     let since = query.since.unwrap_or_default();
     Ok(Json(Deploys {
         deploys: app.engine.read(move |ledger| ledger.history(History::Deploy, None, since, MAX_HISTORY)).await?,

@@ -19,7 +19,7 @@ use utoipa::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
 
 pub use controls::{NewSilence, Silences};
-pub use error::{ApiError, Body, Params};
+pub use error::{ApiError, JsonBody, QueryParams};
 pub use events::PushReply;
 pub use figures::{CauseDetail, Causes};
 pub use replays::{Approval, Replays};
@@ -57,16 +57,16 @@ pub fn routes() -> Router<App> {
 
 #[derive(OpenApi)]
 #[openapi(info(title = "dlqd", description = "With no token configured, only direct loopback requests are served."))]
-struct Api;
+struct ApiDocument;
 
 pub fn openapi() -> utoipa::openapi::OpenApi {
-    let mut document = Api::openapi();
+    let mut document = ApiDocument::openapi();
     let parts = [
-        events::Api::openapi(),
-        figures::Api::openapi(),
-        controls::Api::openapi(),
-        throttles::Api::openapi(),
-        replays::Api::openapi(),
+        events::EventsApi::openapi(),
+        figures::FiguresApi::openapi(),
+        controls::ControlsApi::openapi(),
+        throttles::ThrottlesApi::openapi(),
+        replays::ReplaysApi::openapi(),
     ];
     parts.into_iter().for_each(|part| document.merge(part));
     let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));

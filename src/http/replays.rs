@@ -8,12 +8,12 @@ use serde::{Deserialize, Serialize};
 use utoipa::{OpenApi, ToSchema};
 
 use super::access::{CanAdmin, CanRead};
-use super::{ApiError, App, Body};
+use super::{ApiError, App, JsonBody};
 use crate::replay::{Command, Request, RunView};
 
 #[derive(OpenApi)]
 #[openapi(paths(replays, plan, replay, steer), components(schemas(Command)))]
-pub struct Api;
+pub struct ReplaysApi;
 
 pub fn routes() -> Router<App> {
     Router::new()
@@ -45,7 +45,7 @@ async fn replays(_: CanRead, State(app): State<App>) -> Result<Json<Replays>, Ap
 async fn plan(
     admin: CanAdmin,
     State(app): State<App>,
-    Body(request): Body<Request>,
+    JsonBody(request): JsonBody<Request>,
 ) -> Result<(StatusCode, Json<RunView>), ApiError> {
     Ok((StatusCode::ACCEPTED, Json(app.engine.call(move |engine| engine.plan_replay(request, &admin.0.name)).await??)))
 }
@@ -67,7 +67,7 @@ async fn steer(
     admin: CanAdmin,
     State(app): State<App>,
     Path((id, command)): Path<(String, Command)>,
-    Body(approval): Body<Approval>,
+    JsonBody(approval): JsonBody<Approval>,
 ) -> Result<Json<RunView>, ApiError> {
     Ok(Json(
         app.engine

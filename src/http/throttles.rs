@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, OpenApi, ToSchema};
 
 use super::access::{CanAdmin, CanRead, CanReadThrottles};
-use super::{ApiError, App, Body, Params};
+use super::{ApiError, App, JsonBody, QueryParams};
 use crate::engine::Engine;
 use crate::ledger::History;
 use crate::model::{Name, PUSH, Span, Time};
@@ -29,7 +29,7 @@ const MAX_HISTORY: u32 = 10_000;
 
 #[derive(OpenApi)]
 #[openapi(paths(throttles, all_throttles, throttle_history, set_throttle, clear_throttles))]
-pub struct Api;
+pub struct ThrottlesApi;
 
 pub fn routes() -> Router<App> {
     Router::new()
@@ -175,7 +175,7 @@ struct Poll {
 async fn throttles(
     _: CanReadThrottles,
     State(app): State<App>,
-    Params(poll): Params<Poll>,
+    QueryParams(poll): QueryParams<Poll>,
 ) -> Result<impl IntoResponse, ApiError> {
     let mut revisions = app.engine.throttle_revision.clone();
     // The revision is read first. If the leases are newer than it, the next poll merely returns at once.
@@ -217,7 +217,7 @@ struct HistoryQuery {
 async fn throttle_history(
     _: CanRead,
     State(app): State<App>,
-    Params(HistoryQuery { queue, limit }): Params<HistoryQuery>,
+    QueryParams(HistoryQuery { queue, limit }): QueryParams<HistoryQuery>,
 ) -> Result<Json<ThrottleHistory>, ApiError> {
     let limit = limit.unwrap_or(100).min(MAX_HISTORY);
     let changes =
@@ -232,7 +232,7 @@ async fn throttle_history(
 async fn set_throttle(
     admin: CanAdmin,
     State(app): State<App>,
-    Body(new): Body<NewThrottle>,
+    JsonBody(new): JsonBody<NewThrottle>,
 ) -> Result<Json<Throttle>, ApiError> {
     new.set(&app, admin.0.name).await.map(Json)
 }
@@ -245,7 +245,7 @@ async fn set_throttle(
 async fn clear_throttles(
     admin: CanAdmin,
     State(app): State<App>,
-    Body(which): Body<ClearThrottle>,
+    JsonBody(which): JsonBody<ClearThrottle>,
 ) -> Result<Json<ThrottleList>, ApiError> {
     Ok(Json(ThrottleList { throttles: which.clear(&app, admin.0.name).await? }))
 }

@@ -6,25 +6,29 @@ use maud::{Markup, html};
 use serde::Deserialize;
 
 use super::chart::{self, Layer};
-use super::frame::{self, Page};
+use super::layout::{self, Page};
 use super::link::{Link, Subject};
-use super::past::{self, Past};
-use super::session::{Admin, Visit};
-use super::{alerts, cause_table, controls, replays, show};
+use super::session::{Admin, Visitor};
+use super::timeline::{self, Timeline};
+use super::{alerts, cause_table, controls, format, replays};
 use crate::engine::{Range, SampleView};
-use crate::http::{ApiError, App, CauseDetail, Params};
+use crate::http::{ApiError, App, CauseDetail, QueryParams};
 use crate::measures::CauseView;
 use crate::model::{CauseId, Name, Time};
 
 const MAX_PLACES: usize = 10;
 
 #[derive(Deserialize)]
-pub struct Query {
+pub struct CausePageQuery {
     id: CauseId,
     range: Option<Range>,
 }
 
-pub async fn page(visit: Visit, State(app): State<App>, Params(query): Params<Query>) -> Result<Markup, ApiError> {
+pub async fn page(
+    visitor: Visitor,
+    State(app): State<App>,
+    QueryParams(query): QueryParams<CausePageQuery>,
+) -> Result<Markup, ApiError> {
     let CauseDetail { cause, samples } = CauseDetail::load(&app, query.id).await?;
     let mut seen = foldhash::HashSet::default();
     let mut places: Vec<(Name, Name)> =
@@ -39,9 +43,10 @@ pub async fn page(visit: Visit, State(app): State<App>, Params(query): Params<Qu
         })
         .await?;
     runs.retain(|run| run.request.causes.contains(&cause.cause));
-    let past = Past::load(&app, queues, |alert| alert.cause.as_ref() == Some(&cause.cause)).await?;
+    let timeline = Timeline::load(&app, queues, |alert| alert.cause.as_ref() == Some(&cause.cause)).await?;
     let subject = Subject { cause: Some(cause.cause.clone()), ..Subject::default() };
-    let onset = past.firing.iter().map(|view| &view.alert).chain(past.just_resolved(now)).next().map(past::onset);
+    let onset =
+        timeline.firing.iter().map(|view| &view.alert).chain(timeline.just_resolved(now)).next().map(timeline::onset);
     let range = query.range.unwrap_or_else(|| chart::fitting_range(onset, Some(cause.last_seen), now));
     let chart = app.engine.chart(subject.chart(range)).await??;
     let layers = (chart.job_types.iter()).map(|series| Layer {
@@ -56,44 +61,44 @@ pub async fn page(visit: Visit, State(app): State<App>, Params(query): Params<Qu
         span { (cause.cause) }
     };
     let about = html! {
-        span { (cause_table::status(&cause, now)) " " (show::nature(cause.nature)) " " (show::nature_meaning(cause.nature)) }
+        span { (cause_table::status(&cause, now)) " " (format::nature(cause.nature)) " " (format::nature_meaning(cause.nature)) }
     };
     let actions = html! {
         @if cause.resolved_at.is_none_or(|at| cause.last_seen > at) {
-            (controls::button(&visit, "Mark resolved", Link::to("resolve").with("id", &cause.cause)))
+            (controls::button(&visitor, "Mark resolved", Link::to("resolve").with("id", &cause.cause)))
         }
-        (controls::silence(&visit, "Silence", &subject, None))
-        (controls::replay(&visit, &subject, &places, &sources))
+        (controls::silence(&visitor, "Silence", &subject, None))
+        (controls::replay(&visitor, &subject, &places, &sources))
     };
     let content = html! {
-        (frame::heading(trail, &cause.title, about, actions))
+        (layout::heading(trail, &cause.title, about, actions))
         div.width.stack {
             @if let Some(at) = cause.resolved_at { (resolution(at, &cause, now)) }
-            (figures(&cause, &past, now))
+            (figures(&cause, &timeline, now))
             div.columns {
                 div.stack {
-                    @if !past.firing.is_empty() { section #alerts .card { (alerts::list(&past.firing, now)) } }
-                    (frame::card("trend", "Trend", chart::ranges(range, &visit.here), chart::inflow(&chart, layers.collect(), &past, now)))
-                    (frame::card("samples", "Samples", html! { small { "Personal data is masked" } }, html! {
+                    @if !timeline.firing.is_empty() { section #alerts .card { (alerts::list(&timeline.firing, now)) } }
+                    (layout::card("trend", "Trend", chart::ranges(range, &visitor.here), chart::inflow(&chart, layers.collect(), &timeline, now)))
+                    (layout::card("samples", "Samples", html! { small { "Personal data is masked" } }, html! {
                         @for (index, found) in samples.iter().enumerate() { (sample(found, index, &cause, now)) }
-                        @if samples.is_empty() { (show::empty("No sample is kept", "The next dead letter with this cause will be one.")) }
+                        @if samples.is_empty() { (format::empty("No sample is kept", "The next dead letter with this cause will be one.")) }
                     }))
                 }
-                aside.stack { (whereabouts(&cause)) (replays::recent(&runs, now)) (past.timeline(now)) }
+                aside.stack { (whereabouts(&cause)) (replays::recent(&runs, now)) (timeline.card(now)) }
             }
         }
     };
-    Ok(Page::new(&cause.title, "causes").show(&visit, content))
+    Ok(Page::new(&cause.title, "causes").render(&visitor, content))
 }
 
 pub async fn resolve(
-    Admin(visit): Admin,
+    Admin(visitor): Admin,
     State(app): State<App>,
-    Params(query): Params<Query>,
+    QueryParams(query): QueryParams<CausePageQuery>,
 ) -> Result<Redirect, ApiError> {
-    let by = visit.caller.name;
+    let by = visitor.caller.name;
     match app.engine.call(move |engine| engine.resolve_cause(query.id, &by)).await? {
-        true => Ok(visit.here.redirect()),
+        true => Ok(visitor.here.redirect()),
         false => Err(ApiError::not_found("dlqd does not know that cause")),
     }
 }
@@ -101,25 +106,25 @@ pub async fn resolve(
 fn resolution(at: Time, cause: &CauseView, now: Time) -> Markup {
     let is_back = cause.last_seen > at;
     html! { p class={ "banner " (if is_back { "warning" } else { "good" }) } {
-        b { "Marked as resolved " (show::ago(at, now)) "." }
+        b { "Marked as resolved " (format::ago(at, now)) "." }
         @if is_back { " It has been seen since." } @else { " If it comes back, that is a regression." }
     } }
 }
 
-fn figures(cause: &CauseView, past: &Past, now: Time) -> Markup {
-    let deploy = past.deploy_before(cause.first_seen);
+fn figures(cause: &CauseView, timeline: &Timeline, now: Time) -> Markup {
+    let deploy = timeline.deploy_before(cause.first_seen);
     let version = match &cause.first_version {
         Some(version) => html! { code { (version) } },
-        None => show::unknown("Its first dead letter had no version, and no deploy had been announced"),
+        None => format::unknown("Its first dead letter had no version, and no deploy had been announced"),
     };
     html! { dl #figures .card.figures {
-        (show::figure("Dead letters", show::count(cause.dead_letters + cause.backlog), html! {
-            (show::count(cause.last_hour)) " in the last hour"
+        (format::figure("Dead letters", format::count(cause.dead_letters + cause.backlog), html! {
+            (format::count(cause.last_hour)) " in the last hour"
         }))
-        (show::figure("First seen", show::ago(cause.first_seen, now), show::moment(cause.first_seen)))
-        (show::figure("Last seen", show::ago(cause.last_seen, now), show::moment(cause.last_seen)))
-        (show::figure("First version", version, html! { @if let Some(view) = deploy {
-            (show::age(cause.first_seen - view.at)) " after " (past::deploy_name(view))
+        (format::figure("First seen", format::ago(cause.first_seen, now), format::moment(cause.first_seen)))
+        (format::figure("Last seen", format::ago(cause.last_seen, now), format::moment(cause.last_seen)))
+        (format::figure("First version", version, html! { @if let Some(view) = deploy {
+            (format::age(cause.first_seen - view.at)) " after " (timeline::deploy_name(view))
         } }))
     } }
 }
@@ -131,9 +136,9 @@ fn sample(sample: &SampleView, index: usize, cause: &CauseView, now: Time) -> Ma
     let is_failing = |line: &&str| line.starts_with([' ', '\t']) && function.is_some_and(|name| line.contains(name));
     let failing = lines.iter().position(is_failing);
     html! { details.sample data-key={ (sample.at.millis()) "/" (sample.id.as_deref().unwrap_or_default()) } open[index == 0] {
-        summary { span.cut { (sample.error) } small { (show::ago(sample.at, now)) } }
+        summary { span.cut { (sample.error) } small { (format::ago(sample.at, now)) } }
         dl.pills {
-            div { dt { "died" } dd { (show::moment(sample.at)) } }
+            div { dt { "died" } dd { (format::moment(sample.at)) } }
             div { dt { "queue" } dd { (sample.queue) } }
             div { dt { "job type" } dd { (sample.job_type) } }
             @if let Some(id) = &sample.id { div { dt { "id" } dd { (id) } } }
@@ -157,11 +162,11 @@ fn whereabouts(cause: &CauseView) -> Markup {
                 @let link = Link::queue(&place.source, &place.queue).with("job_type", &place.job_type);
                 li data-key=(link) {
                     div { a.name.covers href=(link) { (place.job_type) } small { (place.queue) " on " (place.source) } }
-                    span.number { (show::count(place.dead_letters + place.backlog)) }
+                    span.number { (format::count(place.dead_letters + place.backlog)) }
                 }
             }
         }
         @if cause.places.len() > MAX_PLACES { p.more { "And " (cause.places.len() - MAX_PLACES) " more." } }
     };
-    frame::card("places", "Where", "", content)
+    layout::card("places", "Where", "", content)
 }

@@ -3,10 +3,10 @@
 use axum::extract::State;
 use maud::{Markup, html};
 
-use super::frame::{self, Page};
+use super::layout::{self, Page};
 use super::link::Link;
-use super::session::Visit;
-use super::{chart, show};
+use super::session::Visitor;
+use super::{chart, format};
 use crate::engine::{CauseFilter, Chart, Range};
 use crate::http::{ApiError, App};
 use crate::measures::CauseView;
@@ -15,27 +15,27 @@ use crate::model::{Span, Time};
 const MAX_LISTED: usize = 100;
 const NEW_FOR: Span = Span::from_days(1);
 
-pub async fn page(visit: Visit, State(app): State<App>) -> Result<Markup, ApiError> {
+pub async fn page(visitor: Visitor, State(app): State<App>) -> Result<Markup, ApiError> {
     let filter = CauseFilter { limit: Some(MAX_LISTED), ..CauseFilter::default() };
     let (causes, now) = app.engine.call(move |engine| (engine.causes(&filter), engine.now())).await?;
     let content = html! {
-        (frame::list_heading("Causes", "Each is one thing to fix, whichever queues it shows in. The busiest come first."))
+        (layout::list_heading("Causes", "Each is one thing to fix, whichever queues it shows in. The busiest come first."))
         div.width.stack { section.card {
             @if causes.is_empty() {
-                (show::empty("No causes yet", "dlqd groups the errors on dead letters into causes as they arrive."))
+                (format::empty("No causes yet", "dlqd groups the errors on dead letters into causes as they arrive."))
             } @else { table {
                 thead { tr { th { "Cause" } th.number { "Last hour" } th.number { "In all" } th.share.wide { "Share" } } }
                 tbody { @for cause in &causes { tr data-key=(cause.cause) {
                     td { (name(cause, place(cause), now)) }
-                    td.number { (show::count(cause.last_hour)) }
-                    td.number { (show::count(cause.dead_letters + cause.backlog)) }
+                    td.number { (format::count(cause.last_hour)) }
+                    td.number { (format::count(cause.dead_letters + cause.backlog)) }
                     td.share.wide { (share((cause.share * 1e6).ceil() as u64, 1_000_000, &chart::colour(0))) }
                 } } }
             } }
             @if causes.len() == MAX_LISTED { p.more { "The busiest " (MAX_LISTED) ". A queue's page lists all of its own." } }
         } }
     };
-    Ok(Page::new("Causes", "causes").show(&visit, content))
+    Ok(Page::new("Causes", "causes").render(&visitor, content))
 }
 
 /// Shares are of the dead letters in the chart. With `is_legend`, each cause has its colour in it.
@@ -52,9 +52,9 @@ pub fn distribution(causes: &[CauseView], chart: &Chart, range: Range, is_legend
             // The chart was read a moment after the totals.
             @let in_all = count.max(cause.dead_letters + cause.backlog);
             tr data-key=(cause.cause) {
-                td { (name(cause, format!("{} in all", show::count(in_all)), now)) }
+                td { (name(cause, format!("{} in all", format::count(in_all)), now)) }
                 td.trend.wide { (chart::sparkline(counts, &colour)) }
-                td.number { (show::count(count)) }
+                td.number { (format::count(count)) }
                 td.share.wide { (share(count, all, &colour)) }
             }
         } }
@@ -75,8 +75,8 @@ fn name(cause: &CauseView, detail: String, now: Time) -> Markup {
         a.name.covers.clamp href=(Link::cause(&cause.cause)) { (cause.title) }
         div.line {
             (status(cause, now))
-            (show::nature(cause.nature))
-            small { (detail) " · last " (show::ago(cause.last_seen, now)) }
+            (format::nature(cause.nature))
+            small { (detail) " · last " (format::ago(cause.last_seen, now)) }
         }
     }
 }
@@ -88,5 +88,5 @@ fn place(cause: &CauseView) -> String {
 }
 
 fn share(part: u64, whole: u64, colour: &str) -> Markup {
-    html! { @if part > 0 { div { (chart::meter(&[(colour, part)], whole)) span { (show::percent(part as f64 / whole as f64)) } } } }
+    html! { @if part > 0 { div { (chart::meter(&[(colour, part)], whole)) span { (format::percent(part as f64 / whole as f64)) } } } }
 }

@@ -4,9 +4,9 @@ use std::fmt::Write;
 
 use maud::{Markup, html};
 
+use super::format;
 use super::link::Link;
-use super::past::Past;
-use super::show;
+use super::timeline::Timeline;
 use crate::engine::{Chart, Range};
 use crate::model::{Span, Time};
 
@@ -43,7 +43,7 @@ pub fn fitting_range(onset: Option<Time>, last_seen: Option<Time>, now: Time) ->
 }
 
 /// `layers` come busiest first.
-pub fn inflow(chart: &Chart, layers: Vec<Layer>, past: &Past, now: Time) -> Markup {
+pub fn inflow(chart: &Chart, layers: Vec<Layer>, timeline: &Timeline, now: Time) -> Markup {
     let layers = fold(layers);
     let totals: Vec<u64> = (0..chart.steps).map(|step| layers.iter().map(|layer| layer.counts[step]).sum()).collect();
     let usual_most = chart.usual.iter().flatten().map(|band| band.upper.ceil() as u64).max();
@@ -53,13 +53,13 @@ pub fn inflow(chart: &Chart, layers: Vec<Layer>, past: &Past, now: Time) -> Mark
     let length = Span::from_millis(step.millis() * chart.steps as i64);
     let x = |at: Time| (100.0 * (at - chart.from).seconds() / length.seconds()).min(100.0);
     let total = totals.iter().sum();
-    let spans: Vec<_> = past.alert_spans(now).filter(|(_, end)| *end > chart.from).take(MAX_MARKERS).collect();
-    let mut deploys: Vec<_> = past.deploys.iter().filter(|deploy| deploy.at >= chart.from).collect();
+    let spans: Vec<_> = timeline.alert_spans(now).filter(|(_, end)| *end > chart.from).take(MAX_MARKERS).collect();
+    let mut deploys: Vec<_> = timeline.deploys.iter().filter(|deploy| deploy.at >= chart.from).collect();
     // A deploy that is blamed has the first claim to a label, ahead of its rollback.
-    deploys.sort_by_cached_key(|deploy| !past.blames(deploy));
+    deploys.sort_by_cached_key(|deploy| !timeline.blames(deploy));
     deploys.truncate(MAX_MARKERS);
     let mut labels = Vec::new();
-    let summary = format!("{} in the last {}", show::counted(total, "dead letter"), length.rounded());
+    let summary = format!("{} in the last {}", format::counted(total, "dead letter"), length.rounded());
     html! { figure.chart {
         svg.plot role="img" aria-label=(summary) {
             @for (start, end) in &spans {
@@ -92,7 +92,7 @@ pub fn inflow(chart: &Chart, layers: Vec<Layer>, past: &Past, now: Time) -> Mark
                     circle cx=(share(at)) cy="-4" r="3.5" {}
                     @if let Some(anchor) = label_anchor(at, &mut labels) {
                         text x=(share(at)) y="-13" text-anchor=(anchor) {
-                            tspan.wide { (show::short(&deploy.service, 16)) " " } (show::short(&deploy.version, 10))
+                            tspan.wide { (format::short(&deploy.service, 16)) " " } (format::short(&deploy.version, 10))
                         }
                     }
                 }
@@ -103,7 +103,7 @@ pub fn inflow(chart: &Chart, layers: Vec<Layer>, past: &Past, now: Time) -> Mark
             @for (index, layer) in layers.iter().enumerate() { li {
                 i class=(colour(index)) {}
                 @if let Some(link) = &layer.link { a.cut href=(link) { (layer.name) } } @else { span.cut { (layer.name) } }
-                b { (show::count(layer.counts.iter().sum())) }
+                b { (format::count(layer.counts.iter().sum())) }
             } }
             @if usual_most.is_some() {
                 li { i.band {} "Usual range" }
@@ -192,9 +192,9 @@ fn usual(chart: &Chart, top: f64) -> (String, String) {
 }
 
 fn tip(chart: &Chart, layers: &[Layer], step: usize, total: u64) -> String {
-    let mut text = show::counted(total, "dead letter");
+    let mut text = format::counted(total, "dead letter");
     for layer in layers.iter().filter(|layer| layers.len() > 1 && layer.counts[step] > 0) {
-        _ = write!(text, "\n{} · {}", show::count(layer.counts[step]), show::short(&layer.name, 36));
+        _ = write!(text, "\n{} · {}", format::count(layer.counts[step]), format::short(&layer.name, 36));
     }
     if let Some(Some(band)) = chart.usual.get(step) {
         _ = write!(text, "\nUsually about {:.1}, and up to {:.0}", band.expected, band.upper);

@@ -5,7 +5,7 @@
 use maud::{Markup, html};
 
 use super::link::{Link, Subject};
-use super::session::Visit;
+use super::session::Visitor;
 use crate::engine::SourceView;
 use crate::model::{Name, PUSH, Rule};
 
@@ -14,21 +14,21 @@ const DURATIONS: [(&str, &str); 5] =
 const MAX_PLACES: usize = 5;
 
 /// Someone who may only read gets a link to sign in again in place of the control.
-pub fn for_admin(visit: &Visit, label: &str, control: Markup) -> Markup {
-    let sign_in = Link::to("sign-in").back_to(&visit.here);
-    html! { @if visit.is_admin() { (control) } @else {
+pub fn for_admin(visitor: &Visitor, label: &str, control: Markup) -> Markup {
+    let sign_in = Link::to("sign-in").back_to(&visitor.here);
+    html! { @if visitor.is_admin() { (control) } @else {
         a.button.locked href=(sign_in) title="Your token can only read. Sign in with an admin token." { (label) }
     } }
 }
 
-pub fn button(visit: &Visit, label: &str, action: Link) -> Markup {
+pub fn button(visitor: &Visitor, label: &str, action: Link) -> Markup {
     let form =
-        html! { form data-key=(label) method="post" action=(action.back_to(&visit.here)) { button { (label) } } };
-    for_admin(visit, label, form)
+        html! { form data-key=(label) method="post" action=(action.back_to(&visitor.here)) { button { (label) } } };
+    for_admin(visitor, label, form)
 }
 
-pub fn silence(visit: &Visit, label: &str, subject: &Subject, rule: Option<Rule>) -> Markup {
-    let action = subject.link("silences").maybe("rule", rule.map(Rule::as_str)).back_to(&visit.here);
+pub fn silence(visitor: &Visitor, label: &str, subject: &Subject, rule: Option<Rule>) -> Markup {
+    let action = subject.link("silences").maybe("rule", rule.map(Rule::as_str)).back_to(&visitor.here);
     let form = html! { form.fields method="post" action=(action) {
         p.hint {
             "Nothing is sent for "
@@ -44,16 +44,16 @@ pub fn silence(visit: &Visit, label: &str, subject: &Subject, rule: Option<Rule>
         label { "Reason" input name="reason" maxlength="500" placeholder="Optional" autocomplete="off"; }
         button.primary { "Add the silence" }
     } };
-    menu(visit, label, form)
+    menu(visitor, label, form)
 }
 
 /// `places` are the sources and queues that it could be planned on.
-pub fn replay(visit: &Visit, subject: &Subject, places: &[(Name, Name)], sources: &[SourceView]) -> Markup {
+pub fn replay(visitor: &Visitor, subject: &Subject, places: &[(Name, Name)], sources: &[SourceView]) -> Markup {
     let source = |name: &Name| sources.iter().find(|source| source.name == *name);
     let open: Vec<_> = places.iter().filter(|(name, _)| source(name).is_some_and(|it| it.allows_replay)).collect();
     let action = |(source, queue): &(Name, Name)| {
         let place = Subject { source: Some(source.clone()), queue: Some(queue.clone()), ..subject.clone() };
-        place.link("replays").back_to(&visit.here)
+        place.link("replays").back_to(&visitor.here)
     };
     let content = match (open.first(), places.iter().find(|(source, _)| *source != PUSH)) {
         (Some(first), _) => html! { form.fields method="post" action=(action(first)) {
@@ -82,9 +82,9 @@ pub fn replay(visit: &Visit, subject: &Subject, places: &[(Name, Name)], sources
             html! { div.fields { p { "These dead letters were pushed to dlqd, so it cannot reach their queue." } } }
         }
     };
-    menu(visit, "Replay", content)
+    menu(visitor, "Replay", content)
 }
 
-fn menu(visit: &Visit, label: &str, content: Markup) -> Markup {
-    for_admin(visit, label, html! { details.menu data-key=(label) { summary.button { (label) } (content) } })
+fn menu(visitor: &Visitor, label: &str, content: Markup) -> Markup {
+    for_admin(visitor, label, html! { details.menu data-key=(label) { summary.button { (label) } (content) } })
 }

@@ -2,7 +2,7 @@
 
 use maud::{Markup, html};
 
-use super::frame;
+use super::layout;
 use crate::engine::{Health, SourceView};
 use crate::model::{Finding, PUSH, SourceStatus};
 
@@ -38,7 +38,7 @@ pub fn sources(sources: &[SourceView], health: &Health) -> Markup {
                 div { b { (source.name) } small {
                     @if source.name == PUSH { "Events sent over HTTP" } @else { (source.broker) }
                     @if source.allows_replay { " · replay on" }
-                    @if losses > 0 { " · " (super::show::counted(losses as u64, "audit finding")) }
+                    @if losses > 0 { " · " (super::format::counted(losses as u64, "audit finding")) }
                 } }
                 @match source.sight {
                     SourceStatus::Up => span.state.good { "Up" },
@@ -58,7 +58,7 @@ pub fn sources(sources: &[SourceView], health: &Health) -> Markup {
             code { "--slack" } " or " code { "--webhook" } "."
         } } }
     } };
-    frame::card("sources", "Sources and receivers", "", rows)
+    layout::card("sources", "Sources and receivers", "", rows)
 }
 
 /// `None` while no audit has succeeded.
@@ -71,5 +71,5 @@ pub fn audit(findings: Option<&[Finding]>) -> Markup {
             div { p.sentence { (finding.problem) } p.hint { b { "Fix: " } (finding.fix) } }
         } } },
     } };
-    frame::card("audit", "Audit", "", content)
+    layout::card("audit", "Audit", "", content)
 }

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use url::form_urlencoded;
 
 use crate::engine::{ChartQuery, Range};
-use crate::model::{Alert, CauseId, Globs, Name};
+use crate::model::{Alert, CauseId, Name};
 
 const PAGES: [&str; 7] = ["", "queue", "causes", "cause", "replays", "replay", "silences"];
 
@@ -115,11 +115,6 @@ impl Subject {
         let Self { source, queue, job_type, cause } = self.clone();
         ChartQuery { source, queue, job_type, cause, range }
     }
-}
-
-/// The narrowest pattern that admits a name. Patterns have no escape, so a `*` in it becomes `?`.
-pub fn pattern(name: Option<&str>) -> Globs {
-    Globs::new(name.map(|name| name.replace('*', "?")))
 }
 
 #[cfg(test)]

@@ -8,19 +8,20 @@ mod cause;
 mod cause_table;
 mod chart;
 mod controls;
-mod frame;
+mod error_page;
+mod format;
 mod health;
+mod layout;
 mod link;
 mod overview;
-mod past;
-mod problem;
 mod queue;
 mod replay;
 mod replays;
 mod session;
-mod show;
 mod silences;
+mod submission;
 mod throttles;
+mod timeline;
 
 use axum::extract::DefaultBodyLimit;
 use axum::http::{HeaderName, HeaderValue, header};
@@ -58,7 +59,7 @@ pub fn routes() -> Router<App> {
         .route("/sign-out", post(session::sign_out))
         .merge(assets::routes())
         .route_layer(DefaultBodyLimit::max(MAX_FORM_BYTES))
-        .route_layer(middleware::from_fn(problem::as_page))
+        .route_layer(middleware::from_fn(error_page::as_page))
         .route_layer(middleware::map_response(protect))
 }
 

@@ -8,13 +8,13 @@ use maud::{Markup, html};
 use serde::Deserialize;
 
 use super::chart::{self, Layer};
-use super::frame::{self, Page};
+use super::layout::{self, Page};
 use super::link::Link;
-use super::past::Past;
-use super::session::Visit;
-use super::{alerts, health, replays, show, throttles};
+use super::session::Visitor;
+use super::timeline::Timeline;
+use super::{alerts, format, health, replays, throttles};
 use crate::engine::{AlertView, Chart, Engine, Range, Status};
-use crate::http::{ApiError, App, Params};
+use crate::http::{ApiError, App, QueryParams};
 use crate::measures::QueueView;
 use crate::model::{Inflow, Name, UNKNOWN};
 
@@ -22,7 +22,7 @@ const PAGE_SIZE: usize = 50;
 const MAX_RESOLVED: usize = 2;
 
 #[derive(Deserialize)]
-pub struct Query {
+pub struct OverviewPageQuery {
     #[serde(default)]
     find: String,
     #[serde(default)]
@@ -37,15 +37,19 @@ struct Row<'a> {
     admit: Option<f64>,
 }
 
-pub async fn page(visit: Visit, State(app): State<App>, Params(query): Params<Query>) -> Result<Markup, ApiError> {
+pub async fn page(
+    visitor: Visitor,
+    State(app): State<App>,
+    QueryParams(query): QueryParams<OverviewPageQuery>,
+) -> Result<Markup, ApiError> {
     let gather =
         |engine: &mut Engine| (engine.status(), engine.throttles().list(engine.now()), engine.replays().views());
     let (status, held, mut runs) = app.engine.call(gather).await?;
     runs.retain(|run| !run.state.is_final());
-    let past = Past::load(&app, Vec::new(), |_| true).await?;
+    let timeline = Timeline::load(&app, Vec::new(), |_| true).await?;
     let alerts = &status.alerts;
     let now = status.at;
-    let resolved: Vec<_> = past.just_resolved(now).take(MAX_RESOLVED).collect();
+    let resolved: Vec<_> = timeline.just_resolved(now).take(MAX_RESOLVED).collect();
     let content = html! { div.width.stack {
         h1.unseen { "Overview" }
         (health::warnings(&status.health))
@@ -53,35 +57,35 @@ pub async fn page(visit: Visit, State(app): State<App>, Params(query): Params<Qu
         @if !status.queues.is_empty() { (totals(&status)) }
         div.columns {
             div.stack {
-                @if !alerts.is_empty() { (frame::card("alerts", "Firing now", "", alerts::list(alerts, now))) }
+                @if !alerts.is_empty() { (layout::card("alerts", "Firing now", "", alerts::list(alerts, now))) }
                 @else if !resolved.is_empty() {
-                    (frame::card("resolved", "Resolved in the last day", "", alerts::resolved_list(&resolved, now)))
+                    (layout::card("resolved", "Resolved in the last day", "", alerts::resolved_list(&resolved, now)))
                 }
                 @if status.queues.is_empty() { (welcome(&status)) } @else {
-                    @if query.find.is_empty() && query.page <= 1 { (inflow(&status, &past)) }
-                    (queues(&status, &query, &visit.here))
+                    @if query.find.is_empty() && query.page <= 1 { (inflow(&status, &timeline)) }
+                    (queues(&status, &query, &visitor.here))
                 }
             }
             aside.stack {
                 (throttles::card(&held, now))
                 (replays::recent(&runs, now))
                 (health::sources(&status.sources, &status.health))
-                (past.timeline(now))
+                (timeline.card(now))
             }
         }
     } };
     let title = if alerts.is_empty() { "Overview".into() } else { format!("({}) Overview", alerts.len()) };
-    Ok(Page::new(&title, "").show(&visit, content))
+    Ok(Page::new(&title, "").render(&visitor, content))
 }
 
-fn inflow(status: &Status, past: &Past) -> Markup {
+fn inflow(status: &Status, timeline: &Timeline) -> Markup {
     let layers = status.queues.iter().filter(|queue| queue.last_hour > 0).map(|queue| Layer {
         name: queue.queue.to_string(),
         link: Some(Link::queue(&queue.source, &queue.queue)),
         counts: queue.per_minute.clone(),
     });
-    let chart = chart::inflow(&Chart::empty(Range::Hour, status.at), layers.collect(), past, status.at);
-    frame::card("fleet", "Inflow in the last hour", "", chart)
+    let chart = chart::inflow(&Chart::empty(Range::Hour, status.at), layers.collect(), timeline, status.at);
+    layout::card("fleet", "Inflow in the last hour", "", chart)
 }
 
 fn welcome(status: &Status) -> Markup {
@@ -101,7 +105,7 @@ fn welcome(status: &Status) -> Markup {
 fn totals(Status { queues, alerts, .. }: &Status) -> Markup {
     let deep = || queues.iter().filter(|queue| queue.depth.is_some());
     let unseen = (queues.len() - deep().count()) as u64;
-    let depth = show::count(deep().filter_map(|queue| queue.depth).sum());
+    let depth = format::count(deep().filter_map(|queue| queue.depth).sum());
     let oldest = (queues.iter().filter_map(|queue| Some((queue.oldest_age_seconds?, queue))))
         .max_by(|(one, _), (other, _)| one.total_cmp(other));
     let is_short = queues.iter().any(|queue| queue.inflow == Inflow::LowerBound);
@@ -109,29 +113,29 @@ fn totals(Status { queues, alerts, .. }: &Status) -> Markup {
     let active = queues.iter().filter(|queue| queue.last_hour > 0).count() as u64;
     let silenced = alerts.iter().filter(|view| view.silenced).count();
     html! { dl.card.figures {
-        (show::figure(
+        (format::figure(
             "Alerts firing",
-            html! { span.alarm[alerts.len() > silenced] { (show::count(alerts.len() as u64)) } },
+            html! { span.alarm[alerts.len() > silenced] { (format::count(alerts.len() as u64)) } },
             html! { @if alerts.is_empty() { span.state.good { "All quiet" } } @else { (silenced) " silenced" } },
         ))
-        (show::figure(
+        (format::figure(
             "Died in the last hour",
-            show::inflow(last_hour, if is_short { Inflow::LowerBound } else { Inflow::Exact }),
-            format!("in {} of {}", show::count(active), show::counted(queues.len() as u64, "queue")),
+            format::inflow(last_hour, if is_short { Inflow::LowerBound } else { Inflow::Exact }),
+            format!("in {} of {}", format::count(active), format::counted(queues.len() as u64, "queue")),
         ))
-        (show::figure(
+        (format::figure(
             "In the queues now",
-            html! { @if deep().next().is_none() { (show::unknown("dlqd cannot see the depth of any queue")) } @else {
-                @if unseen > 0 { "≥" } (show::estimate(depth, deep().any(|queue| queue.depth_estimated)))
+            html! { @if deep().next().is_none() { (format::unknown("dlqd cannot see the depth of any queue")) } @else {
+                @if unseen > 0 { "≥" } (format::estimate(depth, deep().any(|queue| queue.depth_estimated)))
             } },
-            html! { @if unseen > 0 { "unknown for " (show::counted(unseen, "queue")) } @else { "dead letters" } },
+            html! { @if unseen > 0 { "unknown for " (format::counted(unseen, "queue")) } @else { "dead letters" } },
         ))
         @match oldest {
-            Some((_, queue)) => (show::figure("Oldest", show::oldest(queue), format!("in {}", queue.queue))),
+            Some((_, queue)) => (format::figure("Oldest", format::oldest(queue), format!("in {}", queue.queue))),
             None if !queues.is_empty() && queues.iter().all(|queue| queue.depth == Some(0)) => {
-                (show::figure("Oldest", show::nothing("none"), "every queue is empty"))
+                (format::figure("Oldest", format::nothing("none"), "every queue is empty"))
             }
-            None => (show::figure("Oldest", show::unknown("dlqd cannot see the age of any dead letter"), "")),
+            None => (format::figure("Oldest", format::unknown("dlqd cannot see the age of any dead letter"), "")),
         }
     } }
 }
@@ -164,7 +168,7 @@ fn rank<'a>(status: &'a Status, find: &str) -> Vec<Row<'a>> {
     rows
 }
 
-fn queues(status: &Status, query: &Query, here: &Link) -> Markup {
+fn queues(status: &Status, query: &OverviewPageQuery, here: &Link) -> Markup {
     let rows = rank(status, &query.find);
     let pages = rows.len().div_ceil(PAGE_SIZE).max(1);
     let page = query.page.clamp(1, pages);
@@ -175,7 +179,7 @@ fn queues(status: &Status, query: &Query, here: &Link) -> Markup {
     } };
     let content = html! {
         @if rows.is_empty() {
-            (show::empty("No queue has that in its name", html! { a href=(Link::home()) { "Show all queues" } }))
+            (format::empty("No queue has that in its name", html! { a href=(Link::home()) { "Show all queues" } }))
         } @else { table {
             thead { tr {
                 th { "Queue" } th.trend.wide { "Trend" } th.number { "Last hour" } th.number { "Depth" }
@@ -184,12 +188,12 @@ fn queues(status: &Status, query: &Query, here: &Link) -> Markup {
             tbody { @for found in rows.iter().skip((page - 1) * PAGE_SIZE).take(PAGE_SIZE) { (row(found)) } }
         } }
         @if pages > 1 { nav.more aria-label="Pages" {
-            span { "Page " (page) " of " (pages) " · " (show::counted(rows.len() as u64, "queue")) }
+            span { "Page " (page) " of " (pages) " · " (format::counted(rows.len() as u64, "queue")) }
             @if page > 1 { a.button data-key="previous" href=(turn(page - 1)) { "Previous" } }
             @if page < pages { a.button data-key="next" href=(turn(page + 1)) { "Next" } }
         } }
     };
-    frame::card("queues", "Queues", search, content)
+    layout::card("queues", "Queues", search, content)
 }
 
 fn row(Row { queue, alert, admit }: &Row<'_>) -> Markup {
@@ -204,13 +208,13 @@ fn row(Row { queue, alert, admit }: &Row<'_>) -> Markup {
                         (alerts::rule_name(alert.rule)) @if *silenced { ", silenced" }
                     }
                 }
-                @if let Some(admit) = admit { span.badge.warning { "throttled to " (show::percent(*admit)) } }
+                @if let Some(admit) = admit { span.badge.warning { "throttled to " (format::percent(*admit)) } }
             }
             small.cut { (queue.source) @if let Some(job) = busiest { " · most from " (job.job_type) } }
         }
         td.trend.wide { (chart::sparkline(&queue.per_minute, if alert.is_some() { "critical" } else { "series0" })) }
-        td.number { (show::inflow(queue.last_hour, queue.inflow)) }
-        td.number { (show::depth(queue)) }
-        td.number.wide { (show::oldest(queue)) }
+        td.number { (format::inflow(queue.last_hour, queue.inflow)) }
+        td.number { (format::depth(queue)) }
+        td.number.wide { (format::oldest(queue)) }
     } }
 }

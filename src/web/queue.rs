@@ -7,16 +7,16 @@ use axum::http::StatusCode;
 use maud::{Markup, html};
 use serde::Deserialize;
 
-use super::alerts::{self, Scene};
+use super::alerts::{self, AlertContext};
 use super::chart::{self, Layer};
-use super::frame::{self, Page};
+use super::layout::{self, Page};
 use super::link::{Link, Subject};
-use super::past::{self, Past};
-use super::session::Visit;
-use super::{cause_table, controls, health, replays, show, throttles};
+use super::session::Visitor;
+use super::timeline::{self, Timeline};
+use super::{cause_table, controls, format, health, replays, throttles};
 use crate::alerts::QueueInfo;
 use crate::engine::{Chart, Engine, Range, SourceView};
-use crate::http::{ApiError, App, Params};
+use crate::http::{ApiError, App, QueryParams};
 use crate::measures::{CauseView, JobTypeView, Quantiles, QueueView};
 use crate::model::{Alert, Name, PUSH, Time};
 use crate::replay::RunView;
@@ -26,7 +26,7 @@ const MAX_INCIDENTS: usize = 3;
 const MAX_ROWS: usize = 12;
 
 #[derive(Clone, Deserialize)]
-pub struct Query {
+pub struct QueuePageQuery {
     source: Option<Name>,
     queue: Name,
     job_type: Option<Name>,
@@ -48,7 +48,11 @@ struct Facts {
     now: Time,
 }
 
-pub async fn page(visit: Visit, State(app): State<App>, Params(query): Params<Query>) -> Result<Markup, ApiError> {
+pub async fn page(
+    visitor: Visitor,
+    State(app): State<App>,
+    QueryParams(query): QueryParams<QueuePageQuery>,
+) -> Result<Markup, ApiError> {
     let asked = query.clone();
     let mut facts = app.engine.call(move |engine| Facts::gather(engine, asked)).await?.ok_or_else(|| {
         let why = "It may have been deleted, or be watched by another instance";
@@ -61,40 +65,46 @@ pub async fn page(visit: Visit, State(app): State<App>, Params(query): Params<Qu
         (&alert.source, alert.queue.as_ref()) == (&queue.source, Some(&queue.queue))
             && alert.job_type.as_ref().zip(job_type).is_none_or(|(its, wanted)| its == wanted)
     };
-    let mut past = Past::load(&app, vec![(queue.queue.clone(), queue.origin.clone())], concerns).await?;
+    let mut timeline = Timeline::load(&app, vec![(queue.queue.clone(), queue.origin.clone())], concerns).await?;
     // The alert that was followed comes before those on the whole queue.
-    past.firing.sort_by_key(|view| job_type.is_some() && view.alert.job_type.is_none());
-    let ended = past.just_resolved(now).next().filter(|alert| {
+    timeline.firing.sort_by_key(|view| job_type.is_some() && view.alert.job_type.is_none());
+    let ended = timeline.just_resolved(now).next().filter(|alert| {
         let is_followed = job_type.is_some() && alert.job_type.is_some();
         let hides = |other: &Alert| !is_followed || other.job_type.is_some();
-        !past.firing.iter().any(|view| hides(&view.alert))
+        !timeline.firing.iter().any(|view| hides(&view.alert))
     });
-    let onset = (past.firing.iter().map(|view| &view.alert).chain(ended))
+    let onset = (timeline.firing.iter().map(|view| &view.alert).chain(ended))
         .find(|alert| alert.job_type.is_some())
-        .map(past::onset);
+        .map(timeline::onset);
     let last_seen = facts.causes.iter().map(|cause| cause.last_seen).max();
     let range = query.range.unwrap_or_else(|| chart::fitting_range(onset, last_seen, now));
     let chart = app.engine.chart(facts.subject.chart(range)).await??;
     facts.causes.sort_by_cached_key(|cause| Reverse(chart.trend(&cause.cause).iter().sum::<u64>()));
 
-    let scene = Scene { visit: &visit, past: &past, causes: &facts.causes, throttles: &facts.throttles, now };
+    let context = AlertContext {
+        visitor: &visitor,
+        timeline: &timeline,
+        causes: &facts.causes,
+        throttles: &facts.throttles,
+        now,
+    };
     let rows = if query.all { usize::MAX } else { MAX_ROWS };
-    let inflow = chart::inflow(&chart, facts.layers(&chart, &visit.here), &past, now);
+    let inflow = chart::inflow(&chart, facts.layers(&chart, &visitor.here), &timeline, now);
     let content = html! {
-        (facts.heading(&visit))
+        (facts.heading(&visitor))
         div.width.stack {
             @if let Some(source) = &facts.source { (health::blindness(source)) }
             (facts.warnings())
-            @if let Some(alert) = ended { (alerts::ended(alert, &scene)) }
-            @for view in past.firing.iter().take(MAX_INCIDENTS) { (alerts::firing(view, &scene)) }
-            @if let Some(rest @ [_, ..]) = past.firing.get(MAX_INCIDENTS..) {
-                (frame::card("alerts", "Also firing", "", alerts::list(rest, now)))
+            @if let Some(alert) = ended { (alerts::ended(alert, &context)) }
+            @for view in timeline.firing.iter().take(MAX_INCIDENTS) { (alerts::firing(view, &context)) }
+            @if let Some(rest @ [_, ..]) = timeline.firing.get(MAX_INCIDENTS..) {
+                (layout::card("alerts", "Also firing", "", alerts::list(rest, now)))
             }
             div.columns {
                 div.stack {
-                    (frame::card("inflow", "Inflow", chart::ranges(range, &visit.here), inflow))
-                    (facts.distribution(&chart, range, rows, &visit.here))
-                    @if facts.subject.job_type.is_none() { (facts.job_types(rows, &visit.here)) }
+                    (layout::card("inflow", "Inflow", chart::ranges(range, &visitor.here), inflow))
+                    (facts.distribution(&chart, range, rows, &visitor.here))
+                    @if facts.subject.job_type.is_none() { (facts.job_types(rows, &visitor.here)) }
                     @if let Some(source) = facts.source.as_ref().filter(|source| source.name != PUSH) {
                         (health::audit(source.findings.as_deref()))
                     }
@@ -103,17 +113,17 @@ pub async fn page(visit: Visit, State(app): State<App>, Params(query): Params<Qu
                     (facts.measures())
                     (throttles::card(&facts.throttles, now))
                     (replays::recent(&facts.replays, now))
-                    (past.timeline(now))
+                    (timeline.card(now))
                 }
             }
         }
     };
     let title = job_type.map_or_else(|| queue.queue.to_string(), |job_type| format!("{job_type} in {}", queue.queue));
-    Ok(Page::new(&title, "").show(&visit, content))
+    Ok(Page::new(&title, "").render(&visitor, content))
 }
 
 impl Facts {
-    fn gather(engine: &Engine, query: Query) -> Option<Self> {
+    fn gather(engine: &Engine, query: QueuePageQuery) -> Option<Self> {
         let now = engine.now();
         let totals = match &query.source {
             Some(source) => engine.totals().find(source, &query.queue)?,
@@ -136,28 +146,28 @@ impl Facts {
         Some(Self { subject, queue, source, info, causes, throttles, replays, now })
     }
 
-    fn heading(&self, visit: &Visit) -> Markup {
+    fn heading(&self, visitor: &Visitor) -> Markup {
         let Self { queue, subject, info, .. } = self;
         let trail = html! {
             a href=(Link::home()) { "Queues" }
             a href=(Link::home().with("find", &queue.source)) { (queue.source) }
-            @if subject.job_type.is_some() { a href=(visit.here.set("job_type", None)) { (queue.queue) } }
+            @if subject.job_type.is_some() { a href=(visitor.here.set("job_type", None)) { (queue.queue) } }
         };
         let about = html! {
             @if subject.job_type.is_some() {
-                span { "Job type in " a href=(visit.here.set("job_type", None)) { (queue.queue) } }
+                span { "Job type in " a href=(visitor.here.set("job_type", None)) { (queue.queue) } }
             }
             @if let Some(source) = self.source.as_ref().filter(|source| source.name != PUSH) { span.wide { (source.broker) } }
             @if let Some(origin) = &queue.origin { span { "Dead letters from " b { (origin) } } }
             @if let Some(owner) = &info.owner { span { "Owner " b { (owner) } } }
-            @if let Some(url) = &info.runbook { span { (show::outside(Some(url), "Runbook")) } }
+            @if let Some(url) = &info.runbook { span { (format::outside(Some(url), "Runbook")) } }
             @if let Some(sees) = &queue.sees { span.wide { "dlqd sees " (sees) } }
         };
         let actions = html! {
-            (controls::silence(visit, "Silence", subject, None))
-            (controls::replay(visit, subject, &[(queue.source.clone(), queue.queue.clone())], self.source.as_slice()))
+            (controls::silence(visitor, "Silence", subject, None))
+            (controls::replay(visitor, subject, &[(queue.source.clone(), queue.queue.clone())], self.source.as_slice()))
         };
-        frame::heading(trail, subject.job_type.as_deref().unwrap_or(&queue.queue), about, actions)
+        layout::heading(trail, subject.job_type.as_deref().unwrap_or(&queue.queue), about, actions)
     }
 
     fn warnings(&self) -> Markup {
@@ -165,7 +175,7 @@ impl Facts {
         html! {
             @if let Some(advice) = advice { p.banner.info { b { "dlqd could see more here." } " " span.sentence { (advice) } } }
             @if *missed_events > 0 { p.banner.warning {
-                b { "dlqd has missed " (show::counted(*missed_events, "broker event")) " here." } " Some may have been deaths."
+                b { "dlqd has missed " (format::counted(*missed_events, "broker event")) " here." } " Some may have been deaths."
             } }
         }
     }
@@ -192,13 +202,13 @@ impl Facts {
         let listed = &self.causes[..rows.min(self.causes.len())];
         let content = html! {
             @if self.causes.is_empty() {
-                (show::empty("No errors have been seen here", "When a job dies, its error is grouped into a cause and listed here."))
+                (format::empty("No errors have been seen here", "When a job dies, its error is grouped into a cause and listed here."))
             } @else {
                 (cause_table::distribution(listed, chart, range, self.subject.job_type.is_some(), self.now))
                 (show_all(self.causes.len(), rows, "cause", here))
             }
         };
-        frame::card("causes", "Causes", "", content)
+        layout::card("causes", "Causes", "", content)
     }
 
     fn job_types(&self, rows: usize, here: &Link) -> Markup {
@@ -212,15 +222,15 @@ impl Facts {
                 } }
                 tbody { @for job in jobs.iter().take(rows) { tr data-key=(job.job_type) {
                     td { a.name.covers href=(here.set("job_type", Some(&job.job_type))) { (job.job_type) } }
-                    td.number { (show::inflow(job.last_hour, trust)) }
-                    td.number { (show::inflow(job.dead_letters + job.backlog, trust)) }
+                    td.number { (format::inflow(job.last_hour, trust)) }
+                    td.number { (format::inflow(job.dead_letters + job.backlog, trust)) }
                     td.number.wide { (median(job.time_to_dlq.since_first_failure.as_ref())) }
-                    td.number.wide { (show::success_rate(&job.replays)) }
+                    td.number.wide { (format::success_rate(&job.replays)) }
                 } } }
             }
             (show_all(jobs.len(), rows, "job type", here))
         };
-        html! { @if !jobs.is_empty() { (frame::card("job-types", "Job types", "", content)) } }
+        html! { @if !jobs.is_empty() { (layout::card("job-types", "Job types", "", content)) } }
     }
 
     fn measures(&self) -> Markup {
@@ -237,27 +247,28 @@ impl Facts {
             Some(wanted) => (queue.job_types.iter().find(|job| job.job_type == *wanted), "in the whole queue"),
             None => (Some(&whole), "now"),
         };
-        let repeats = queue
-            .repeat_cause_ratio
-            .map_or_else(|| show::unknown("No inflow with a known cause"), |ratio| html! { (show::percent(ratio)) });
+        let repeats = queue.repeat_cause_ratio.map_or_else(
+            || format::unknown("No inflow with a known cause"),
+            |ratio| html! { (format::percent(ratio)) },
+        );
         html! { dl #measures .card.figures.paired {
-            (show::figure("Depth", show::depth(queue), of_queue))
-            (show::figure("Oldest", show::oldest(queue), of_queue))
+            (format::figure("Depth", format::depth(queue), of_queue))
+            (format::figure("Oldest", format::oldest(queue), of_queue))
             @if let Some(JobTypeView { last_hour, dead_letters, replays, time_to_dlq, .. }) = own {
-                (show::figure("Last hour", show::inflow(*last_hour, queue.inflow), html! { (show::inflow(*dead_letters, queue.inflow)) " while watched" }))
-                (show::figure("Replay success", show::success_rate(replays), html! {
+                (format::figure("Last hour", format::inflow(*last_hour, queue.inflow), html! { (format::inflow(*dead_letters, queue.inflow)) " while watched" }))
+                (format::figure("Replay success", format::success_rate(replays), html! {
                     @if replays.success_rate.is_some() {
-                        (show::count(replays.succeeded)) " of " (show::count(replays.succeeded + replays.failed))
+                        (format::count(replays.succeeded)) " of " (format::count(replays.succeeded + replays.failed))
                     }
-                    @if replays.unknown > 0 { " (" (show::count(replays.unknown)) " unknown)" }
+                    @if replays.unknown > 0 { " (" (format::count(replays.unknown)) " unknown)" }
                 }))
                 (time_to_die("First failure to DLQ", time_to_dlq.since_first_failure.as_ref()))
                 (time_to_die("Enqueue to DLQ", time_to_dlq.since_enqueue.as_ref()))
             }
             @if self.subject.job_type.is_none() {
-                (show::figure("Repeat causes", repeats, "of inflow"))
-                (show::figure("Expired", show::count(queue.expired), html! {
-                    @if let Some(at) = queue.expires_at { "next in " (show::age(at - self.now)) } @else { "lost to retention" }
+                (format::figure("Repeat causes", repeats, "of inflow"))
+                (format::figure("Expired", format::count(queue.expired), html! {
+                    @if let Some(at) = queue.expires_at { "next in " (format::age(at - self.now)) } @else { "lost to retention" }
                 }))
             }
         } }
@@ -265,19 +276,19 @@ impl Facts {
 }
 
 fn time_to_die(label: &str, quantiles: Option<&Quantiles>) -> Markup {
-    let tail = quantiles.map(|quantiles| format!("median · p95 ~{}", show::roughly(quantiles.p95_seconds)));
-    show::figure(label, median(quantiles), tail.unwrap_or_default())
+    let tail = quantiles.map(|quantiles| format!("median · p95 ~{}", format::roughly(quantiles.p95_seconds)));
+    format::figure(label, median(quantiles), tail.unwrap_or_default())
 }
 
 fn median(quantiles: Option<&Quantiles>) -> Markup {
     match quantiles {
-        Some(quantiles) => show::estimate(show::roughly(quantiles.p50_seconds), true),
-        None => show::unknown("No dead letter here has carried that time"),
+        Some(quantiles) => format::estimate(format::roughly(quantiles.p50_seconds), true),
+        None => format::unknown("No dead letter here has carried that time"),
     }
 }
 
 fn show_all(count: usize, shown: usize, noun: &str, here: &Link) -> Markup {
     html! { @if count > shown {
-        p.more { a href=(here.set("all", Some("true"))) { "Show all " (show::counted(count as u64, noun)) } }
+        p.more { a href=(here.set("all", Some("true"))) { "Show all " (format::counted(count as u64, noun)) } }
     } }
 }

@@ -9,16 +9,16 @@ use axum::response::Redirect;
 use maud::{Markup, html};
 use serde::Deserialize;
 
-use super::frame::{self, CALM_SECONDS, Page};
+use super::layout::{self, Page, REFRESH_SECONDS};
 use super::link::Link;
-use super::session::{Admin, Visit};
-use super::{chart, controls, past, show};
-use crate::http::{ApiError, App, Params};
+use super::session::{Admin, Visitor};
+use super::{chart, controls, format, submission, timeline};
+use crate::http::{ApiError, App, QueryParams};
 use crate::model::Time;
 use crate::replay::{Action, Command, Plan, ReplayConfig, RunState, RunView, Stage};
 
 #[derive(Deserialize)]
-pub struct Query {
+pub struct ReplayPageQuery {
     id: String,
 }
 
@@ -28,7 +28,11 @@ pub struct Steering {
     command: Command,
 }
 
-pub async fn page(visit: Visit, State(app): State<App>, Params(query): Params<Query>) -> Result<Markup, ApiError> {
+pub async fn page(
+    visitor: Visitor,
+    State(app): State<App>,
+    QueryParams(query): QueryParams<ReplayPageQuery>,
+) -> Result<Markup, ApiError> {
     let find = move |engine: &mut crate::engine::Engine| {
         engine.replays().get(&query.id).map(|run| (run.view.clone(), run.is_active(), engine.now()))
     };
@@ -39,14 +43,14 @@ pub async fn page(visit: Visit, State(app): State<App>, Params(query): Params<Qu
         span { "From " a href=(Link::queue(&run.source, &run.queue)) { (run.queue) } " on " (run.source) }
         @if let Some(by) = &run.approved_by { span { "Approved by " b { (by) } } }
     };
-    let button = |label: &str| controls::button(&visit, label, steering(&run, &label.to_lowercase()));
+    let button = |label: &str| controls::button(&visitor, label, steering(&run, &label.to_lowercase()));
     let actions = html! {
         @if run.state == RunState::Running { (button("Pause")) }
         @if matches!(run.state, RunState::Paused | RunState::Halted) { (button("Resume")) }
         @if !run.state.is_final() { (button("Cancel")) }
     };
     let content = html! {
-        (frame::heading(trail, title(&run), about, actions))
+        (layout::heading(trail, title(&run), about, actions))
         div.width.stack {
             div #verdict role="status" { (verdict(&run)) }
             div.columns {
@@ -55,32 +59,32 @@ pub async fn page(visit: Visit, State(app): State<App>, Params(query): Params<Qu
                     @if !run.stages.is_empty() { (stages(&run)) }
                     @if let Some(plan) = &run.plan {
                         (contents(&run, plan))
-                        @if run.state == RunState::Planned { (approval(&run, plan, &app.engine.config().replay, &visit)) }
+                        @if run.state == RunState::Planned { (approval(&run, plan, &app.engine.config().replay, &visitor)) }
                     }
                 }
                 aside.stack { (selection(&run)) (record(&run, now)) }
             }
         }
     };
-    let refresh_seconds = if is_active { 1 } else { CALM_SECONDS };
-    Ok(Page { title: &title(&run), section: "replays", refresh_seconds }.show(&visit, content))
+    let refresh_seconds = if is_active { 1 } else { REFRESH_SECONDS };
+    Ok(Page { title: &title(&run), section: "replays", refresh_seconds }.render(&visitor, content))
 }
 
 /// Each field of the form is a consumer group that is accepted.
 pub async fn steer(
-    Admin(visit): Admin,
+    Admin(visitor): Admin,
     State(app): State<App>,
-    Params(Steering { id, command }): Params<Steering>,
+    QueryParams(Steering { id, command }): QueryParams<Steering>,
     Form(fields): Form<Vec<(String, String)>>,
 ) -> Result<Redirect, ApiError> {
     let groups: Vec<_> = fields.into_iter().filter(|(name, _)| name == "accept").map(|(_, group)| group).collect();
-    let run = app.engine.call(move |engine| engine.steer_replay(&id, command, &visit.caller.name, &groups)).await??;
+    let run = app.engine.call(move |engine| engine.steer_replay(&id, command, &visitor.caller.name, &groups)).await??;
     Ok(Link::replay(&run.id).redirect())
 }
 
 pub fn title(run: &RunView) -> String {
     match &run.plan {
-        Some(plan) => format!("{} {}", verb(run), show::counted(plan.count, "dead letter")),
+        Some(plan) => format!("{} {}", verb(run), format::counted(plan.count, "dead letter")),
         None => format!("{} dead letters", verb(run)),
     }
 }
@@ -154,17 +158,17 @@ fn outcomes(run: &RunView) -> Markup {
             (progress(run))
         }
         dl.figures { @if run.request.action == Action::Dismiss {
-            (show::figure("Dismissed", show::count(done.sent), ""))
+            (format::figure("Dismissed", format::count(done.sent), ""))
         } @else {
-            (show::figure("Succeeded", show::count(done.succeeded), if is_inferred { "inferred: did not come back" } else { "" }))
-            (show::figure("Failed", html! { span.alarm[done.failed > 0] { (show::count(done.failed)) } }, ""))
-            (show::figure("Awaiting outcome", show::count(in_flight(run)), ""))
-            (show::figure("Outcome unknown", show::count(done.unknown), ""))
+            (format::figure("Succeeded", format::count(done.succeeded), if is_inferred { "inferred: did not come back" } else { "" }))
+            (format::figure("Failed", html! { span.alarm[done.failed > 0] { (format::count(done.failed)) } }, ""))
+            (format::figure("Awaiting outcome", format::count(in_flight(run)), ""))
+            (format::figure("Outcome unknown", format::count(done.unknown), ""))
         } }
         (breakdown("Skipped while running", &done.skipped))
     };
-    let summary = html! { b { (show::count(run.settled())) } " of " (show::count(planned)) };
-    frame::card("progress", "Progress", summary, content)
+    let summary = html! { b { (format::count(run.settled())) } " of " (format::count(planned)) };
+    layout::card("progress", "Progress", summary, content)
 }
 
 fn stages(run: &RunView) -> Markup {
@@ -175,33 +179,33 @@ fn stages(run: &RunView) -> Markup {
         html! { tr {
             td {
                 div.line { span.name.sentence { (stage.name()) } @if index == last && run.state != RunState::Completed { (state(run.state)) } }
-                small { (show::count(size)) " at up to " ((stage.rate * 100.0).round() / 100.0) " a second" }
+                small { (format::count(size)) " at up to " ((stage.rate * 100.0).round() / 100.0) " a second" }
             }
             td.share.wide { div { (bar([succeeded, failed, unknown, flying], size)) } }
-            td.number { (show::count(succeeded)) }
-            td.number { span.alarm[failed > 0] { (show::count(failed)) } }
+            td.number { (format::count(succeeded)) }
+            td.number { span.alarm[failed > 0] { (format::count(failed)) } }
         } }
     };
     let table = html! { table {
         thead { tr { th { "Stage" } th.share.wide { "Progress" } th.number { "Succeeded" } th.number { "Failed" } } }
         tbody { @for stage in run.stages.iter().enumerate() { (row(stage)) } }
     } };
-    frame::card("stages", "Stages", html! { small { "Each waits for its outcomes" } }, table)
+    layout::card("stages", "Stages", html! { small { "Each waits for its outcomes" } }, table)
 }
 
 fn contents(run: &RunView, plan: &Plan) -> Markup {
     let content = html! {
         dl.figures {
-            (show::figure(&format!("To {}", verb(run).to_lowercase()), show::count(plan.count), "a frozen set"))
-            (show::figure("Skipped", show::count(plan.skipped.values().sum()), "match, but are left out"))
-            (show::figure("Untouched", show::count(plan.unselected), "do not match"))
+            (format::figure(&format!("To {}", verb(run).to_lowercase()), format::count(plan.count), "a frozen set"))
+            (format::figure("Skipped", format::count(plan.skipped.values().sum()), "match, but are left out"))
+            (format::figure("Untouched", format::count(plan.unselected), "do not match"))
         }
         (breakdown("Sent to", &plan.targets))
         (breakdown("Job types", &plan.job_types))
         (breakdown("Causes", &plan.causes))
         (breakdown("Skipped", &plan.skipped))
     };
-    frame::card("plan", "Plan", "", content)
+    layout::card("plan", "Plan", "", content)
 }
 
 fn breakdown(title: &str, counts: &BTreeMap<String, u64>) -> Markup {
@@ -209,14 +213,15 @@ fn breakdown(title: &str, counts: &BTreeMap<String, u64>) -> Markup {
     rows.sort_by_key(|(_, count)| Reverse(**count));
     html! { @if !rows.is_empty() { div.breakdown {
         h3 { (title) }
-        ul { @for (name, count) in rows { li { span { (name) } span.number { (show::count(*count)) } } } }
+        ul { @for (name, count) in rows { li { span { (name) } span.number { (format::count(*count)) } } } }
     } } }
 }
 
-fn approval(run: &RunView, plan: &Plan, config: &ReplayConfig, visit: &Visit) -> Markup {
+fn approval(run: &RunView, plan: &Plan, config: &ReplayConfig, visitor: &Visitor) -> Markup {
     let is_replay = run.request.action == Action::Replay;
     let label = format!("Approve and {}", title(run).to_lowercase());
-    let content = html! { form.fields.inset method="post" action=(steering(run, "approve").back_to(&visit.here)) {
+    let content = html! { form.fields.inset method="post" action=(steering(run, "approve").back_to(&visitor.here)) {
+        (submission::id_field())
         ul.cautions {
             @for warning in &plan.warnings { li { (warning) } }
             @if plan.inferred { li { "Success cannot be observed here. It is inferred from a message not coming back." } }
@@ -229,14 +234,14 @@ fn approval(run: &RunView, plan: &Plan, config: &ReplayConfig, visit: &Visit) ->
             p.hint { "To spare them, cancel this plan and make one that sends to another topic." }
         } }
         div.line {
-            (controls::for_admin(visit, &label, html! { button.primary.danger[!is_replay] { (label) } }))
+            (controls::for_admin(visitor, &label, html! { button.primary.danger[!is_replay] { (label) } }))
             @if is_replay { span.hint {
                 "A sample of " (config.sample.min(plan.count)) " goes first. It halts if under "
-                (show::percent(config.min_success)) " of a stage succeed."
+                (format::percent(config.min_success)) " of a stage succeed."
             } }
         }
     } };
-    frame::card("approval", "Before you approve", "", content)
+    layout::card("approval", "Before you approve", "", content)
 }
 
 fn selection(RunView { request, queue, .. }: &RunView) -> Markup {
@@ -248,12 +253,12 @@ fn selection(RunView { request, queue, .. }: &RunView) -> Markup {
             @if request.causes.is_empty() { "any" }
             @for cause in &request.causes { a href=(Link::cause(cause)) { code { (cause) } } " " }
         }
-        @if let Some(since) = request.since { dt { "Died after" } dd { (show::moment(since)) } }
-        @if let Some(until) = request.until { dt { "Died before" } dd { (show::moment(until)) } }
-        @if let Some(limit) = request.limit { dt { "At most" } dd { (show::count(limit)) } }
+        @if let Some(since) = request.since { dt { "Died after" } dd { (format::moment(since)) } }
+        @if let Some(until) = request.until { dt { "Died before" } dd { (format::moment(until)) } }
+        @if let Some(limit) = request.limit { dt { "At most" } dd { (format::count(limit)) } }
         @if let Some(target) = &request.target { dt { "Send to" } dd { (target) } }
     } };
-    frame::card("selection", "Selection", "", content)
+    layout::card("selection", "Selection", "", content)
 }
 
 fn record(run: &RunView, now: Time) -> Markup {
@@ -270,7 +275,7 @@ fn record(run: &RunView, now: Time) -> Markup {
             @if let Some(by) = &entry.by { " by " b { (by) } }
             @if let Some(reason) = &entry.reason { ": " (reason) }
         };
-        (past::entry(tone(entry.state), text, show::ago(entry.at, now)))
+        (timeline::entry(tone(entry.state), text, format::ago(entry.at, now)))
     } } };
-    frame::card("record", "Record", "", content)
+    layout::card("record", "Record", "", content)
 }

@@ -6,12 +6,12 @@ use axum::response::Redirect;
 use maud::{Markup, html};
 use serde::Deserialize;
 
-use super::frame::{self, Page};
-use super::link::{self, Link, Subject};
-use super::session::{Admin, Visit};
-use super::{replay, show};
-use crate::http::{ApiError, App, Params};
-use crate::model::{Span, Time};
+use super::layout::{self, Page};
+use super::link::{Link, Subject};
+use super::session::{Admin, Visitor};
+use super::{format, replay};
+use crate::http::{ApiError, App, QueryParams};
+use crate::model::{Globs, Span, Time};
 use crate::replay::{Action, Request, RunView};
 
 const MAX_LISTED: usize = 100;
@@ -28,14 +28,14 @@ pub struct Choices {
     target: String,
 }
 
-pub async fn page(visit: Visit, State(app): State<App>) -> Result<Markup, ApiError> {
+pub async fn page(visitor: Visitor, State(app): State<App>) -> Result<Markup, ApiError> {
     let (mut runs, now) = app.engine.call(|engine| (engine.replays().views(), engine.now())).await?;
     runs.sort_by_key(|run| run.state.is_final());
     let content = html! {
-        (frame::list_heading("Replays", "Each runs in stages, and halts by itself when the replayed jobs fail."))
+        (layout::list_heading("Replays", "Each runs in stages, and halts by itself when the replayed jobs fail."))
         div.width.stack { section.card {
             @if runs.is_empty() {
-                (show::empty("No replays yet", html! {
+                (format::empty("No replays yet", html! {
                     "Open a " a href=(Link::to("causes")) { "cause" } " or a " a href=(Link::home()) { "queue" }
                     " and choose Replay. You see a plan before anything moves."
                 }))
@@ -47,28 +47,28 @@ pub async fn page(visit: Visit, State(app): State<App>) -> Result<Markup, ApiErr
                         small.cut { (run.queue) " on " (run.source) @if let Some(by) = &run.approved_by { " · approved by " (by) } }
                     }
                     td.share.wide { div { (replay::progress(run)) } }
-                    td.number.wide { @if run.request.action == Action::Replay { (show::count(run.progress.succeeded)) } }
-                    td.number { (show::ago(run.changed_at(), now)) }
+                    td.number.wide { @if run.request.action == Action::Replay { (format::count(run.progress.succeeded)) } }
+                    td.number { (format::ago(run.changed_at(), now)) }
                 } } }
             } }
             @if runs.len() > MAX_LISTED { p.more { "The latest " (MAX_LISTED) " of " (runs.len()) "." } }
         } }
     };
-    Ok(Page::new("Replays", "replays").show(&visit, content))
+    Ok(Page::new("Replays", "replays").render(&visitor, content))
 }
 
 pub fn recent(runs: &[RunView], now: Time) -> Markup {
     let rows = html! { ul.rows { @for run in runs.iter().take(MAX_RECENT) { li data-key=(run.id) {
-        div { a.name.covers href=(Link::replay(&run.id)) { (replay::title(run)) } small { (show::ago(run.changed_at(), now)) } }
+        div { a.name.covers href=(Link::replay(&run.id)) { (replay::title(run)) } small { (format::ago(run.changed_at(), now)) } }
         (replay::state(run.state))
     } } } };
-    html! { @if !runs.is_empty() { (frame::card("replays", "Replays", "", rows)) } }
+    html! { @if !runs.is_empty() { (layout::card("replays", "Replays", "", rows)) } }
 }
 
 pub async fn plan(
-    Admin(visit): Admin,
+    Admin(visitor): Admin,
     State(app): State<App>,
-    Params(subject): Params<Subject>,
+    QueryParams(subject): QueryParams<Subject>,
     Form(choices): Form<Choices>,
 ) -> Result<Redirect, ApiError> {
     let before_now = |text| {
@@ -78,7 +78,7 @@ pub async fn plan(
     let limit = filled(&choices.limit).map(str::parse).transpose();
     let request = Request {
         action: choices.action,
-        job_type: link::pattern(subject.job_type.as_deref()),
+        job_type: Globs::literal(subject.job_type.as_deref()),
         source: subject.source,
         queue: subject.queue,
         causes: subject.cause.into_iter().collect(),
@@ -87,7 +87,7 @@ pub async fn plan(
         limit: limit.map_err(|_| ApiError::bad_request("“At most” takes a whole number"))?,
         target: filled(&choices.target).map(Into::into),
     };
-    let run = app.engine.call(move |engine| engine.plan_replay(request, &visit.caller.name)).await??;
+    let run = app.engine.call(move |engine| engine.plan_replay(request, &visitor.caller.name)).await??;
     Ok(Link::replay(&run.id).redirect())
 }
 

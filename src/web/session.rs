@@ -9,7 +9,7 @@ use axum::response::{IntoResponse, Response};
 use maud::{Markup, html};
 use serde::Deserialize;
 
-use super::frame;
+use super::layout;
 use super::link::Link;
 use crate::config::{HttpConfig, Scope};
 use crate::http::access::{self, Caller, CanRead};
@@ -21,7 +21,7 @@ const SESSION: Span = Span::from_days(30);
 const FOR_PRODUCERS: &str = "That token is for producers. The page needs one with the scope read or admin.";
 
 /// Someone who may read.
-pub struct Visit {
+pub struct Visitor {
     pub caller: Caller,
     pub has_token: bool,
     /// The page that was asked for, or that sent the form.
@@ -29,12 +29,12 @@ pub struct Visit {
 }
 
 /// Someone who may change things.
-pub struct Admin(pub Visit);
+pub struct Admin(pub Visitor);
 
 /// Anyone, unless another site's page sent the request.
 pub struct Guest(Link);
 
-impl Visit {
+impl Visitor {
     pub fn is_admin(&self) -> bool {
         self.caller.scope == Scope::Admin
     }
@@ -54,7 +54,7 @@ impl FromRequestParts<App> for Guest {
     }
 }
 
-impl FromRequestParts<App> for Visit {
+impl FromRequestParts<App> for Visitor {
     type Rejection = Response;
 
     async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self, Response> {
@@ -73,12 +73,12 @@ impl FromRequestParts<App> for Admin {
     type Rejection = Response;
 
     async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self, Response> {
-        let visit = Visit::from_request_parts(parts, app).await?;
-        if !visit.is_admin() {
+        let visitor = Visitor::from_request_parts(parts, app).await?;
+        if !visitor.is_admin() {
             let problem = "Your token can only read. That needs one with the scope admin.";
-            return Err(ask(StatusCode::FORBIDDEN, &visit.here, Some(problem)));
+            return Err(ask(StatusCode::FORBIDDEN, &visitor.here, Some(problem)));
         }
-        Ok(Self(visit))
+        Ok(Self(visitor))
     }
 }
 
@@ -125,7 +125,7 @@ fn ask(status: StatusCode, back: &Link, problem: Option<&str>) -> Response {
         p.hint { "Tokens are in the daemon's config, under " code { "[http.tokens]" } "." }
     };
     let challenge = (status == StatusCode::UNAUTHORIZED).then_some([(WWW_AUTHENTICATE, "Bearer")]);
-    (status, challenge, frame::notice("Sign in", content)).into_response()
+    (status, challenge, layout::notice("Sign in", content)).into_response()
 }
 
 fn how_to_open() -> Markup {
@@ -137,5 +137,5 @@ fn how_to_open() -> Markup {
         p { "Or reach it through a tunnel, at " code { "http://localhost:7857" } ":" }
         pre { "ssh -L 7857:127.0.0.1:7857 HOST" }
     };
-    frame::notice("dlqd is not open to this address", content)
+    layout::notice("dlqd is not open to this address", content)
 }

@@ -2,7 +2,8 @@
 
 use maud::{Markup, html};
 
-use super::{frame, show};
+use super::link::Link;
+use super::{format, layout};
 use crate::model::Time;
 use crate::throttle::Throttle;
 
@@ -12,10 +13,11 @@ pub fn card(throttles: &[Throttle], now: Time) -> Markup {
     let content = html! {
         @for throttle in throttles.iter().take(MAX_LISTED) { (line(throttle, now)) }
         @if throttles.len() > MAX_LISTED {
-            p.more { span { code { "dlqd throttle" } " lists all " (throttles.len()) "." } }
+            p.more { a href=(Link::to("throttles")) { "Show all " (throttles.len()) " throttles" } }
         }
     };
-    html! { @if !throttles.is_empty() { (frame::card("throttles", "Throttles", "", content)) } }
+    let manage = html! { a href=(Link::to("throttles")) { "Manage" } };
+    html! { @if !throttles.is_empty() { (layout::card("throttles", "Throttles", manage, content)) } }
 }
 
 pub fn line(throttle: &Throttle, now: Time) -> Markup {
@@ -33,11 +35,11 @@ pub fn line(throttle: &Throttle, now: Time) -> Markup {
             @if let Some(version) = &lease.version { " at version " code { (version) } }
             @if is_exemption { " are left alone. " } @else {
                 (if throttle.report_only { " would be" } else { " are" })
-                " told to let " b { (show::percent(lease.admit)) } " through. "
+                " told to let " b { (format::percent(lease.admit)) } " through. "
             }
             span.hint.sentence {
                 (lease.reason)
-                @if let Some(until) = throttle.until { " · for another " (show::age(until - now)) }
+                @if let Some(until) = throttle.until { " · for another " (format::age(until - now)) }
             }
         }
     } }

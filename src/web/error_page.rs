@@ -9,7 +9,7 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use maud::html;
 
-use super::frame;
+use super::layout;
 use super::link::Link;
 use crate::http::ApiError;
 
@@ -39,5 +39,5 @@ pub async fn as_page(request: Request, next: Next) -> Response {
         p.sentence { (message) }
         a.button href=(back) { @if back == Link::home() { "Go to the overview" } @else { "Go back" } }
     };
-    (status, frame::notice(title, content)).into_response()
+    (status, layout::notice(title, content)).into_response()
 }

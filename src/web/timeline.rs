@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use maud::{Markup, html};
 
-use super::{frame, show};
+use super::{format, layout};
 use crate::engine::{AlertView, DeployView};
 use crate::http::{ApiError, App};
 use crate::ledger::History;
@@ -15,7 +15,7 @@ const MAX_LISTED: usize = 7;
 const RECENT: Span = Span::from_days(1);
 
 /// Everything is newest first.
-pub struct Past {
+pub struct Timeline {
     pub deploys: Vec<DeployView>,
     /// False while dlqd has never been told of a deploy, to any queue.
     pub knows_deploys: bool,
@@ -24,7 +24,7 @@ pub struct Past {
     pub alerts: Vec<Alert>,
 }
 
-impl Past {
+impl Timeline {
     /// `queues` are dead letter queues, each with its origin. None stands for all.
     pub async fn load(
         app: &App,
@@ -69,7 +69,7 @@ impl Past {
         self.deploys.iter().find(|deploy| deploy.at <= at)
     }
 
-    pub fn timeline(&self, now: Time) -> Markup {
+    pub fn card(&self, now: Time) -> Markup {
         let alerts = self.alerts.iter().take(MAX_LISTED).map(|alert| {
             let (tone, what) = match alert.state {
                 AlertState::Firing => (alert.severity.as_str(), "Fired"),
@@ -77,7 +77,7 @@ impl Past {
                 AlertState::Resolved => ("good", "Resolved"),
             };
             let text = html! { span title=(alert.summary) { (alert.headline()) } };
-            (alert.at, entry(tone, text, html! { (what) " " (show::ago(alert.at, now)) }))
+            (alert.at, entry(tone, text, html! { (what) " " (format::ago(alert.at, now)) }))
         });
         let deploys = self.deploys.iter().take(MAX_LISTED).map(|view| (view.at, deploy_entry(view, now)));
         let mut entries: Vec<_> = alerts.chain(deploys).collect();
@@ -87,7 +87,7 @@ impl Past {
                 ol.timeline { @for (_, entry) in entries.iter().take(MAX_LISTED) { (entry) } }
             }
         };
-        frame::card("activity", "Activity", "", content)
+        layout::card("activity", "Activity", "", content)
     }
 }
 
@@ -108,9 +108,9 @@ pub fn entry(tone: &str, text: Markup, note: Markup) -> Markup {
 }
 
 fn deploy_entry(view: &DeployView, now: Time) -> Markup {
-    entry("deploy", deploy_name(view), html! { "Deployed " (show::ago(view.at, now)) })
+    entry("deploy", deploy_name(view), html! { "Deployed " (format::ago(view.at, now)) })
 }
 
 pub fn deploy_name(DeployView { deploy, .. }: &DeployView) -> Markup {
-    show::outside(deploy.url.as_deref(), html! { bdi { (deploy.service) } " " code { (deploy.version) } })
+    format::outside(deploy.url.as_deref(), html! { bdi { (deploy.service) } " " code { (deploy.version) } })
 }

@@ -4,11 +4,11 @@ use maud::{DOCTYPE, Markup, Render, html};
 
 use super::assets;
 use super::link::Link;
-use super::session::Visit;
+use super::session::Visitor;
 
 const SECTIONS: [(&str, &str); 4] =
     [("", "Overview"), ("causes", "Causes"), ("replays", "Replays"), ("silences", "Silences")];
-pub const CALM_SECONDS: u32 = 5;
+pub const REFRESH_SECONDS: u32 = 5;
 
 pub struct Page<'a> {
     pub title: &'a str,
@@ -19,10 +19,10 @@ pub struct Page<'a> {
 
 impl<'a> Page<'a> {
     pub fn new(title: &'a str, section: &'a str) -> Self {
-        Self { title, section, refresh_seconds: CALM_SECONDS }
+        Self { title, section, refresh_seconds: REFRESH_SECONDS }
     }
 
-    pub fn show(self, visit: &Visit, content: Markup) -> Markup {
+    pub fn render(self, visitor: &Visitor, content: Markup) -> Markup {
         let body = html! {
             a.skip href="#content" { "Skip to content" }
             header.top { div.width {
@@ -38,9 +38,9 @@ impl<'a> Page<'a> {
                             path d="M8 2a6 6 0 0 1 0 12z" {}
                         }
                     }
-                    @if visit.has_token {
+                    @if visitor.has_token {
                         form method="post" action=(Link::to("sign-out")) {
-                            button.quiet title={ "Signed in as " (visit.caller.name) } { "Sign out" }
+                            button.quiet title={ "Signed in as " (visitor.caller.name) } { "Sign out" }
                         }
                     }
                 }
