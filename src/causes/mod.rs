@@ -30,7 +30,7 @@ use self::trace::{Reading, Trace};
 use crate::model::{Cause, Failure, clip};
 
 /// Raise it with any change of code that gives some error another cause id.
-const METHOD_VERSION: u32 = 1;
+const METHOD_VERSION: u32 = 2;
 const MAX_ERROR_BYTES: usize = 1024;
 /// How much of a masked message grouping reads.
 const MAX_READ_BYTES: usize = 4096;
@@ -123,18 +123,30 @@ impl Classifier {
 
 /// Some libraries colour their errors when they see a terminal, and the codes would stick to words and secrets.
 /// macOS spells accents and Hangul in parts, and Asian keyboards type addresses and numbers in full width.
+/// Web pages and number formats use spaces of many widths.
 fn normalized(text: &str) -> Cow<'_, str> {
-    let mut composed =
-        if text.is_ascii() { text.into() } else { ComposingNormalizerBorrowed::new_nfc().normalize(text) };
-    // NFKC would also respell the sentence's punctuation.
-    let is_wide = |letter| matches!(letter, '０'..='９' | '＠'..='Ｚ' | 'ａ'..='ｚ' | '＋' | '－' | '．' | '＿');
-    if memchr::memchr(0xef, composed.as_bytes()).is_some() {
-        let narrow = |letter| if is_wide(letter) { char::from((u32::from(letter) - 0xfee0) as u8) } else { letter };
-        composed = composed.chars().map(narrow).collect();
+    let mut composed = Cow::from(text);
+    if !text.is_ascii() {
+        // NFKC would also respell the sentence's punctuation.
+        composed = ComposingNormalizerBorrowed::new_nfc().normalize(text);
+        if composed.chars().any(|letter| ascii_form(letter) != letter) {
+            composed = composed.chars().map(ascii_form).collect();
+        }
     }
     match memchr::memchr(0x1b, composed.as_bytes()) {
         Some(_) => anstream::adapter::strip_str(&composed).collect::<String>().into(),
         None => composed,
+    }
+}
+
+/// Returns the ASCII form of a full-width letter, digit or sign, or of a special space. Other characters stay.
+fn ascii_form(letter: char) -> char {
+    match letter {
+        '０'..='９' | '＠'..='Ｚ' | 'ａ'..='ｚ' | '＋' | '－' | '．' | '＿' => {
+            char::from((u32::from(letter) - 0xfee0) as u8)
+        }
+        '\u{a0}' | '\u{2000}'..='\u{200b}' | '\u{202f}' | '\u{205f}' | '\u{3000}' => ' ',
+        _ => letter,
     }
 }
 

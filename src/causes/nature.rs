@@ -43,7 +43,8 @@ const TRANSIENT: &[&str] = &[
     "received no bytes", "unavailable", "temporar", "try again", "try later", "retry later", "retry after",
     "retry in", "please retry", "transient", "busy", "overload", "too many connections",
     "too many clients", "too many requests", "too many open", "max number of clients", "slow down", "quota exceeded",
-    "resource exhausted", "queue pool", "queue is full", "queue full", "rejected execution", "bulkhead", "circuit",
+    "resource exhausted", "queue pool", "queue is full", "queue full", "full queue", "expired before a consumer",
+    "rejected execution", "bulkhead", "circuit",
     "breaker", "call not permitted", "request not permitted", "backpressure", "maintenance", "shutting down",
     "starting up", "is loading", "in recovery", "not ready", "not yet", "still processing", "in progress",
     "bad gateway", "internal server error", "could not reach", "cannot reach", "unable to reach", "resolve host",
@@ -115,6 +116,9 @@ const VAGUE: &[&str] = &[
     "fehlgeschlagen", "失敗", "失败",
 ];
 
+/// They say that a consumer gave a message up, and nothing of why.
+const UNEXPLAINED: &[&str] = &["rejected by the consumer", "delivery limit"];
+
 /// A message this long names some particular fault, even if only as "failed".
 const SPECIFIC_WORDS: usize = 9;
 /// They say why.
@@ -176,6 +180,7 @@ pub fn infer(class: &str, template: &str) -> Nature {
     let says = |text: &str, phrases: &[&str]| places(text, phrases).next().is_some();
     let reasons = VAGUE.iter().fold(text.clone(), |text, phrase| text.replace(phrase, " "));
     match status(&unquoted) {
+        None if says(&text, UNEXPLAINED) => Nature::Unknown,
         Some(408 | 421 | 423 | 425 | 429 | 450 | 452 | 500 | 502..=504 | 507..=529) => Nature::Transient,
         // In SMTP, where it is far more common than in HTTP.
         Some(451) if !text.contains(" legal ") => Nature::Transient,

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::echoes::{self, Echo};
 use super::values::{self, Link};
-use super::{Found, Kind, placeholder_len};
+use super::{Found, Kind, markup, placeholder_len};
 use crate::causes::chars::{before, byte, looks_random, skip, skip_back, within};
 use crate::causes::lexicon::{self, Roles};
 
@@ -176,6 +176,17 @@ fn key_start(text: &[u8], end: usize, key: &str) -> Option<usize> {
 }
 
 fn value_after(text: &[u8], key: Range<usize>, cue: Cue) -> Option<Found> {
+    let kind_in_markup = match cue {
+        Cue::Password | Cue::Token | Cue::Setting | Cue::Authorization | Cue::Cookie => Some(Kind::Secret),
+        Cue::Personal(kind) | Cue::Field(kind) => Some(kind),
+        Cue::Parameter | Cue::Name | Cue::Echo(_) => None,
+    };
+    if let Some(kind) = kind_in_markup
+        && let Some(value) = markup::value(text, &key)
+        && !is_absent(&text[value.clone()])
+    {
+        return kind.at(value);
+    }
     let (mut link, mut start) = values::link(text, key.end)?;
     if link == Link::Space && matches!(cue, Cue::Password | Cue::Token) {
         (link, start) = past_fillers(text, start);
@@ -231,21 +242,40 @@ fn value_after(text: &[u8], key: Range<usize>, cue: Cue) -> Option<Found> {
         Kind::Secret if is_bare && link == Link::Colon && matches!(cue, Cue::Password) => {
             start..phrase_end(text, start)
         }
+        Kind::Secret
+            if is_bare && link == Link::Assignment && matches!(cue, Cue::Password) && allows_spaces(text, &key) =>
+        {
+            start..phrase_end(text, start)
+        }
         Kind::Secret | Kind::Email => values::any(text, start),
         _ if is_bare => start..words_end(text, start),
         _ => values::any(text, start),
     })
 }
 
-/// A passphrase goes on until the sentence does.
+/// A space ends the value of a URL's parameter, a shell's variable and a command's option.
+fn allows_spaces(text: &[u8], key: &Range<usize>) -> bool {
+    let name_start = skip_back(text, key.start, 48, |byte| byte.is_ascii_alphanumeric() || b"_.".contains(&byte));
+    !b"?&-".contains(&before(text, name_start)) && text[key.clone()].iter().any(|byte| !byte.is_ascii_uppercase())
+}
+
+/// Returns the end of a passphrase: the next key, punctuation, or the place where the error's own sentence goes on.
 fn phrase_end(text: &[u8], start: usize) -> usize {
     let mut end = values::bare(text, start).end;
-    while byte(text, end) == b' ' && byte(text, end + 1).is_ascii_alphanumeric() {
-        let next = values::bare(text, end + 1);
-        if is_complaint(&text[next.clone()]) || byte(text, next.end) == b':' || text[next.clone()].contains(&b'=') {
+    let mut at = end;
+    while byte(text, at) == b' ' && byte(text, at + 1).is_ascii_alphanumeric() {
+        let next = values::bare(text, at + 1);
+        let word = &text[next.clone()];
+        let is_fault = lexicon::listed(word).has(Roles::FAULT);
+        let is_key = byte(text, next.end) == b':' || word.contains(&b'=');
+        // After a word such as "and" or "for", only an unusual word shows that the passphrase goes on.
+        if is_fault || is_key || at > end && is_words(word) && !is_complaint(word) {
             break;
         }
-        end = next.end;
+        at = next.end;
+        if !is_complaint(word) {
+            end = at;
+        }
     }
     end
 }

@@ -59,18 +59,7 @@ pub fn find(text: &[u8], key: Range<usize>, echo: Echo) -> Option<Found> {
         Echo::AmqpBody => {
             opened_by("(").and(after(":'")).map(|start| closed_by(text, start, &["' MessageProperties"], "'"))?
         }
-        Echo::SqlValues => {
-            let start = after(" (").or(after("("))? - 1;
-            let first = values::bracketed(within(text, start, LOOK_BACK), start)?;
-            if !text[first].contains(&b'\'') {
-                return None;
-            }
-            let mut end = values::bracketed(text, start)?.end;
-            while let Some(gap) = [&b"), ("[..], b"),("].iter().find(|gap| text[end..].starts_with(gap)) {
-                end = values::bracketed(text, end + gap.len() - 1)?.end;
-            }
-            start + 1..end
-        }
+        Echo::SqlValues => super::sql::inserted_rows(text, key.clone())?,
         Echo::RecordValue => opened_by(", ").and(after(" = ")).map(|start| values::until_last(text, start, ")"))?,
         Echo::JsonSnippet => {
             let floor = key.start.saturating_sub(LOOK_BACK);
@@ -86,8 +75,7 @@ fn closed_by(text: &[u8], start: usize, closers: &[&str], fallback: &str) -> Ran
     let mut at = start;
     while at < text.len() {
         let rest = &text[at..];
-        let is_frame = rest[0] == b'\n'
-            && text[skip(within(text, at, 12), at, |byte| byte.is_ascii_whitespace())..].starts_with(b"at ");
+        let is_frame = rest[0] == b'\n' && values::is_before_frame(text, at);
         if closers.iter().any(|closer| rest.starts_with(closer.as_bytes())) {
             return start..at;
         }

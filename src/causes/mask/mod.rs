@@ -7,7 +7,9 @@ mod addresses;
 mod commands;
 mod cues;
 mod echoes;
+mod markup;
 mod numbers;
+mod sql;
 mod tokens;
 mod values;
 
@@ -132,6 +134,7 @@ fn scan(text: &[u8], field: Field, enough: usize, decodings: u8, all: &mut Vec<F
     let mut at = 0;
     let mut encoded = false;
     let mut judged = 0;
+    let mut statement_end = 0;
     let mut stop = enough.saturating_add(2 * LOOK_BACK);
     loop {
         at = chars::skip(text, at, |byte| !IS_TRIGGER[usize::from(byte)]);
@@ -141,6 +144,11 @@ fn scan(text: &[u8], field: Field, enough: usize, decodings: u8, all: &mut Vec<F
         let start = at;
         let (end, classes) = chars::run(text, start);
         at = end.max(start + 1);
+        if sql::starts_statement(text, &(start..end)) && start >= statement_end {
+            let known = all.len();
+            statement_end = sql::find_values(text, start, all);
+            stop = stop.saturating_add(all[known..].iter().map(|found| found.range.len()).sum());
+        }
         let found = match text[start] {
             _ if classes & DIGIT != 0
                 && chars::before(text, start) == b'/'

@@ -43,8 +43,7 @@ pub fn find(text: &[u8], word: Range<usize>) -> Option<Found> {
     }
     // Digits that follow letters belong to an id, unless the letters spell a word.
     let is_word = prefix.len() >= 3 && prefix.iter().any(|letter| (b'g'..=b'z').contains(letter));
-    let goes_on =
-        byte(text, word.end + 1).is_ascii_digit() || byte(text, word.end) == b')' || byte(text, word.end + 1) == b'(';
+    let goes_on = byte(text, word.end + separator_len(&text[word.end..]).unwrap_or(1)).is_ascii_digit();
     if !(prefix.is_empty() || is_word) || word.end - start < 7 && !goes_on {
         return None;
     }
@@ -77,15 +76,13 @@ impl Number {
             number.lens[number.groups] = (end - at) as u8;
             number.ends[number.groups] = end;
             number.groups += 1;
-            at = end
-                + match text[end..] {
-                    [b')', b' ' | b'-', ..] | [b' ' | b'-', b'(', ..] | [0xc2, 0xa0, ..] => 2,
-                    [b' ', b'-', b' ', ..] | [0xe2, 0x80, 0x90..=0x93, ..] => 3,
-                    [b' ' | b'-' | b'.' | b'(' | b')', ..] => 1,
-                    // After a German area code.
-                    [b'/', ..] if number.groups == 1 && number.digits[0] == b'0' && count >= 3 => 1,
-                    _ => break,
-                };
+            let is_after_german_area_code =
+                next == b'/' && number.groups == 1 && number.digits[0] == b'0' && count >= 3;
+            at = match separator_len(&text[end..]) {
+                Some(len) => end + len,
+                None if is_after_german_area_code => end + 1,
+                None => break,
+            };
         }
         (count >= 7).then_some(number)
     }
@@ -169,6 +166,17 @@ impl Number {
         let groups = self.groups_with(range.clone())?;
         (!is_in_name || *kind != Kind::Card || luhn(self.digits(groups)) && self.digits[0] != b'1')
             .then_some((*kind, groups))
+    }
+}
+
+/// Returns the length of the separator between two groups of digits, if `text` starts with one.
+fn separator_len(text: &[u8]) -> Option<usize> {
+    match text {
+        [b')', b' ' | b'-', ..] | [b' ' | b'-', b'(', ..] => Some(2),
+        // The second pattern is the Unicode hyphens and the en dash.
+        [b' ', b'-', b' ', ..] | [0xe2, 0x80, 0x90..=0x93, ..] => Some(3),
+        [b' ' | b'-' | b'.' | b'(' | b')', ..] => Some(1),
+        _ => None,
     }
 }
 

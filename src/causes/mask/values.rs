@@ -80,14 +80,18 @@ pub fn bracketed(text: &[u8], start: usize) -> Option<Range<usize>> {
             b'}' | b']' | b')' => depth -= 1,
             b'"' | b'\'' if class(text[at - 1]) == 0 && text[at - 1] != b'\\' => at = quoted(text, at)?.end,
             // The value was cut short, and the stack trace has begun.
-            b'\n' if text[skip(within(text, at, 12), at, |byte| byte.is_ascii_whitespace())..].starts_with(b"at ") => {
-                break;
-            }
+            b'\n' if is_before_frame(text, at) => break,
             _ => {}
         }
         at += 1;
     }
     Some(start + 1..at.min(text.len()))
+}
+
+/// Returns whether the line break at `at` is followed by a stack trace.
+pub fn is_before_frame(text: &[u8], at: usize) -> bool {
+    let line = &text[skip(within(text, at, 12), at, |byte| byte.is_ascii_whitespace())..];
+    line.starts_with(b"at ") || line.starts_with(b"Stack trace:")
 }
 
 /// A value with nothing around it. Passwords hold punctuation, so only a space or the next key ends it.

@@ -98,6 +98,10 @@ fn natures() {
         (1040, 'Too many connections')  =>  transient
         cart is empty  =>  persistent
         export failed  =>  unknown
+        Rejected by the consumer  =>  unknown
+        Returned more often than the delivery limit allows  =>  unknown
+        Expired before a consumer took it  =>  transient
+        Pushed out of a full queue  =>  transient
         RetryableError: order not found  =>  transient
         NonRetryableError: timed out  =>  persistent
         UnrecoverableError: ECONNRESET  =>  persistent
@@ -125,5 +129,5 @@ fn ids_change_only_with_the_method() {
         ids += &classifier.classify(&Failure { class, message, stack }).cause.id;
     }
     let digest = siphasher::sip::SipHasher13::new().hash(ids.as_bytes());
-    assert_eq!(format!("{} {digest:x}", classifier.method()), "1-7d144956 2b967fd8cea1a4de");
+    assert_eq!(format!("{} {digest:x}", classifier.method()), "2-7d144956 2b967fd8cea1a4de");
 }

@@ -141,6 +141,63 @@ fn hides_echoed_payloads() {
 }
 
 #[test]
+fn hides_the_values_in_sql_statements() {
+    check_masked(
+        r#"
+        UPDATE `people` SET `profile` = '{\"given\":\"Ann\"}' WHERE `id` = 4  =>  UPDATE `people` SET `profile` = '<data>' WHERE `id` = 4
+        select * from t where a = 'O''Neil' and b like N'%Ann%' or c in ('x', lower('y'))  =>  select * from t where a = '<data>' and b like N'<data>' or c in ('<data>', lower('<data>'))
+        DELETE FROM t␤WHERE city = "Leeds"; no column 'town'  =>  DELETE FROM t␤WHERE city = "<data>"; no column 'town'
+        (SQL: insert into `t` (`a`, `b`) values (Ann O'Neil, 14 Mill Lane), (Joe, ?))  =>  (SQL: insert into `t` (`a`, `b`) values (<data>))
+        (SQL: update `t` set `a` = Ann and Joe, `b` = 14 Mill Lane where `id` = 4 limit 1)  =>  (SQL: update `t` set `a` = <data>, `b` = <data> where `id` = 4 limit 1)
+        (SQL: select * from "t" where "a" in (Ann, Joe) and "b" like %Lee%)  =>  (SQL: select * from "t" where "a" in (<data>) and "b" like <data>)
+        Batch entry 0 INSERT INTO t (a) VALUES ('Ann, Leeds') was aborted: no type 'x'  =>  Batch entry 0 INSERT INTO t (a) VALUES (<data>) was aborted: no type 'x'
+        update "t" set "a" = $1 where "t"."id" = "u"."id" - column 'a' is too long
+        insert into `t` (`a`, `b`, `c`) values (?, :b, NULL)
+        cannot insert into view 'totals'
+        could not select a plan from the list: 'gold' is not one of the allowed values (a, b)
+        "#,
+    );
+}
+
+#[test]
+fn hides_values_in_xml_yaml_and_pairs() {
+    check_masked(
+        r#"
+        <wsse:Password Type="x">two words</wsse:Password>  =>  <wsse:Password Type="x"><secret></wsse:Password>
+        <FirstName>ann lee</FirstName><token><![CDATA[a<b]]></token>  =>  <FirstName><data></FirstName><token><secret></token>
+        {"name":"password","value":"abc"},{"name":"page","value":"2"}  =>  {"name":"password","value":"<secret>"},{"name":"page","value":"2"}
+        {"Value": "abc", "Key": "db_password"}  =>  {"Value": "<secret>", "Key": "db_password"}
+        {"field":"dob","code":"past","rejectedValue":"2988-04-02"}  =>  {"field":"dob","code":"past","rejectedValue":"<data>"}
+        <add key="ApiKey" value="abc"/>  =>  <add key="ApiKey" value="<secret>"/>
+        <name>password</name><value>a b</value>  =>  <name>password</name><value><secret></value>
+        - name: DB_PASSWORD␤  value: abc  =>  - name: DB_PASSWORD␤  value: <secret>
+        password: |␤  one␤␤  two␤user: app  =>  password: |␤  <secret>␤user: app
+        db:␤  secret: >-␤    one␤  port: 1  =>  db:␤  secret: >-␤    <secret>␤  port: 1
+        {"field":"password","message":"is too short"}
+        "#,
+    );
+}
+
+#[test]
+fn hides_all_the_words_of_a_passphrase() {
+    check_masked(
+        "
+        login failed password=correct tulip29 staple  =>  login failed password=<secret>
+        passphrase=horse and battery was refused  =>  passphrase=<secret> was refused
+        password=abc for user app  =>  password=<secret> for user app
+        GET /login?password=abc took too long  =>  GET /login?password=<secret> took too long
+        ",
+    );
+}
+
+#[test]
+fn hides_numbers_with_special_spaces_and_hyphens() {
+    for separator in ["\u{a0}", "\u{2009}", "\u{202f}", "\u{3000}", "\u{2011}", "\u{2013}"] {
+        assert_eq!(classifier().mask(&["5555", "5555", "5555", "4444"].join(separator)), "<card>", "{separator:?}");
+    }
+}
+
+#[test]
 fn leaves_ids_versions_and_names_of_jobs() {
     check_masked(
         "

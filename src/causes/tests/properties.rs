@@ -12,14 +12,14 @@ pub fn fixture() -> String {
 
 /// What the parsers look for, to splice into real errors.
 #[rustfmt::skip]
-const PIECES: [&str; 77] = [
+const PIECES: [&str; 83] = [
     "\"", "'", "`", "\\", "\\\"", "\\n", "(", ")", "[", "]", "{", "}", "<", ">", ":", "::", "=", "=>", ",", ";", ".",
     "...", "-", "_", "/", "@", "%", "%40", "%25", "+", "$", " ", "\n", "\r\n", "\t", "é", "님", "は", "“", "”", "…",
     "😀", "\u{a0}", "\0", "0", "010", "4242", "1111", "503", "DE89", "://", ")=(", "password", "token ",
     "Authorization: ", "first_name=", "payload", "values (", "Failing row contains (", "[Source: ", "input_value=",
     " is not valid JSON", "Unexpected token '", "PRIVATE KEY-----", "eyJ", "aB3dE5gH7j", "\nCaused by: ",
     "\n  [cause]: ", " ---> ", "\n    at ", "\n  File \"", "\", line 1, in ", ":in `", "\n\t/a.go:1", "<email>",
-    "from a to ", "\u{1b}[",
+    "select a from ", "`a` = ", "` in (", "<password>", "name=token,", "secret: |\n ", "from a to ", "\u{1b}[",
 ];
 
 fn texts() -> Vec<String> {
