@@ -1,18 +1,23 @@
-"""The daemon alone: pushed events, memory, restart, commands, and a storm against the ledger's limit."""
+"""The daemon alone: pushed events, memory, restart, commands, the ledger's size limit, and stalls of the engine.
 
-import argparse
+Set DLQD_BENCH_SCALE to a number such as 0.1 for a smaller run.
+"""
+
 import http.client
 import json
 import os
 import random
+import signal
 import subprocess
 import tempfile
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
-from common import BINARY, Daemon, daemon, memory_mib, quantile, report
+from common import BINARY, Daemon, daemon, fetch, memory_mib, quantile, report, run_parts, wait_until
 
 BATCH = 2000
 WORDS = ["invoice", "address", "coupon", "tenant", "currency", "locale", "parcel", "contract", "avatar", "receipt"]
@@ -118,14 +123,69 @@ def storm(events: int, limit_mib: int) -> None:
         report(f"storm of {events} under a limit of {limit_mib} MiB", **figures, restart_s=ready)
 
 
+@contextmanager
+def probing(running: Daemon, work: str) -> Iterator[None]:
+    """Asks the engine a small question every 10 ms, and reports how long the answers took."""
+    times: list[float] = []
+    done = threading.Event()
+
+    def probe() -> None:
+        while not done.wait(0.01):
+            asked = time.monotonic()
+            running.get("/v1/silences")
+            times.append(time.monotonic() - asked)
+
+    began = time.monotonic()
+    with ThreadPoolExecutor(1) as pool:
+        prober = pool.submit(probe)
+        try:
+            yield
+        finally:
+            done.set()
+        prober.result()
+    seconds = time.monotonic() - began
+    report(work, seconds=seconds, p99_stall_ms=quantile(times, 0.99) * 1000, longest_stall_ms=max(times) * 1000)
+
+
+def shrink(from_mib: int, to_mib: int) -> None:
+    """Fills a ledger to its limit, then lowers the limit with a reload while probing the engine."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+
+        def folder_mib() -> float:
+            return sum(file.stat().st_size for file in (folder / "data").iterdir()) / 2**20
+
+        with daemon(config=f"ledger.max_size_mib = {from_mib}", folder=folder) as running:
+            # Long errors fill the ledger with fewer events. Without ids, the same batch counts each time.
+            event = {"type": "dead_letter", "queue": "billing", "error": "the gateway is broken " * 20}
+            batch = "\n".join([json.dumps(event)] * BATCH).encode()
+            while folder_mib() < from_mib - 16:
+                fetch(running.url + "/v1/events", batch)
+            (folder / "dlqd.toml").write_text(f"ledger.max_size_mib = {to_mib}")
+            with probing(running, f"shrink a ledger from {folder_mib():.0f} MiB to under {to_mib}"):
+                running.process.send_signal(signal.SIGHUP)
+                wait_until("the ledger to shrink", lambda: folder_mib() <= to_mib)
+
+
+def checkpoints(events: int, queues: int) -> None:
+    """Probes the engine during a push that spans several checkpoints. Each queue has ten of the detector's series."""
+    with daemon() as running, probing(running, f"checkpoints during {events} events on {queues} queues"):
+        push(running, events, queues, with_stack=False)
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--scale", type=float, default=1, help="of the number of events")
-    million = int(parser.parse_args().scale * 250) * 2 * BATCH
-    fill(million, 10, with_stack=False)
-    fill(million, 1000, with_stack=False)
-    fill(million // 5, 10, with_stack=True)
-    storm(10 * million, 128)
+    scale = float(os.environ.get("DLQD_BENCH_SCALE", "1"))
+    million = int(scale * 250) * 2 * BATCH
+    run_parts(
+        {
+            "push": lambda: fill(million, 10, with_stack=False),
+            "queues": lambda: fill(million, 1000, with_stack=False),
+            "stacks": lambda: fill(million // 5, 10, with_stack=True),
+            "storm": lambda: storm(10 * million, 128),
+            "shrink": lambda: shrink(max(64, int(scale * 1024)), max(16, int(scale * 128))),
+            "checkpoints": lambda: checkpoints(million, 3000),
+        }
+    )
 
 
 if __name__ == "__main__":

@@ -16,6 +16,8 @@ use crate::model::{Name, Time};
 use crate::sources::{Batch, Known, SourceError, Store};
 
 const TICK: Duration = Duration::from_millis(200);
+/// The pause between the steps of the ledger's background work, when no job arrives.
+const MAINTENANCE_TICK: Duration = Duration::from_millis(2);
 /// Jobs that are already waiting share a commit, for up to this long.
 const GROUP_COMMIT: Duration = Duration::from_millis(20);
 
@@ -56,7 +58,8 @@ impl EngineHandle {
             let mut clock = Clock::start();
             let mut open = true;
             while open {
-                let first = match inbox.recv_timeout(TICK) {
+                let patience = if engine.has_maintenance_left() { MAINTENANCE_TICK } else { TICK };
+                let first = match inbox.recv_timeout(patience) {
                     Ok(job) => Some(job),
                     Err(RecvTimeoutError::Timeout) => None,
                     Err(RecvTimeoutError::Disconnected) => Some(None),

@@ -63,6 +63,9 @@ impl Bench {
         let now = self.now;
         self.engine().advance(now, None);
         self.engine().commit();
+        while self.engine().has_maintenance_left() {
+            self.engine().commit();
+        }
     }
 
     fn fact(&mut self, job_type: &str, error: &str) -> Fact {

@@ -85,7 +85,9 @@ impl Engine {
         self.totals.save(&mut self.ledger.writes);
         self.replays.save(&mut self.ledger.writes);
         let events = self.upkeep.events_since_checkpoint;
-        if events >= CHECKPOINT_EVENTS || (events > 0 && self.upkeep.checkpoint.is_due(self.now)) {
+        if !self.ledger.is_storing_checkpoint()
+            && (events >= CHECKPOINT_EVENTS || (events > 0 && self.upkeep.checkpoint.is_due(self.now)))
+        {
             self.checkpoint();
         }
         if self.upkeep.write_error.is_some() && !self.upkeep.retry.is_due(self.now) {
@@ -122,6 +124,14 @@ impl Engine {
         self.checkpoint();
         self.upkeep.retry.next = Time::EPOCH;
         self.commit();
+        if let Err(problem) = self.ledger.finish_checkpoint() {
+            warn!("cannot store the last checkpoint: {problem}. The next start will take longer");
+        }
+    }
+
+    /// Whether `commit` should be called again soon, because the ledger has more small steps to take.
+    pub(super) fn has_maintenance_left(&self) -> bool {
+        self.upkeep.write_error.is_none() && self.ledger.has_maintenance_left()
     }
 
     fn checkpoint(&mut self) {
@@ -129,25 +139,22 @@ impl Engine {
         self.upkeep.events_since_checkpoint = 0;
     }
 
+    /// Commits the waiting changes, and then lets the ledger take one step of its background work.
     fn write(&mut self) -> Result<(), LedgerError> {
-        if self.ledger.writes.is_empty() && !self.upkeep.alive.is_due(self.now) {
+        if !self.ledger.writes.is_empty() || self.upkeep.alive.is_due(self.now) {
+            self.ledger.writes.put(Record::Setting, setting::ALIVE_AT, &self.now);
+            self.ledger.commit()?;
+        } else if !self.ledger.has_maintenance_left() {
             return Ok(());
         }
-        self.ledger.writes.put(Record::Setting, setting::ALIVE_AT, &self.now);
-        self.ledger.commit()?;
-        let config = self.config.clone();
         if self.upkeep.retention.is_due(self.now) {
-            self.ledger.expire(&config.ledger, &self.totals.queue_ids(), self.now)?;
+            self.ledger.expire(&self.config.ledger, self.now);
             self.totals.forget_long_gone(&mut self.ledger.writes, self.now);
         }
-        if self.ledger.is_full(&config.ledger)? {
-            // Only events that a checkpoint covers can go.
-            if self.ledger.needs_checkpoint()? {
-                self.checkpoint();
-                self.ledger.commit()?;
-            }
-            self.ledger.make_room(&config.ledger)?;
+        if self.ledger.needs_checkpoint(&self.config.ledger)? {
+            self.checkpoint();
+            self.ledger.commit()?;
         }
-        Ok(())
+        self.ledger.maintain(&self.config.ledger, self.now)
     }
 }

@@ -1,9 +1,12 @@
+//! The `[ledger]` table of the config: where the ledger is, and how much it keeps.
+
 use std::path::PathBuf;
 
 use serde::Deserialize;
 
 use crate::model::Span;
 
+/// The smallest size limit. Half of it is kept free for the write-ahead log and the latest batch.
 const SMALLEST_MIB: u32 = 16;
 
 /// The `[ledger]` table.
@@ -12,7 +15,7 @@ const SMALLEST_MIB: u32 = 16;
 pub struct LedgerConfig {
     /// The folder that holds the ledger. One daemon uses it at a time.
     pub data_dir: PathBuf,
-    /// How long single events are kept for `export`. Totals, charts and baselines outlive them.
+    /// How long single events are kept for `export`. Totals, charts and baselines are kept for longer.
     pub retention: Span,
     /// The oldest detail is deleted early to keep the ledger under this many mebibytes.
     pub max_size_mib: u32,

@@ -1,6 +1,7 @@
-//! The stored form of a batch of events. These types are the format: changing one takes a migration.
+//! The encoding of the journal, which is the ledger's log of events. One row holds one batch of events.
 //!
-//! A row is self-contained, with its own tables of names and causes, so retention can delete any row.
+//! The types in this file are the stored format, so changing one needs a migration. Each row has its own tables of
+//! names and causes, so retention can delete any row without breaking another.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -13,23 +14,25 @@ use super::LedgerError;
 use crate::model::{Cause, Death, Event, Fact, Name, Time};
 
 #[derive(Default, Serialize, Deserialize)]
-struct Row<'a> {
+struct StoredBatch<'a> {
     #[serde(borrow)]
     names: Vec<&'a str>,
-    /// JSON, like every rare thing here, so that fields can be added freely.
+    /// Each cause as JSON, so that fields can be added without a migration.
     causes: Vec<String>,
-    /// Each with how long before `seen_at` it happened, in milliseconds.
+    /// Each fact, with the milliseconds from when it happened until the row's `seen_at`.
     #[serde(borrow)]
-    entries: Vec<(i64, Entry<'a>)>,
+    entries: Vec<(i64, StoredFact<'a>)>,
 }
 
+/// Dead letters are most of the journal, so they have a compact form. Every other fact is JSON.
 #[derive(Serialize, Deserialize)]
-enum Entry<'a> {
+enum StoredFact<'a> {
     Death(#[serde(borrow)] StoredDeath<'a>),
     Json(String),
 }
 
-/// Numbers index the row's tables. Times count back from the death.
+/// A dead letter. Its names and its cause are indexes into the batch's tables. `enqueued` and `first_failed` are
+/// milliseconds before it was dead-lettered.
 #[derive(Serialize, Deserialize)]
 struct StoredDeath<'a> {
     queue: u32,
@@ -47,8 +50,9 @@ struct StoredDeath<'a> {
     fields: Cow<'a, BTreeMap<String, String>>,
 }
 
+/// Encodes a batch of events that have the same source and the same `seen_at`.
 pub fn encode<'a>(events: &'a [Event]) -> Vec<u8> {
-    let mut row = Row { entries: Vec::with_capacity(events.len()), ..Row::default() };
+    let mut row = StoredBatch { entries: Vec::with_capacity(events.len()), ..StoredBatch::default() };
     let mut name_index: HashMap<&str, u32> = HashMap::default();
     let mut cause_index: HashMap<*const Cause, u32> = HashMap::default();
     let mut name = |name: &'a Name| {
@@ -58,9 +62,9 @@ pub fn encode<'a>(events: &'a [Event]) -> Vec<u8> {
         })
     };
     for event in events {
-        let before = |time: Time| event.at.millis() - time.millis();
+        let millis_before = |time: Time| event.at.millis() - time.millis();
         let entry = match &event.fact {
-            Fact::DeadLetter(death) => Entry::Death(StoredDeath {
+            Fact::DeadLetter(death) => StoredFact::Death(StoredDeath {
                 queue: name(&death.queue),
                 origin: death.origin.as_ref().map(&mut name),
                 job_type: name(&death.job_type),
@@ -74,28 +78,29 @@ pub fn encode<'a>(events: &'a [Event]) -> Vec<u8> {
                 count: death.count,
                 backlog: death.backlog,
                 attempts: death.attempts,
-                enqueued: death.enqueued_at.map(before),
-                first_failed: death.first_failed_at.map(before),
+                enqueued: death.enqueued_at.map(millis_before),
+                first_failed: death.first_failed_at.map(millis_before),
                 fields: Cow::Borrowed(&death.fields),
             }),
-            fact => Entry::Json(super::writes::json(fact)),
+            fact => StoredFact::Json(super::writes::json(fact)),
         };
-        row.entries.push((-before(event.seen_at), entry));
+        row.entries.push((-millis_before(event.seen_at), entry));
     }
     postcard::to_stdvec(&row).expect("plain data always encodes")
 }
 
+/// Decodes one row. Its source and `seen_at` are stored in columns of their own.
 pub fn decode(source: &Name, seen_at: Time, bytes: &[u8]) -> Result<Vec<Event>, LedgerError> {
-    let row: Row<'_> = postcard::from_bytes(bytes).map_err(|_| LedgerError::Journal)?;
+    let row: StoredBatch<'_> = postcard::from_bytes(bytes).map_err(|_| LedgerError::Journal)?;
     let names: Vec<Name> = row.names.into_iter().map(Name::from).collect();
     let causes: Vec<Arc<Cause>> = row.causes.iter().map(|json| serde_json::from_str(json)).collect::<Result<_, _>>()?;
     let name = |index: u32| names.get(index as usize).cloned().ok_or(LedgerError::Journal);
-    let back = |from: Time, millis: i64| Time::from_millis(from.millis().saturating_sub(millis));
+    let earlier = |from: Time, millis: i64| Time::from_millis(from.millis().saturating_sub(millis));
     let event = |(age, entry)| {
-        let at = back(seen_at, age);
+        let at = earlier(seen_at, age);
         let fact = match entry {
-            Entry::Json(json) => serde_json::from_str(&json)?,
-            Entry::Death(death) => Fact::DeadLetter(Death {
+            StoredFact::Json(json) => serde_json::from_str(&json)?,
+            StoredFact::Death(death) => Fact::DeadLetter(Death {
                 queue: name(death.queue)?,
                 origin: death.origin.map(name).transpose()?,
                 job_type: name(death.job_type)?,
@@ -105,8 +110,8 @@ pub fn decode(source: &Name, seen_at: Time, bytes: &[u8]) -> Result<Vec<Event>, 
                 count: death.count,
                 backlog: death.backlog,
                 attempts: death.attempts,
-                enqueued_at: death.enqueued.map(|millis| back(at, millis)),
-                first_failed_at: death.first_failed.map(|millis| back(at, millis)),
+                enqueued_at: death.enqueued.map(|millis| earlier(at, millis)),
+                first_failed_at: death.first_failed.map(|millis| earlier(at, millis)),
                 version: death.version.map(name).transpose()?,
                 fields: death.fields.into_owned(),
                 identity: None,

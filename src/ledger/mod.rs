@@ -1,9 +1,16 @@
-//! The embedded SQLite file. Changes gather in [`Writes`] and become durable together.
+//! The ledger: the SQLite file that holds everything that dlqd must remember across restarts.
+//!
+//! The engine collects changes in [`Writes`], and [`Ledger::commit`] makes them durable in one transaction.
+//! [`Reader`] has the queries. [`Ledger::maintain`] stores checkpoints and deletes old data in small steps.
 
+mod checkpoint;
 mod config;
 mod journal;
+mod maintenance;
 mod reader;
 mod retention;
+#[cfg(test)]
+mod tests;
 mod writes;
 
 use std::fs::{DirBuilder, File, TryLockError};
@@ -13,15 +20,19 @@ use std::path::{Path, PathBuf};
 
 use rusqlite::{Connection, ErrorCode, OpenFlags};
 
+use checkpoint::UnfinishedCheckpoint;
 pub use config::LedgerConfig;
+use maintenance::Maintenance;
 pub use reader::{Bucket, Reader};
 pub use writes::{History, Record, STEPS, Writes};
 
-const MIGRATIONS: [&str; 1] = [include_str!("migrations/1.sql")];
-/// "dlqd" in ASCII.
+/// The scripts that build the schema. The format of a ledger is the number of scripts that have run on it.
+const MIGRATIONS: [&str; 2] = [include_str!("migrations/1.sql"), include_str!("migrations/2.sql")];
+/// Marks a SQLite file as a ledger. It is "dlqd" in ASCII.
 const APPLICATION_ID: i32 = 0x646c_7164;
 const FILE_NAME: &str = "ledger.sqlite";
 
+/// Why dlqd cannot start with a data folder. Each message tells the operator what to do.
 #[derive(Debug, thiserror::Error)]
 pub enum OpenError {
     #[error("another dlqd is using the data folder {0}: stop it, or give this one its own --data-dir")]
@@ -40,6 +51,7 @@ pub enum OpenError {
     Other(PathBuf, LedgerError),
 }
 
+/// Why a read or a write failed.
 #[derive(Debug, thiserror::Error)]
 pub enum LedgerError {
     #[error(transparent)]
@@ -54,26 +66,28 @@ impl LedgerError {
     /// Explains an error that was met while opening or loading the ledger in `folder`.
     pub fn on_opening(self, folder: &Path) -> OpenError {
         let path = folder.join(FILE_NAME);
-        match &self {
-            Self::Sqlite(error)
-                if !matches!(error.sqlite_error_code(), Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase)) =>
-            {
-                OpenError::Other(path, self)
+        let is_damage = match &self {
+            Self::Sqlite(error) => {
+                matches!(error.sqlite_error_code(), Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase))
             }
-            _ => OpenError::Damaged(path, self.to_string()),
-        }
+            Self::Record(_) | Self::Journal => true,
+        };
+        if is_damage { OpenError::Damaged(path, self.to_string()) } else { OpenError::Other(path, self) }
     }
 }
 
+/// An open ledger. Only one process at a time can open a data folder.
 pub struct Ledger {
-    /// Kept through a failed commit, so that nothing is lost while the disk is full.
+    /// The changes that wait for the next commit. They stay here if a commit fails, as when the disk is full.
     pub writes: Writes,
     reader: Reader,
+    maintenance: Maintenance,
     path: PathBuf,
     _lock: File,
 }
 
 impl Ledger {
+    /// Opens or creates the ledger in `folder`, and migrates it to the current format.
     pub fn open(folder: &Path) -> Result<Self, OpenError> {
         let folder_error = |error| OpenError::Folder(folder.to_owned(), error);
         DirBuilder::new().recursive(true).mode(0o700).create(folder).map_err(folder_error)?;
@@ -96,7 +110,8 @@ impl Ledger {
             return Err(OpenError::Newer(path, version));
         }
         migrate(&mut connection, version).map_err(sqlite_error)?;
-        Ok(Self { writes: Writes::default(), reader: Reader { connection }, path, _lock: lock })
+        let reader = Reader { connection };
+        Ok(Self { writes: Writes::default(), reader, maintenance: Maintenance::new(), path, _lock: lock })
     }
 
     /// Reads what has been committed, on the writer's connection.
@@ -104,23 +119,36 @@ impl Ledger {
         &self.reader
     }
 
-    /// A connection of its own, so that long reads never hold up the writer.
+    /// Opens a separate read-only connection, so that long reads do not hold up the writer.
     pub fn open_reader(&self) -> Result<Reader, LedgerError> {
         let flags = OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX;
         Ok(Reader { connection: Connection::open_with_flags(&self.path, flags)? })
     }
 
+    /// Makes all waiting changes durable in one transaction. A checkpoint is only started here, and
+    /// [`Self::maintain`] stores it.
     pub fn commit(&mut self) -> Result<(), LedgerError> {
-        if !self.writes.is_empty() {
-            let transaction = self.reader.connection.transaction()?;
-            self.writes.apply(&transaction)?;
-            transaction.commit()?;
-            self.writes = Writes::default();
+        if self.writes.is_empty() {
+            return Ok(());
+        }
+        let transaction = self.reader.connection.transaction()?;
+        self.writes.apply(&transaction)?;
+        let checkpoint_seq = self.writes.checkpoint_seq(&transaction)?;
+        transaction.commit()?;
+
+        let committed = std::mem::take(&mut self.writes);
+        self.maintenance.on_events_committed(committed.journal_bytes);
+        if committed.has_ended_replay {
+            self.maintenance.on_replay_ended();
+        }
+        if let Some((seq, checkpoint)) = checkpoint_seq.zip(committed.checkpoint) {
+            self.maintenance.start_checkpoint(UnfinishedCheckpoint::new(seq, checkpoint.state));
         }
         Ok(())
     }
 }
 
+/// Sets up the connection, and brings a ledger of the format `from` to the current format.
 fn migrate(connection: &mut Connection, from: i64) -> rusqlite::Result<()> {
     if from == 0 {
         connection.pragma_update(None, "auto_vacuum", "INCREMENTAL")?;

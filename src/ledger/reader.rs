@@ -1,15 +1,20 @@
-//! Queries on what has been committed.
+//! The queries on the ledger. They see only what has been committed.
 
-use rusqlite::{Connection, OptionalExtension, Params, Row, params};
+use rusqlite::{Connection, Params, Row, params};
 use serde::de::DeserializeOwned;
 
 use super::{History, LedgerError, Record, journal};
 use crate::model::{Event, Identity, Span, Time};
 
+/// About how many events `Reader::events` returns at a time. More need fewer queries, but more memory.
+const EVENTS_PER_READ: usize = 2000;
+
+/// A connection to the ledger.
 pub struct Reader {
     pub(super) connection: Connection,
 }
 
+/// The number of dead letters that one series had in one step of a chart.
 pub struct Bucket {
     pub start: Time,
     pub series: i64,
@@ -24,20 +29,32 @@ impl Reader {
         Ok(self.bodies(sql, params![kind.as_str(), key])?.pop())
     }
 
-    /// In order of key.
+    /// All records of one kind, sorted by key.
     pub fn records<T: DeserializeOwned>(&self, kind: Record) -> Result<Vec<T>> {
         self.bodies("SELECT body FROM records WHERE kind = ? ORDER BY key", [kind.as_str()])
     }
 
+    /// The latest complete checkpoint of the detector, and the last journal row that it covers.
     pub fn checkpoint(&self) -> Result<Option<(i64, Vec<u8>)>> {
-        Ok(self.connection.query_row("SELECT seq, state FROM checkpoint", [], |row| row.try_into()).optional()?)
+        let sql = "SELECT seq, bytes FROM checkpoint JOIN checkpoint_parts ON id BETWEEN first_part AND last_part
+                   WHERE only = 1 ORDER BY id";
+        let mut seq = None;
+        let mut state = Vec::new();
+        self.scan(sql, [], |row| {
+            seq = Some(row.get(0)?);
+            state.extend_from_slice(blob(row, 1)?);
+            Ok(true)
+        })?;
+        Ok(seq.map(|seq| (seq, state)))
     }
 
+    /// The number of the newest journal row, or 0 if the journal is empty.
     pub fn last_seq(&self) -> Result<i64> {
         Ok(self.connection.query_row("SELECT coalesce(max(seq), 0) FROM journal", [], |row| row.get(0))?)
     }
 
-    /// The next few thousand events after the journal row `after`, which moves on, up to the row `last`. Empty at the end.
+    /// The next events after the journal row `after`, up to the row `last`. It moves `after` to the last row that
+    /// it read. The result is empty at the end.
     pub fn events(&self, after: &mut i64, last: i64) -> Result<Vec<Event>> {
         let mut events = Vec::new();
         self.scan(
@@ -46,20 +63,21 @@ impl Reader {
             |row| {
                 *after = row.get(0)?;
                 events.extend(decode(row)?);
-                Ok(events.len() < 2000)
+                Ok(events.len() < EVENTS_PER_READ)
             },
         )?;
         Ok(events)
     }
 
-    /// One source's batches, newest first, for as long as `visit` says so.
+    /// Visits a source's batches that have identities, newest first, until `visit` returns false.
+    /// It looks only at the newest 200,000 rows, so that a source with few events does not slow down a start.
     pub fn latest_events(&self, source: &str, mut visit: impl FnMut(Vec<Event>) -> bool) -> Result<()> {
         let sql = "SELECT seq, source, seen_at, events FROM journal
                    WHERE source = ? AND length(identities) > 0 AND seq > (SELECT max(seq) - 200000 FROM journal) ORDER BY seq DESC";
         self.scan(sql, [source], |row| Ok(visit(decode(row)?)))
     }
 
-    /// The identities in each batch seen since a time, newest first, for as long as `visit` says so.
+    /// Visits the identities of each batch that was seen since a time, newest first, until `visit` returns false.
     pub fn identities(
         &self,
         source: Option<&str>,
@@ -74,12 +92,12 @@ impl Reader {
         })
     }
 
-    /// Events seen before this may have been deleted.
+    /// The time before which retention may have deleted events.
     pub fn horizon(&self) -> Result<Time> {
         Ok(self.record(Record::Setting, super::retention::HORIZON)?.unwrap_or_default())
     }
 
-    /// A queue's inflow at one of the stored steps, in order of time.
+    /// Visits a queue's chart counts at one of the stored resolutions, oldest first.
     pub fn inflow(&self, step: Span, queue: i64, from: Time, mut visit: impl FnMut(Bucket)) -> Result<()> {
         let sql = "SELECT start, series, count FROM inflow WHERE step = ? AND queue = ? AND start >= ? ORDER BY start";
         self.scan(sql, [step.millis(), queue, from.millis()], |row| {
@@ -92,7 +110,7 @@ impl Reader {
         })
     }
 
-    /// Newest first.
+    /// The history rows of one kind since a time, newest first.
     pub fn history<T: DeserializeOwned>(
         &self,
         kind: History,
@@ -123,6 +141,7 @@ impl Reader {
         self.bodies(sql, params![History::Sample.as_str(), cause, source, queue, limit])
     }
 
+    /// The items at these positions of a replay's plan. A missing item is an error.
     pub fn replay_items<T: DeserializeOwned>(&self, replay: &str, positions: &[u64]) -> Result<Vec<T>> {
         let sql = "SELECT body FROM replay_items WHERE replay = ? AND position = ?";
         let item = |position: &u64| {
@@ -133,6 +152,7 @@ impl Reader {
         positions.iter().map(item).collect()
     }
 
+    /// Runs a query whose first column is JSON, and parses each row.
     fn bodies<T: DeserializeOwned>(&self, sql: &str, values: impl Params) -> Result<Vec<T>> {
         let mut bodies = Vec::new();
         self.scan(sql, values, |row| {
@@ -142,6 +162,7 @@ impl Reader {
         Ok(bodies)
     }
 
+    /// Runs a query, and visits its rows until `visit` returns false.
     fn scan(&self, sql: &str, values: impl Params, mut visit: impl FnMut(&Row<'_>) -> Result<bool>) -> Result<()> {
         let mut statement = self.connection.prepare_cached(sql)?;
         let mut rows = statement.query(values)?;

@@ -1,128 +1,189 @@
-//! Deletes old detail, by age and by size.
+//! Deletes old data from the ledger, a limited amount at a time. `maintenance.rs` decides what to delete and when.
 
 use rusqlite::{Connection, OptionalExtension, params};
 
-use super::{History, Ledger, LedgerConfig, LedgerError, Record, STEPS};
+use super::writes::json;
+use super::{History, Record, STEPS};
 use crate::model::{Span, Time};
 
+/// The key of the setting that holds the time before which events may have been deleted.
 pub(super) const HORIZON: &str = "horizon";
+/// History, such as past alerts and deploys, is kept for as long as the longest chart.
 const HISTORY_KEPT: Span = STEPS[STEPS.len() - 1].1;
+/// The most samples to keep for all causes together. A sample with its stack trace takes a few kilobytes.
 const MAX_SAMPLES: i64 = 5000;
-/// The write-ahead log and the batch that crosses the line come on top of the pages in use.
-const HEADROOM: i64 = 8 << 20;
+/// The most rows that one step deletes. More rows need fewer transactions, but hold up the engine for longer.
+const ROWS_PER_STEP: i64 = 4000;
+/// How much of the journal one step deletes, with the same trade-off.
+pub(super) const JOURNAL_BYTES_PER_STEP: i64 = 4 << 20;
+/// Looking up one queue's chart counts as deleting this many rows, so that a step also ends when nothing is old.
+const ROWS_PER_LOOKUP: i64 = 8;
+/// The bytes that a journal row takes besides its events and identities: its other columns and its index entry.
+const JOURNAL_ROW_OVERHEAD: i64 = 40;
 
-impl Ledger {
-    /// Cheap enough to ask after every commit.
-    pub fn is_full(&self, config: &LedgerConfig) -> Result<bool, LedgerError> {
-        Ok(used_bytes(&self.reader.connection)? > allowance(config))
+/// Rows to delete, which may take many steps.
+#[derive(Clone, Copy)]
+pub(super) enum Deletion {
+    /// The journal rows that were written before a time.
+    Events {
+        before: Time,
+    },
+    /// The chart counts of one resolution. The queues with ids up to `after_queue` are done.
+    Chart {
+        step: Span,
+        before: Time,
+        after_queue: i64,
+    },
+    History {
+        kind: History,
+        before: Time,
+    },
+    /// The oldest samples beyond `MAX_SAMPLES`.
+    SurplusSamples,
+    /// The planned items of the replays that have ended.
+    EndedReplayItems,
+}
+
+/// Whether a deletion needs another step.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum StepResult {
+    Finished,
+    MoreLeft,
+}
+
+impl StepResult {
+    fn after_deleting(rows: usize) -> Self {
+        if rows as i64 == ROWS_PER_STEP { Self::MoreLeft } else { Self::Finished }
     }
+}
 
-    /// Whether most of the journal is newer than the checkpoint, and so cannot be deleted.
-    pub fn needs_checkpoint(&self) -> Result<bool, LedgerError> {
-        let sql = "SELECT coalesce((SELECT seq FROM checkpoint), 0) * 2
-                   <= coalesce((SELECT min(seq) FROM journal) + (SELECT max(seq) FROM journal), -1)";
-        Ok(self.reader.connection.query_row(sql, [], |row| row.get(0))?)
-    }
-
-    pub fn used_bytes(&self) -> Result<i64, LedgerError> {
-        Ok(used_bytes(&self.reader.connection)?)
-    }
-
-    /// Deletes what has outlived its time. `queues` are the ids under which inflow is stored.
-    pub fn expire(&mut self, config: &LedgerConfig, queues: &[i64], now: Time) -> Result<(), LedgerError> {
-        let transaction = self.reader.connection.transaction()?;
-        let expired = "SELECT max(seq) FROM journal INDEXED BY journal_by_time WHERE seen_at < ?";
-        if let Some(seq) = transaction.query_row(expired, [(now - config.retention).millis()], |row| row.get(0))? {
-            cut_journal(&transaction, seq)?;
-        }
+impl Deletion {
+    /// Everything that is too old at `now`, when events are kept for `event_retention`.
+    pub fn expired(event_retention: Span, now: Time) -> Vec<Self> {
+        let mut deletions = vec![Self::Events { before: now - event_retention }, Self::SurplusSamples];
         for (step, kept) in STEPS {
-            let mut delete =
-                transaction.prepare_cached("DELETE FROM inflow WHERE step = ? AND queue = ? AND start < ?")?;
-            for queue in queues {
-                delete.execute([step.millis(), *queue, (now - kept).floor(step).millis()])?;
-            }
+            deletions.push(Self::chart(step, (now - kept).floor(step)));
         }
         for kind in [History::Alert, History::Deploy, History::Throttle, History::ResolvedMark, History::EndedSilence] {
-            let values = params![kind.as_str(), (now - HISTORY_KEPT).millis()];
-            transaction.execute("DELETE FROM history WHERE kind = ? AND at < ?", values)?;
+            deletions.push(Self::History { kind, before: now - HISTORY_KEPT });
         }
-        transaction.execute(
-            "DELETE FROM history WHERE seq IN (SELECT seq FROM history WHERE kind = ? ORDER BY at DESC LIMIT -1 OFFSET ?)",
-            params![History::Sample.as_str(), MAX_SAMPLES],
-        )?;
-        Ok(transaction.commit()?)
+        deletions
     }
 
-    /// Deletes the oldest events, and after them the oldest samples and finest charts, until there is room again.
-    pub fn make_room(&mut self, config: &LedgerConfig) -> Result<(), LedgerError> {
-        let transaction = self.reader.connection.transaction()?;
-        // Small bites keep each pause short.
-        let target = allowance(config) - (allowance(config) / 10).min(16 << 20);
-        while let excess @ 1.. = used_bytes(&transaction)? - target {
-            let enough = "SELECT seq, length(events) + length(identities) + 40 FROM journal
-                          WHERE seq <= (SELECT seq FROM checkpoint) ORDER BY seq";
-            let mut last = None;
-            let mut freed = 0;
-            for row in transaction.prepare_cached(enough)?.query_map([], |row| <(i64, i64)>::try_from(row))? {
-                let (seq, bytes) = row?;
-                last = Some(seq);
-                freed += bytes;
-                if freed >= excess {
-                    break;
+    /// What to give up, in order, when the ledger is too large even without its events.
+    ///
+    /// The least valuable kind of data comes first. Each deletion keeps half as much time of that kind as the
+    /// one before, and the last keeps nothing.
+    pub fn to_save_space(now: Time) -> Vec<Self> {
+        let cutoffs = |kept: Span| {
+            let halves = (1..).map(move |halvings| Span::from_millis(kept.millis() >> halvings));
+            halves.take_while(|kept| *kept >= Span::from_mins(1)).map(move |kept| now - kept).chain([Time::MAX])
+        };
+        let chart = |(step, kept): (Span, Span)| cutoffs(kept).map(move |before| Self::chart(step, before));
+        let history = |kind: History| cutoffs(HISTORY_KEPT).map(move |before| Self::History { kind, before });
+        let [fine, middle, coarse] = STEPS;
+        let mut deletions = Vec::new();
+        deletions.extend(chart(fine));
+        deletions.extend(history(History::Sample));
+        deletions.extend(chart(middle));
+        deletions.extend(history(History::Throttle));
+        deletions.extend(chart(coarse));
+        deletions.extend(history(History::Alert));
+        deletions
+    }
+
+    fn chart(step: Span, before: Time) -> Self {
+        Self::Chart { step, before, after_queue: i64::MIN }
+    }
+
+    /// Deletes at most `ROWS_PER_STEP` rows, and at most about `JOURNAL_BYTES_PER_STEP` from the journal.
+    pub fn step(&mut self, connection: &Connection) -> rusqlite::Result<StepResult> {
+        match self {
+            Self::Events { before } => {
+                let sql = "SELECT seq FROM journal WHERE seen_at < ? ORDER BY seen_at DESC, seq DESC LIMIT 1";
+                match connection.query_row(sql, [before.millis()], |row| row.get(0)).optional()? {
+                    Some(last_seq) => delete_oldest_events(connection, last_seq, JOURNAL_BYTES_PER_STEP),
+                    None => Ok(StepResult::Finished),
                 }
             }
-            match last {
-                Some(seq) => cut_journal(&transaction, seq)?,
-                None if thin_out(&transaction)? => {}
-                None => break,
+            Self::Chart { step, before, after_queue } => delete_chart_rows(connection, *step, *before, after_queue),
+            Self::History { kind, before } => {
+                let sql =
+                    "DELETE FROM history WHERE seq IN (SELECT seq FROM history WHERE kind = ? AND at < ? LIMIT ?)";
+                let rows = connection.execute(sql, params![kind.as_str(), before.millis(), ROWS_PER_STEP])?;
+                Ok(StepResult::after_deleting(rows))
             }
+            Self::SurplusSamples => {
+                let sql = "DELETE FROM history WHERE seq IN
+                           (SELECT seq FROM history WHERE kind = ? ORDER BY at DESC LIMIT ? OFFSET ?)";
+                let rows = connection.execute(sql, params![History::Sample.as_str(), ROWS_PER_STEP, MAX_SAMPLES])?;
+                Ok(StepResult::after_deleting(rows))
+            }
+            Self::EndedReplayItems => delete_ended_replay_items(connection),
         }
-        transaction.commit()?;
-        // The file is larger than its limit only after the limit was lowered.
-        let connection = &self.reader.connection;
-        let file_bytes: i64 = connection.query_row(
-            "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size",
-            [],
-            |row| row.get(0),
-        )?;
-        if file_bytes > config.max_bytes() {
-            connection.prepare("PRAGMA incremental_vacuum")?.query_map([], |_| Ok(()))?.try_for_each(|step| step)?;
-        }
-        Ok(())
     }
 }
 
-fn allowance(config: &LedgerConfig) -> i64 {
-    config.max_bytes() - HEADROOM
-}
-
-fn used_bytes(connection: &Connection) -> rusqlite::Result<i64> {
-    let pragma = |sql| connection.prepare_cached(sql)?.query_row([], |row| row.get::<_, i64>(0));
-    Ok((pragma("PRAGMA page_count")? - pragma("PRAGMA freelist_count")?) * pragma("PRAGMA page_size")?)
-}
-
-/// Deletes rows up to `seq`, but none that the checkpoint has yet to cover.
-fn cut_journal(connection: &Connection, seq: i64) -> rusqlite::Result<()> {
-    let last =
-        "SELECT seq, seen_at FROM journal WHERE seq <= min(?, (SELECT seq FROM checkpoint)) ORDER BY seq DESC LIMIT 1";
-    if let Some((seq, seen_at)) = connection.query_row(last, [seq], |row| <(i64, i64)>::try_from(row)).optional()? {
-        connection.execute("DELETE FROM journal WHERE seq <= ?", [seq])?;
-        let horizon = super::writes::json(&Time::from_millis(seen_at + 1));
-        connection.execute("REPLACE INTO records VALUES (?, ?, ?)", [Record::Setting.as_str(), HORIZON, &horizon])?;
+/// Deletes about `bytes` of the oldest journal rows, up to the row `last_seq`.
+///
+/// Rows that are newer than the checkpoint stay, because the detector needs them after a restart.
+/// The result is `Finished` only if no row could be deleted.
+pub(super) fn delete_oldest_events(connection: &Connection, last_seq: i64, bytes: i64) -> rusqlite::Result<StepResult> {
+    let sql = "SELECT seq, seen_at, length(events) + length(identities) FROM journal
+               WHERE seq <= min(?, (SELECT seq FROM checkpoint)) ORDER BY seq LIMIT ?";
+    let mut statement = connection.prepare_cached(sql)?;
+    let mut newest_deleted = None;
+    let mut freed = 0;
+    for row in statement.query_map([last_seq, ROWS_PER_STEP], |row| <(i64, i64, i64)>::try_from(row))? {
+        let (seq, seen_at, row_bytes) = row?;
+        newest_deleted = Some((seq, seen_at));
+        freed += row_bytes + JOURNAL_ROW_OVERHEAD;
+        if freed >= bytes {
+            break;
+        }
     }
-    Ok(())
+    let Some((seq, seen_at)) = newest_deleted else { return Ok(StepResult::Finished) };
+    connection.execute("DELETE FROM journal WHERE seq <= ?", [seq])?;
+    let horizon = json(&Time::from_millis(seen_at + 1));
+    connection.execute("REPLACE INTO records VALUES (?, ?, ?)", [Record::Setting.as_str(), HORIZON, &horizon])?;
+    Ok(StepResult::MoreLeft)
 }
 
-/// Deletes the older half of the first kind of detail that has any left. False when none has.
-fn thin_out(connection: &Connection) -> rusqlite::Result<bool> {
-    let history =
-        "DELETE FROM history WHERE kind = ?1 AND at <= (SELECT (min(at) + max(at)) / 2 FROM history WHERE kind = ?1)";
-    let inflow = "DELETE FROM inflow WHERE step = ?1 AND start <= (SELECT (min(start) + max(start)) / 2 FROM inflow WHERE step = ?1)";
-    let [fine, middle, coarse] = STEPS.map(|(step, _)| [step.millis()]);
-    Ok(connection.execute(inflow, fine)? > 0
-        || connection.execute(history, [History::Sample.as_str()])? > 0
-        || connection.execute(inflow, middle)? > 0
-        || connection.execute(history, [History::Throttle.as_str()])? > 0
-        || connection.execute(inflow, coarse)? > 0
-        || connection.execute(history, [History::Alert.as_str()])? > 0)
+/// Goes through the queues one by one, because the table is sorted by queue first and by time second.
+fn delete_chart_rows(
+    connection: &Connection,
+    step: Span,
+    before: Time,
+    after_queue: &mut i64,
+) -> rusqlite::Result<StepResult> {
+    let mut next_queue = connection.prepare_cached("SELECT min(queue) FROM inflow WHERE step = ? AND queue > ?")?;
+    let mut delete = connection.prepare_cached(
+        "DELETE FROM inflow WHERE (step, queue, start, series) IN
+         (SELECT step, queue, start, series FROM inflow WHERE step = ? AND queue = ? AND start < ? LIMIT ?)",
+    )?;
+    let mut rows_left = ROWS_PER_STEP;
+    while rows_left > 0 {
+        let queue: Option<i64> = next_queue.query_row([step.millis(), *after_queue], |row| row.get(0))?;
+        let Some(queue) = queue else { return Ok(StepResult::Finished) };
+        let deleted = delete.execute([step.millis(), queue, before.millis(), rows_left])? as i64;
+        if deleted < rows_left {
+            *after_queue = queue;
+        }
+        rows_left -= deleted + ROWS_PER_LOOKUP;
+    }
+    Ok(StepResult::MoreLeft)
+}
+
+/// An `EndedReplay` record stays until its replay has no items left, so a restart continues the deletion.
+fn delete_ended_replay_items(connection: &Connection) -> rusqlite::Result<StepResult> {
+    let kind = Record::EndedReplay.as_str();
+    let replay: Option<String> =
+        connection.query_row("SELECT min(key) FROM records WHERE kind = ?", [kind], |row| row.get(0))?;
+    let Some(replay) = replay else { return Ok(StepResult::Finished) };
+    let sql = "DELETE FROM replay_items WHERE replay = ?1
+               AND position < (SELECT min(position) FROM replay_items WHERE replay = ?1) + ?2";
+    if connection.execute(sql, params![replay, ROWS_PER_STEP])? == 0 {
+        connection.execute("DELETE FROM records WHERE kind = ? AND key = ?", [kind, &replay])?;
+    }
+    Ok(StepResult::MoreLeft)
 }

@@ -1,4 +1,4 @@
-//! Changes that await the next commit.
+//! The changes that wait in memory for the ledger's next commit, and the SQL that applies them.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -9,20 +9,24 @@ use serde::Serialize;
 use super::journal;
 use crate::model::{Event, Identity, Name, Span, Time};
 
-/// The steps at which inflow is kept, each with how long.
+/// The resolutions of the stored charts, finest first: the length of one step, and how long its counts are kept.
 pub const STEPS: [(Span, Span); 3] = [
     (Span::from_secs(10), Span::from_hours(3)),
     (Span::from_mins(5), Span::from_days(8)),
     (Span::from_hours(2), Span::from_days(92)),
 ];
 
-/// While commits fail, the oldest events beyond this give way. Totals and cursors never do.
+/// While commits fail, dlqd buffers this many bytes of events, and then drops the oldest. Totals and cursors are
+/// always kept. A larger buffer survives a longer outage of the disk, but takes more memory.
 const MAX_WAITING_BYTES: usize = 24 << 20;
+/// The same limit for the number of batches, and for the number of chart counts.
 const MAX_WAITING_ROWS: usize = 200_000;
-/// How many samples of one cause are kept for each queue.
+/// The same limit for history rows. Past it, samples are dropped, because each one holds a stack trace.
+const MAX_WAITING_HISTORY: usize = 2000;
+/// How many samples of one cause are kept for each queue. A few are enough to show what varies between them.
 const SAMPLES_PER_CAUSE: i64 = 5;
 
-/// The kinds of record. Their names are stored.
+/// The kinds of record. A record is a small JSON value under a key. The names in `as_str` are stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Record {
     Setting,
@@ -37,6 +41,8 @@ pub enum Record {
     Notification,
     Silence,
     Replay,
+    /// A replay that has ended, while its planned items are being deleted.
+    EndedReplay,
     /// A browser that is signed in to the page.
     Session,
 }
@@ -56,12 +62,13 @@ impl Record {
             Self::Notification => "notice",
             Self::Silence => "silence",
             Self::Replay => "replay",
+            Self::EndedReplay => "ended_replay",
             Self::Session => "session",
         }
     }
 }
 
-/// The kinds of history. Their names are stored.
+/// The kinds of history row. A row has a time, and a subject to search by. The names in `as_str` are stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum History {
     /// The subject is the queue.
@@ -91,17 +98,47 @@ impl History {
     }
 }
 
+/// The changes since the last successful commit.
 #[derive(Default)]
 pub struct Writes {
+    /// The new JSON of each changed record, or `None` to delete it.
     records: BTreeMap<(Record, String), Option<String>>,
     journal: VecDeque<JournalRow>,
-    journal_bytes: usize,
-    /// With how many of the waiting journal rows it covers.
-    checkpoint: Option<(usize, Vec<u8>)>,
-    inflow: HashMap<(Span, i64, Time, i64), i64>,
-    history: VecDeque<(History, String, Time, String)>,
-    replay_items: Vec<(String, i64, String)>,
-    ended_replays: Vec<String>,
+    pub(super) journal_bytes: usize,
+    pub(super) checkpoint: Option<WaitingCheckpoint>,
+    /// The dead letters to add to each chart count.
+    inflow: HashMap<InflowKey, i64>,
+    history: VecDeque<HistoryRow>,
+    replay_items: Vec<ReplayItemRow>,
+    pub(super) has_ended_replay: bool,
+}
+
+pub(super) struct WaitingCheckpoint {
+    /// How many of the waiting journal rows the state includes.
+    rows_covered: usize,
+    pub state: Vec<u8>,
+}
+
+/// The primary key of the `inflow` table.
+#[derive(PartialEq, Eq, PartialOrd, Ord, Hash)]
+struct InflowKey {
+    step: Span,
+    queue: i64,
+    start: Time,
+    series: i64,
+}
+
+struct HistoryRow {
+    kind: History,
+    subject: String,
+    at: Time,
+    body: String,
+}
+
+struct ReplayItemRow {
+    replay: String,
+    position: i64,
+    body: String,
 }
 
 struct JournalRow {
@@ -116,6 +153,7 @@ pub(super) fn json(value: &impl Serialize) -> String {
 }
 
 impl Writes {
+    /// Stores a record, in place of any record of this kind with the same key.
     pub fn put(&mut self, kind: Record, key: impl ToString, value: &impl Serialize) {
         self.records.insert((kind, key.to_string()), Some(json(value)));
     }
@@ -124,7 +162,7 @@ impl Writes {
         self.records.insert((kind, key.to_string()), None);
     }
 
-    /// The events share a source and a `seen_at`.
+    /// Adds one batch to the journal. Its events must have the same source and the same `seen_at`.
     pub fn journal(&mut self, events: &[Event], identities: Vec<Identity>) {
         let Some(Event { seen_at, source, .. }) = events.first() else { return };
         let row = JournalRow { seen_at: *seen_at, source: source.clone(), identities, events: journal::encode(events) };
@@ -132,19 +170,23 @@ impl Writes {
         self.journal.push_back(row);
     }
 
-    /// The detector's state after every event journalled so far.
+    /// Adds a checkpoint: the detector's state after all events that have been added to the journal so far.
     pub fn checkpoint(&mut self, state: Vec<u8>) {
-        self.checkpoint = Some((self.journal.len(), state));
+        self.checkpoint = Some(WaitingCheckpoint { rows_covered: self.journal.len(), state });
     }
 
+    /// Adds dead letters to the charts, at each resolution that still keeps the time `at`.
     pub fn inflow(&mut self, queue: i64, series: i64, at: Time, count: u32, now: Time) {
-        for (step, _) in STEPS.into_iter().filter(|(_, kept)| now - at <= *kept) {
-            *self.inflow.entry((step, queue, at.floor(step), series)).or_default() += i64::from(count);
+        for (step, kept) in STEPS {
+            if now - at <= kept {
+                let key = InflowKey { step, queue, start: at.floor(step), series };
+                *self.inflow.entry(key).or_default() += i64::from(count);
+            }
         }
     }
 
     pub fn history(&mut self, kind: History, subject: &str, at: Time, body: &impl Serialize) {
-        self.history.push_back((kind, subject.into(), at, json(body)));
+        self.history.push_back(HistoryRow { kind, subject: subject.into(), at, body: json(body) });
     }
 
     /// Stores a sample of a cause. Each queue keeps its own, so that a busy queue does not push out those of another.
@@ -152,15 +194,18 @@ impl Writes {
         self.history(History::Sample, &format!("{cause} {source} {queue}"), at, body);
     }
 
+    /// Stores one of the dead letters in a replay's plan.
     pub fn replay_item(&mut self, replay: &str, position: u64, item: &impl Serialize) {
-        self.replay_items.push((replay.into(), position as i64, json(item)));
+        self.replay_items.push(ReplayItemRow { replay: replay.into(), position: position as i64, body: json(item) });
     }
 
+    /// Marks a replay's planned items for deletion. They are deleted in small steps after the commit.
     pub fn delete_replay_items(&mut self, replay: &str) {
-        self.ended_replays.push(replay.into());
+        self.put(Record::EndedReplay, replay, &());
+        self.has_ended_replay = true;
     }
 
-    /// The identities of a source's deaths that are not yet committed.
+    /// The identities of a source's dead letters that are not yet committed.
     pub fn identities(&self, source: &Name) -> impl Iterator<Item = Identity> {
         self.journal.iter().filter(move |row| row.source == *source).flat_map(|row| row.identities.iter().copied())
     }
@@ -173,25 +218,36 @@ impl Writes {
             && self.replay_items.is_empty()
     }
 
-    /// Bounds the memory that detail takes while commits fail. Returns how many batches of events were dropped.
+    /// Drops the least valuable changes, to limit memory while commits fail. Returns how many batches of events
+    /// were dropped.
     pub fn shed(&mut self) -> usize {
         let mut dropped = 0;
         while self.journal_bytes > MAX_WAITING_BYTES || self.journal.len() > MAX_WAITING_ROWS {
             self.journal_bytes -= self.journal.pop_front().map_or(0, |row| row.events.len());
             dropped += 1;
         }
-        if let Some((covered, _)) = &mut self.checkpoint {
-            *covered = covered.saturating_sub(dropped);
+        if let Some(checkpoint) = &mut self.checkpoint {
+            checkpoint.rows_covered = checkpoint.rows_covered.saturating_sub(dropped);
         }
         if self.inflow.len() > MAX_WAITING_ROWS {
-            self.inflow.retain(|(step, ..), _| *step == STEPS[STEPS.len() - 1].0);
+            let [.., (coarsest_step, _)] = STEPS;
+            self.inflow.retain(|key, _| key.step == coarsest_step);
         }
-        if self.history.len() > MAX_WAITING_ROWS / 100 {
-            self.history.retain(|(kind, ..)| *kind != History::Sample);
+        if self.history.len() > MAX_WAITING_HISTORY {
+            self.history.retain(|row| row.kind != History::Sample);
         }
         dropped
     }
 
+    /// The last journal row that the waiting checkpoint covers, if there is a checkpoint. Call it after `apply`.
+    pub(super) fn checkpoint_seq(&self, transaction: &Transaction<'_>) -> rusqlite::Result<Option<i64>> {
+        let Some(checkpoint) = &self.checkpoint else { return Ok(None) };
+        let sql = "SELECT coalesce(max(seq), 0) FROM sqlite_sequence";
+        let last_seq: i64 = transaction.query_row(sql, [], |row| row.get(0))?;
+        Ok(Some(last_seq - (self.journal.len() - checkpoint.rows_covered) as i64))
+    }
+
+    /// Writes everything except the checkpoint.
     pub(super) fn apply(&self, transaction: &Transaction<'_>) -> rusqlite::Result<()> {
         let run = |sql: &str, values: &[&dyn rusqlite::ToSql]| transaction.prepare_cached(sql)?.execute(values);
         for ((kind, key), body) in &self.records {
@@ -207,21 +263,16 @@ impl Writes {
                 params![row.seen_at.millis(), &*row.source, identities, row.events],
             )?;
         }
-        if let Some((covered, state)) = &self.checkpoint {
-            run(
-                "REPLACE INTO checkpoint SELECT 1, coalesce(max(seq), 0) - ?, ? FROM sqlite_sequence",
-                params![(self.journal.len() - covered) as i64, state],
-            )?;
-        }
         let mut add = transaction.prepare_cached(
             "INSERT INTO inflow VALUES (?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET count = count + excluded.count",
         )?;
+        // In the order of the table, so that each page is visited once.
         let mut inflow: Vec<_> = self.inflow.iter().collect();
         inflow.sort_unstable();
-        for ((step, queue, start, series), count) in inflow {
+        for (InflowKey { step, queue, start, series }, count) in inflow {
             add.execute(params![step.millis(), queue, start.millis(), series, count])?;
         }
-        for (kind, subject, at, body) in &self.history {
+        for HistoryRow { kind, subject, at, body } in &self.history {
             run(
                 "INSERT INTO history (kind, subject, at, body) VALUES (?, ?, ?, ?)",
                 params![kind.as_str(), subject, at.millis(), body],
@@ -234,11 +285,8 @@ impl Writes {
                 )?;
             }
         }
-        for (replay, position, body) in &self.replay_items {
+        for ReplayItemRow { replay, position, body } in &self.replay_items {
             run("REPLACE INTO replay_items VALUES (?, ?, ?)", params![replay, position, body])?;
-        }
-        for replay in &self.ended_replays {
-            run("DELETE FROM replay_items WHERE replay = ?", params![replay])?;
         }
         Ok(())
     }
