@@ -180,7 +180,7 @@ impl Inflow {
                 })
             }
         };
-        queue.saw(death, at, world.watch);
+        queue.saw(death, at, world.watch, now);
         let mut job_type = &death.job_type;
         let touched = match queue.jobs.get_mut(job_type) {
             Some(job) => job.add(death, at, fixed_at, now, &mut self.usage),

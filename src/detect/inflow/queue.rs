@@ -26,6 +26,9 @@ const BEFORE_DEPLOY: Span = Span::from_millis(2500);
 const KEPT_DEPTH: u64 = 10;
 /// Late deaths from before watching began are its past, if they come this close to it.
 const ADJOINING: Span = Span::from_mins(10);
+/// Older late deaths are its past too, if the queue then stays quiet for this long. A flow that follows them
+/// sooner was probably running all along, and is only missing from them.
+const PAUSE_AFTER_HISTORY: Span = Span::from_secs(3);
 const IDLE_NEWCOMER: Span = Span::from_mins(10);
 
 #[derive(Default, Serialize, Deserialize)]
@@ -78,7 +81,7 @@ impl Queue {
         };
     }
 
-    pub fn saw(&mut self, death: &Death, at: Time, watch: &Watch) {
+    pub fn saw(&mut self, death: &Death, at: Time, watch: &Watch, now: Time) {
         self.versions.saw(&death.version, at);
         // A rise in depth is of dead letters that stay.
         if u64::from(death.count) >= KEPT_DEPTH && self.credit == Some(EMPTY) {
@@ -94,7 +97,18 @@ impl Queue {
             if at < self.watched {
                 self.early = Some(self.early.map_or((at, at), |(first, last)| (first.min(at), last.max(at))));
             }
+        } else if self.complete_since.is_none()
+            && let Some((first, _)) = self.early
+            && self.has_paused_after_history(now)
+        {
+            self.complete_since = Some(first);
         }
+    }
+
+    /// Whether all its deaths so far are from before watching began, and none was reported in the last moments.
+    fn has_paused_after_history(&self, now: Time) -> bool {
+        let mut series = self.jobs.values().map(|job| &job.whole);
+        series.all(|series| series.last < self.watched && now - series.last_heard >= PAUSE_AFTER_HISTORY)
     }
 
     /// The job type under which a death of one that is not in `jobs` counts.

@@ -57,6 +57,43 @@ fn a_pushed_old_backlog_never_pages() {
 }
 
 #[test]
+fn an_outage_soon_after_a_pushed_history_pages_for_every_job_type() {
+    for (pause, deaths_per_push) in [(4.0, 1), (4.0, 3), (20.0, 3), (65.0, 1)] {
+        let mut history = History::new();
+        for job_type in 0..9 {
+            let death = death_of(&format!("job{job_type}"), "x");
+            history.late(-2.0 * HOUR, 0.1, Fact::DeadLetter(death.clone()));
+            for _ in 0..deaths_per_push {
+                history.stream(0.1 + pause..20.0 + pause, 3.0 / f64::from(deaths_per_push), &death);
+            }
+        }
+        let changes = history.play(20.0 + pause).1;
+        assert_eq!(changes.pages().len(), 9, "after {pause} s:\n{changes}");
+    }
+}
+
+#[test]
+fn with_no_history_an_outage_pages_if_the_quiet_before_it_would_have_held_forty_dead_letters() {
+    for (quiet, rate) in [(4.0, 10.0), (14.0, 3.0), (40.0, 1.0), (200.0, 0.2)] {
+        History::new().stream(quiet..quiet + 600.0, rate, &death("x")).run().one(quiet..quiet + 300.0);
+    }
+}
+
+#[test]
+fn a_queue_that_appears_after_a_fast_clock_was_corrected_pages() {
+    let mut detector = Detector::new(&DetectConfig::default());
+    let mut changes = Vec::new();
+    let mut history = History::new();
+    let corrected = 5.0 - 2.0 * HOUR;
+    history.at(corrected, Fact::ClockJumped { by_millis: -7_200_000 });
+    history.depth(corrected + 60.0, 0).stream(corrected + 61.0..corrected + 81.0, 3.0, &death("x"));
+    for event in &history.events {
+        detector.handle(event, &mut changes);
+    }
+    Changes(changes).one(corrected + 61.0..corrected + 81.0);
+}
+
+#[test]
 fn a_flood_on_a_quiet_queue_pages_within_a_third_of_a_second() {
     let flood =
         |history: &mut History, at: f64| _ = history.stream(at..at + 2.0, 200.0, &death("x")).run().one(at..at + 0.3);
