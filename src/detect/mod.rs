@@ -4,6 +4,7 @@
 //! runs between those, so idle time is free. Every map is ordered, so that two runs agree.
 
 mod board;
+mod checkpoint;
 mod config;
 mod context;
 mod critical;
@@ -24,6 +25,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use self::board::{Board, Key};
+pub use self::checkpoint::CheckpointError;
+use self::checkpoint::SavedState;
 pub use self::config::{DetectConfig, Override, Sensitivity};
 use self::context::{Deploys, Throttles};
 use self::critical::Criticals;
@@ -34,8 +37,6 @@ pub use self::shares::{Share, Shares};
 use self::sight::Watch;
 use crate::model::{Alert, AlertState, Event, Fact, Name, Outcome, Rule, SourceStatus, Span, Time};
 
-/// Raise the number when the layout or meaning of the state changes within a release.
-const CHECKPOINT_HEADER: &str = concat!("dlqd ", env!("CARGO_PKG_VERSION"), " detect 1\n");
 /// A death that claims to be this late comes from a clock that was never set.
 const ABSURDLY_LATE: Span = Span::from_days(3650);
 /// No alert fires and resolves within this time.
@@ -99,16 +100,6 @@ impl Detector {
         Self::with_state(config, Default::default())
     }
 
-    /// `None` when another release wrote the checkpoint: feed a new detector the retained history instead.
-    pub fn restore(config: &DetectConfig, checkpoint: &[u8]) -> Option<Self> {
-        let state = postcard::from_bytes(checkpoint.strip_prefix(CHECKPOINT_HEADER.as_bytes())?).ok()?;
-        Some(Self::with_state(config, state))
-    }
-
-    pub fn checkpoint(&self) -> Vec<u8> {
-        postcard::to_extend(&(&self.facts, &self.rules, &self.board), Vec::from(CHECKPOINT_HEADER)).unwrap_or_default()
-    }
-
     pub fn reconfigure(&mut self, config: &DetectConfig) {
         self.reconfigured |= self.config != *config;
         self.config = config.clone();
@@ -154,7 +145,8 @@ impl Detector {
         self.rules.inflow.usual(source, queue, job_type, interval, watch, self.board.now)
     }
 
-    fn with_state(config: &DetectConfig, (facts, rules, board): (Facts, Rules, Board)) -> Self {
+    fn with_state(config: &DetectConfig, state: SavedState) -> Self {
+        let SavedState { facts, rules, board } = state;
         Self { config: config.clone(), reconfigured: false, told: None, facts, rules, board }
     }
 

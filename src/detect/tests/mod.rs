@@ -2,7 +2,9 @@
 
 mod blame;
 mod bounds;
+mod checkpoints;
 mod first_start;
+mod layout;
 mod learning;
 mod onset;
 mod purity;

@@ -67,7 +67,7 @@ fn ticks_and_checkpoints_change_nothing() {
             }
             detector.handle(event, &mut changes);
             if random.u8(..50) == 0 {
-                detector = Detector::restore(&history.config, &detector.checkpoint()).unwrap();
+                detector = Detector::from_checkpoint(&history.config, &detector.checkpoint()).unwrap();
             }
         }
         detector.advance(time(2.0 * LENGTH), &mut changes);
@@ -87,8 +87,10 @@ fn a_daemon_that_restarts_gives_what_its_history_gives() {
             .late(died, died + 39.0, Fact::SourceStatus { sight: SourceStatus::Starting, reason: None })
             .sight(died + 39.5, SourceStatus::Up);
 
-        // After an upgrade the checkpoint is of no use, and the whole history is fed instead.
-        let restored = Detector::restore(&history.config, &checkpoint[usize::from(seed % 4 == 0)..]);
+        // When the checkpoint cannot be read, the whole history is fed instead.
+        let restored =
+            Detector::from_checkpoint(&history.config, &checkpoint[..checkpoint.len() - usize::from(seed % 4 == 0)])
+                .ok();
         let fed_from = if restored.is_some() { time(died - 300.0) } else { Time::EPOCH };
         let mut detector = restored.unwrap_or_else(|| Detector::new(&history.config));
         let events = history.ordered().into_iter().filter(|event| event.seen_at > fed_from);
