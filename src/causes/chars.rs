@@ -1,13 +1,16 @@
-//! Byte classes and small scanning steps that masking and grouping share.
+//! Small helpers that masking and grouping use to scan text as bytes.
+//!
+//! A byte's class is one bit, so the classes of a whole word fit in one `u8`. Positions are offsets in the text.
 
 pub const LOWER: u8 = 1;
 pub const UPPER: u8 = 2;
 pub const DIGIT: u8 = 4;
-/// Any byte of a character beyond ASCII.
+/// The class of any byte of a character outside ASCII.
 pub const WIDE: u8 = 8;
 pub const ALNUM: u8 = LOWER | UPPER | DIGIT;
 pub const UUID_LEN: usize = 36;
 
+/// The class of each byte. Punctuation and white space have none, which is 0.
 static CLASSES: [u8; 256] = {
     let mut classes = [0; 256];
     let mut byte = 0;
@@ -29,17 +32,19 @@ pub fn class(byte: u8) -> u8 {
     CLASSES[usize::from(byte)]
 }
 
-/// Zero beyond either end, so that `at.wrapping_sub(1)` needs no check.
+/// Returns the byte at `at`, or 0 outside the text, so that callers need no bounds check.
 #[inline(always)]
 pub fn byte(text: &[u8], at: usize) -> u8 {
     text.get(at).copied().unwrap_or(0)
 }
 
+/// Returns the byte before `at`, or 0 at the start of the text.
 pub fn before(text: &[u8], at: usize) -> u8 {
     byte(text, at.wrapping_sub(1))
 }
 
-/// The end and the classes of the ASCII letters and digits at `start`, or else of the wide characters there.
+/// Returns the end and the classes of the word at `start`. A word is ASCII letters and digits, or else wide
+/// characters.
 #[inline]
 pub fn run(text: &[u8], start: usize) -> (usize, u8) {
     let wanted = if byte(text, start) < 0x80 { ALNUM } else { WIDE };
@@ -52,28 +57,38 @@ pub fn run(text: &[u8], start: usize) -> (usize, u8) {
     (end, classes)
 }
 
-/// The first place from `start` on whose byte is not `wanted`.
+/// Returns the first position from `start` on whose byte is not `wanted`.
 #[inline]
 pub fn skip(text: &[u8], start: usize, wanted: impl Fn(u8) -> bool) -> usize {
     start + text.get(start..).unwrap_or_default().iter().take_while(|&&byte| wanted(byte)).count()
 }
 
-/// The start of the `wanted` bytes that end at `end`, looking at `limit` at most.
+/// Returns the start of the `wanted` bytes that end at `end`. It goes back by `limit` bytes at most.
 #[inline]
 pub fn skip_back(text: &[u8], end: usize, limit: usize, wanted: impl Fn(u8) -> bool) -> usize {
     end - text[..end].iter().rev().take(limit).take_while(|&&byte| wanted(byte)).count()
 }
 
-/// The text, up to `limit` bytes beyond `at`: it bounds a look ahead and keeps positions.
+/// Returns the text up to `limit` bytes after `at`. This bounds a look ahead, and positions stay the same.
 pub fn within(text: &[u8], at: usize, limit: usize) -> &[u8] {
     &text[..text.len().min(at + limit)]
 }
 
+/// Returns the position of the next line break, or the end of the text.
 pub fn line_end(text: &[u8], start: usize) -> usize {
     let start = start.min(text.len());
     memchr::memchr2(b'\n', b'\r', &text[start..]).map_or(text.len(), |offset| start + offset)
 }
 
+/// Returns whether the text ends with `word`, ignoring ASCII case.
+pub fn ends_with_word(text: &[u8], word: &str) -> bool {
+    // Comparing the last byte alone is faster, and rejects most words.
+    text.last().map(|last| last | 0x20) == word.bytes().last().map(|last| last | 0x20)
+        && text.len() >= word.len()
+        && text[text.len() - word.len()..].eq_ignore_ascii_case(word.as_bytes())
+}
+
+/// Returns whether the text starts with a UUID.
 #[inline]
 pub fn is_uuid(text: &[u8]) -> bool {
     let fits = |(at, byte): (usize, &u8)| {
@@ -84,7 +99,8 @@ pub fn is_uuid(text: &[u8]) -> bool {
         && text[..UUID_LEN].iter().enumerate().fold(true, |all, each| all & fits(each))
 }
 
-/// Tells `sMfoVEINDkE` from `maxRetryCount`: most letters of a name stand in lower-case syllables.
+/// Returns whether a word is like `sMfoVEINDkE`. In a name such as `maxRetryCount`, most letters are in lower-case
+/// syllables.
 pub fn looks_random(word: &[u8]) -> bool {
     let mut in_syllables = 0;
     let mut numbers = 0;

@@ -1,12 +1,14 @@
-//! The `[causes]` table, and its compiled form.
+//! The `[causes]` table of the config file, with which users adjust masking, grouping and nature. This file also
+//! checks the rules, compiles them, and finds the ones that apply to an error.
 
 use regex::{Regex, RegexBuilder};
 use serde::Deserialize;
 
 use super::mask::Masker;
-use super::trace::{Ownership, Reading};
+use super::trace::{FrameRules, ParsedFailure};
 use crate::model::{Globs, Nature};
 
+/// The most memory that one compiled regular expression may take.
 const MAX_PATTERN_BYTES: usize = 1 << 20;
 
 /// How errors are masked and grouped into causes. The defaults need no tuning.
@@ -43,24 +45,32 @@ pub struct RuleConfig {
     pub nature: Option<Nature>,
 }
 
-/// Names the rule that is wrong.
+/// A mistake in the `[causes]` table. The message names the rule and says what is wrong.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct RuleError(String);
 
-pub(super) struct Rules {
+/// The `[causes]` table, checked and compiled.
+pub(super) struct CompiledRules {
     pub masker: Masker,
-    pub ownership: Ownership,
-    overrides: Vec<(RuleConfig, Option<Regex>)>,
+    pub frame_rules: FrameRules,
+    overrides: Vec<CompiledRule>,
 }
 
+struct CompiledRule {
+    rule: RuleConfig,
+    /// The compiled form of the rule's `message`.
+    pattern: Option<Regex>,
+}
+
+/// What the user's rules say about one error.
 #[derive(Default)]
-pub(super) struct Override {
+pub(super) struct Overrides {
     pub title: Option<String>,
     pub nature: Option<Nature>,
 }
 
-impl Rules {
+impl CompiledRules {
     pub fn new(config: &CausesConfig) -> Result<Self, RuleError> {
         let patterns = |key: &str, patterns: &[String]| {
             let compiled = patterns
@@ -73,7 +83,7 @@ impl Rules {
             config.rules.iter().zip(1..).map(|(rule, number)| check(rule, &format!("causes.rules, rule {number}")));
         Ok(Self {
             masker: Masker { hide: patterns("mask", &config.mask)?, keep: patterns("keep", &config.keep)? },
-            ownership: Ownership {
+            frame_rules: FrameRules {
                 application: config.application_frames.clone(),
                 libraries: config.library_frames.clone(),
             },
@@ -81,37 +91,39 @@ impl Rules {
         })
     }
 
-    /// `messages` are masked.
-    pub fn overrides(&self, reading: &Reading<'_>, messages: [&str; 2]) -> Override {
-        let function = || reading.frame.map(|frame| frame.name()).unwrap_or_default();
-        let mut result = Override::default();
-        for (rule, pattern) in &self.overrides {
+    /// Applies the rules to an error. `messages` are the masked messages of its root and its outermost exception.
+    pub fn overrides(&self, parsed: &ParsedFailure<'_>, messages: [&str; 2]) -> Overrides {
+        let function = || parsed.frame.map(|frame| frame.name()).unwrap_or_default();
+        let mut result = Overrides::default();
+        for CompiledRule { rule, pattern } in &self.overrides {
             let message =
                 messages.iter().find(|message| pattern.as_ref().is_none_or(|pattern| pattern.is_match(message)));
             let Some(message) = message else { continue };
-            if !reading.classes().any(|class| rule.class.admits(class))
+            if !parsed.classes().any(|class| rule.class.admits(class))
                 || !rule.function.is_empty() && !rule.function.matches(&function())
             {
                 continue;
             }
             result.nature = result.nature.or(rule.nature);
             if let (None, Some(title)) = (&result.title, &rule.title) {
-                let expanded = result.title.insert(String::new());
-                match pattern
-                    .as_ref()
-                    .filter(|pattern| pattern.captures_len() > 1)
-                    .and_then(|pattern| pattern.captures(message))
-                {
-                    Some(groups) => groups.expand(title, expanded),
-                    None => expanded.push_str(title),
-                }
+                result.title = Some(expand_title(title, pattern.as_ref(), message));
             }
         }
         result
     }
 }
 
-fn check(rule: &RuleConfig, name: &str) -> Result<(RuleConfig, Option<Regex>), RuleError> {
+/// Returns the title with `$1` and `${name}` replaced by the groups that `pattern` finds in the message.
+fn expand_title(title: &str, pattern: Option<&Regex>, message: &str) -> String {
+    let with_groups = pattern.filter(|pattern| pattern.captures_len() > 1);
+    let Some(groups) = with_groups.and_then(|pattern| pattern.captures(message)) else { return title.into() };
+    let mut expanded = String::new();
+    groups.expand(title, &mut expanded);
+    expanded
+}
+
+/// Checks and compiles one rule. `name` is how an error message refers to it.
+fn check(rule: &RuleConfig, name: &str) -> Result<CompiledRule, RuleError> {
     let fault = if rule.class.is_empty() && rule.message.is_none() && rule.function.is_empty() {
         "give `class`, `message` or `function`, to say which errors it is for"
     } else if rule.title.is_none() && rule.nature.is_none() {
@@ -124,14 +136,14 @@ fn check(rule: &RuleConfig, name: &str) -> Result<(RuleConfig, Option<Regex>), R
         let pattern =
             rule.message.as_ref().map(|pattern| compile(pattern, &format!("{name}, `message`"))).transpose()?;
         if !pattern.as_ref().zip(rule.title.as_ref()).is_some_and(|(pattern, title)| lacks_group(pattern, title)) {
-            return Ok((rule.clone(), pattern));
+            return Ok(CompiledRule { rule: rule.clone(), pattern });
         }
         "`title` names a group that `message` does not have; write $$ for a dollar sign, and ${1} before a letter"
     };
     Err(RuleError(format!("{name}: {fault}")))
 }
 
-/// Such a reference would silently expand to nothing.
+/// Returns whether the title names a group that the pattern lacks. That would silently expand to nothing.
 fn lacks_group(pattern: &Regex, title: &str) -> bool {
     let is_group = |name: &str| match name.parse::<usize>() {
         Ok(number) => number < pattern.captures_len(),

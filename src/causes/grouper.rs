@@ -1,4 +1,8 @@
-//! From what was read of an error to its cause, with the caches that make a repeat cheap.
+//! Finds the cause of an error, and caches it so that a repeat is cheap.
+//!
+//! Templating a message is the slow step, and most dead letters differ from an earlier one only in an id. So the first
+//! cache is keyed by the message's outline, in which each long number, UUID and random word is replaced by a fixed
+//! stand-in. The second cache is keyed by the template.
 
 use std::sync::Arc;
 
@@ -6,44 +10,47 @@ use foldhash::HashMap;
 
 use super::chars::{self, DIGIT};
 use super::mask::Masker;
-use super::signature::Signature;
-use super::template::{Site, Templater};
+use super::signature::CauseSignature;
+use super::template::{FailureSite, Templater};
 use crate::model::Cause;
 
+/// The size of each cache. It holds about a thousand messages, and each reader of a source has its own.
 const MAX_CACHE_BYTES: usize = 512 << 10;
-/// Roughly what an entry takes besides its key.
+/// About how much memory an entry takes, apart from its key.
 const ENTRY_BYTES: usize = 200;
+/// What every stand-in contains. A number with fewer digits may be a status, so it is never replaced.
 const STAND_IN: &str = "1111";
 const STAND_IN_NUMBER: &str = "11111111";
 const STAND_IN_WORD: &str = "1111a1111a111";
 
+/// The two caches, and buffers that are reused from one error to the next.
 #[derive(Clone, Default)]
 pub struct Grouper {
     templater: Templater,
     outline: String,
     key: Vec<u8>,
-    /// `None` where a long number is a code, so that the outline does not settle the cause.
-    by_outline: Cache<Option<Arc<Cause>>>,
-    by_template: Cache<Arc<Cause>>,
+    /// The cause for each outline. It is `None` where a long number is an error code, so the outline is not enough.
+    by_outline: BoundedCache<Option<Arc<Cause>>>,
+    by_template: BoundedCache<Arc<Cause>>,
 }
 
 impl Grouper {
-    /// The signature's text is the masked message.
-    ///
-    /// The outline is always what is templated first, cached or not, so a cache only saves the work.
-    pub fn cause(&mut self, signature: Signature<'_>, source: Option<&str>, masker: &Masker) -> Arc<Cause> {
+    /// Returns the cause of an error. The signature's text is the masked message, and `source` is the failing line of
+    /// code. The outline is always templated first, whether or not it is cached, so a cache never changes the result.
+    pub fn cause(&mut self, signature: CauseSignature<'_>, source: Option<&str>, masker: &Masker) -> Arc<Cause> {
         write_outline(signature.text, &mut self.outline);
-        Signature { text: &self.outline, ..signature }.write_key(&mut self.key);
+        CauseSignature { text: &self.outline, ..signature }.write_key(&mut self.key);
         self.key.extend_from_slice(source.unwrap_or_default().as_bytes());
         let known = self.by_outline.entries.get(&self.key[..]).cloned();
         if let Some(Some(cause)) = known {
             return cause;
         }
-        let site = Site { has_frame: signature.frame.is_some(), source };
+        let site = FailureSite { has_frame: signature.frame.is_some(), source };
         let outline_key = known.is_none().then(|| Box::from(&self.key[..]));
-        let is_settled = known.is_none() && !self.templater.read(&self.outline, site).contains(STAND_IN);
-        let text = if is_settled { self.templater.last() } else { self.templater.read(signature.text, site) };
-        let signature = Signature { text, ..signature };
+        // A template that still holds a stand-in has kept a long number, so the real message must be templated.
+        let is_settled = known.is_none() && !self.templater.template(&self.outline, site).contains(STAND_IN);
+        let text = if is_settled { self.templater.last() } else { self.templater.template(signature.text, site) };
+        let signature = CauseSignature { text, ..signature };
         signature.write_key(&mut self.key);
         let cause = self.by_template.entries.get(&self.key[..]).cloned().unwrap_or_else(|| {
             let cause = Arc::new(signature.cause(masker));
@@ -62,7 +69,7 @@ impl Grouper {
     }
 }
 
-/// The message with a stand-in for each long number, UUID and random word: most repeats differ in no more.
+/// Replaces `outline` with the message, with a stand-in for each long number, UUID and random word.
 fn write_outline(message: &str, outline: &mut String) {
     let bytes = message.as_bytes();
     let mut copied = 0;
@@ -91,20 +98,20 @@ fn write_outline(message: &str, outline: &mut String) {
     outline.push_str(&message[copied..]);
 }
 
-/// Starts afresh when it is full.
+/// A map that is emptied when it is full.
 #[derive(Clone)]
-struct Cache<V> {
+struct BoundedCache<V> {
     entries: HashMap<Box<[u8]>, V>,
     bytes: usize,
 }
 
-impl<V> Default for Cache<V> {
+impl<V> Default for BoundedCache<V> {
     fn default() -> Self {
         Self { entries: HashMap::default(), bytes: 0 }
     }
 }
 
-impl<V> Cache<V> {
+impl<V> BoundedCache<V> {
     fn insert(&mut self, key: Box<[u8]>, value: V) {
         if self.bytes > MAX_CACHE_BYTES {
             self.entries.clear();

@@ -1,45 +1,39 @@
-//! Everything that decides a cause, and the cause that it makes.
+//! Makes a cause, with its id, title and nature, from the parts of an error that decide it.
+//!
+//! This is the last step of classifying. The id is a hash of the root exception's class, the application's frame and
+//! the words of the message's template.
 
 use siphasher::sip::SipHasher13;
 
-use super::mask::{Field, Masker};
+use super::mask::{Masker, TextKind};
 use super::nature;
-use super::template::{GAP, MAX_TEMPLATE_BYTES};
-use super::trace::Frame;
+use super::template::{GAP, MAX_TEMPLATE_BYTES, PHRASES};
+use super::trace::StackFrame;
 use crate::model::{Cause, Nature, clip};
 
+/// The length at which a title is cut. It still fits in a Slack message and a table's row.
 const MAX_TITLE_CHARS: usize = 200;
+/// The length at which a class, a function or a file's name is cut.
 const MAX_NAME_BYTES: usize = 120;
 
-/// Parsers whose messages only say how this one input was wrong. Given the caller, the fix is the same.
-#[rustfmt::skip]
-const PARSER_CLASSES: [&str; 7] = [
-    "NumberFormatException", "DateTimeParseException", "URISyntaxException", "SAXParseException", "XMLSyntaxError",
-    "ScannerError", "ScannerException",
-];
-
-/// How parsers begin when JSON ends early, depending on where.
-#[rustfmt::skip]
-const CUT_SHORT: [&str; 9] = [
-    "Unterminated ", "Expected … or … after", "Unexpected end", "End of input", "Expected … after",
-    "Expected double-quoted", "Expected property name", "Expecting … delimiter", "Expecting property name",
-];
-
-/// `cause` reads nothing else, which is why a cache keyed by it cannot change a result.
+/// Everything that decides a cause. `cause` reads nothing else, so a cache with this key cannot change a result.
 #[derive(Clone, Copy)]
-pub struct Signature<'a> {
+pub struct CauseSignature<'a> {
+    /// The class of the root exception.
     pub class: &'a str,
-    /// For `cause`, the message's template.
+    /// The root's message. When `cause` is called, this is the message's template.
     pub text: &'a str,
-    pub frame: Option<Frame<'a>>,
-    /// From the class of an exception in the chain.
+    pub frame: Option<StackFrame<'a>>,
+    /// The nature that a class in the chain declares, such as `RetryableError`.
     pub declared: Option<Nature>,
-    /// From the user's rules.
+    /// The title from the user's rules.
     pub title: Option<&'a str>,
+    /// The nature from the user's rules.
     pub nature: Option<Nature>,
 }
 
-impl Signature<'_> {
+impl CauseSignature<'_> {
+    /// Replaces the contents of `key` with bytes that differ for any two different signatures.
     pub fn write_key(&self, key: &mut Vec<u8>) {
         let code = |nature: Option<Nature>| nature.map_or(0, |nature| nature as u8 + 1);
         let (function, file) = self.frame.map_or(("", ""), |frame| (frame.function, frame.file));
@@ -64,19 +58,19 @@ impl Signature<'_> {
                 function: None,
             };
         }
-        let masked = |text: &str| masker.mask(text, Field::Error, usize::MAX).replace(char::is_control, " ");
+        let masked = |text: &str| masker.mask(text, TextKind::Error, usize::MAX).replace(char::is_control, " ");
         let short = |name: String| clip(&name, MAX_NAME_BYTES).to_owned();
         let class = short(masked(self.class));
-        // Masked whole, since a part of a secret no longer looks like one.
+        // The frame is masked before it is shortened, because a part of a secret no longer looks like one.
         let (function, file) = self.frame.map(|frame| (masked(frame.function), masked(frame.file))).unwrap_or_default();
-        let frame = Frame { function: &function, file: &file };
+        let frame = StackFrame { function: &function, file: &file };
         let name = short(frame.name());
         let place = short(frame.place());
-        // Every Node error is an Error, whether or not its source says so.
-        let telling_class = if class == "Error" { "" } else { &class };
+        // Every error of Node is an `Error`, whether or not the broker recorded that class.
+        let distinctive_class = if class == "Error" { "" } else { &class };
         let (words, message) = distinct_clauses(template);
-        let id = id(&[telling_class, &name, &place, self.declared.map_or("", Nature::as_str), &words]);
-        let title = match (telling_class, message.as_str()) {
+        let id = id(&[distinctive_class, &name, &place, self.declared.map_or("", Nature::as_str), &words]);
+        let mut title = match (distinctive_class, message.as_str()) {
             ("", "") if class.is_empty() && template.is_empty() => "No error recorded".into(),
             ("", "") if class.is_empty() => "An error that is only a value".into(),
             (_, "") => class.clone(),
@@ -84,32 +78,33 @@ impl Signature<'_> {
             _ => shortened(&format!("{class}: {message}")),
         };
         let function = [name, place].into_iter().find(|name| !name.is_empty());
-        let title = function.iter().fold(title, |title, function| format!("{title} in {function}"));
+        if let Some(function) = &function {
+            title = format!("{title} in {function}");
+        }
         Cause { id: id.into(), title, nature, class: Some(class).filter(|class| !class.is_empty()), function }
     }
 
-    /// Stands for a message whose wording depends on where the input went wrong.
+    /// Returns a fixed text for a parser's message, whose wording depends on where the input went wrong.
     fn summary(&self) -> Option<&'static str> {
         let is_json = self.class.starts_with("Json") || self.class.starts_with("JSON") || self.text.contains("JSON");
         match self.class {
             "UnicodeDecodeError" => Some("cannot decode the bytes as text"),
             "UnicodeEncodeError" => Some("cannot encode a character"),
-            _ if is_json && CUT_SHORT.iter().any(|start| self.text.starts_with(start)) => {
-                Some("the JSON is cut short or broken")
-            }
+            _ if is_json && PHRASES.broken_json.any_starts(self.text) => Some("the JSON is cut short or broken"),
             _ if self.frame.is_none() => None,
-            class => PARSER_CLASSES.contains(&class).then_some("malformed input"),
+            class => PHRASES.parser_classes.has(class).then_some("malformed input"),
         }
     }
 }
 
-/// The words and the readable text of the clauses, without repeats: three faulty lines of an order are
-/// the cause that one is. Gaps and punctuation are no words, since an empty or odd value changes them.
+/// Returns the words to hash and the text to show, both without repeated clauses. So an order with three faulty lines
+/// has the same cause as an order with one.
 fn distinct_clauses(template: &str) -> (String, String) {
     let is_json = template.contains('{') && template.contains(':');
     let is_cut = template.len() >= MAX_TEMPLATE_BYTES;
     let template = template.replace("{…}", GAP);
     let mut clauses: Vec<_> = template.split_inclusive([',', ';', '\n', '{', '}']).collect();
+    // Where the last clause was cut depends on the lengths of the values before it.
     if is_cut && clauses.len() > 1 {
         clauses.pop();
     }
@@ -127,22 +122,27 @@ fn distinct_clauses(template: &str) -> (String, String) {
     (seen.concat(), text.trim_end_matches([',', ';', ' ']).into())
 }
 
+/// Returns the words of a clause. Gaps and punctuation are left out, because an empty or odd value changes them.
 fn words(clause: &str) -> String {
     let mut words = String::new();
     for (gaps, part) in clause.split(GAP).enumerate() {
         for (place, word) in part.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty()).enumerate() {
             // "1 error" and "2 errors" are the same words.
             let is_counted = gaps > 0 && place < 2;
-            words.extend([word.strip_suffix('s').filter(|_| is_counted).unwrap_or(word), " "]);
+            let singular = word.strip_suffix('s').unwrap_or(word);
+            words.push_str(if is_counted { singular } else { word });
+            words.push(' ');
         }
     }
     words
 }
 
+/// Returns 48 bits of a hash, which is the same on every machine.
 fn id(parts: &[&str]) -> String {
     format!("{:012x}", SipHasher13::new().hash(parts.join("\n").as_bytes()) >> 16)
 }
 
+/// Returns the title on one line, and no longer than the limit.
 fn shortened(title: &str) -> String {
     let title = title.replace(char::is_control, " ");
     match title.char_indices().nth(MAX_TITLE_CHARS) {

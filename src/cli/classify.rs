@@ -1,4 +1,5 @@
-//! `dlqd classify`: the cause of each dead letter in a file.
+//! The `dlqd classify` command, which prints the cause of each dead letter in a file. It needs no daemon, so users can
+//! try their rules with it.
 
 use std::cmp::Reverse;
 use std::io::{self, BufWriter, IsTerminal, Write};
@@ -15,7 +16,9 @@ use crate::config::Config;
 use crate::intake::{EventFile, Kind, Line, LineError};
 use crate::model::{Cause, CauseId, Nature, clip};
 
+/// The length at which an id or an error is cut in a row, so that the row fits a wide terminal.
 const MAX_CELL_BYTES: usize = 160;
+/// How many causes the summary counts one by one. This bounds the memory for a file of any size.
 const MAX_TALLIED: usize = 10_000;
 
 #[derive(clap::Args)]
@@ -27,8 +30,9 @@ pub struct ClassifyArgs {
     json: bool,
 }
 
+/// One line of the output with `--json`.
 #[derive(Serialize)]
-struct Record<'a> {
+struct ClassifiedLine<'a> {
     id: Option<&'a str>,
     cause: &'a str,
     cause_title: &'a str,
@@ -44,16 +48,17 @@ pub fn run(args: &ClassifyArgs, config: &Config) -> anyhow::Result<()> {
         file.progress().set_draw_target(ProgressDrawTarget::hidden());
     }
     let mut out = BufWriter::with_capacity(1 << 18, io::stdout());
-    let mut table = Table::default();
+    let mut table = CauseTable::default();
     let mut written = Ok(());
     let read = file.for_each(|line| {
         if line.kind == Kind::DeadLetter {
-            written = match args.json {
-                true => write_json(line, &mut classifier, &mut out),
-                false => table.write_row(line, &mut classifier, &mut out),
+            written = if args.json {
+                write_json(line, &mut classifier, &mut out)
+            } else {
+                table.write_row(line, &mut classifier, &mut out)
             };
         }
-        // Any error stops the reading; the one that is reported is `written`.
+        // Returning any error stops the reading. The error that the user sees is the one in `written`.
         if written.is_ok() { Ok(()) } else { Err(LineError::TooLong) }
     });
     let summary = || if args.json || read.is_err() { Ok(()) } else { table.print_causes() };
@@ -69,7 +74,7 @@ fn write_json(line: &Line<'_>, classifier: &mut Classifier, out: &mut impl Write
     let Classified { cause, error } = classifier.classify(&failure);
     let id = line.id().map(|id| classifier.mask(id));
     let stack = failure.stack.map(|stack| classifier.mask_stack(stack));
-    let record = Record {
+    let record = ClassifiedLine {
         id: id.as_deref(),
         cause: &cause.id,
         cause_title: &cause.title,
@@ -81,15 +86,21 @@ fn write_json(line: &Line<'_>, classifier: &mut Classifier, out: &mut impl Write
     out.write_all(b"\n")
 }
 
-/// Rows are printed as they are read, so a file of any size takes little memory.
+/// The output for people. Rows are printed as they are read, and a summary of the causes follows.
 #[derive(Default)]
-struct Table {
+struct CauseTable {
     id_width: usize,
-    causes: HashMap<CauseId, (u64, Arc<Cause>)>,
+    causes: HashMap<CauseId, CountedCause>,
+    /// The dead letters whose causes did not fit in `causes`.
     untallied: u64,
 }
 
-impl Table {
+struct CountedCause {
+    cause: Arc<Cause>,
+    count: u64,
+}
+
+impl CauseTable {
     fn write_row(&mut self, line: &Line<'_>, classifier: &mut Classifier, out: &mut impl Write) -> io::Result<()> {
         let Classified { cause, error } = classifier.classify(&line.failure());
         let id = cell(&classifier.mask(line.id().unwrap_or("-")));
@@ -100,7 +111,7 @@ impl Table {
         }
         writeln!(out, "{id:width$}  {}  {:10}  {}", cause.id, cause.nature.as_str(), cell(&error))?;
         if self.causes.len() < MAX_TALLIED || self.causes.contains_key(&cause.id) {
-            self.causes.entry(cause.id.clone()).or_insert((0, cause)).0 += 1;
+            self.causes.entry(cause.id.clone()).or_insert(CountedCause { cause, count: 0 }).count += 1;
         } else {
             self.untallied += 1;
         }
@@ -110,8 +121,8 @@ impl Table {
     fn print_causes(&self) -> io::Result<()> {
         print_line(if self.causes.is_empty() { "No dead letters." } else { "" })?;
         let mut causes: Vec<_> = self.causes.values().collect();
-        causes.sort_by_key(|(count, cause)| (Reverse(*count), &cause.id));
-        let rows = causes.iter().map(|(count, cause)| {
+        causes.sort_by_key(|CountedCause { cause, count }| (Reverse(*count), &cause.id));
+        let rows = causes.iter().map(|CountedCause { cause, count }| {
             [count.to_string(), cause.id.to_string(), cause.nature.as_str().into(), cause.title.clone()]
         });
         let others = (self.untallied > 0).then(|| {
@@ -126,7 +137,7 @@ impl Table {
     }
 }
 
-/// On one line, and short.
+/// Returns the text on one line, and cut to length.
 fn cell(text: &str) -> String {
     let line = plain(text).split_whitespace().collect::<Vec<_>>().join(" ");
     if line.len() > MAX_CELL_BYTES { format!("{}…", clip(&line, MAX_CELL_BYTES)) } else { line }

@@ -1,41 +1,38 @@
-//! Email addresses, and credentials in links, URLs and connection strings.
+//! Finds email addresses, and the credentials in URLs, links and connection strings. The scanner in `mod.rs` calls
+//! this file at each `@`, at each `://`, and at a word with digits after a slash.
 
-use super::{Found, Kind, LOOK_BACK};
+use super::{LOOK_BACK, MaskKind, MaskedSpan, PHRASES};
 use crate::causes::chars::{before, byte, class, skip, skip_back, within};
 
-/// Whoever knows the rest of such a URL can post to it.
-#[rustfmt::skip]
-const SECRET_PATHS: [&str; 6] = [
-    "hooks.slack.com/", "discord.com/api/webhooks/", "discordapp.com/api/webhooks/", "api.telegram.org/bot",
-    "hooks.zapier.com/hooks/", "outlook.office.com/webhook/",
-];
-/// The next part of a path that has one of these lets its holder into an account.
-const LINK_WORDS: [&str; 9] =
-    ["reset", "password", "magic", "invit", "activat", "verif", "confirm", "unsubscribe", "token"];
+/// The least length of the token in a link. A shorter part of a path is more likely to be an id.
 const MIN_LINK_TOKEN: usize = 20;
+/// How far to look for the `@` after a URL's password. Cloud databases use signed tokens of over 1 KiB.
 const MAX_USERINFO: usize = 2048;
 
-pub fn around_at_sign(text: &[u8], at: usize) -> Option<Found> {
+/// Returns the email address or the password that belongs to the `@` at `at`.
+pub fn around_at_sign(text: &[u8], at: usize) -> Option<MaskedSpan> {
     let email = email(text, at);
     match (dsn_password(text, at), email) {
-        (Some(start), Some(email)) if start < email.range.start => Kind::Secret.at(start..email.range.end),
-        (Some(start), None) => Kind::Secret.at(start..at),
+        (Some(start), Some(email)) if start < email.range.start => MaskKind::Secret.at(start..email.range.end),
+        (Some(start), None) => MaskKind::Secret.at(start..at),
         (_, email) => email,
     }
 }
 
-fn email(text: &[u8], at: usize) -> Option<Found> {
+fn email(text: &[u8], at: usize) -> Option<MaskedSpan> {
     let start = local_part(text, at);
     let is_host = |byte: u8| byte.is_ascii_alphanumeric() || b".-_".contains(&byte);
     let near = within(text, at, LOOK_BACK);
     let ascii_end = skip(near, at + 1, is_host);
     let host = &text[at + 1..ascii_end];
     let first_label = skip(host, 0, |byte| byte.is_ascii_digit());
+    // As in `package@1.2.3`.
     let is_version = first_label > 0 && byte(host, first_label) == b'.' && byte(host, first_label + 1).is_ascii_digit();
     if start == at || is_version {
         return None;
     }
     let wide_end = skip(near, at + 1, |byte| is_host(byte) || byte >= 0x80);
+    // A domain ends with its last part that has two letters or more.
     let domain_end = |end: usize, is_letter: fn(u8) -> bool| {
         let tops = (at + 2..end).rev().filter(|&dot| text[dot] == b'.');
         tops.map(|dot| (dot, skip(near, dot + 1, is_letter))).find(|(dot, end)| end - dot > 2).map(|(_, end)| end)
@@ -51,9 +48,10 @@ fn email(text: &[u8], at: usize) -> Option<Found> {
         is_cut
             || is_name && (is_quoted || host.contains(&b'.') || local.contains(&b'.') && byte(text, ascii_end) != b'/')
     };
-    Kind::Email.at(start..end.or_else(|| is_broken().then_some(ascii_end))?)
+    MaskKind::Email.at(start..end.or_else(|| is_broken().then_some(ascii_end))?)
 }
 
+/// Returns the start of the part of an email address before the `@`.
 fn local_part(text: &[u8], at: usize) -> usize {
     if before(text, at) == b'"' {
         let inside = skip_back(text, at - 1, 64, |byte| !b"\"\n".contains(&byte));
@@ -80,7 +78,7 @@ fn local_part(text: &[u8], at: usize) -> usize {
     start
 }
 
-/// The start of the password in `user:password@tcp(host)` or `user:password@host:5432`.
+/// Returns the start of the password in `user:password@tcp(host)` or `user:password@host:5432`.
 fn dsn_password(text: &[u8], at: usize) -> Option<usize> {
     let host_end = skip(within(text, at, LOOK_BACK), at + 1, |byte| class(byte) != 0 || b".-".contains(&byte));
     let has_port = byte(text, host_end) == b':'
@@ -92,15 +90,17 @@ fn dsn_password(text: &[u8], at: usize) -> Option<usize> {
     }
     let start = skip_back(text, at, LOOK_BACK, |byte| !ends_url(byte));
     let login = &text[start..at];
-    let slash = login.iter().position(|&byte| byte == b'/').filter(|_| is_oracle || login.starts_with(b"jdbc:"));
+    // Oracle puts a slash between the user and the password.
+    let uses_slash = is_oracle || login.starts_with(b"jdbc:");
+    let slash = if uses_slash { login.iter().position(|&byte| byte == b'/') } else { None };
     let colon = || login.iter().position(|&byte| byte == b':').filter(|&colon| !login[colon..].starts_with(b"://"));
     Some(start + slash.or_else(colon)? + 1)
 }
 
-/// `start` is just after `://`.
-pub fn in_url(text: &[u8], start: usize) -> Option<Found> {
-    if let Some(path) = SECRET_PATHS.iter().find(|path| text[start..].starts_with(path.as_bytes())) {
-        return Kind::Secret.at(start + path.len()..skip(text, start, |byte| !ends_url(byte)));
+/// Returns the credentials in a URL, or the secret path of a webhook. `start` is just after `://`.
+pub fn in_url(text: &[u8], start: usize) -> Option<MaskedSpan> {
+    if let Some(path) = PHRASES.secret_urls.iter().find(|path| text[start..].starts_with(path.as_bytes())) {
+        return MaskKind::Secret.at(start + path.len()..skip(text, start, |byte| !ends_url(byte)));
     }
     let near = within(text, start, MAX_USERINFO);
     let authority_end = skip(near, start, |byte| !ends_url(byte) && !b"/?#".contains(&byte));
@@ -110,8 +110,9 @@ pub fn in_url(text: &[u8], start: usize) -> Option<Found> {
     let is_port = |text: &[u8]| !text.is_empty() && text.iter().all(|byte| b"0123456789,.;)".contains(byte));
     let has_password = after_colon.is_some_and(|rest| !is_port(rest)) && !authority.starts_with(b"[");
     if !has_password {
-        return Kind::Secret.at(start..start + authority.iter().rposition(|&byte| byte == b'@')?);
+        return MaskKind::Secret.at(start..start + authority.iter().rposition(|&byte| byte == b'@')?);
     }
+    // The password ends at the last `@` of the URL.
     let mut end = None;
     for at in start..near.len() {
         let is_query = text[at] == b'?'
@@ -128,19 +129,26 @@ pub fn in_url(text: &[u8], start: usize) -> Option<Found> {
             end = Some(at);
         }
     }
-    Kind::Secret.at(start..end?)
+    MaskKind::Secret.at(start..end?)
 }
 
-/// The token in a link such as `/reset-password/3f2a…`. `start` is just after a slash.
-pub fn link_token(text: &[u8], start: usize) -> Option<Found> {
+/// Returns the token in a link such as `/reset-password/3f2a…`. `start` is just after a slash.
+pub fn link_token(text: &[u8], start: usize) -> Option<MaskedSpan> {
     let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_+=%~".contains(&byte);
     let step = &text[skip_back(text, start - 1, 32, is_plain)..start - 1];
-    if !LINK_WORDS.iter().any(|word| step.windows(word.len()).any(|it| it.eq_ignore_ascii_case(word.as_bytes()))) {
+    if !PHRASES
+        .link_words
+        .iter()
+        .any(|word| step.windows(word.len()).any(|it| it.eq_ignore_ascii_case(word.as_bytes())))
+    {
         return None;
     }
     let end = skip(text, start, is_plain);
     let is_file = byte(text, end) == b'.' && byte(text, end + 1).is_ascii_alphabetic();
-    Kind::Secret.at(start..end).filter(|_| end - start >= MIN_LINK_TOKEN && !is_file && byte(text, end) != b'@')
+    if end - start < MIN_LINK_TOKEN || is_file || byte(text, end) == b'@' {
+        return None;
+    }
+    MaskKind::Secret.at(start..end)
 }
 
 fn ends_url(byte: u8) -> bool {

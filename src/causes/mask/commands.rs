@@ -1,17 +1,14 @@
-//! Passwords in the command lines that a failed child process or a server quotes.
+//! Finds passwords in the commands that an error quotes: the command line of a failed child process, or an `AUTH`
+//! command that a server refused.
 
 use std::ops::Range;
 
-use super::cues::is_password_like;
-use super::{Found, Kind, LOOK_BACK};
+use super::keyed_values::is_password_like;
+use super::{LOOK_BACK, MaskKind, MaskedSpan, PHRASES};
 use crate::causes::chars::{before, byte, skip, within};
 
-/// Each program with the flag that takes its password.
-const FLAGS: [(&str, &str); 6] =
-    [("curl", "u"), ("curl", "user"), ("redis-cli", "a"), ("sshpass", "p"), ("mongo", "p"), ("sqlcmd", "P")];
-
-/// The arguments of Redis's `AUTH user password` or SMTP's `AUTH PLAIN …`, up to the last that is no plain word.
-pub fn after_auth(text: &[u8], end: usize) -> Option<Found> {
+/// Returns the credentials in Redis's `AUTH user password` or SMTP's `AUTH PLAIN …`. `AUTH` ends at `end`.
+pub fn after_auth(text: &[u8], end: usize) -> Option<MaskedSpan> {
     let near = within(text, end, LOOK_BACK);
     let is_gap = |byte: u8| b" '\"`,".contains(&byte);
     let argument = |from: usize| {
@@ -25,25 +22,31 @@ pub fn after_auth(text: &[u8], end: usize) -> Option<Found> {
     };
     let first = argument(end)?;
     match argument(first.end).filter(is_secret) {
-        Some(second) => Kind::Secret.at(first.start..second.end),
-        None => Kind::Secret.at(Some(first).filter(is_secret)?),
+        Some(second) => MaskKind::Secret.at(first.start..second.end),
+        None => MaskKind::Secret.at(Some(first).filter(is_secret)?),
     }
 }
 
-/// `word` follows a hyphen.
-pub fn find(text: &[u8], word: Range<usize>) -> Option<Found> {
+/// Returns the password after a flag such as `-u`. `word` is the flag without its hyphen.
+pub fn find(text: &[u8], word: Range<usize>) -> Option<MaskedSpan> {
     if !b" -'\"".contains(&before(text, word.start - 1)) {
         return None;
     }
     let line = &text[word.start.saturating_sub(LOOK_BACK)..word.start];
     let runs = |program: &str| memchr::memmem::find(line, program.as_bytes()).is_some();
     let is_gap = |byte: u8| byte.is_ascii_whitespace() || b"'\",".contains(&byte);
-    let start = if FLAGS.iter().any(|(program, flag)| text[word.clone()] == *flag.as_bytes() && runs(program)) {
-        Some(skip(text, word.end, is_gap)).filter(|start| *start > word.end && byte(text, *start) != b'-')?
+    let mut flags = PHRASES.password_flags.iter();
+    let start = if flags.any(|it| text[word.clone()] == *it.flag.as_bytes() && runs(&it.program)) {
+        let start = skip(text, word.end, is_gap);
+        if start == word.end || byte(text, start) == b'-' {
+            return None;
+        }
+        start
     } else if text[word.start] == b'p' && before(text, word.start - 1) != b'-' && runs("mysql") {
+        // MySQL's programs take the password joined to the flag, as in `-phunter2`.
         word.start + 1
     } else {
         return None;
     };
-    Kind::Secret.at(start..skip(text, start, |byte| !is_gap(byte) || byte == b','))
+    MaskKind::Secret.at(start..skip(text, start, |byte| !is_gap(byte) || byte == b','))
 }

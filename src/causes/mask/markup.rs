@@ -1,15 +1,12 @@
 //! Finds the value of a sensitive key in documents that do not put the value right after the key.
 //!
 //! There are three such forms: an XML element, a YAML block, and a pair such as
-//! `{"name": "password", "value": "x"}`. `cues.rs` has already decided that the key is sensitive.
+//! `{"name": "password", "value": "x"}`. `keys.rs` has already decided that the key is sensitive.
 
 use std::ops::Range;
 
-use super::{LOOK_BACK, values};
-use crate::causes::chars::{before, byte, line_end, skip, skip_back, within};
-
-/// The words that introduce the name of a pair, as in `"name": "password"`.
-const PAIR_LABELS: [&str; 7] = ["name", "key", "field", "param", "path", "property", "header"];
+use super::{LOOK_BACK, PHRASES, values};
+use crate::causes::chars::{before, byte, ends_with_word, line_end, skip, skip_back, within};
 
 /// Returns the value of `key`, if the key is in one of the three forms.
 pub fn value(text: &[u8], key: &Range<usize>) -> Option<Range<usize>> {
@@ -60,7 +57,7 @@ fn value_of_pair(text: &[u8], key: &Range<usize>) -> Option<Range<usize>> {
     let name_start = skip_back(text, key.start, 48, |byte| byte.is_ascii_alphanumeric() || b"_-.".contains(&byte));
     let label_end = skip_back(text, name_start, 8, |byte| b" \\\"':=>".contains(&byte));
     let has_sign = text[label_end..name_start].iter().any(|byte| b":=>".contains(byte));
-    if !has_sign || !PAIR_LABELS.iter().any(|label| ends_with_word(&text[..label_end], label)) {
+    if !has_sign || !PHRASES.pair_labels.iter().any(|label| ends_with_word(&text[..label_end], label)) {
         return None;
     }
     let object_end = skip(within(text, key.end, LOOK_BACK), key.end, |byte| byte != b'}');
@@ -72,12 +69,8 @@ fn value_of_pair(text: &[u8], key: &Range<usize>) -> Option<Range<usize>> {
             return None;
         }
         let word = end - "value".len()..end;
-        let (link, start) = values::link(text, end)?;
-        let after_sign = || (link != values::Link::Space).then(|| values::any(text, start));
+        let (separator, start) = values::separator(text, end)?;
+        let after_sign = || (separator != values::KeySeparator::Space).then(|| values::any(text, start));
         element_text(text, &word).or_else(|| yaml_block(text, end)).or_else(after_sign)
     })
-}
-
-fn ends_with_word(text: &[u8], word: &str) -> bool {
-    text.len() >= word.len() && text[text.len() - word.len()..].eq_ignore_ascii_case(word.as_bytes())
 }

@@ -1,14 +1,20 @@
-//! Finds personal data and secrets in one pass, and replaces each with the name of its kind.
+//! Replaces personal data and secrets in a text with placeholders, such as `<email>`.
 //!
-//! The scanner always sees the whole text and only its output is cut, so a secret that straddles
-//! a length limit is still recognised. A look ahead is either short or consumed, so time is linear.
+//! `scan` goes through the text once, word by word. At each word it asks the finders in the other files of this folder
+//! whether something to mask is there. `Masker` then adds the user's own patterns, and builds the result.
+//!
+//! Text is masked before it is cut to length, so a limit never leaves half of a secret. A finder either looks only a
+//! short way ahead or masks what it has read, so the time grows in proportion to the text.
 
 mod addresses;
 mod commands;
-mod cues;
 mod echoes;
+mod escapes;
+mod keyed_values;
+mod keys;
 mod markup;
 mod numbers;
+mod phrases;
 mod sql;
 mod tokens;
 mod values;
@@ -17,17 +23,21 @@ use std::borrow::Cow;
 use std::ops::Range;
 
 use regex::Regex;
+use serde::Deserialize;
 
+use self::escapes::{scan_decoded, unescape};
+use self::phrases::PHRASES;
 use super::chars::{self, DIGIT, LOWER, UPPER};
 use crate::model::clip;
 
-/// The furthest that a finder reaches back from where it was triggered.
+/// The furthest that a finder looks back from its word. It fits the longest email address.
 const LOOK_BACK: usize = 256;
+/// The length up to which a masked value is scanned again, since it may be only the start of a longer one.
 const SHORT_VALUE: usize = 8;
-/// A URL inside a URL is encoded twice.
+/// How many layers of escapes are undone. A URL inside a URL has two, and each costs another pass.
 const MAX_DECODINGS: u8 = 2;
 
-/// The bytes at which something may be found.
+/// Whether a finder may start at each byte. The scanner skips all other bytes.
 static IS_TRIGGER: [bool; 256] = {
     let mut table = [true; 256];
     let mut byte = 0u8;
@@ -38,47 +48,54 @@ static IS_TRIGGER: [bool; 256] = {
     table
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Kind {
+/// What a masked piece of text was.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum MaskKind {
     Email,
     Phone,
     Card,
     Account,
     NationalId,
     Secret,
+    /// A payload or a personal field, which may hold anything.
     Data,
+    /// A match of one of the user's patterns.
     Custom,
 }
 
-/// In the order of `Kind`.
+/// The placeholder for each `MaskKind`, in the same order.
 const PLACEHOLDERS: [&str; 8] =
     ["<email>", "<phone>", "<card>", "<account>", "<national-id>", "<secret>", "<data>", "<masked>"];
 
-/// The length of the placeholder that `text` starts with.
+/// Returns the length of the placeholder that `text` starts with, if any.
 pub fn placeholder_len(text: &[u8]) -> Option<usize> {
     PLACEHOLDERS.iter().find(|placeholder| text.starts_with(placeholder.as_bytes())).map(|found| found.len())
 }
 
-struct Found {
+/// A piece of the text that must be masked.
+struct MaskedSpan {
     range: Range<usize>,
-    kind: Kind,
+    kind: MaskKind,
 }
 
-impl Kind {
-    fn at(self, range: Range<usize>) -> Option<Found> {
-        (!range.is_empty()).then_some(Found { range, kind: self })
+impl MaskKind {
+    /// Returns a span of this kind, unless the range is empty.
+    fn at(self, range: Range<usize>) -> Option<MaskedSpan> {
+        (!range.is_empty()).then_some(MaskedSpan { range, kind: self })
     }
 }
 
 /// What kind of text is being masked.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Field {
+pub enum TextKind {
     /// An id, a name or a version, where random text is to be expected.
     Id,
     /// A message or a stack trace.
     Error,
 }
 
+/// Masks text with the built-in finders and the user's patterns.
 pub struct Masker {
     /// The user's patterns. A capture group, if there is one, is the part to hide.
     pub hide: Vec<Regex>,
@@ -87,12 +104,12 @@ pub struct Masker {
 }
 
 impl Masker {
-    /// The result has at most `max_bytes`.
-    pub fn mask<'a>(&self, text: &'a str, field: Field, max_bytes: usize) -> Cow<'a, str> {
+    /// Returns the masked text, cut to `max_bytes`.
+    pub fn mask<'a>(&self, text: &'a str, text_kind: TextKind, max_bytes: usize) -> Cow<'a, str> {
         let mut found = Vec::new();
-        // An exception can bring hidden text back, and so the scanner could not tell when it has seen enough.
+        // The user's patterns change how much text stays visible, so with them the scanner must read all of it.
         let enough = if self.keep.is_empty() && self.hide.is_empty() { max_bytes } else { usize::MAX };
-        scan(text.as_bytes(), field, enough, MAX_DECODINGS, &mut found);
+        scan(text.as_bytes(), text_kind, enough, MAX_DECODINGS, &mut found);
         found.sort_by_key(|found| found.range.start);
         self.apply_patterns(text, &mut found);
         if found.is_empty() {
@@ -100,7 +117,7 @@ impl Masker {
         }
         let mut masked = String::with_capacity(text.len().min(max_bytes) + 16);
         let mut copied = 0;
-        for Found { range, kind } in found {
+        for MaskedSpan { range, kind } in found {
             let start = text.floor_char_boundary(range.start);
             if start >= copied {
                 masked.push_str(clip(&text[copied..start], max_bytes));
@@ -113,26 +130,28 @@ impl Masker {
         masked.into()
     }
 
-    fn apply_patterns(&self, text: &str, found: &mut Vec<Found>) {
+    /// Removes the spans that the user wants to keep, and adds those that the user wants to hide. `found` is sorted.
+    fn apply_patterns(&self, text: &str, found: &mut Vec<MaskedSpan>) {
         for pattern in &self.keep {
             let mut kept = pattern.find_iter(text).peekable();
-            found.retain(|Found { range, .. }| {
+            found.retain(|MaskedSpan { range, .. }| {
                 while kept.next_if(|kept| kept.end() <= range.start).is_some() {}
                 !kept.peek().is_some_and(|kept| kept.start() <= range.start && range.end <= kept.end())
             });
         }
         for pattern in &self.hide {
             let parts = pattern.captures_iter(text).filter_map(|groups| groups.get(1).or(groups.get(0)));
-            found.extend(parts.filter_map(|part| Kind::Custom.at(part.range())));
+            found.extend(parts.filter_map(|part| MaskKind::Custom.at(part.range())));
             found.sort_by_key(|found| found.range.start);
         }
     }
 }
 
-/// Stops once `enough` bytes are known to stay visible.
-fn scan(text: &[u8], field: Field, enough: usize, decodings: u8, all: &mut Vec<Found>) {
+/// Adds the spans to mask to `all`. It stops once `enough` bytes are known to stay visible.
+fn scan(text: &[u8], text_kind: TextKind, enough: usize, decodings: u8, all: &mut Vec<MaskedSpan>) {
     let mut at = 0;
     let mut encoded = false;
+    // Random words and SQL statements before these positions have been handled.
     let mut judged = 0;
     let mut statement_end = 0;
     let mut stop = enough.saturating_add(2 * LOOK_BACK);
@@ -160,13 +179,14 @@ fn scan(text: &[u8], field: Field, enough: usize, decodings: u8, all: &mut Vec<F
                 at = start + chars::UUID_LEN;
                 None
             }
+            // The "at" of `jane(at)example.com`.
             b'a' if end - start == 2 && start > 0 && matches!(unescape(&text[start - 1..]), Some((b'@', _))) => {
                 encoded = true;
                 None
             }
-            _ if end > start => in_word(text, start..end, classes, field, &mut judged),
+            _ if end > start => in_word(text, start..end, classes, text_kind, &mut judged),
             b'@' => addresses::around_at_sign(text, start),
-            b':' => text[start..].starts_with(b"://").then(|| addresses::in_url(text, start + 3)).flatten(),
+            b':' if text[start..].starts_with(b"://") => addresses::in_url(text, start + 3),
             b'=' => echoes::key_values(text, start),
             _ => {
                 encoded |= unescape(&text[start..]).is_some();
@@ -185,17 +205,24 @@ fn scan(text: &[u8], field: Field, enough: usize, decodings: u8, all: &mut Vec<F
         }
     }
     if encoded && decodings > 0 {
-        // What the second reading hides makes room for text that this one has not reached.
+        // What the decoded pass hides makes room for text that this pass has not reached, so read all of it.
         if at < text.len() {
             all.clear();
-            return scan(text, field, usize::MAX, decodings, all);
+            return scan(text, text_kind, usize::MAX, decodings, all);
         }
-        scan_decoded(text, field, decodings - 1, all);
+        scan_decoded(text, text_kind, decodings - 1, all);
     }
 }
 
+/// Asks each finder about one word, and returns the first answer. `classes` are those of the word's bytes.
 #[inline(always)]
-fn in_word(text: &[u8], word: Range<usize>, classes: u8, field: Field, judged: &mut usize) -> Option<Found> {
+fn in_word(
+    text: &[u8],
+    word: Range<usize>,
+    classes: u8,
+    text_kind: TextKind,
+    judged: &mut usize,
+) -> Option<MaskedSpan> {
     if chars::before(text, word.start) == b'-'
         && let Some(found) = commands::find(text, word.clone())
     {
@@ -207,8 +234,8 @@ fn in_word(text: &[u8], word: Range<usize>, classes: u8, field: Field, judged: &
     {
         return Some(found);
     }
-    if tokens::may_be_branded(text, &word)
-        && let Some(found) = tokens::branded(text, word.clone())
+    if tokens::may_have_known_prefix(text, &word)
+        && let Some(found) = tokens::with_known_prefix(text, word.clone())
     {
         return Some(found);
     }
@@ -220,55 +247,9 @@ fn in_word(text: &[u8], word: Range<usize>, classes: u8, field: Field, judged: &
     if classes & UPPER != 0
         && classes & LOWER != 0
         && word.start >= *judged
-        && let Some(found) = tokens::random(text, word.clone(), field, judged)
+        && let Some(found) = tokens::random(text, word.clone(), text_kind, judged)
     {
         return Some(found);
     }
-    cues::find(text, word.end)
-}
-
-/// Reads the text again with its escapes undone, and reports what is found at its place in the original.
-fn scan_decoded(text: &[u8], field: Field, decodings: u8, all: &mut Vec<Found>) {
-    let mut decoded = Vec::with_capacity(text.len());
-    let mut at = 0;
-    // After each escape: its end in the decoded text, and in the original.
-    let mut ends = vec![(0, 0)];
-    while at < text.len() {
-        let escape = unescape(&text[at..]);
-        let (byte, len) = escape.unwrap_or((text[at], 1));
-        let is_form_space = text[at] == b'+' && decoded.last().is_some_and(|&last| b"0123456789)r".contains(&last));
-        decoded.push(if is_form_space { b' ' } else { byte });
-        at += len;
-        if escape.is_some() {
-            ends.push((decoded.len(), at));
-        }
-    }
-    let original = |at: usize| {
-        let (decoded_end, original_end) = ends[ends.partition_point(|&(end, _)| end <= at) - 1];
-        original_end + at - decoded_end
-    };
-    let mut found = Vec::new();
-    scan(&decoded, field, usize::MAX, decodings, &mut found);
-    all.extend(
-        found.into_iter().filter_map(|Found { range, kind }| kind.at(original(range.start)..original(range.end))),
-    );
-}
-
-/// The ASCII character that a URL, JSON or HTML escape, or a spelt-out `(at)`, stands for, and the escape's length.
-fn unescape(text: &[u8]) -> Option<(u8, usize)> {
-    let hex = |high: u8, low: u8| Some((char::from(high).to_digit(8)? * 16 + char::from(low).to_digit(16)?) as u8);
-    match *text {
-        [b'%', high, low, ..] => Some((hex(high, low)?, 3)),
-        [b'\\', b'u', b'0', b'0', high, low, ..] => Some((hex(high, low)?, 6)),
-        [b'\\', b'x', high, low, ..] => Some((hex(high, low)?, 4)),
-        [b'\\', b'n' | b'r' | b't', ..] => Some((b' ', 2)),
-        [b'\\', b'/', ..] => Some((b'/', 2)),
-        [b'&', b'#', b'6', b'4', b';', ..] => Some((b'@', 5)),
-        [b'&', b'q', b'u', b'o', b't', b';', ..] => Some((b'"', 6)),
-        [b' ', b'(' | b'[', b'a', b't', b')' | b']', b' ', ..] => Some((b'@', 6)),
-        [b'(' | b'[', b'a', b't', b')' | b']', next, ..] if next != b'.' => Some((b'@', 4)),
-        [b' ', b'(' | b'[', b'd', b'o', b't', b')' | b']', b' ', ..] => Some((b'.', 7)),
-        [b'(' | b'[', b'd', b'o', b't', b')' | b']', ..] => Some((b'.', 5)),
-        _ => None,
-    }
+    keys::find(text, word.end)
 }

@@ -5,15 +5,11 @@
 
 use std::ops::Range;
 
-use super::{Found, Kind, LOOK_BACK, values};
+use super::{LOOK_BACK, MaskKind, MaskedSpan, PHRASES, values};
 use crate::causes::chars::{before, byte, skip, skip_back, within};
 
 /// The first word of each kind of statement, with a keyword that soon follows it.
 const STATEMENTS: [(&str, &str); 4] = [("select", "from"), ("delete", "from"), ("update", "set"), ("insert", "into")];
-/// Words that end a value which has no quotes around it.
-const CLAUSES: [&str; 8] = [" where ", " and ", " or ", " limit ", " order by ", " group by ", " returning ", " on "];
-/// Words that stand where a value could, and are not data.
-const KEYWORDS: [&str; 6] = ["null", "true", "false", "default", "current_timestamp", "now()"];
 
 /// Returns whether `word` is the first word of a statement, such as the `UPDATE` of `UPDATE people SET`.
 #[inline(always)]
@@ -35,7 +31,7 @@ pub fn starts_statement(text: &[u8], word: &Range<usize>) -> bool {
 }
 
 /// Adds the values of the statement at `start` to `found`, and returns where the statement ends.
-pub fn find_values(text: &[u8], start: usize, found: &mut Vec<Found>) -> usize {
+pub fn find_values(text: &[u8], start: usize, found: &mut Vec<MaskedSpan>) -> usize {
     let is_in_double_quotes = before(text, start) == b'"';
     let mut depth = 0usize;
     // Until a comparison or a bracket, this may be a sentence, such as "cannot insert into view 'totals'".
@@ -66,7 +62,7 @@ pub fn find_values(text: &[u8], start: usize, found: &mut Vec<Found>) -> usize {
             (Some(value), _) => {
                 let is_enclosed = b"'\"(".contains(&before(text, value.start));
                 at = value.end + usize::from(is_enclosed);
-                found.extend(Kind::Data.at(value));
+                found.extend(MaskKind::Data.at(value));
                 continue;
             }
             (None, b'(' | b'[') => depth += 1,
@@ -150,9 +146,9 @@ fn unquoted_end(text: &[u8], start: usize) -> usize {
     for at in start..text.len() {
         let rest = &text[at..];
         let starts_with =
-            |clause: &&str| rest.get(..clause.len()).is_some_and(|it| it.eq_ignore_ascii_case(clause.as_bytes()));
+            |clause: &&String| rest.get(..clause.len()).is_some_and(|it| it.eq_ignore_ascii_case(clause.as_bytes()));
         let starts_clause = || {
-            let Some(clause) = CLAUSES.iter().copied().find(starts_with) else { return false };
+            let Some(clause) = PHRASES.sql_clauses.iter().find(starts_with) else { return false };
             b"`\"[(0123456789".contains(&byte(rest, clause.len()))
         };
         match rest {
@@ -172,7 +168,7 @@ fn has_data(list: &[u8]) -> bool {
     list.split(|&byte| byte == b',').any(|item| {
         let word = item.trim_ascii().split(u8::is_ascii_whitespace).next().unwrap_or_default();
         let is_placeholder = matches!(word, [] | [b'?', ..] | [b'$' | b':' | b'@', _, ..] | [b'%', b's' | b'(', ..]);
-        let is_keyword = KEYWORDS.iter().any(|keyword| word.eq_ignore_ascii_case(keyword.as_bytes()));
+        let is_keyword = PHRASES.sql_keywords.iter().any(|keyword| word.eq_ignore_ascii_case(keyword.as_bytes()));
         let is_number = item.trim_ascii().iter().all(u8::is_ascii_digit);
         !(is_placeholder || is_keyword || is_number)
     })

@@ -1,19 +1,30 @@
-//! Tokens that give themselves away, by an issuer's prefix or by being long and random.
+//! Finds secret tokens that no key marks. They are found by their issuer's prefix, such as `sk_`, or by being long and
+//! random.
 
 use std::ops::Range;
+use std::sync::LazyLock;
 
-use super::{Field, Found, Kind};
+use foldhash::HashMap;
+
+use super::{MaskKind, MaskedSpan, PHRASES, TextKind};
 use crate::causes::chars::{self, before, byte, looks_random, skip, skip_back, within};
 use crate::causes::lexicon::is_random;
 
-/// Longer than the mixed-case ids in common use: Stripe's have 24 characters, a KSUID 27, Firebase's 28.
+/// The length from which random text in an id is a secret. Common ids are shorter: Stripe's have 24 characters, a
+/// KSUID 27, Firebase's 28.
 const MIN_RANDOM_IN_IDS: usize = 32;
-/// In an error, a lost id costs less than a leaked token.
+/// The length from which random text in an error is a secret. There, a lost id costs less than a leaked token.
 const MIN_RANDOM_IN_ERRORS: usize = 20;
 
-/// Rules out nearly every word at a glance.
+static MIN_LENGTH_BY_PREFIX: LazyLock<HashMap<&[u8], usize>> = LazyLock::new(|| {
+    let groups = PHRASES.issued_tokens.iter();
+    groups.flat_map(|group| group.prefixes.iter().map(|prefix| (prefix.as_bytes(), group.min_length))).collect()
+});
+
+/// Returns whether the word could start a token with a prefix. It rejects nearly every word, and has no branches, for
+/// speed.
 #[inline(always)]
-pub fn may_be_branded(text: &[u8], word: &Range<usize>) -> bool {
+pub fn may_have_known_prefix(text: &[u8], word: &Range<usize>) -> bool {
     let next = byte(text, word.end);
     let is_prefix =
         (word.len() <= 8) & ((next == b'_') | (next == b'-') | (next == b'$') | (next == b'.') & (word.len() <= 4));
@@ -24,22 +35,19 @@ pub fn may_be_branded(text: &[u8], word: &Range<usize>) -> bool {
         )
 }
 
-pub fn branded(text: &[u8], word: Range<usize>) -> Option<Found> {
+/// Returns the token, private key or password hash that `word` is the prefix of.
+pub fn with_known_prefix(text: &[u8], word: Range<usize>) -> Option<MaskedSpan> {
     let min_len = match (&text[word.clone()], byte(text, word.end)) {
+        // A JSON Web Token, an access key of AWS, and an API key of Google. These have no separator after the prefix.
         ([b'e', b'y', b'J', ..], _) => 12,
         ([b'A', b'K' | b'S', b'I', b'A', rest @ ..], _) if rest.len() == 16 => 20,
         ([b'A', b'I', b'z', b'a', ..], _) => 30,
-        (b"sk" | b"rk" | b"whsec" | b"ghp" | b"gho" | b"ghu" | b"ghs" | b"ghr" | b"shpat" | b"shpss", b'_') => 14,
-        (b"npm" | b"hf" | b"pat" | b"dop" | b"gsk" | b"sbp", b'_') => 30,
-        (b"xoxb" | b"xoxp" | b"xoxa" | b"xoxs" | b"xoxr" | b"xapp" | b"glpat" | b"GOCSPX", b'-') => 14,
-        (b"sk" | b"pypi" | b"xkeysib", b'-') => 22,
-        (b"SG" | b"ya29" | b"hvs", b'.') => 24,
         (b"PRIVATE", b' ') => return private_key(text, word.end),
-        (b"2a" | b"2b" | b"2y" | b"argon2id" | b"argon2i", b'$') if before(text, word.start) == b'$' => {
-            return Kind::Secret
+        (name, b'$') if before(text, word.start) == b'$' && PHRASES.password_hashes.has(name) => {
+            return MaskKind::Secret
                 .at(word.start - 1..skip(text, word.end, |byte| is_token(byte) || b"$/,".contains(&byte)));
         }
-        _ => return None,
+        _ => *MIN_LENGTH_BY_PREFIX.get(text.get(word.start..=word.end)?)?,
     };
     let head = &text[word.start..skip(within(text, word.start, 64), word.start, is_token)];
     let is_name =
@@ -48,31 +56,37 @@ pub fn branded(text: &[u8], word: Range<usize>) -> Option<Found> {
         return None;
     }
     let end = skip(text, word.start, |byte| is_token(byte) || byte == b'/' && text[word.start] == b'e');
-    Kind::Secret.at(word.start..skip_back(text, end, 3, |byte| byte == b'.'))
+    MaskKind::Secret.at(word.start..skip_back(text, end, 3, |byte| byte == b'.'))
 }
 
+/// Returns whether this byte can be a part of a token.
 fn is_token(byte: u8) -> bool {
     byte.is_ascii_alphanumeric() || b"_-.+=*".contains(&byte)
 }
 
-fn private_key(text: &[u8], at: usize) -> Option<Found> {
+/// Returns the body of a PEM block. `at` is just after the word `PRIVATE` in its first line.
+fn private_key(text: &[u8], at: usize) -> Option<MaskedSpan> {
     let start = at + [&b" KEY-----"[..], b" KEY BLOCK-----"].iter().find(|end| text[at..].starts_with(end))?.len();
     if text[at.saturating_sub(32)..at].windows(4).any(|word| word == b"-END") {
         return None;
     }
-    Kind::Secret.at(start..memchr::memmem::find(&text[start..], b"-----END").map_or(text.len(), |len| start + len))
+    MaskKind::Secret.at(start..memchr::memmem::find(&text[start..], b"-----END").map_or(text.len(), |len| start + len))
 }
 
-/// Follows a random word through the punctuation of base64. `judged` saves looking at its later parts again.
+/// Returns the random token that `word` is a part of. A token goes on through the punctuation of base64. If it is too
+/// short, `judged` is set to its end, so that its later parts are not looked at again.
 #[inline]
-pub fn random(text: &[u8], word: Range<usize>, field: Field, judged: &mut usize) -> Option<Found> {
+pub fn random(text: &[u8], word: Range<usize>, text_kind: TextKind, judged: &mut usize) -> Option<MaskedSpan> {
     let joins = |byte: u8| matches!(byte, b'+' | b'/' | b'_' | b'-');
     let is_alone = !joins(byte(text, word.end)) && !joins(before(text, word.start));
     if word.len() < if is_alone { MIN_RANDOM_IN_ERRORS } else { 8 } || !is_random(&text[word.clone()]) {
         return None;
     }
-    let min_len =
-        if field == Field::Id || has_id_prefix(text, word.start) { MIN_RANDOM_IN_IDS } else { MIN_RANDOM_IN_ERRORS };
+    let min_len = if text_kind == TextKind::Id || has_id_prefix(text, word.start) {
+        MIN_RANDOM_IN_IDS
+    } else {
+        MIN_RANDOM_IN_ERRORS
+    };
     // A plain word, as in a URL's path, ends it.
     let is_part = |part: &[u8]| !part.is_empty() && (part.len() < 5 || !part.iter().all(u8::is_ascii_lowercase));
     let Range { mut start, mut end } = word;
@@ -99,14 +113,12 @@ pub fn random(text: &[u8], word: Range<usize>, field: Field, judged: &mut usize)
         *judged = end;
         return None;
     }
-    Kind::Secret.at(start..skip(text, end, |byte| byte == b'='))
+    MaskKind::Secret.at(start..skip(text, end, |byte| byte == b'='))
 }
 
-/// Such as the `pi_` of a payment.
+/// Returns whether the word follows the prefix of a harmless id, such as the `pi_` of a payment.
 fn has_id_prefix(text: &[u8], word: usize) -> bool {
     let Some(end) = word.checked_sub(1).filter(|&end| text[end] == b'_') else { return false };
     let prefix = &text[skip_back(text, end, 8, |byte| byte.is_ascii_alphanumeric())..end];
-    (2..=5).contains(&prefix.len())
-        && prefix.iter().all(u8::is_ascii_lowercase)
-        && !matches!(prefix, b"tok" | b"token" | b"key" | b"api" | b"sec" | b"sess" | b"auth" | b"live" | b"test")
+    (2..=5).contains(&prefix.len()) && prefix.iter().all(u8::is_ascii_lowercase) && !PHRASES.secret_prefixes.has(prefix)
 }

@@ -1,24 +1,28 @@
-//! Judges words with digits or inner punctuation: ids, slugs and names in the program.
+//! Decides whether a template keeps a word that has digits or punctuation inside it.
+//!
+//! Such a word may be a name in the program (`order_id`, `lines.0.price`), which tells causes apart and is kept. Or it
+//! may be a value (`ORD-17`, `acme-corp`), which becomes a gap. Hosts and paths are passed on to `places.rs`.
 
-use super::token::{Shape, Token};
+use super::token::{MessageToken, TokenShape};
 use super::words::is_double_name;
-use super::{GAP, Writer};
+use super::{GAP, TemplateWriter};
 use crate::causes::chars::line_end;
 use crate::causes::lexicon::{self, Roles, is_random};
 
-impl Writer<'_> {
-    pub(super) fn compound(&mut self, token: Token) {
+impl TemplateWriter<'_> {
+    /// Keeps the word, keeps a part of it, or writes a gap for it.
+    pub(super) fn compound(&mut self, token: MessageToken) {
         let word = self.text(token);
         if token.roles.has(Roles::KNOWN) || has_digit(word) && self.is_error_code(word) {
             return self.keep(token);
         }
         if word.starts_with("HTTP/") {
-            return self.put("HTTP", Roles::CODE, 1);
+            return self.write("HTTP", Roles::CODE, 1);
         }
         // Java's "No enum constant com.shop.Status.whatever was sent".
-        if self.out.ends_with("enum constant") {
+        if self.template.ends_with("enum constant") {
             let class = word.split('.').find(|part| part.starts_with(char::is_uppercase)).unwrap_or_default();
-            self.put(&format!("{class}.{GAP}"), Roles::default(), 1);
+            self.write(&format!("{class}.{GAP}"), Roles::default(), 1);
             return self.skip_to(line_end(self.text.as_bytes(), token.end));
         }
         let has_port = word.contains(':') && !word.contains("::") || word.starts_with("::");
@@ -27,20 +31,24 @@ impl Writer<'_> {
         }
         if is_double_name(word)
             && !is_all_known(word)
-            && !self.wants_name()
-            && self.shape_ahead(1) != Some(Shape::Mark(b':'))
+            && !self.expects_name()
+            && self.shape_ahead(1) != Some(TokenShape::Mark(b':'))
         {
             return self.capital(token);
         }
-        match if self.is_compound_value(token, word) { None } else { self.name(word) } {
-            Some(name) => self.put_name(&name, token.roles),
-            None => self.gap(1),
+        if self.is_compound_value(token, word) {
+            return self.write_gap(1);
+        }
+        match self.name(word) {
+            Some(name) => self.write_name(&name, token.roles),
+            None => self.write_gap(1),
         }
     }
 
-    fn is_compound_value(&self, token: Token, word: &str) -> bool {
+    /// Returns whether the word is a value, such as an id, a slug or a login.
+    fn is_compound_value(&self, token: MessageToken, word: &str) -> bool {
         let is_slug = word.contains('-');
-        if self.wants_name() {
+        if self.expects_name() {
             return has_digit(word) && is_slug;
         }
         if word.contains('@') {
@@ -55,16 +63,16 @@ impl Writer<'_> {
         if has_fault(word) {
             return false;
         }
-        if self.is_value_slot(token) || self.lead.rejected > 1 && self.lead.is(Roles::ENTITY) {
+        if self.is_value_slot(token) || self.left.rejection_left > 1 && self.left.is(Roles::ENTITY) {
             return true;
         }
-        if self.wants_code() {
+        if self.expects_code() {
             return false;
         }
         if is_slug {
             // In "for read-only users" it describes the next word.
             let is_adjective = self.roles_ahead(1).has(Roles::NAMING | Roles::ENTITY);
-            let is_label = self.shape_ahead(1) == Some(Shape::Mark(b':'));
+            let is_label = self.shape_ahead(1) == Some(TokenShape::Mark(b':'));
             return self.is_instance_slot() && !is_adjective || !is_all_known(word) && !is_label;
         }
         let is_login =
@@ -72,11 +80,12 @@ impl Writer<'_> {
         !word.contains(char::is_uppercase) && !is_all_known(word) && (self.is_instance_slot() || is_login)
     }
 
-    /// A name in the program, with gaps for its indexes. `None` when it is an id after all.
+    /// Returns a name in the program with a gap for each index, as in `items[…].price`. Returns `None` for an id.
     pub(super) fn name(&self, word: &str) -> Option<String> {
         // Generated names of constraints and indexes hold digits, and stay the same.
-        let lead = self.lead_word();
-        if lead.eq_ignore_ascii_case("constraint") || lead == "index" && word.contains('_') && self.out.contains("key")
+        let left = self.last_word();
+        if left.eq_ignore_ascii_case("constraint")
+            || left == "index" && word.contains('_') && self.template.contains("key")
         {
             return Some(word.into());
         }
@@ -103,11 +112,11 @@ impl Writer<'_> {
             name.extend([marks, if is_index { GAP } else { part }]);
             rest = &rest[end..];
         }
-        (!name.is_empty()).then(|| name + rest)
+        if name.is_empty() { None } else { Some(name + rest) }
     }
 }
 
-/// Such as `cus_Nffr`, even when chance gave it no digit.
+/// Returns whether this is an id such as `cus_Nffr`, even one that by chance has no digit.
 fn is_prefixed_id(word: &str) -> bool {
     let Some((prefix, tail)) = word.split_once('_') else { return false };
     if !prefix.bytes().all(|byte| byte.is_ascii_lowercase()) || !tail.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
@@ -120,10 +129,12 @@ fn is_prefixed_id(word: &str) -> bool {
         && (is_unspeakable || is_mixed && !is_known(tail.trim_end_matches(|last: char| last.is_ascii_digit())))
 }
 
+/// Splits a word at hyphens, underscores and dots.
 pub fn parts(word: &str) -> impl Iterator<Item = &str> {
     word.split(['-', '_', '.']).filter(|part| !part.is_empty())
 }
 
+/// Returns whether this is an ordinary word of the lexicon.
 pub fn is_known(word: &str) -> bool {
     lexicon::roles(word.as_bytes()).has(Roles::KNOWN)
 }
@@ -132,6 +143,7 @@ pub fn is_all_known(word: &str) -> bool {
     parts(word).all(is_known)
 }
 
+/// Returns whether a part of the word says that something went wrong, as in `card_declined`.
 pub fn has_fault(word: &str) -> bool {
     parts(word).any(|part| lexicon::listed(part.as_bytes()).has(Roles::FAULT))
 }

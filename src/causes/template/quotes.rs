@@ -1,173 +1,185 @@
-//! Judges quoted text: a name in the program, a value, a key of JSON, or a message within the message.
+//! Decides whether a template keeps quoted text.
+//!
+//! Quoted text is one of five things. A name in the program (`column 'sku'`) is kept, and a value (`user 'jane'`)
+//! becomes a gap. A key of JSON is kept if it speaks of the error. A message within the message is templated like the
+//! outer one. A URL or a path is passed on to `places.rs`.
 
 use super::compound::{has_fault, is_all_known, is_known};
-use super::token::{Shape, Token};
+use super::token::{MessageToken, TokenShape};
 use super::words::key_roles;
-use super::{Lead, Link, Writer};
+use super::{LeftContext, PHRASES, PastQuotation, Separator, TemplateWriter};
 use crate::causes::lexicon::{self, Roles, is_random};
 
+/// The length beyond which quoted text is data. Qualified class names must still fit.
 const MAX_NAME_BYTES: usize = 200;
-/// What is said of a field, and never of a value.
-#[rustfmt::skip]
-const SAID_OF_NAMES: [&str; 18] = [
-    " must ", " is required", " is a required", " is not allowed", " is not defined", " not defined", " is null",
-    " is missing", " is undefined", " is not set", " is not a function", " cannot be null", " cannot be empty",
-    " can't be blank", " should ", " object", " was unexpected", " length must",
-];
 
+/// The quoted text at the current token.
 #[derive(Clone, Copy)]
 struct Quotation<'a> {
     inside: &'a str,
-    /// The message after it.
+    /// The rest of the message, after the closing mark.
     rest: &'a str,
-    /// Its tokens, with both marks.
+    /// How many tokens the quotation takes up, with both marks.
     count: usize,
 }
 
-impl Writer<'_> {
-    pub(super) fn quotation(&mut self, open: Token, end: usize) {
+impl TemplateWriter<'_> {
+    /// Handles the quotation that `open` starts. Its closing mark is at the offset `end`.
+    pub(super) fn quotation(&mut self, open: MessageToken, end: usize) {
         let count = self.tokens[self.at..].iter().take_while(|token| token.start <= end).count();
         let inside = &self.text[open.end..end];
         let rest = &self.text[self.tokens[self.at + count - 1].end..];
         let quotation = Quotation { inside, rest, count };
-        if self.braces > 0 && self.lead.link != Link::Assignment && rest.starts_with(':') {
+        if self.braces > 0 && self.left.separator != Separator::Assignment && rest.starts_with(':') {
             return self.json_key(quotation);
         }
         if self.is_inner_message(quotation) {
             self.space();
             self.outer_braces.push(std::mem::take(&mut self.braces));
             self.at += 1;
-            self.lead = Lead::default();
+            self.left = LeftContext::default();
             return;
         }
         if self.is_quoted_place(quotation) {
             return self.place(inside, count);
         }
-        let name = match self.is_quoted_name(quotation) {
-            true if self.wants_code() && (self.is_error_code(inside) || has_fault(inside)) => Some(inside.into()),
-            true => self.name(inside),
-            false => None,
+        let name = if !self.is_quoted_name(quotation) {
+            None
+        } else if self.expects_code() && (self.is_error_code(inside) || has_fault(inside)) {
+            Some(inside.into())
+        } else {
+            self.name(inside)
         };
-        self.last_quote = Some((self.at + count, name.is_some()));
+        self.last_quote = Some(PastQuotation { end: self.at + count, was_kept: name.is_some() });
         match name {
             // A code stays unquoted, since it speaks of the error's nature and a name in the program does not.
-            Some(code) if self.lead.link == Link::Assignment && (self.wants_code() || !self.wants_name()) => {
-                self.put(&code, Roles::default(), count)
+            Some(code)
+                if self.left.separator == Separator::Assignment && (self.expects_code() || !self.expects_name()) =>
+            {
+                self.write(&code, Roles::default(), count)
             }
-            Some(name) => self.put(&format!("'{name}'"), Roles::default(), count),
-            None => self.gap(count),
+            Some(name) => self.write(&format!("'{name}'"), Roles::default(), count),
+            None => self.write_gap(count),
         }
     }
 
-    /// Only the keys that speak of the error are kept, since the others come and go with the payload.
+    /// Keeps a key that speaks of the error, such as `code`. Other keys come and go with the payload.
     fn json_key(&mut self, Quotation { inside: key, count, .. }: Quotation<'_>) {
-        let (prior, roles) = key_roles(key);
-        let is_of_thing =
-            prior.has(Roles::ENTITY) && !prior.has(Roles::CODE) || key.to_ascii_lowercase().ends_with("key");
-        let is_telling = roles.has(Roles::CODE | Roles::PROSE | Roles::NAMING) && !is_of_thing;
+        let (earlier_roles, roles) = key_roles(key);
+        let is_of_thing = earlier_roles.has(Roles::ENTITY) && !earlier_roles.has(Roles::CODE)
+            || key.to_ascii_lowercase().ends_with("key");
+        let is_about_error = roles.has(Roles::CODE | Roles::PROSE | Roles::NAMING) && !is_of_thing;
         // A map of fields to complaints: `"email": ["is invalid"]`.
         let is_complaint =
-            self.complains(count + 1 + usize::from(self.shape_ahead(count + 1) == Some(Shape::Mark(b'['))));
-        match self.name(key).filter(|_| is_telling || is_complaint) {
-            Some(key) => self.put(&key, if is_telling { roles } else { Roles::PROSE }, count),
-            None => {
-                self.gap(count + 1);
-                self.lead.link = Link::Assignment;
+            self.complains(count + 1 + usize::from(self.shape_ahead(count + 1) == Some(TokenShape::Mark(b'['))));
+        match self.name(key) {
+            Some(key) if is_about_error => self.write(&key, roles, count),
+            Some(key) if is_complaint => self.write(&key, Roles::PROSE, count),
+            _ => {
+                self.write_gap(count + 1);
+                self.left.separator = Separator::Assignment;
             }
         }
     }
 
+    /// Returns whether the quoted text is JSON or an error message of its own.
     fn is_inner_message(&self, Quotation { inside, .. }: Quotation<'_>) -> bool {
-        let lead = self.lead;
-        if lead.is(Roles::LITERAL) {
+        let left = self.left;
+        if left.is(Roles::LITERAL) {
             return false;
         }
         let is_json = inside.starts_with(['{', '[']) && inside.contains(':');
         // `message: "…"` or `Error("…")`, but not `error "…"`.
-        let is_labelled = lead.is(Roles::PROSE) && (lead.link != Link::Space || self.out.ends_with('('));
+        let is_labelled = left.is(Roles::PROSE) && (left.separator != Separator::Space || self.template.ends_with('('));
         // Python's drivers print their arguments: `(1040, 'Too many connections')`.
-        let before_code = self.out.strip_suffix(',').map(|said| said.trim_end_matches(|it: char| it.is_ascii_digit()));
+        let before_code =
+            self.template.strip_suffix(',').map(|written| written.trim_end_matches(|it: char| it.is_ascii_digit()));
         let follows_code = before_code == Some("(");
-        is_json || inside.contains(' ') && (is_labelled || follows_code || !lead.is(Roles::ENTITY) && self.complains(0))
+        is_json || inside.contains(' ') && (is_labelled || follows_code || !left.is(Roles::ENTITY) && self.complains(0))
     }
 
-    /// A quotation opens `ahead` tokens from here, has several words, and finds fault.
+    /// Returns whether a quotation starts `ahead` tokens from here, has several words, and reports a fault.
     fn complains(&self, ahead: usize) -> bool {
-        let Some(Shape::Open(end)) = self.shape_ahead(ahead) else { return false };
+        let Some(TokenShape::Open(end)) = self.shape_ahead(ahead) else { return false };
         let words = || self.tokens[self.at + ahead + 1..].iter().take_while(|token| token.start < end);
         let finds_fault =
-            |word: &Token| word.roles.has(Roles::FAULT) || matches!(self.text(*word), "must" | "already" | "should");
+            |word: &MessageToken| word.roles.has(Roles::FAULT) || PHRASES.complaints.has(self.text(*word));
         words().count() > 1 && words().any(finds_fault)
     }
 
+    /// Returns whether the quoted text is a URL, a host or a path.
     fn is_quoted_place(&self, Quotation { inside, rest, .. }: Quotation<'_>) -> bool {
         // In JSON, "/items/0/price" points into the payload.
-        let is_pointer = self.wants_name() && self.braces > 0;
-        matches!(self.shape_ahead(1), Some(Shape::Url | Shape::Compound))
-            && !self.lead.is(Roles::LITERAL)
+        let is_pointer = self.expects_name() && self.braces > 0;
+        matches!(self.shape_ahead(1), Some(TokenShape::Url | TokenShape::Compound))
+            && !self.left.is(Roles::LITERAL)
             && !is_pointer
             && (inside.contains(['/', '\\'])
-                || !self.wants_name() && !is_said_of_name(rest) && self.is_host_or_file(inside, rest))
+                || !self.expects_name() && !is_said_of_name(rest) && self.is_host_or_file(inside, rest))
     }
 
+    /// Returns whether the quoted text is a name in the program or a code, and not a value.
     fn is_quoted_name(&self, Quotation { inside, rest, count }: Quotation<'_>) -> bool {
-        let lead = self.lead;
+        let left = self.left;
         let words = &self.tokens[self.at + 1..self.at + count];
         let roles = lexicon::roles(inside.as_bytes());
         let is_call = inside.ends_with(')') && inside.split('(').next().is_some_and(|name| !name.contains(' '));
-        if inside.len() > MAX_NAME_BYTES || words.iter().any(|word| word.shape == Shape::Value) {
+        if inside.len() > MAX_NAME_BYTES || words.iter().any(|word| word.shape == TokenShape::Value) {
             return false;
         }
         if inside.contains(' ') && !is_call {
             // A spreadsheet's column may be called "Unit Price".
-            return self.wants_name() && words.len() <= 4 && inside.split(' ').all(is_known);
+            return self.expects_name() && words.len() <= 4 && inside.split(' ').all(is_known);
         }
-        if lead.link == Link::Colon && self.out.contains("nvalid input") {
+        if left.separator == Separator::Colon && self.template.contains("nvalid input") {
             return false;
         }
-        if let Some(was_kept) = self.continued_list() {
-            return was_kept;
+        if let Some(earlier) = self.earlier_in_list() {
+            return earlier.was_kept;
         }
-        // `Order["total"]`
-        let is_subscript = self.out.strip_suffix('[').is_some_and(|said| said.ends_with(char::is_alphabetic));
-        if self.wants_name() || is_subscript {
+        // A subscript, as in `Order["total"]`.
+        let is_subscript =
+            self.template.strip_suffix('[').is_some_and(|written| written.ends_with(char::is_alphabetic));
+        if self.expects_name() || is_subscript {
             return true;
         }
+        // A single character is a piece of the input.
         if inside.chars().nth(1).is_none() {
             return false;
         }
-        if self.wants_code() || lead.is(Roles::PROSE) && lead.link == Link::Assignment {
+        if self.expects_code() || left.is(Roles::PROSE) && left.separator == Separator::Assignment {
             let is_state = inside.bytes().all(|byte| byte.is_ascii_alphabetic()) && !roles.has(Roles::FAULT);
-            return !(lead.is(Roles::ENTITY) && (is_state || lead.rejected > 1));
+            return !(left.is(Roles::ENTITY) && (is_state || left.rejection_left > 1));
         }
-        if rest.is_empty() && (self.out.is_empty() || lead.is(Roles::FAULT) && lead.link == Link::Colon) {
+        if rest.is_empty() && (self.template.is_empty() || left.is(Roles::FAULT) && left.separator == Separator::Colon)
+        {
             return self.is_missing_key(inside);
         }
-        let is_of_thing = lead.is(Roles::ENTITY) && !rest.starts_with(" is not defined") && !is_identifier(inside);
+        let is_of_thing = left.is(Roles::ENTITY) && !rest.starts_with(" is not defined") && !is_identifier(inside);
         let next = self.roles_ahead(count);
         if is_said_of_name(rest) && !is_of_thing || next.has(Roles::NAMING) && !next.has(Roles::FAULT | Roles::GRAMMAR)
         {
             return true;
         }
-        if lead.is(Roles::LITERAL | Roles::ENTITY) || lead.link == Link::Assignment {
-            return is_call && lead.is(Roles::LITERAL)
+        if left.is(Roles::LITERAL | Roles::ENTITY) || left.separator == Separator::Assignment {
+            return is_call && left.is(Roles::LITERAL)
                 || roles.has(Roles::TYPE) && matches!(self.previous(), "got" | "received");
         }
-        roles.has(Roles::TYPE) || lead.link != Link::Colon && is_identifier(inside)
+        roles.has(Roles::TYPE) || left.separator != Separator::Colon && is_identifier(inside)
     }
 
-    /// Whether the quotation before was kept, if only commas, indexes or "and" stand between the two.
-    fn continued_list(&self) -> Option<bool> {
-        let (end, was_kept) = self.last_quote?;
-        let between = self.tokens.get(end..self.at).filter(|between| (1..=8).contains(&between.len()))?;
-        let joins = |token: &Token| {
-            matches!(token.shape, Shape::Mark(b',' | b'\n' | b'|' | b'.') | Shape::Number)
+    /// Returns the quotation before this one, if only commas, indexes, "and" or "or" stand between the two.
+    fn earlier_in_list(&self) -> Option<PastQuotation> {
+        let earlier = self.last_quote?;
+        let between = self.tokens.get(earlier.end..self.at).filter(|between| (1..=8).contains(&between.len()))?;
+        let joins = |token: &MessageToken| {
+            matches!(token.shape, TokenShape::Mark(b',' | b'\n' | b'|' | b'.') | TokenShape::Number)
                 || matches!(self.text(*token), "and" | "or")
         };
-        between.iter().all(joins).then_some(was_kept)
+        between.iter().all(joins).then_some(earlier)
     }
 
-    /// Python's `KeyError: 'sku'`. A key that the code spells out is a field; any other is data.
+    /// Returns whether the key of Python's `KeyError: 'sku'` is a field. It is one if the failing line spells it out.
     fn is_missing_key(&self, key: &str) -> bool {
         match self.site.source.filter(|source| source.contains('[')) {
             Some(source) => {
@@ -180,10 +192,10 @@ impl Writer<'_> {
 }
 
 fn is_said_of_name(rest: &str) -> bool {
-    SAID_OF_NAMES.iter().any(|said| rest.starts_with(said))
+    PHRASES.said_of_names.any_starts(rest)
 }
 
-/// Written as programmers write names: `order_id`, `orderId`, `com.shop.Order`, `getTotal()`.
+/// Returns whether the text is written like a name in code: `order_id`, `orderId`, `com.shop.Order`, `getTotal()`.
 fn is_identifier(text: &str) -> bool {
     if !text.is_ascii() || text.contains(['-', '@']) || text.starts_with(|first: char| first.is_ascii_digit()) {
         return false;

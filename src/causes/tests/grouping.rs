@@ -1,3 +1,5 @@
+//! Tests which errors share a cause, and what their titles say.
+
 use super::{cause, check, classifier};
 use crate::model::Failure;
 

@@ -1,3 +1,5 @@
+//! Tests what is masked, and what must stay readable.
+
 use super::{check, classifier};
 use crate::model::Failure;
 
@@ -91,7 +93,7 @@ fn hides_credentials_and_tokens() {
         "{\"access_token\":\"abc\",\"n\":1}"  =>  "{\"access_token\":\"<secret>\",\"n\":1}"
         {:password=>"abc"} <token>abc</token>  =>  {:password=>"<secret>"} <token><secret></token>
         {"password":␤  "abc"}  =>  {"password":␤  "<secret>"}
-        ?X-Amz-Signature=0a1b&key=abcdefgh&page=2  =>  ?X-Amz-Signature=<secret>&key=<secret>&page=2
+        ?X-Amz-CauseSignature=0a1b&key=abcdefgh&page=2  =>  ?X-Amz-CauseSignature=<secret>&key=<secret>&page=2
         body%3Dx%26password%3Dhunter2%26page%3D2  =>  body%3Dx%26password%3D<secret>%26page%3D2
         (Authorization: Bearer abc.def) failed  =>  (Authorization: Bearer <secret>) failed
         {'Authorization': 'Basic dXNlcjpwdw=='}  =>  {'Authorization': 'Basic <secret>'}

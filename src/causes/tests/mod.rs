@@ -1,4 +1,5 @@
-//! Cases as tables, run through the public interface.
+//! Unit tests of masking and grouping, and the helpers that they share. Most tests are tables of cases that go through
+//! `Classifier`.
 
 mod grouping;
 mod masking;

@@ -1,4 +1,4 @@
-//! Seeded random inputs. `DLQD_FUZZ_ROUNDS` makes the fuzzing run longer.
+//! Tests what must hold for any input, on random inputs from fixed seeds. `DLQD_FUZZ_ROUNDS` sets how many are tried.
 
 use fastrand::Rng;
 use serde_json::Value;
@@ -6,11 +6,12 @@ use serde_json::Value;
 use super::classifier;
 use crate::model::Failure;
 
+/// Returns the labelled errors of the fixture, one JSON object a line.
 pub fn fixture() -> String {
     std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/causes/errors.ndjson")).unwrap()
 }
 
-/// What the parsers look for, to splice into real errors.
+/// Pieces of text that the parsers look for. They are put into real errors at random places.
 #[rustfmt::skip]
 const PIECES: [&str; 83] = [
     "\"", "'", "`", "\\", "\\\"", "\\n", "(", ")", "[", "]", "{", "}", "<", ">", ":", "::", "=", "=>", ",", ";", ".",
@@ -22,6 +23,7 @@ const PIECES: [&str; 83] = [
     "select a from ", "`a` = ", "` in (", "<password>", "name=token,", "secret: |\n ", "from a to ", "\u{1b}[",
 ];
 
+/// Returns every message and stack trace of the fixture.
 fn texts() -> Vec<String> {
     let fixture = fixture();
     let records = fixture.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
@@ -31,6 +33,7 @@ fn texts() -> Vec<String> {
         .collect()
 }
 
+/// Returns one of the texts, or an empty one, with some random pieces put in.
 fn mutated(rng: &mut Rng, texts: &[String]) -> String {
     let mut text = if rng.u8(..3) == 0 { String::new() } else { texts[rng.usize(..texts.len())].clone() };
     for _ in 0..rng.usize(1..16) {
@@ -65,7 +68,7 @@ fn any_input_gives_a_bounded_result_that_no_cache_changes() {
     }
 }
 
-/// Anything worse than linear would not finish.
+/// If the time grew faster than the length of the text, this test would not finish.
 #[test]
 fn long_repeats_of_each_piece_are_read() {
     let mut classifier = classifier();

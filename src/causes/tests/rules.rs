@@ -1,3 +1,5 @@
+//! Tests the user's rules in the `[causes]` table.
+
 use serde_json::{Value, json};
 
 use super::classifier;

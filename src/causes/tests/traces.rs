@@ -1,3 +1,5 @@
+//! Tests that the root exception and the application's frame are found in the stack traces of each language.
+
 use super::{cause, cause_of_stack, check};
 use crate::model::Nature;
 

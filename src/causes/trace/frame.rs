@@ -10,7 +10,7 @@ pub const MAX_FRAME_BYTES: usize = 600;
 const AT: [&str; 8] = ["at ", "bei ", "à ", "en ", "em ", "위치: ", "場所 ", "在 "];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Frame<'a> {
+pub struct StackFrame<'a> {
     /// As printed, with its package or receiver.
     pub function: &'a str,
     /// Empty where the function's name already says where it is.
@@ -19,26 +19,26 @@ pub struct Frame<'a> {
 
 /// The user's word on which frames are the application's.
 #[derive(Default)]
-pub struct Ownership {
+pub struct FrameRules {
     pub application: Globs,
     pub libraries: Globs,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Owner {
+pub enum FrameOwner {
     Application,
     /// Under `org.`, `io.` or `net.`, where most packages are libraries.
     Doubtful,
     Library,
 }
 
-impl Ownership {
-    pub fn of(&self, frame: Frame<'_>, guess: Owner) -> Owner {
+impl FrameRules {
+    pub fn of(&self, frame: StackFrame<'_>, guess: FrameOwner) -> FrameOwner {
         let names = |globs: &Globs| globs.matches(frame.function) || globs.matches(frame.file);
         if names(&self.libraries) {
-            Owner::Library
+            FrameOwner::Library
         } else if names(&self.application) {
-            Owner::Application
+            FrameOwner::Application
         } else {
             guess
         }
@@ -62,7 +62,7 @@ pub fn is_go_file(line: &str) -> bool {
     line.starts_with('\t') && line.contains(".go:")
 }
 
-pub fn innermost<'a>(frames: &'a str, ownership: &Ownership) -> Option<Frame<'a>> {
+pub fn innermost<'a>(frames: &'a str, frame_rules: &FrameRules) -> Option<StackFrame<'a>> {
     let mut doubtful = None;
     let mut previous = "";
     for (_, line) in lines(frames).filter(|(_, line)| line.len() <= MAX_FRAME_BYTES) {
@@ -74,21 +74,21 @@ pub fn innermost<'a>(frames: &'a str, ownership: &Ownership) -> Option<Frame<'a>
         };
         previous = line;
         let Some((frame, guess)) = read else { continue };
-        match ownership.of(frame, guess) {
-            Owner::Application => return Some(frame),
-            Owner::Doubtful => doubtful = doubtful.or(Some(frame)),
-            Owner::Library => {}
+        match frame_rules.of(frame, guess) {
+            FrameOwner::Application => return Some(frame),
+            FrameOwner::Doubtful => doubtful = doubtful.or(Some(frame)),
+            FrameOwner::Library => {}
         }
     }
     doubtful
 }
 
-fn owner(is_library: bool) -> Owner {
-    if is_library { Owner::Library } else { Owner::Application }
+fn owner(is_library: bool) -> FrameOwner {
+    if is_library { FrameOwner::Library } else { FrameOwner::Application }
 }
 
 /// `module/a.b.Class.method(File.java:1)` or `A.B.Class.Method(Type name) in File.cs:line 1`.
-fn managed(call: &str) -> Option<(Frame<'_>, Owner)> {
+fn managed(call: &str) -> Option<(StackFrame<'_>, FrameOwner)> {
     let open = memchr::memchr2(b'(', b' ', call.as_bytes()).filter(|&at| call.as_bytes()[at] == b'(')?;
     let function = &call[memchr::memrchr(b'/', &call.as_bytes()[..open]).map_or(0, |slash| slash + 1)..open];
     let mut dots = function.bytes().enumerate().filter(|&(_, byte)| byte == b'.').map(|(at, _)| at);
@@ -103,15 +103,15 @@ fn managed(call: &str) -> Option<(Frame<'_>, Owner)> {
             || function.contains("$HibernateProxy")
     };
     let guess = match &function[..first] {
-        _ if second.is_some_and(is_listed) || is_listed(first) || is_generated() => Owner::Library,
-        "org" | "io" | "net" => Owner::Doubtful,
-        _ => Owner::Application,
+        _ if second.is_some_and(is_listed) || is_listed(first) || is_generated() => FrameOwner::Library,
+        "org" | "io" | "net" => FrameOwner::Doubtful,
+        _ => FrameOwner::Application,
     };
-    Some((Frame { function, file: "" }, guess))
+    Some((StackFrame { function, file: "" }, guess))
 }
 
 /// `async Type.method [as alias] (/path/file.js:1:2)` or `/path/file.js:1:2`.
-fn node(call: &str) -> Option<(Frame<'_>, Owner)> {
+fn node(call: &str) -> Option<(StackFrame<'_>, FrameOwner)> {
     let call = call.strip_prefix("async ").unwrap_or(call).trim_end_matches([' ', '{', ',']);
     let open = memchr::memchr(b'(', call.as_bytes()).filter(|_| call.ends_with(')'));
     let (function, place) =
@@ -124,11 +124,11 @@ fn node(call: &str) -> Option<(Frame<'_>, Owner)> {
         || file.contains("node_modules")
         || !file.contains(['/', '\\', '.'])
         || file.contains("/.yarn/");
-    Some((Frame { function, file }, owner(is_library)))
+    Some((StackFrame { function, file }, owner(is_library)))
 }
 
 /// ``/path/file.rb:1:in `method'``
-fn ruby(line: &str) -> Option<(Frame<'_>, Owner)> {
+fn ruby(line: &str) -> Option<(StackFrame<'_>, FrameOwner)> {
     let (place, rest) = line.contains(":in ").then(|| line.split_once(":in "))??;
     let function = rest.strip_prefix(['`', '\''])?.split('\'').next()?;
     let file = place
@@ -136,11 +136,11 @@ fn ruby(line: &str) -> Option<(Frame<'_>, Owner)> {
         .trim_start_matches("from ")
         .trim_end_matches(|last: char| last.is_ascii_digit() || last == ':');
     let is_library = file.contains("/gems/") || file.contains("/lib/ruby/") || file.starts_with('<');
-    Some((Frame { function, file }, owner(is_library)))
+    Some((StackFrame { function, file }, owner(is_library)))
 }
 
 /// `host/module/package.(*Type).Method(0x1)`, and then `\t/path/file.go:1 +0x1d`.
-fn go<'a>(call: &'a str, place: &'a str) -> Option<(Frame<'a>, Owner)> {
+fn go<'a>(call: &'a str, place: &'a str) -> Option<(StackFrame<'a>, FrameOwner)> {
     let function = if call.ends_with(')') { &call[..call.rfind('(')?] } else { call };
     let is_library =
         ["/pkg/mod/", "/vendor/", "/go/src/", "/libexec/src/", "@v"].iter().any(|part| place.contains(part))
@@ -148,10 +148,10 @@ fn go<'a>(call: &'a str, place: &'a str) -> Option<(Frame<'a>, Owner)> {
             || function == "panic"
             || function.starts_with("runtime.")
             || function.starts_with("runtime/");
-    Some((Frame { function: function.rsplit('/').next()?, file: "" }, owner(is_library)))
+    Some((StackFrame { function: function.rsplit('/').next()?, file: "" }, owner(is_library)))
 }
 
-impl Frame<'_> {
+impl StackFrame<'_> {
     /// The function's name without what a compiler or a caller adds to it. Empty when it has none.
     pub fn name(&self) -> String {
         if self.file.is_empty() {

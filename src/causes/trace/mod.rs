@@ -2,16 +2,16 @@
 
 mod frame;
 mod header;
+mod parsed;
 mod python;
-mod reading;
 
 use std::sync::LazyLock;
 
 use memchr::memmem::Finder;
 
-pub use frame::{Frame, Ownership};
+pub use frame::{FrameRules, StackFrame};
 use header::{Exception, short_class};
-pub use reading::Reading;
+pub use parsed::ParsedFailure;
 
 /// Real chains have a handful of links. Beyond this, the middle ones are passed over.
 const MAX_CHAIN: usize = 32;
@@ -23,23 +23,23 @@ static CAUSE: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new("ause"));
 pub struct Trace<'a> {
     /// Each exception's class and message, from the outermost to the root.
     pub headers: Vec<&'a str>,
-    pub frame: Option<Frame<'a>>,
+    pub frame: Option<StackFrame<'a>>,
     /// That frame's line of code, where the runtime prints it.
     pub source: Option<&'a str>,
 }
 
 impl<'a> Trace<'a> {
-    pub fn read(stack: &'a str, ownership: &Ownership) -> Self {
+    pub fn read(stack: &'a str, frame_rules: &FrameRules) -> Self {
         let (header, frames) = split(stack);
         if python::is_traceback(header, frames) {
-            return python::read(stack, ownership);
+            return python::read(stack, frame_rules);
         }
         let mut sections = sections(stack);
         let root = sections.len() - 1;
         let (root_header, root_frames) = if root == 0 { (header, frames) } else { split(sections[root]) };
         // The root may have died in a library's own thread or callback; then its wrappers say where.
         let wrappers = sections[..root].iter().rev().map(|section| split(section).1);
-        let frame = [root_frames].into_iter().chain(wrappers).find_map(|frames| frame::innermost(frames, ownership));
+        let frame = [root_frames].into_iter().chain(wrappers).find_map(|frames| frame::innermost(frames, frame_rules));
         if root > 0 {
             sections[0] = &sections[0][..header.len().min(sections[0].len())];
         }

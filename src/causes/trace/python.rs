@@ -1,6 +1,6 @@
 //! Python's tracebacks, which put the root first and each message after its frames.
 
-use super::frame::{Frame, MAX_FRAME_BYTES, Owner, Ownership};
+use super::frame::{FrameOwner, FrameRules, MAX_FRAME_BYTES, StackFrame};
 use super::{MAX_CHAIN, Trace, lines};
 
 const CAUSED: &str = "The above exception was the direct cause of the following exception:";
@@ -12,7 +12,7 @@ const FIRST_OF_GROUP: &str = "+---------------- 1 ----------------";
 struct Block<'a> {
     header: &'a str,
     /// The innermost frame of the application, and its line of code.
-    frame: Option<Frame<'a>>,
+    frame: Option<StackFrame<'a>>,
     source: Option<&'a str>,
     /// Whether the outermost frame, which caught it, is the application's.
     caught_by_application: bool,
@@ -35,15 +35,15 @@ pub fn is_traceback(header: &str, frames: &str) -> bool {
     unindented(frames).starts_with("File \"") || frames.is_empty() && header.starts_with("Traceback (")
 }
 
-pub fn read<'a>(stack: &'a str, ownership: &Ownership) -> Trace<'a> {
+pub fn read<'a>(stack: &'a str, frame_rules: &FrameRules) -> Trace<'a> {
     let group = stack.contains(FIRST_OF_GROUP).then(|| stack.rsplit_once(FIRST_OF_GROUP)).flatten();
     let mut chain = Vec::new();
     if let Some((_, members)) = group {
         let end =
             lines(members).find(|(_, line)| line.trim_start().starts_with("+-")).map_or(members.len(), |(at, _)| at);
-        blocks(&members[..end], ownership, &mut chain);
+        blocks(&members[..end], frame_rules, &mut chain);
     }
-    blocks(group.map_or(stack, |(outer, _)| outer), ownership, &mut chain);
+    blocks(group.map_or(stack, |(outer, _)| outer), frame_rules, &mut chain);
     // A call that fails within the application's `except` is a fault of its own, not a wrapper.
     let stands_alone = |at: &usize| {
         let block = &chain[*at];
@@ -58,7 +58,7 @@ pub fn read<'a>(stack: &'a str, ownership: &Ownership) -> Trace<'a> {
     }
 }
 
-fn blocks<'a>(text: &'a str, ownership: &Ownership, chain: &mut Vec<Block<'a>>) {
+fn blocks<'a>(text: &'a str, frame_rules: &FrameRules, chain: &mut Vec<Block<'a>>) {
     let mut block = Block::default();
     let mut header_start = None;
     let mut frame_indent = None;
@@ -78,7 +78,7 @@ fn blocks<'a>(text: &'a str, ownership: &Ownership, chain: &mut Vec<Block<'a>>) 
             frame_indent = None;
             wants_source = false;
         } else if let Some((frame, guess)) = frame(body) {
-            let is_own = ownership.of(frame, guess) == Owner::Application;
+            let is_own = frame_rules.of(frame, guess) == FrameOwner::Application;
             block.caught_by_application |= is_own && frame_indent.is_none();
             block.raised_by_application = is_own;
             // Python 3.12 no longer gives a comprehension a frame.
@@ -102,7 +102,7 @@ fn blocks<'a>(text: &'a str, ownership: &Ownership, chain: &mut Vec<Block<'a>>) 
 }
 
 /// `File "/path/file.py", line 1, in function`
-fn frame(body: &str) -> Option<(Frame<'_>, Owner)> {
+fn frame(body: &str) -> Option<(StackFrame<'_>, FrameOwner)> {
     let rest = body.strip_prefix("File \"").filter(|_| body.len() <= MAX_FRAME_BYTES)?;
     let (file, rest) = rest.split_once('"')?;
     let function = rest
@@ -116,5 +116,5 @@ fn frame(body: &str) -> Option<(Frame<'_>, Owner)> {
         || file.contains("/lib64/python")
         || file.contains("\\Lib\\")
         || !file.ends_with(".py");
-    Some((Frame { function, file }, if is_library { Owner::Library } else { Owner::Application }))
+    Some((StackFrame { function, file }, if is_library { FrameOwner::Library } else { FrameOwner::Application }))
 }

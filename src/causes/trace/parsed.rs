@@ -1,31 +1,31 @@
 //! Reconciles a failure's class, message and stack, any of which may be missing or may repeat another.
 
-use super::{Exception, Frame, Ownership, Trace, has_frames, short_class};
+use super::{Exception, FrameRules, StackFrame, Trace, has_frames, short_class};
 use crate::model::Failure;
 
 const MAX_CLASS_BYTES: usize = 200;
 const MAX_SOURCE_BYTES: usize = 400;
 const MAX_WRAPPERS: usize = 8;
 
-pub struct Reading<'a> {
+pub struct ParsedFailure<'a> {
     /// The message that the job failed with.
     pub message: &'a str,
     /// The classes of the exceptions around the root, outermost first.
     pub wrappers: Vec<&'a str>,
     pub root: Exception<'a>,
-    pub frame: Option<Frame<'a>>,
+    pub frame: Option<StackFrame<'a>>,
     /// The frame's line of code, when the message alone cannot say whether it is a name or a value.
     pub source: Option<&'a str>,
 }
 
-impl<'a> Reading<'a> {
-    pub fn new(failure: &Failure<'a>, ownership: &Ownership) -> Self {
+impl<'a> ParsedFailure<'a> {
+    pub fn new(failure: &Failure<'a>, frame_rules: &FrameRules) -> Self {
         let message = failure.message.map(str::trim_ascii).filter(|message| !message.is_empty());
         let stack = failure.stack.filter(|stack| !stack.trim_ascii().is_empty());
         // Some producers have one field, and put the whole trace in it.
         let (bare, traced) = if message.is_some_and(has_frames) { (None, message) } else { (message, None) };
         let Trace { headers, frame, source } =
-            stack.or(traced).map(|stack| Trace::read(stack, ownership)).unwrap_or_default();
+            stack.or(traced).map(|stack| Trace::read(stack, frame_rules)).unwrap_or_default();
         let printed = || headers.first().map(|header| Exception::from_header(header)).unwrap_or_default();
         let class = failure.class.map(short_class).filter(|class| (1..=MAX_CLASS_BYTES).contains(&class.len()));
         let mut root = Exception {
