@@ -50,6 +50,26 @@ groups:
           description: Producers are told to let through {{ $value | humanizePercentage }} of {{ $labels.job_type }} in {{ $labels.queue }} on {{ $labels.source }}.
           runbook: docs/runbook.md#dlqthrottledforlong
 
+      # The series is absent while dlqd cannot tell who obeys. Of a redundant pair, producers listen to only one.
+      - alert: DlqThrottleIgnored
+        expr: max by (source, queue, job_type) (max_over_time(dlqd_throttle_producers[2m])) == 0
+        for: 5m
+        labels:
+          severity: info
+        annotations:
+          summary: No producer obeys a throttle.
+          description: No producer listens to the throttle of {{ $labels.job_type }} in {{ $labels.queue }} on {{ $labels.source }}.
+          runbook: docs/runbook.md#dlqthrottleignored
+
+      - alert: DlqJobsRefused
+        expr: sum by (source, queue, job_type) (increase(dlqd_throttle_jobs_total{outcome="refused"}[5m])) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: Producers refuse jobs because of a throttle.
+          description: Producers have refused jobs of {{ $labels.job_type }} in {{ $labels.queue }} on {{ $labels.source }} in the last 5 minutes.
+          runbook: docs/runbook.md#dlqjobsrefused
+
       - alert: DlqUnsafeSetting
         expr: max by (source, queue, check) (max_over_time(dlqd_audit_findings{level="loss"}[2m])) > 0
         for: 15m

@@ -235,6 +235,48 @@ tests:
               description: Producers are told to let through 25% of send in mail on main.
               runbook: docs/runbook.md#dlqthrottledforlong
 
+  - name: a throttle with no listener fires, unless producers listen to the other instance of a pair
+    interval: 1m
+    input_series:
+      - series: 'dlqd_throttle_producers{job="dlqd", instance="a", source="main", queue="mail", job_type="send"}'
+        values: 0x10
+      - series: 'dlqd_throttle_producers{job="dlqd", instance="a", source="main", queue="billing", job_type="charge"}'
+        values: 0x10
+      - series: 'dlqd_throttle_producers{job="dlqd", instance="b", source="main", queue="billing", job_type="charge"}'
+        values: 3x10
+    alert_rule_test:
+      - alertname: DlqThrottleIgnored
+        eval_time: 4m
+        exp_alerts: []
+      - alertname: DlqThrottleIgnored
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: { source: main, queue: mail, job_type: send, severity: info }
+            exp_annotations:
+              summary: No producer obeys a throttle.
+              description: No producer listens to the throttle of send in mail on main.
+              runbook: docs/runbook.md#dlqthrottleignored
+
+  - name: refused jobs fire, and deferred jobs do not
+    interval: 1m
+    input_series:
+      - series: 'dlqd_throttle_jobs_total{job="dlqd", instance="a", source="main", queue="mail", job_type="send", outcome="refused"}'
+        values: 0x4 7x5
+      - series: 'dlqd_throttle_jobs_total{job="dlqd", instance="a", source="main", queue="mail", job_type="send", outcome="deferred"}'
+        values: 0+100x10
+    alert_rule_test:
+      - alertname: DlqJobsRefused
+        eval_time: 4m
+        exp_alerts: []
+      - alertname: DlqJobsRefused
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: { source: main, queue: mail, job_type: send, severity: warning }
+            exp_annotations:
+              summary: Producers refuse jobs because of a throttle.
+              description: Producers have refused jobs of send in mail on main in the last 5 minutes.
+              runbook: docs/runbook.md#dlqjobsrefused
+
   - name: a setting that loses dead letters fires, and advice does not
     interval: 1m
     input_series:

@@ -4,9 +4,9 @@ use std::io;
 
 use super::client::{DaemonClient, segment};
 use super::output::{or_dash, print_json, print_line, print_table};
-use crate::http::throttles::{ClearThrottle, NewThrottle, ThrottleHistory, ThrottleList};
+use crate::http::throttles::{ClearThrottle, NewThrottle, ThrottleHistory, ThrottleList, ThrottleOverview};
 use crate::model::{Name, Span, Time};
-use crate::throttle::{Change, Lease, Throttle};
+use crate::throttle::{Change, Lease, Scope, Throttle};
 
 #[derive(clap::Args)]
 pub struct ThrottleArgs {
@@ -71,14 +71,14 @@ struct Jobs {
 pub async fn run(ThrottleArgs { command, json, server }: ThrottleArgs) -> anyhow::Result<()> {
     match command.unwrap_or(ThrottleSubcommand::List) {
         ThrottleSubcommand::List => {
-            let found: ThrottleList = server.get("/v1/throttles/all").await?;
-            if json { print_json(&found) } else { print_throttles(&found.throttles) }?;
+            let found: ThrottleOverview = server.get("/v1/throttles/all").await?;
+            if json { print_json(&found) } else { print_overview(&found) }?;
         }
         ThrottleSubcommand::Set { jobs: Jobs { queue, job_type, version, source, reason }, admit, duration } => {
             let new = NewThrottle { source, queue, job_type, version, admit, duration, reason };
             let set: Throttle = server.post("/v1/throttles", &new).await?;
             let state = if admit < 1.0 { format!("throttled to {}", percent(admit)) } else { "exempt".into() };
-            let line = format!("For {duration}, {} are {state}.", describe(&set.lease));
+            let line = format!("For {duration}, {} are {state}.", describe(&set.lease.scope()));
             if json { print_json(&set) } else { print_line(line) }?;
         }
         ThrottleSubcommand::Clear { jobs: Jobs { queue, job_type, version, source, reason }, duration } => {
@@ -87,7 +87,7 @@ pub async fn run(ThrottleArgs { command, json, server }: ThrottleArgs) -> anyhow
             let print = |ended: &Throttle| {
                 let kind = if ended.lease.admit < 1.0 { "throttle" } else { "exemption" };
                 let more = if ended.by.is_none() { format!(" It stays off for {duration}.") } else { String::new() };
-                print_line(format!("Ended the {kind} of {}.{more}", describe(&ended.lease)))
+                print_line(format!("Ended the {kind} of {}.{more}", describe(&ended.lease.scope())))
             };
             if json { print_json(&ended) } else { ended.throttles.iter().try_for_each(print) }?;
         }
@@ -98,6 +98,29 @@ pub async fn run(ThrottleArgs { command, json, server }: ThrottleArgs) -> anyhow
         }
     }
     Ok(())
+}
+
+/// Prints the table of throttles, and under it what each one did.
+fn print_overview(overview: &ThrottleOverview) -> io::Result<()> {
+    print_throttles(&overview.throttles)?;
+    let mut lines = Vec::new();
+    for throttle in &overview.throttles {
+        let Some(effect) = &throttle.effect else { continue };
+        let jobs = effect.describe_jobs().unwrap_or_default();
+        lines.push(format!("{}: {} {jobs}", describe(&throttle.lease.scope()), effect.describe_producers()));
+    }
+    for ended in &overview.ended {
+        let ago = (Time::now() - ended.ended_at).rounded();
+        let jobs = ended.effect.describe_jobs().unwrap_or_default();
+        lines.push(format!("{}: The throttle ended {ago} ago. {jobs}", describe(&ended.scope)));
+    }
+    if overview.connected_producers > 0 {
+        lines.push(format!("Producers connected to dlqd: {}.", overview.connected_producers));
+    }
+    if !lines.is_empty() {
+        print_line("")?;
+    }
+    lines.iter().try_for_each(|line| print_line(line.trim_end()))
 }
 
 fn print_throttles(throttles: &[Throttle]) -> io::Result<()> {
@@ -135,9 +158,10 @@ fn cells(lease: &Lease, report_only: bool) -> [String; 6] {
     [source, queue, or_all(&lease.job_type), or_all(&lease.version), admit, lease.reason.clone()]
 }
 
-fn describe(lease: &Lease) -> String {
-    let version = lease.version.iter().map(|version| format!(" of version {version}")).collect::<String>();
-    format!("{} jobs{version} in {}", lease.job_type.as_deref().unwrap_or("all"), lease.queue)
+/// Names some jobs, as in "charge jobs of version 2 in billing".
+fn describe(scope: &Scope) -> String {
+    let version = scope.version.as_ref().map(|version| format!(" of version {version}")).unwrap_or_default();
+    format!("{} jobs{version} in {}", scope.job_type.as_deref().unwrap_or("all"), scope.queue)
 }
 
 /// A share of 0.1% must not read as a pause.

@@ -1,6 +1,7 @@
 //! `dlqd demo`: the real daemon on a simulated shop that has a bad deploy.
 
 mod past;
+mod producers;
 mod shop;
 mod source;
 mod world;
@@ -22,6 +23,7 @@ use crate::engine::{Engine, EngineHandle, Pushed, Stopped};
 use crate::model::spelling::percent;
 use crate::model::{Deploy, Fact, Globs, Time};
 use crate::sources::SourceConfig;
+use producers::obey_throttles;
 use shop::{BUG, CHARGE, JOB_TYPES};
 use source::Simulated;
 
@@ -96,21 +98,6 @@ async fn play(engine: &EngineHandle, broker: &Simulated, page: &str) -> Result<(
         &format!("Recovered. The dead letters of the bad deploy wait for a staged replay: open their cause at {page}/"),
     );
     say("DEMO", "The demo goes on serving until Ctrl-C.");
-    Ok(())
-}
-
-/// The shop's producers do what the Node client does.
-async fn obey_throttles(engine: &EngineHandle, broker: &Simulated) -> Result<(), Stopped> {
-    let mut revision = engine.throttle_revision.clone();
-    while revision.changed().await.is_ok() {
-        let leases = engine.call(|engine| engine.throttles().leases(engine.now())).await?;
-        broker.world().admit = JOB_TYPES.each_ref().map(|job| {
-            (leases.iter().filter(|lease| {
-                lease.queue == job.queue && lease.job_type.as_ref().is_none_or(|name| *name == job.name)
-            }))
-            .fold(1.0, |admit, lease| lease.admit.min(admit))
-        });
-    }
     Ok(())
 }
 

@@ -30,6 +30,8 @@ pub struct World {
     pub trouble: Option<(usize, &'static Fault, f64)>,
     /// What each job type's producers let through.
     pub admit: [f64; JOB_TYPES.len()],
+    /// What each job type's producers have deferred.
+    pub deferrals: [Deferrals; JOB_TYPES.len()],
     /// Jobs that were sent again, each with its replay id if dlqd sent it.
     pub replayed: Vec<(u64, Dead, Option<String>)>,
     now: Time,
@@ -37,6 +39,15 @@ pub struct World {
     /// For each job type, the jobs run since they were last reported, and when that was.
     unreported: [(u64, Time); JOB_TYPES.len()],
     random: fastrand::Rng,
+}
+
+/// The jobs of one type that a throttle held back.
+#[derive(Clone, Copy, Default)]
+pub struct Deferrals {
+    /// The jobs that have yet to run.
+    pub waiting: u64,
+    /// The jobs that were deferred since the producers last reported to dlqd.
+    pub unreported: u64,
 }
 
 impl Dead {
@@ -65,6 +76,7 @@ impl World {
             dead: BTreeMap::new(),
             trouble: None,
             admit: [1.0; _],
+            deferrals: [Deferrals::default(); _],
             replayed: Vec::new(),
             now,
             last_id: 10_000,
@@ -79,7 +91,8 @@ impl World {
         let rhythm = 1.0 + 0.4 * (TAU * now.millis() as f64 / Span::from_days(1).millis() as f64).sin();
         for (index, job) in JOB_TYPES.iter().enumerate() {
             let seconds = elapsed.seconds() * self.admit[index];
-            let jobs = self.round(job.per_second * seconds);
+            let released = self.defer_or_release(index, job.per_second * elapsed.seconds());
+            let jobs = self.round(job.per_second * seconds) + released;
             let mut faults = Vec::new();
             if let Some((_, fault, share)) = self.trouble.filter(|(troubled, ..)| *troubled == index) {
                 faults.extend((0..self.round(jobs as f64 * share)).map(|_| fault));
@@ -103,6 +116,21 @@ impl World {
             let succeeds = dead.fault.heals && self.trouble.is_none_or(|(_, fault, _)| fault != dead.fault);
             self.end_replay(id, dead, succeeds, replay_id.as_deref(), feed);
         }
+    }
+
+    /// Defers the offered jobs that a throttle holds back. With no throttle, it returns how many deferred jobs run now.
+    fn defer_or_release(&mut self, index: usize, offered: f64) -> u64 {
+        /// The workers can take this many times the usual traffic on top of it.
+        const SPARE_CAPACITY: f64 = 3.0;
+        if self.admit[index] < 1.0 {
+            let held = self.round(offered * (1.0 - self.admit[index]));
+            self.deferrals[index].waiting += held;
+            self.deferrals[index].unreported += held;
+            return 0;
+        }
+        let released = self.deferrals[index].waiting.min((offered * SPARE_CAPACITY).ceil() as u64);
+        self.deferrals[index].waiting -= released;
+        released
     }
 
     /// The staff retry what may have healed and delete what is old. They leave the bad deploy's dead letters to the visitor.

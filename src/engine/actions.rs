@@ -10,7 +10,7 @@ use crate::ledger::{History, LedgerError, Record};
 use crate::measures::QueueTotals;
 use crate::model::{AlertState, CauseId, Fact, Finding, Name, PUSH, Span, Time};
 use crate::replay::{Command, PlannedItem, ReplayError, Request, Run, RunView};
-use crate::throttle::{Manual, Selection, Throttle, TooMany};
+use crate::throttle::{Lease, Manual, ProducerReport, Selection, Throttle, TooMany};
 
 /// The record of who marked a cause as resolved.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -134,6 +134,17 @@ impl Engine {
     /// Lifts the selected throttles. No automatic throttle takes their place during `hold_off`.
     pub fn clear_throttles(&mut self, which: &Selection, hold_off: Span, by: &str, reason: &str) -> Vec<Throttle> {
         self.throttles.clear(which, hold_off, by, reason, self.now)
+    }
+
+    /// Returns the leases in force, and notes that a producer asked for them.
+    pub fn poll_leases(&mut self, producer: Option<Name>) -> Vec<Lease> {
+        self.throttles.effects_mut().on_poll(producer, self.now);
+        self.throttles.leases(self.now)
+    }
+
+    /// Records which jobs a producer has held back.
+    pub fn record_producer_report(&mut self, report: &ProducerReport) {
+        self.throttles.effects_mut().on_report(report, self.now);
     }
 
     /// Records why the latest reload was refused, or `None` if it was accepted.

@@ -7,7 +7,7 @@ use super::ingest::Memory;
 use super::status::Service;
 use super::upkeep::Upkeep;
 use super::{Engine, SourceState, setting};
-use crate::alerts::Outbox;
+use crate::alerts::{Outbox, ReceiverKind};
 use crate::config::Config;
 use crate::detect::Detector;
 use crate::intake::HashKey;
@@ -91,6 +91,8 @@ impl Engine {
     ) -> Result<(), LedgerError> {
         self.detector.reconfigure(&config.detect);
         self.throttles.reconfigure(&config.throttle, &config.detect);
+        let webhooks = config.receivers.values().filter(|receiver| receiver.kind == ReceiverKind::ThrottleWebhook);
+        self.throttles.effects_mut().set_webhook_queues(webhooks.map(|webhook| webhook.queue.clone()).collect());
         self.totals.reconfigure(&config.metrics);
         self.outbox.reconfigure(config.routing());
         self.config = config;

@@ -11,12 +11,12 @@ use axum::{Json, Router};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, OpenApi, ToSchema};
 
-use super::access::{CanAdmin, CanRead, CanReadThrottles};
+use super::access::{CanAdmin, CanPush, CanRead, CanReadThrottles};
 use super::{ApiError, App, JsonBody, QueryParams};
 use crate::engine::Engine;
 use crate::ledger::History;
 use crate::model::{Name, PUSH, Span, Time};
-use crate::throttle::{Change, Lease, Manual, Scope, Selection, Throttle};
+use crate::throttle::{Change, EndedThrottle, Lease, Manual, ProducerReport, Scope, Selection, Throttle};
 
 const REVISION_HEADER: &str = "dlqd-revision";
 /// Under the idle timeout of most proxies.
@@ -24,16 +24,18 @@ const LONGEST_WAIT: Span = Span::from_secs(55);
 const LONGEST_THROTTLE: Span = Span::from_days(7);
 const HOLD_OFF: Span = Span::from_mins(30);
 const MAX_NAME_BYTES: usize = 255;
+const MAX_PRODUCER_ID_BYTES: usize = 64;
 const MAX_REASON_BYTES: usize = 1000;
 const MAX_HISTORY: u32 = 10_000;
 
 #[derive(OpenApi)]
-#[openapi(paths(throttles, all_throttles, throttle_history, set_throttle, clear_throttles))]
+#[openapi(paths(throttles, report_held_jobs, all_throttles, throttle_history, set_throttle, clear_throttles))]
 pub struct ThrottlesApi;
 
 pub fn routes() -> Router<App> {
     Router::new()
         .route("/v1/throttles", get(throttles).post(set_throttle))
+        .route("/v1/throttles/report", post(report_held_jobs))
         .route("/v1/throttles/all", get(all_throttles))
         .route("/v1/throttles/history", get(throttle_history))
         .route("/v1/throttles/clear", post(clear_throttles))
@@ -47,6 +49,16 @@ pub struct Throttles {
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct ThrottleList {
     pub throttles: Vec<Throttle>,
+}
+
+/// Everything that operators see of throttles.
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct ThrottleOverview {
+    pub throttles: Vec<Throttle>,
+    /// The throttles that ended in the last day and that a producer reported on, the latest first.
+    pub ended: Vec<EndedThrottle>,
+    /// The producers whose client has asked for throttles in the last minute.
+    pub connected_producers: u64,
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -165,6 +177,15 @@ struct Poll {
     after: Option<String>,
     /// Seconds to wait for a change, up to 55. While a lease is in force, the answer comes in time to renew it.
     wait: Option<u32>,
+    /// The id that this producer uses in `POST /v1/throttles/report`. Leave it out if it sends no reports.
+    producer: Option<String>,
+}
+
+fn check_producer_id(id: &str) -> Result<(), ApiError> {
+    if id.is_empty() || id.len() > MAX_PRODUCER_ID_BYTES {
+        return Err(ApiError::bad_request(format!("a producer's id has from 1 to {MAX_PRODUCER_ID_BYTES} bytes")));
+    }
+    Ok(())
 }
 
 /// The leases in force. Scope: producer or read.
@@ -180,7 +201,11 @@ async fn throttles(
     let mut revisions = app.engine.throttle_revision.clone();
     // The revision is read first. If the leases are newer than it, the next poll merely returns at once.
     let mut revision = *revisions.borrow_and_update();
-    let read = |engine: &mut Engine| (engine.throttles().leases(engine.now()), engine.throttles().renewal());
+    if let Some(id) = &poll.producer {
+        check_producer_id(id)?;
+    }
+    let producer = poll.producer.as_deref().map(Name::from);
+    let read = move |engine: &mut Engine| (engine.poll_leases(producer), engine.throttles().renewal());
     let (mut throttles, renewal) = app.engine.call(read).await?;
 
     if let Some(wait) = poll.wait.filter(|_| poll.after.is_none_or(|after| after == revision.to_string())) {
@@ -188,17 +213,37 @@ async fn throttles(
         let changed = app.stopping.run_until_cancelled(tokio::time::timeout(wait.duration(), revisions.changed()));
         if changed.await.is_some() {
             revision = *revisions.borrow();
-            (throttles, _) = app.engine.call(read).await?;
+            throttles = app.engine.call(|engine| engine.throttles().leases(engine.now())).await?;
         }
     }
     let headers = [(REVISION_HEADER, revision.to_string())];
     Ok((headers, [(CACHE_CONTROL, "no-store")], Json(Throttles { throttles })))
 }
 
-/// The leases, with report-only throttles and exemptions, and who or what set each. Scope: read.
-#[utoipa::path(get, path = "/v1/throttles/all", responses((status = 200, body = ThrottleList)))]
-async fn all_throttles(_: CanRead, State(app): State<App>) -> Result<Json<ThrottleList>, ApiError> {
-    Ok(Json(ThrottleList { throttles: app.engine.call(|engine| engine.throttles().list(engine.now())).await? }))
+/// Report the jobs that this producer held back. Entries for throttles that dlqd does not know are ignored.
+/// Scope: producer.
+#[utoipa::path(
+    post, path = "/v1/throttles/report", request_body = ProducerReport, responses((status = 204), (status = 400)),
+)]
+async fn report_held_jobs(
+    _: CanPush,
+    State(app): State<App>,
+    JsonBody(report): JsonBody<ProducerReport>,
+) -> Result<StatusCode, ApiError> {
+    check_producer_id(&report.producer)?;
+    app.engine.call(move |engine| engine.record_producer_report(&report)).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// The leases, report-only throttles and exemptions, with who or what set each, and what each did. Scope: read.
+#[utoipa::path(get, path = "/v1/throttles/all", responses((status = 200, body = ThrottleOverview)))]
+async fn all_throttles(_: CanRead, State(app): State<App>) -> Result<Json<ThrottleOverview>, ApiError> {
+    let read = |engine: &mut Engine| ThrottleOverview {
+        throttles: engine.throttles().list(engine.now()),
+        ended: engine.throttles().effects().ended(engine.now()),
+        connected_producers: engine.throttles().effects().connected_producers(),
+    };
+    Ok(Json(app.engine.call(read).await?))
 }
 
 #[derive(Deserialize, IntoParams)]

@@ -1,6 +1,7 @@
 //! The Prometheus exposition, rebuilt from the engine's state at each scrape. No broker is called.
 
 mod family;
+mod throttles;
 
 use std::collections::BTreeMap;
 
@@ -21,7 +22,7 @@ pub fn gather(engine: &Engine) -> Vec<MetricFamily> {
     job_types(&mut out, &queues);
     causes(&mut out, &queues, engine.config().metrics.cause_titles);
     contents(&mut out, &queues, engine.now());
-    throttles(&mut out, engine, &queues);
+    throttles::gather(&mut out, engine, &queues);
     alerts(&mut out, engine);
     deploys(&mut out, engine);
     health(&mut out, engine);
@@ -133,31 +134,6 @@ fn contents(out: &mut Families, queues: &[&QueueTotals], now: Time) {
         ];
         for (measure, _) in measures.into_iter().filter(|(_, estimated)| *estimated) {
             out.add(&place(queue), &[("measure", measure)], 1.0);
-        }
-    }
-}
-
-fn throttles(out: &mut Families, engine: &Engine, queues: &[&QueueTotals]) {
-    out.begin("dlqd_throttle_admit_ratio", GAUGE, "The share of jobs that producers are told to let through.");
-    let leases = engine.throttles().leases(engine.now());
-    let mut admits: BTreeMap<[&str; 3], f64> = BTreeMap::new();
-    for lease in &leases {
-        // A lease names the producers' queue, and the label is its dead letter queue where that is known.
-        let fed =
-            queues.iter().find(|queue| queue.source == lease.source && queue.origin.as_ref() == Some(&lease.queue));
-        let key =
-            [&*lease.source, fed.map_or(&*lease.queue, |queue| &queue.queue), lease.job_type.as_deref().unwrap_or("*")];
-        admits.entry(key).and_modify(|admit| *admit = admit.min(lease.admit)).or_insert(lease.admit);
-    }
-    for ([source, queue, job_type], admit) in &admits {
-        out.add(&[("source", source), ("queue", queue)], &[("job_type", job_type)], *admit);
-    }
-    for queue in queues {
-        for job in queue.job_types.values().filter(|job| !job.causes.is_empty()) {
-            if !admits.contains_key(&[&*queue.source, &queue.queue, &job.job_type]) {
-                let whole_queue = admits.get(&[&*queue.source, &queue.queue, "*"]);
-                out.add(&place(queue), &[("job_type", &job.job_type)], whole_queue.copied().unwrap_or(1.0));
-            }
         }
     }
 }

@@ -147,8 +147,16 @@ impl Book {
     fn insert(&mut self, Manual { scope, admit, duration, by, reason }: Manual, now: Time) -> Throttle {
         let lease = scope.clone().lease(admit, reason);
         let until = Some(now + duration);
-        let throttle =
-            Throttle { lease, report_only: false, recovering: false, since: now, until, by: Some(by), policy: None };
+        let throttle = Throttle {
+            lease,
+            report_only: false,
+            recovering: false,
+            since: now,
+            until,
+            by: Some(by),
+            policy: None,
+            effect: None,
+        };
         self.manual.insert(scope, throttle.clone());
         throttle
     }

@@ -6,9 +6,10 @@ use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
 use super::book::{Book, Manual, Selection, TooMany, renewal};
+use super::effects::Effects;
 use super::gauge::Traits;
 use super::watch::{Context, Key, Watch};
-use super::{Change, Lease, Throttle, ThrottleConfig, shift};
+use super::{Change, Lease, Scope, Throttle, ThrottleConfig, shift};
 use crate::detect::{self, Shares};
 use crate::model::{Alert, Death, Event, Fact, Name, SourceStatus, Span, Time};
 
@@ -24,6 +25,8 @@ pub struct Saved {
     watches: Vec<Watch>,
     throttles: Vec<Throttle>,
     sheddable: BTreeSet<(Name, Name)>,
+    /// The throttles that ended lately, each with the time of its end.
+    ended: Vec<(Scope, Time)>,
 }
 
 /// Call `handle` for each event and `on_alert` for each change of an alert, then `poll`, several times a second.
@@ -37,6 +40,7 @@ pub struct Controller {
     /// Since when each source that dlqd cannot see has been out of sight.
     blind: BTreeMap<Name, Time>,
     book: Book,
+    effects: Effects,
     /// `None` when something has happened that should not wait.
     reviewed: Option<Time>,
 }
@@ -48,7 +52,10 @@ impl Controller {
             watch.firing &= still_firing.contains(&watch.key);
             (watch.key.clone(), watch)
         };
+        let in_force = saved.throttles.iter().filter(|throttle| throttle.is_in_force());
+        let effects = Effects::restore(in_force.map(|throttle| throttle.lease.scope()), saved.ended);
         let mut controller = Self {
+            effects,
             config: config.clone(),
             detect: detect.clone(),
             shares: Shares::default(),
@@ -91,6 +98,7 @@ impl Controller {
                 self.watches.values_mut().for_each(|watch| watch.on_clock_jump(by_millis));
                 self.blind.values_mut().for_each(|since| shift(since, by_millis));
                 self.book.on_clock_jump(by_millis);
+                self.effects.on_clock_jump(by_millis);
                 self.reviewed = None;
             }
             _ => {}
@@ -125,7 +133,14 @@ impl Controller {
         self.reviewed = Some(now);
         self.lapse_unseen(now);
         self.watches.retain(|_, watch| !watch.is_forgotten(now));
-        let cx = Context { config: &self.config, detect: &self.detect, sheddable: &self.sheddable, now };
+        self.effects.expire(now);
+        let cx = Context {
+            config: &self.config,
+            detect: &self.detect,
+            sheddable: &self.sheddable,
+            effects: &self.effects,
+            now,
+        };
         let mut asked = Vec::new();
         let no_traits = Traits::default();
         for (key, watch) in &mut self.watches {
@@ -136,12 +151,25 @@ impl Controller {
             }
             watch.throttles(&cx, &mut asked);
         }
-        self.book.publish(asked, self.config.lease, now)
+        let changes = self.book.publish(asked, self.config.lease, now);
+        for change in &changes {
+            self.effects.on_change(change);
+        }
+        changes
+    }
+
+    /// What producers have reported.
+    pub fn effects(&self) -> &Effects {
+        &self.effects
+    }
+
+    pub fn effects_mut(&mut self) -> &mut Effects {
+        &mut self.effects
     }
 
     /// What producers are told.
     pub fn leases(&self, now: Time) -> Vec<Lease> {
-        let in_force = self.book.throttles().filter(|it| !it.report_only && it.lease.admit < 1.0);
+        let in_force = self.book.throttles().filter(|throttle| throttle.is_in_force());
         in_force.map(|throttle| throttle.lease_at(self.config.lease, now)).collect()
     }
 
@@ -161,11 +189,13 @@ impl Controller {
             watches: self.watches.values().filter(has_throttled).cloned().collect(),
             throttles: self.book.throttles().cloned().collect(),
             sheddable: self.sheddable.clone(),
+            ended: self.effects.saved(),
         }
     }
 
     fn view(&self, throttle: &Throttle, now: Time) -> Throttle {
-        Throttle { lease: throttle.lease_at(self.config.lease, now), ..throttle.clone() }
+        let effect = throttle.is_in_force().then(|| self.effects.effect(&throttle.lease.scope(), now));
+        Throttle { lease: throttle.lease_at(self.config.lease, now), effect, ..throttle.clone() }
     }
 
     fn on_death(&mut self, source: &Name, death: &Death, at: Time) {

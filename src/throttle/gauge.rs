@@ -70,6 +70,8 @@ pub struct Gauge<'a> {
     pub queue: &'a str,
     pub job_type: &'a str,
     pub traits: &'a Traits,
+    /// Producers are releasing deferred jobs as fast as the workers take them, so a relapse must be found sooner.
+    pub releasing: bool,
 }
 
 impl Gauge<'_> {
@@ -91,13 +93,14 @@ impl Gauge<'_> {
     pub fn verdict(&self, from: Time, threshold: f64, all_failed: bool) -> Option<Verdict> {
         let windows = self.windows(from);
         let longest = windows.last()?.from;
+        let failing_window = if self.releasing { SHORTEST_WINDOW } else { FAILING_WINDOW };
         windows.into_iter().find_map(|share| {
             let length = share.until - share.from;
             let is_longest = share.from == longest;
             let lag = self.traits.lag(share.published);
             let lines_up = !share.published || length >= SHORTEST_WINDOW.max(Span::from_millis(2 * lag.millis()));
             if lines_up
-                && (is_longest || length >= FAILING_WINDOW)
+                && (is_longest || length >= failing_window)
                 && excess(share.deaths, share.jobs, threshold) > SURE
             {
                 return Some(Verdict::Failing(share));

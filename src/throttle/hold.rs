@@ -175,7 +175,10 @@ impl Hold {
         let Some(threshold) = policy.failure_share else {
             return if self.phase == Phase::Lapsed && self.deaths == 0 { Reading::Unclear } else { Reading::Bad(None) };
         };
-        let may_be_burst = self.phase == Phase::Armed && !at.regression && at.now - self.evidence_from < BURST_TIME;
+        let may_be_burst = self.phase == Phase::Armed
+            && !at.regression
+            && !at.gauge.releasing
+            && at.now - self.evidence_from < BURST_TIME;
         match at.gauge.verdict(self.evidence_from, threshold, self.peak_share >= NEARLY_ALL) {
             Some(Verdict::Failing(share)) if !may_be_burst => Reading::Bad(Some(share)),
             // Throughput has no version, so the other versions' successes would pass for this one's.

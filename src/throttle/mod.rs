@@ -6,8 +6,10 @@
 mod book;
 mod config;
 mod controller;
+mod effects;
 mod gauge;
 mod hold;
+mod report;
 #[cfg(test)]
 mod tests;
 mod watch;
@@ -18,6 +20,7 @@ use utoipa::ToSchema;
 pub use book::{Manual, Selection, TooMany};
 pub use config::{Policy, ThrottleConfig};
 pub use controller::{Controller, Saved};
+pub use report::{DeferredJobs, Effect, EndedThrottle, HeldJobs, ProducerReport, ThrottleReport};
 
 use crate::model::{Fact, Name, Time};
 
@@ -74,10 +77,14 @@ pub struct Throttle {
     pub by: Option<String>,
     /// Null for the default, and for one that was set by hand.
     pub policy: Option<Name>,
+    /// What producers report on it. Null for an exemption, and for a throttle that only reports.
+    #[serde(default)]
+    pub effect: Option<Effect>,
 }
 
 /// The jobs that a lease is for.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
+#[schema(as = ThrottleScope)]
 pub struct Scope {
     pub source: Name,
     pub queue: Name,
@@ -89,6 +96,13 @@ impl Lease {
     pub fn scope(&self) -> Scope {
         let Self { source, queue, job_type, version, .. } = self.clone();
         Scope { source, queue, job_type, version }
+    }
+}
+
+impl Throttle {
+    /// Whether producers are told of it. That is not so for an exemption, or for a throttle that only reports.
+    pub fn is_in_force(&self) -> bool {
+        !self.report_only && self.lease.admit < 1.0
     }
 }
 

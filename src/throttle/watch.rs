@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use serde::{Deserialize, Serialize};
 
 use super::config::{Policy, ThrottleConfig, is_pattern, spells_out};
+use super::effects::Effects;
 use super::gauge::{Gauge, Traits};
 use super::hold::{Hold, Situation};
 use super::{Scope, Throttle, shift};
@@ -44,6 +45,7 @@ pub struct Context<'a> {
     pub detect: &'a detect::DetectConfig,
     /// Queues and job types that some `shed` pattern matches.
     pub sheddable: &'a BTreeSet<(Name, Name)>,
+    pub effects: &'a Effects,
     pub now: Time,
 }
 
@@ -118,7 +120,9 @@ impl Watch {
     }
 
     pub fn step(&mut self, shares: &Shares, traits: &Traits, cx: &Context<'_>) {
-        let gauge = Gauge { shares, source: &self.key.0, queue: &self.queue, job_type: &self.key.2, traits };
+        let releasing = self.holds.iter().all(|hold| hold.admit == 1.0)
+            && cx.effects.has_deferred_jobs(&self.key.0, &self.queue, &self.key.2, cx.now);
+        let gauge = Gauge { shares, source: &self.key.0, queue: &self.queue, job_type: &self.key.2, traits, releasing };
         let at = Situation { now: cx.now, firing: self.firing, regression: self.regression, rate: self.rate, gauge };
         for hold in &mut self.holds {
             hold.step(policy_of(hold, cx.config), &at);
@@ -144,6 +148,7 @@ impl Watch {
                     until: None,
                     by: None,
                     policy: hold.policy.clone(),
+                    effect: None,
                 }
             }));
         }

@@ -42,9 +42,11 @@ pub async fn page(
     State(app): State<App>,
     QueryParams(query): QueryParams<OverviewPageQuery>,
 ) -> Result<Markup, ApiError> {
-    let gather =
-        |engine: &mut Engine| (engine.status(), engine.throttles().list(engine.now()), engine.replays().views());
-    let (status, held, mut runs) = app.engine.call(gather).await?;
+    let gather = |engine: &mut Engine| {
+        let ended = engine.throttles().effects().ended(engine.now());
+        (engine.status(), engine.throttles().list(engine.now()), ended, engine.replays().views())
+    };
+    let (status, held, ended_throttles, mut runs) = app.engine.call(gather).await?;
     runs.retain(|run| !run.state.is_final());
     let timeline = Timeline::load(&app, Vec::new(), |_| true).await?;
     let alerts = &status.alerts;
@@ -68,6 +70,7 @@ pub async fn page(
             }
             aside.stack {
                 (throttles::card(&held, now))
+                (throttles::ended_card(&ended_throttles, now))
                 (replays::recent(&runs, now))
                 (health::sources(&status.sources, &status.health))
                 (timeline.card(now))

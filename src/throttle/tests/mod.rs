@@ -1,4 +1,5 @@
 mod control;
+mod effects;
 mod leases;
 mod policies;
 mod world;

@@ -51,6 +51,42 @@ async fn a_throttle_set_by_hand_is_published_listed_kept_through_a_crash_and_rec
 }
 
 #[tokio::test]
+async fn what_a_throttle_did_and_who_listens_reach_the_command_the_page_and_the_metrics() {
+    let daemon = Daemon::start(&[], "").await;
+    let shown_everywhere = async |sentence: &str| {
+        eventually(sentence, || async {
+            let outputs = [throttle(&daemon, "").await.ok().stdout, daemon.text("/").await];
+            if outputs.iter().all(|output| output.contains(sentence)) { Ok(()) } else { Err(format!("{outputs:?}")) }
+        })
+        .await;
+    };
+    throttle(&daemon, "set billing --job-type charge --admit 0").await.ok();
+    shown_everywhere("No producer is listening, so it slows nothing.").await;
+    daemon.wait_for_metric("dlqd_throttle_producers", &[("queue", "billing")], 0.0).await;
+
+    daemon.get("/v1/throttles?producer=a").await;
+    let report = json!({
+        "producer": "a",
+        "throttles": [{"source": "push", "queue": "billing", "job_type": "charge", "deferred": 1200, "delayed": 3}],
+        "deferred": [{"queue": "billing", "job_type": "charge", "version": "2", "jobs": 1100}],
+    });
+    let sent = http().post(format!("{}/v1/throttles/report", daemon.url)).json(&report).send().await.unwrap();
+    assert_eq!(sent.status(), 204);
+    let jobs = "Jobs held back: 1,200 deferred, 3 delayed, 0 refused.";
+    shown_everywhere(&format!("1 producer is listening. {jobs} Still deferred: 1,100.")).await;
+    let metrics = daemon.metrics().await;
+    assert_eq!(metrics.sum("dlqd_throttle_jobs_total", &[("outcome", "deferred")]), Some(1200.0));
+    assert_eq!(metrics.sum("dlqd_throttle_jobs_total", &[("outcome", "refused")]), Some(0.0));
+    assert_eq!(metrics.sum("dlqd_throttle_deferred_jobs", &[("job_type", "charge")]), Some(1100.0));
+    assert_eq!(metrics.sum("dlqd_connected_producers", &[]), Some(1.0));
+
+    throttle(&daemon, "clear billing").await.ok();
+    assert_eq!(daemon.metrics().await.sum("dlqd_throttle_producers", &[]), None);
+    assert!(throttle(&daemon, "").await.ok().stdout.contains("The throttle ended"));
+    shown_everywhere(jobs).await;
+}
+
+#[tokio::test]
 async fn a_long_poll_ends_at_a_change_in_time_to_renew_and_at_shutdown() {
     let mut daemon = Daemon::start(&[], "throttle.lease = '3s'").await;
     let url = daemon.url.clone();
@@ -153,6 +189,7 @@ async fn a_producers_token_reads_leases_and_nothing_else() {
         ("GET", "", [200, 200]),
         ("GET", "/all", [403, 200]),
         ("GET", "/history", [403, 200]),
+        ("POST", "/report", [400, 403]),
         ("POST", "", [403, 403]),
         ("POST", "/clear", [403, 403]),
     ] {
