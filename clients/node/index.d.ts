@@ -1,3 +1,5 @@
+// The public interface of dlqd-client.
+
 /** What a throttle is matched against. */
 export interface Job {
   /** The queue or topic that the job is published to. */
@@ -21,14 +23,26 @@ export interface Lease {
   reason: string;
 }
 
-/** What happens to a job that a throttle holds back. */
+/** What happens to a job that a throttle holds back. By default no job is refused. */
 export interface WaitOptions {
-  /** Wait for its turn, which is the default, or throw `ThrottledError` at once. */
-  mode?: "wait" | "throw" | undefined;
-  /** The longest wait. The default is 30,000. */
+  /**
+   * - `"defer"` adds the job to BullMQ at once, and it runs when the throttle lifts. This is the default for `guard`.
+   * - `"wait"` makes the call wait for its turn. This is the default where a job cannot be deferred.
+   * - `"throw"` rejects the call with a `ThrottledError` at once.
+   */
+  mode?: "defer" | "wait" | "throw" | undefined;
+  /** The longest wait. The default is 250. */
   maxWaitMs?: number | undefined;
-  /** When it can wait no longer: throw `ThrottledError`, which is the default, or publish it all the same. */
-  afterWait?: "throw" | "publish" | undefined;
+  /** What happens after the longest wait: the job is published, which is the default, or the call is rejected. */
+  afterWait?: "publish" | "throw" | undefined;
+}
+
+export interface PublishOptions<A extends unknown[], P> extends WaitOptions {
+  /**
+   * Stores a held job elsewhere, such as in another topic. It is called at once in place of the publish function, with
+   * the same arguments. If it fails, the job is published.
+   */
+  park?: ((...args: A) => P) | undefined;
 }
 
 export interface ClientOptions extends WaitOptions {
@@ -40,20 +54,27 @@ export interface ClientOptions extends WaitOptions {
   source?: string | undefined;
   /** How many jobs may wait at once. Further ones are treated as if their wait had run out. The default is 10,000. */
   maxWaiting?: number | undefined;
-  /** Called once each time that dlqd stops answering. The default is a process warning. */
+  /** Called for problems that do not stop jobs, such as dlqd not answering. The default is a process warning. */
   onError?: ((error: Error) => void) | undefined;
 }
 
-/** The part of a BullMQ `Queue` that is guarded. */
+/** The part of a BullMQ `Queue` or `FlowProducer` that is guarded. */
 export interface BullQueue {
-  name: string;
-  add(name: never, data: never, ...rest: never[]): Promise<unknown>;
+  add(...args: never[]): Promise<unknown>;
   addBulk(jobs: never[]): Promise<unknown>;
 }
 
+/** The type of a queue's job data. A flow's jobs can have any. */
+// biome-ignore lint/suspicious/noExplicitAny: BullMQ gives the data of a flow's jobs this type.
+type JobData<Q extends BullQueue> = Q extends { name: string } ? Parameters<Q["add"]>[1] : any;
+
 export interface QueueOptions<Q extends BullQueue = BullQueue> extends WaitOptions {
   /** The jobs' version, or a function that finds it in a job's data. */
-  version?: Job["version"] | ((data: Parameters<Q["add"]>[1], name: string) => Job["version"]);
+  version?: Job["version"] | ((data: JobData<Q>, name: string) => Job["version"]);
+  /** How long a job stays deferred once every producer has exited or its lease has run out. The default is 300,000. */
+  deferMs?: number | undefined;
+  /** The most jobs that are deferred in one queue. Further jobs run at once. The default is 1,000,000. */
+  maxDeferred?: number | undefined;
 }
 
 /** The job was not published, and is still the caller's to retry or store. */
@@ -69,15 +90,15 @@ export class ThrottledError extends Error {
 export class Client {
   constructor(options?: ClientOptions);
 
-  /** Guards `add` and `addBulk` of this very queue, and returns it. A bulk passes or is held back as a whole. */
+  /** Replaces `add` and `addBulk` of this `Queue` or `FlowProducer` with guarded ones, and returns it. */
   guard<Q extends BullQueue>(queue: Q, options?: QueueOptions<Q>): Q;
 
   /** Returns a guarded copy of any publish function. `job` describes a call, or finds that out from its arguments. */
-  guardPublish<A extends unknown[], R>(
+  guardPublish<A extends unknown[], R, P = never>(
     publish: (...args: A) => R,
     job: Job | ((...args: A) => Job | Job[]),
-    options?: WaitOptions,
-  ): (...args: A) => Promise<Awaited<R>>;
+    options?: PublishOptions<A, P>,
+  ): (...args: A) => Promise<Awaited<R> | Awaited<P>>;
 
   /** Resolves when the job may be published, and counts it as published. */
   admit(job: Job, options?: WaitOptions): Promise<void>;
@@ -85,7 +106,7 @@ export class Client {
   /** The leases in force, as last heard. */
   leases(): Lease[];
 
-  /** Lets every waiting job go, sends the last report and disconnects. A process can exit without it. */
+  /** Ends every wait, sends the last report and disconnects. Deferred jobs stay deferred. Calling it is optional. */
   close(): Promise<void>;
 }
 

@@ -1,3 +1,4 @@
+// The package's entry point: the `Client` class, and shortcuts that use one shared client.
 const { Client } = require("./src/client.js");
 const { ThrottledError } = require("./src/gates.js");
 

@@ -1,97 +1,81 @@
-const { setTimeout: sleep } = require("node:timers/promises");
-const { Connection, Refusal } = require("./connection.js");
-const { Gates } = require("./gates.js");
-const { Throughput } = require("./throughput.js");
+// The `Client` class that applications use. It wraps publish calls so that they obey dlqd's throttles.
+// A held call waits, throws or is parked here. Deferring a job in BullMQ is the work of the `bullmq` folder.
+const { guardBullMq } = require("./bullmq/guard.js");
+const { ThrottledError } = require("./gates.js");
+const { normalizeJob } = require("./leases.js");
+const { Session } = require("./session.js");
 
 /** @import * as Api from "../index.d.ts" */
-/** @import { Job, Patience } from "./gates.js" */
+/** @import { WaitLimit } from "./gates.js" */
+/** @import { Job } from "./leases.js" */
 
-const POLL_SECONDS = 25;
-const POLL_TIMEOUT_MS = 35_000;
-const POLL_GAP_MS = 50;
-const RETRY_MS = 1000;
-// A script that publishes as soon as it starts would otherwise never be throttled.
-const FIRST_ANSWER_MS = 250;
-const REPORT_INTERVAL_MS = 1000;
-const REPORT_TIMEOUT_MS = 5000;
-const LAST_REPORT_TIMEOUT_MS = 1000;
+// The default wait. It slows a loop that publishes to four jobs a second, and adds little to a web request.
+const DEFAULT_WAIT_MS = 250;
+// How often waiting calls are checked.
 const TICK_MS = 50;
-
-/** Each guarded queue's own methods, so that guarding it twice does not count its jobs twice. */
-const unguarded = new WeakMap();
-/** For each client with jobs that it has not reported. @type {Set<() => void>} */
-const lastReports = new Set();
-process.on("beforeExit", () => {
-  for (const report of lastReports) report();
-});
 
 class Client {
   #options;
-  #connection;
-  #throughput = new Throughput(performance.now());
-  #gates;
-  /** @type {Promise<unknown> | undefined} */
-  #starting;
+  #session;
   /** @type {NodeJS.Timeout | undefined} */
   #ticker;
-  /** What has been failing since `onError` was last told. @type {Set<string>} */
-  #failing = new Set();
-  #closed = false;
 
   /** @param {Api.ClientOptions} options */
   constructor(options = {}) {
-    const { url = process.env.DLQD_SERVER, token = process.env.DLQD_TOKEN, maxWaiting = 10_000 } = options;
-    if (!(maxWaiting >= 0)) throw new TypeError("maxWaiting must be a number from 0");
     this.#options = options;
-    this.#patience({});
-    this.#connection = new Connection(url || "127.0.0.1:7857", token);
-    this.#gates = new Gates(maxWaiting, (lease) => this.#throughput.pace(lease));
-    this.#starting = new Promise((started) => {
-      const timer = setTimeout(started, FIRST_ANSWER_MS);
-      this.#follow(() => started(clearTimeout(timer)));
-    }).then(() => {
-      this.#starting = undefined;
-    });
-    this.#keepReporting();
+    // This checks the options before anything is started.
+    this.#waitLimit({});
+    this.#session = new Session(options);
   }
 
   /** @type {Api.Client["guard"]} */
-  guard(queue, options = {}) {
-    const { version } = options;
-    /** @param {string} name @param {any} data */
-    const job = (name, data) => ({
-      queue: queue.name,
-      jobType: name,
-      version: typeof version === "function" ? version(data, name) : version,
-    });
-    /** @param {{ name: string, data: unknown }[]} jobs */
-    const bulk = (jobs) => jobs.map(({ name, data }) => job(name, data));
-    const own = unguarded.get(queue) ?? { add: queue.add.bind(queue), addBulk: queue.addBulk.bind(queue) };
-    unguarded.set(queue, own);
-    return Object.assign(queue, {
-      add: this.guardPublish(own.add, job, options),
-      addBulk: this.guardPublish(own.addBulk, bulk, options),
+  guard(target, options = {}) {
+    this.#waitLimit(options);
+    const asksToWait = options.maxWaitMs !== undefined || options.afterWait !== undefined;
+    const mode = options.mode ?? (asksToWait ? "wait" : this.#options.mode) ?? "defer";
+    return guardBullMq(target, {
+      ...options,
+      defers: mode === "defer",
+      session: this.#session,
+      guardPublish: (publish, describe) => this.guardPublish(publish, describe, { ...options, mode }),
     });
   }
 
   /**
    * @template {unknown[]} A
    * @template R
+   * @template [P=never]
    * @param {(...args: A) => R} publish
-   * @param {Api.Job | ((...args: A) => Api.Job | Api.Job[])} job
-   * @param {Api.WaitOptions} options
-   * @returns {(...args: A) => Promise<Awaited<R>>}
+   * @param {Api.Job | ((...args: A) => Api.Job | Api.Job[])} describe
+   * @param {Api.PublishOptions<A, P>} options
+   * @returns {(...args: A) => Promise<Awaited<R> | Awaited<P>>}
    */
-  guardPublish(publish, job, options = {}) {
-    const [client, patience] = [this, this.#patience(options)];
-    /** @this {unknown} @param {A} args @returns {Promise<Awaited<R>>} */
+  guardPublish(publish, describe, options = {}) {
+    const { park } = options;
+    if (park !== undefined && typeof park !== "function") throw new TypeError("park must be a function");
+    const client = this;
+    const session = this.#session;
+    const limit = this.#waitLimit(options);
+    if (typeof describe !== "function") session.heldJobs.useQueue(describe.queue);
+
+    /** @this {unknown} @param {A} args @returns {Promise<Awaited<R> | Awaited<P>>} */
     async function guarded(...args) {
-      const jobs = [typeof job === "function" ? job(...args) : job].flat().map(normalize);
-      await client.#turn(jobs, patience);
-      const result = await publish.apply(this, args);
-      client.#throughput.add(jobs);
-      if (!client.#closed) lastReports.add(client.#lastReport);
-      return result;
+      const jobs = [typeof describe === "function" ? describe(...args) : describe].flat().map(normalizeJob);
+      for (const job of jobs) session.heldJobs.useQueue(job.queue);
+      if (session.firstAnswer) await session.firstAnswer;
+      try {
+        if (park) {
+          const parked = await client.#parkIfHeld(jobs, () => park.apply(this, args));
+          if (parked) return parked.result;
+        } else {
+          await client.#waitForTurn(jobs, limit);
+        }
+        const result = await publish.apply(this, args);
+        session.throughput.add(jobs);
+        return result;
+      } finally {
+        session.reportBeforeExit();
+      }
     }
     return guarded;
   }
@@ -102,115 +86,63 @@ class Client {
   }
 
   leases() {
-    return this.#gates.leases(performance.now());
+    return this.#session.gates.leases(performance.now());
   }
 
-  async close() {
-    this.#closed = true;
-    this.#gates.update([], performance.now());
-    await this.#lastReport();
-    this.#connection.close();
+  close() {
+    return this.#session.close();
   }
 
-  /** @param {Api.WaitOptions} options @returns {Patience} */
-  #patience(options) {
+  /** Checks a call's options, and fills them in from the client's. @param {Api.WaitOptions} options @returns {WaitLimit} */
+  #waitLimit(options) {
     const mode = options.mode ?? this.#options.mode ?? "wait";
-    const maxWaitMs = options.maxWaitMs ?? this.#options.maxWaitMs ?? 30_000;
-    const afterWait = options.afterWait ?? this.#options.afterWait ?? "throw";
-    if (mode !== "wait" && mode !== "throw") throw new TypeError('mode must be "wait" or "throw"');
+    const maxWaitMs = options.maxWaitMs ?? this.#options.maxWaitMs ?? DEFAULT_WAIT_MS;
+    const afterWait = options.afterWait ?? this.#options.afterWait ?? "publish";
+    if (!["defer", "wait", "throw"].includes(mode)) throw new TypeError('mode must be "defer", "wait" or "throw"');
     if (!(maxWaitMs >= 0)) throw new TypeError("maxWaitMs must be a number from 0");
     if (afterWait !== "throw" && afterWait !== "publish") throw new TypeError('afterWait must be "throw" or "publish"');
-    return mode === "wait" ? { maxWaitMs, afterWait } : { maxWaitMs: 0, afterWait: "throw" };
+    return mode === "throw" ? { maxWaitMs: 0, afterWait: "throw" } : { maxWaitMs, afterWait };
   }
 
-  /** @param {Job[]} jobs @param {Patience} patience */
-  async #turn(jobs, patience) {
-    if (this.#starting) await this.#starting;
-    const turn = this.#gates.enter(jobs, patience, performance.now());
-    // This timer does keep the process alive: exiting now would lose the waiting job.
-    if (this.#gates.hasWaiters) this.#ticker ??= setInterval(() => this.#tick(), TICK_MS);
-    await turn;
+  /**
+   * Returns nothing if the call is to be published. That includes a held call whose parking function failed.
+   * @template P
+   * @param {Job[]} jobs @param {() => P} park
+   */
+  async #parkIfHeld(jobs, park) {
+    const lease = this.#session.gates.offer(jobs, performance.now());
+    if (!lease) return;
+    try {
+      const result = await park();
+      this.#session.heldJobs.count(lease, "parked", jobs.length);
+      return { result };
+    } catch (error) {
+      this.#session.warn(`cannot park a job for ${lease.queue}, so it is published`, error);
+    }
+  }
+
+  /** @param {Job[]} jobs @param {WaitLimit} limit */
+  async #waitForTurn(jobs, limit) {
+    const { gates, heldJobs } = this.#session;
+    const turn = gates.enter(jobs, limit, performance.now());
+    if (!turn) return;
+    // This timer keeps the process alive, because an exit would lose the waiting job.
+    if (gates.hasWaiters) this.#ticker ??= setInterval(() => this.#tick(), TICK_MS);
+    try {
+      heldJobs.count(await turn, "delayed", jobs.length);
+    } catch (error) {
+      if (error instanceof ThrottledError) heldJobs.count(error.lease, "refused", jobs.length);
+      throw error;
+    }
   }
 
   #tick() {
-    this.#gates.tick(performance.now());
-    if (this.#gates.hasWaiters) return;
+    const { gates } = this.#session;
+    gates.tick(performance.now());
+    if (gates.hasWaiters) return;
     clearInterval(this.#ticker);
     this.#ticker = undefined;
   }
-
-  /** @param {() => void} answered */
-  async #follow(answered) {
-    let revision = "";
-    while (!this.#closed) {
-      const path = `v1/throttles?wait=${POLL_SECONDS}&after=${encodeURIComponent(revision)}`;
-      try {
-        const { text, headers } = await this.#connection.request(path, { timeoutMs: POLL_TIMEOUT_MS });
-        const { source } = this.#options;
-        const leases = readLeases(text).filter((lease) => source === undefined || lease.source === source);
-        if (!this.#closed) this.#gates.update(leases, performance.now());
-        revision = String(headers["dlqd-revision"] ?? "");
-        this.#failing.delete("read throttles from");
-      } catch (error) {
-        revision = "";
-        this.#complain("read throttles from", error);
-      }
-      answered();
-      await sleep(revision ? POLL_GAP_MS : RETRY_MS * (0.5 + Math.random()), undefined, { ref: false });
-    }
-  }
-
-  async #keepReporting() {
-    await sleep(REPORT_INTERVAL_MS, undefined, { ref: false });
-    while (!this.#closed) {
-      await Promise.all([this.#report(false), sleep(REPORT_INTERVAL_MS, undefined, { ref: false })]);
-    }
-  }
-
-  #lastReport = () => this.#report(true);
-
-  /** @param {boolean} isLast */
-  async #report(isLast) {
-    const [reports, at] = [this.#throughput.take(performance.now()), Date.now()];
-    lastReports.delete(this.#lastReport);
-    if (reports.length === 0) return;
-    const body = reports.map((report) => JSON.stringify(report)).join("\n");
-    try {
-      const timeoutMs = isLast ? LAST_REPORT_TIMEOUT_MS : REPORT_TIMEOUT_MS;
-      await this.#connection.request("v1/events", { body, timeoutMs, awaited: isLast });
-      this.#failing.delete("report throughput to");
-    } catch (error) {
-      if (!(error instanceof Refusal)) this.#throughput.putBack(reports, at);
-      this.#complain("report throughput to", error);
-    }
-  }
-
-  /** @param {string} action @param {unknown} cause */
-  #complain(action, cause) {
-    const isNews = this.#failing.size === 0 && !this.#closed;
-    this.#failing.add(action);
-    if (!isNews) return;
-    const { message, code } = /** @type {NodeJS.ErrnoException} */ (cause);
-    const error = new Error(`cannot ${action} dlqd at ${this.#connection.host}: ${message || code}`, { cause });
-    const { onError = (error) => process.emitWarning(error.message, "DlqdWarning") } = this.#options;
-    queueMicrotask(() => onError(error));
-  }
-}
-
-/** @param {Api.Job} job @returns {Job} */
-function normalize({ queue, jobType, version }) {
-  if (typeof queue !== "string" || !queue) throw new TypeError("a job needs the name of its queue");
-  return { queue, jobType: jobType ? String(jobType) : undefined, version: version?.toString() };
-}
-
-/** @param {string} text */
-function readLeases(text) {
-  /** @type {Api.Lease[]} */
-  const leases = JSON.parse(text).throttles;
-  const isLease = (/** @type {Api.Lease} */ lease) =>
-    typeof lease?.admit === "number" && lease.admit >= 0 && Number.isFinite(lease.ttl_seconds);
-  if (!Array.isArray(leases) || !leases.every(isLease)) throw new Error("its answer is no list of throttles");
-  return leases;
 }
 
 module.exports = { Client };

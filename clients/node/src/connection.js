@@ -1,4 +1,4 @@
-// Requests that do not keep the process alive, which rules out `fetch`.
+// HTTP requests to dlqd. They must not keep the process alive, and `fetch` cannot promise that.
 const http = require("node:http");
 const https = require("node:https");
 
@@ -6,8 +6,8 @@ const https = require("node:https");
 const CONNECT_TIMEOUT_MS = 2000;
 const MAX_ANSWER_BYTES = 16 << 20;
 
-/** dlqd answered, and would answer the same again. */
-class Refusal extends Error {}
+/** An answer that says that the request is wrong. Sending it again would not help. */
+class RefusedRequest extends Error {}
 
 class Connection {
   #base;
@@ -30,11 +30,11 @@ class Connection {
   }
 
   /**
-   * A POST if there is a body. Only one that is `awaited` keeps the process alive.
+   * Sends a GET, or a POST if there is a body. Only a request that sets `keepsProcessAlive` holds up the process's exit.
    * @param {string} path
-   * @param {{ timeoutMs: number, body?: string, awaited?: boolean }} options
+   * @param {{ timeoutMs: number, body?: string, keepsProcessAlive?: boolean }} options
    */
-  async request(path, { timeoutMs, body, awaited = false }) {
+  async request(path, { timeoutMs, body, keepsProcessAlive = false }) {
     const options = { method: body ? "POST" : "GET", headers: this.#headers, agent: this.#agent };
     const request = this.#transport.request(new URL(path, this.#base), options);
     const giveUp = () => request.destroy(new Error("it did not answer in time"));
@@ -42,7 +42,7 @@ class Connection {
       setTimeout(giveUp, timeoutMs).unref(),
       setTimeout(() => request.socket?.connecting && giveUp(), CONNECT_TIMEOUT_MS).unref(),
     ];
-    if (!awaited) request.on("socket", (socket) => socket.unref());
+    if (!keepsProcessAlive) request.on("socket", (socket) => socket.unref());
     try {
       /** @type {http.IncomingMessage} */
       const answer = await new Promise((resolve, reject) =>
@@ -54,7 +54,10 @@ class Connection {
         if (text.length > MAX_ANSWER_BYTES) throw new Error("its answer is too long");
       }
       const status = answer.statusCode ?? 0;
-      if (status >= 300) throw new (status < 500 ? Refusal : Error)(`it answered ${status} ${text.slice(0, 300)}`);
+      if (status >= 300) {
+        const message = `it answered ${status} ${text.slice(0, 300)}`;
+        throw status < 500 ? new RefusedRequest(message) : new Error(message);
+      }
       return { text, headers: answer.headers };
     } finally {
       timers.forEach(clearTimeout);
@@ -66,4 +69,4 @@ class Connection {
   }
 }
 
-module.exports = { Connection, Refusal };
+module.exports = { Connection, RefusedRequest };

@@ -1,64 +1,78 @@
-// Counts what was published, for dlqd's failure share and for the pace at which waiting calls go on.
-const { covers } = require("./gates.js");
+// Counts the jobs that were published. dlqd needs the counts to work out what share of jobs fail.
+// The gates need them too, for the pace that a producer had before it was throttled.
+const { covers } = require("./leases.js");
 
-/** @typedef {import("./gates.js").Job} Job */
-/** @typedef {{ type: "throughput", queue: string, job_type: string | undefined, count: number, at?: number }} Report */
+/** @import { Job, Lease } from "./leases.js" */
+/** @typedef {{ type: "throughput", queue: string, job_type: string | undefined, count: number, at?: number }} Event */
 
-// Job types beyond this are counted without a name, and queues beyond twice this are not counted.
+// Job types beyond this limit are counted without a name. Queues beyond twice this limit are not counted.
 const MAX_KINDS = 1000;
+// The events that are kept while dlqd cannot be reached. The oldest are dropped first.
 const MAX_UNSENT = 5000;
-// The weight of the latest second in a pace.
+// The weight of the latest second in the moving average of a pace.
 const PACE_WEIGHT = 0.2;
+// A kind of job is forgotten when its pace, in calls a second, falls below this.
 const FORGOTTEN_PACE = 0.001;
 
 class Throughput {
-  /** @type {Map<string, { job: Job, count: number, calls: number, pace: number }>} */
+  /** By queue, job type and version. @type {Map<string, { job: Job, count: number, calls: number, pace: number }>} */
   #kinds = new Map();
-  /** @type {Report[]} */
+  /** @type {Event[]} */
   #unsent = [];
-  #taken;
+  #lastTaken;
 
   /** @param {number} now */
   constructor(now) {
-    this.#taken = now;
+    this.#lastTaken = now;
   }
 
-  /** @param {Job[]} jobs Of one call. */
+  /** Counts the jobs of one call. @param {Job[]} jobs */
   add(jobs) {
-    for (const job of jobs) {
-      const unnamed = { queue: job.queue, jobType: undefined, version: undefined };
-      const kind = this.#kind(job, MAX_KINDS) ?? this.#kind(unnamed, 2 * MAX_KINDS);
-      if (!kind) continue;
-      kind.count += 1;
-      kind.calls += 1 / jobs.length;
-    }
+    for (const job of jobs) this.#count(job, 1, 1 / jobs.length);
   }
 
-  /** Calls a second. @param {import("./gates.js").Lease} lease */
+  /** Counts deferred jobs when they are released. @param {Job} job @param {number} count */
+  addReleased(job, count) {
+    this.#count(job, count, 0);
+  }
+
+  /** The calls a second that a lease covers. @param {Lease} lease */
   pace(lease) {
     return [...this.#kinds.values()].reduce((sum, kind) => sum + (covers(lease, kind.job) ? kind.pace : 0), 0);
   }
 
-  /** What is yet to be reported. @param {number} now */
+  /** Returns the events that have not been sent yet, and starts a new count. @param {number} now */
   take(now) {
-    const seconds = Math.max((now - this.#taken) / 1000, 0.001);
-    const reports = this.#unsent.splice(0);
-    this.#taken = now;
+    const seconds = Math.max((now - this.#lastTaken) / 1000, 0.001);
+    const events = this.#unsent.splice(0);
+    this.#lastTaken = now;
     for (const [key, kind] of this.#kinds) {
-      const { job, count, calls, pace } = kind;
-      if (count > 0) reports.push({ type: "throughput", queue: job.queue, job_type: job.jobType, count });
-      Object.assign(kind, { count: 0, calls: 0, pace: pace + (pace > 0 ? PACE_WEIGHT : 1) * (calls / seconds - pace) });
+      const { job, count } = kind;
+      if (count > 0) events.push({ type: "throughput", queue: job.queue, job_type: job.jobType, count });
+      const weight = kind.pace > 0 ? PACE_WEIGHT : 1;
+      kind.pace += weight * (kind.calls / seconds - kind.pace);
+      kind.count = 0;
+      kind.calls = 0;
       if (kind.pace < FORGOTTEN_PACE) this.#kinds.delete(key);
     }
-    return reports;
+    return events;
   }
 
   /**
-   * Reports that come late carry their time, or they would pass for a burst of healthy jobs.
-   * @param {Report[]} reports @param {number} at Epoch milliseconds.
+   * Keeps events that could not be sent. They carry their time, or dlqd would take them for a burst of healthy jobs.
+   * @param {Event[]} events @param {number} at Epoch milliseconds.
    */
-  putBack(reports, at) {
-    this.#unsent = reports.slice(-MAX_UNSENT).map((report) => ({ at, ...report }));
+  putBack(events, at) {
+    this.#unsent = events.slice(-MAX_UNSENT).map((event) => ({ at, ...event }));
+  }
+
+  /** @param {Job} job @param {number} count @param {number} calls */
+  #count(job, count, calls) {
+    const unnamed = { queue: job.queue, jobType: undefined, version: undefined };
+    const kind = this.#kind(job, MAX_KINDS) ?? this.#kind(unnamed, 2 * MAX_KINDS);
+    if (!kind) return;
+    kind.count += count;
+    kind.calls += calls;
   }
 
   /** @param {Job} job @param {number} limit */

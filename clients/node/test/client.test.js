@@ -1,3 +1,4 @@
+// The client against a stand-in for dlqd: waiting, throwing, parking, reports, and a daemon that fails.
 const assert = require("node:assert/strict");
 const { test } = require("node:test");
 const { Client, ThrottledError } = require("../index.js");
@@ -62,11 +63,30 @@ test("any publish call waits for the release, while other job types go on", asyn
       return this.sent.push(type);
     },
   };
-  channel.send = client.guardPublish(channel.send, (jobType) => ({ queue: "jobs", jobType }));
+  channel.send = client.guardPublish(channel.send, (jobType) => ({ queue: "jobs", jobType }), { maxWaitMs: Infinity });
   const waiting = channel.send("charge");
   assert.equal(await channel.send("email"), 1);
   daemon.publish([]);
   assert.equal(await waiting, 2);
+});
+
+test("by default a held call is published after a short wait, and each outcome is reported once", async (t) => {
+  const { daemon, client, errors } = await connect(t, [lease()]);
+  const publish = (number) => `published ${number}`;
+  assert.equal(await client.guardPublish(publish, CHARGE)(1), "published 1");
+  assert.equal(await client.guardPublish(publish, CHARGE, { park: (number) => `parked ${number}` })(2), "parked 2");
+  await assert.rejects(client.admit(CHARGE, { mode: "throw" }), ThrottledError);
+  await client.close();
+  assert.deepEqual(["delayed", "parked", "refused"].map(daemon.held), [1, 1, 1]);
+  assert.deepEqual([daemon.reported(), errors], [1, []]);
+  assert.ok(daemon.requests[0].url.includes(`producer=${daemon.heldReports[0].producer}`));
+});
+
+test("a job whose parking function fails is published", async (t) => {
+  const { client, errors } = await connect(t, [lease()]);
+  const park = () => Promise.reject(new Error("the disk is full"));
+  assert.equal(await client.guardPublish(() => "published", CHARGE, { park })(), "published");
+  assert.match(errors[0].message, /cannot park.*the disk is full/);
 });
 
 test("another source's throttles are ignored on request", async (t) => {
@@ -76,8 +96,8 @@ test("another source's throttles are ignored on request", async (t) => {
 
 test("when dlqd dies its lease runs out, and that is reported once", async (t) => {
   const { daemon, client, errors } = await connect(t, [lease()]);
-  await assert.rejects(client.admit(CHARGE, { maxWaitMs: 60 }), ThrottledError);
-  const waiting = client.admit(CHARGE);
+  await assert.rejects(client.admit(CHARGE, { maxWaitMs: 60, afterWait: "throw" }), ThrottledError);
+  const waiting = client.admit(CHARGE, { maxWaitMs: Infinity });
   daemon.publish([lease({ ttl_seconds: 2 })]);
   await until(() => client.leases()[0]?.ttl_seconds !== 600);
   daemon.stop();

@@ -17,7 +17,7 @@ const lease = (more) => ({
 
 /** `override` may answer a request itself, and returns true if it does. */
 async function startDaemon(context, throttles = []) {
-  const daemon = { throttles, revision: 1, reports: [], requests: [], override: () => false };
+  const daemon = { throttles, revision: 1, reports: [], heldReports: [], requests: [], override: () => false };
   const polls = [];
   const answer = (reply) =>
     reply.setHeader("dlqd-revision", daemon.revision).end(JSON.stringify({ throttles: daemon.throttles }));
@@ -25,7 +25,10 @@ async function startDaemon(context, throttles = []) {
     const body = await text(request);
     daemon.requests.push(request);
     if (daemon.override(request, reply)) return;
-    if (body) {
+    if (request.url === "/v1/throttles/report") {
+      daemon.heldReports.push(JSON.parse(body));
+      reply.writeHead(204).end();
+    } else if (body) {
       daemon.reports.push(...body.split("\n").map((line) => JSON.parse(line)));
       reply.end("{}");
     } else if (request.url.endsWith(`after=${daemon.revision}`)) polls.push(reply);
@@ -38,6 +41,10 @@ async function startDaemon(context, throttles = []) {
     polls.splice(0).forEach(answer);
   };
   daemon.reported = () => daemon.reports.reduce((sum, report) => sum + report.count, 0);
+  daemon.held = (outcome) =>
+    daemon.heldReports.flatMap((report) => report.throttles).reduce((sum, entry) => sum + entry[outcome], 0);
+  daemon.stillDeferred = () =>
+    daemon.heldReports.findLast((report) => report.deferred.length > 0)?.deferred.reduce((sum, it) => sum + it.jobs, 0);
   daemon.stop = () => server.close().closeAllConnections();
   context.after(daemon.stop);
   return daemon;

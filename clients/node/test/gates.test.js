@@ -1,3 +1,4 @@
+// The gates and the counts of throughput, on a virtual clock.
 const assert = require("node:assert/strict");
 const { test } = require("node:test");
 const { Gates, ThrottledError } = require("../src/gates.js");

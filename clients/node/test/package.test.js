@@ -1,3 +1,4 @@
+// The package as users get it: packed, installed, and run in a process of its own.
 const assert = require("node:assert/strict");
 const fs = require("node:fs");
 const os = require("node:os");
@@ -43,7 +44,7 @@ test("installed from its tarball", async (t) => {
         if (client.leases().length === 0) return;
         clearInterval(timer);
         client.admit({ queue: "jobs", jobType: "email" });
-        client.${publish};
+        client.admit({ queue: "jobs", jobType: "charge" }, { maxWaitMs: Infinity }).then(() => console.log("published"));
       }, 10);`;
     const output = run(daemon, "commonjs", script);
     await until(() => daemon.reported() === 1);

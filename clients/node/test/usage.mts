@@ -1,5 +1,5 @@
 // Only type-checked: the declarations suit a real BullMQ queue, and the source lives up to them.
-import { Queue } from "bullmq";
+import { FlowProducer, Queue } from "bullmq";
 import { admit, Client, guard, guardPublish, ThrottledError } from "dlqd-client";
 import { Client as SourceClient } from "../src/client.js";
 import { ThrottledError as SourceError } from "../src/gates.js";
@@ -11,6 +11,15 @@ await orders.add("ship", { schema: 2 });
 // @ts-expect-error The queue keeps its types.
 await orders.add("bill", { schema: 2 });
 new Client({ mode: "throw" }).guard(new Queue("untyped"));
+const flows = guard(new FlowProducer(), { version: (data) => data.schema, deferMs: 60_000 });
+await flows.add({ name: "ship", queueName: "orders" });
+
+const sendOrPark = guardPublish(
+  (size: number) => size,
+  { queue: "orders" },
+  { park: async (size) => `parked ${size}` },
+);
+export const outcome: number | string = await sendOrPark(1);
 
 const send = guardPublish(
   (topic: string, size: number) => Promise.resolve(topic.length + size),
