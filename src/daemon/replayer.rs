@@ -1,4 +1,4 @@
-//! Carries out what replay runs ask for.
+//! Drives replays: asks each run for its next step, carries that out on the broker, and reports back to the engine.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -12,167 +12,179 @@ use tokio_util::sync::CancellationToken;
 use super::Watched;
 use crate::engine::{Engine, EngineHandle};
 use crate::model::{Fact, Name, Time};
-use crate::replay::{Action, PlannedItem, Planner, ReplayError, Run, RunState, RunView, Step};
-use crate::sources::{Batch, Item, Replayer, SourceError};
+use crate::replay::{Action, PendingReplay, PlannedItem, Planner, ReplayError, Run, RunState, RunView, Step};
+use crate::sources::{Batch, Item, Pending, Replayer, SourceError};
 
-const POLL_INTERVAL: Duration = Duration::from_millis(50);
-/// Once a stage is sent, a run only waits for outcomes, and each poll is a commit.
-const IDLE_INTERVAL: Duration = Duration::from_millis(250);
-const INFER_INTERVAL: Duration = Duration::from_millis(500);
+/// How often a run that is sending is asked for its next step. More often gives a smoother rate, but each is a commit.
+const BUSY_POLL_INTERVAL: Duration = Duration::from_millis(50);
+/// How often a run that only waits for outcomes is asked. Less often saves commits, but delays the next stage.
+const IDLE_POLL_INTERVAL: Duration = Duration::from_millis(250);
+/// How long after its latest send a run counts as idle. It is above the gap between sends at any usual rate.
+const IDLE_AFTER: Duration = Duration::from_secs(2);
+/// How often the broker is asked for outcomes and queue lengths. More often is quicker, but takes time from sending.
+const BROKER_CHECK_INTERVAL: Duration = Duration::from_millis(500);
+/// The pause after an error. A shorter one recovers sooner, but presses on a broker that is in trouble.
 const RETRY_INTERVAL: Duration = Duration::from_secs(2);
+/// How many planned items one commit stores. More would save commits, but hold up the engine for longer.
+const ITEMS_PER_COMMIT: usize = 2000;
 
-type Sources = watch::Receiver<BTreeMap<Name, Watched>>;
+/// The sources as the latest config has them, by name.
+type OpenSources = watch::Receiver<BTreeMap<Name, Watched>>;
 
-/// By source and queue. A run may hold messages that it passed over, and no other would see them until it lets go.
-type Turns = Arc<Mutex<BTreeMap<(Name, Name), Arc<Mutex<()>>>>>;
+/// A lock for each source and queue. On some brokers a run hides the messages that it has passed over, so only one
+/// run at a time may read a queue.
+type QueueLocks = Arc<Mutex<BTreeMap<(Name, Name), Arc<Mutex<()>>>>>;
 
-/// Keeps one driver on each run that has work to do.
-pub async fn drive_all(engine: EngineHandle, sources: Sources, stop: CancellationToken) {
+/// Keeps one driver on each run that has work to do, until `stop`.
+pub async fn drive_all(engine: EngineHandle, sources: OpenSources, stop: CancellationToken) {
     let mut active = engine.active_replays.clone();
     let mut drivers = JoinSet::new();
-    let mut driven = BTreeMap::new();
-    let turns = Turns::default();
+    let mut run_of_task = BTreeMap::new();
+    let locks = QueueLocks::default();
     loop {
         for id in active.borrow_and_update().iter() {
-            if !driven.values().any(|driven| driven == id) {
-                let driver = Driver {
-                    engine: engine.clone(),
-                    sources: sources.clone(),
-                    turns: turns.clone(),
-                    id: id.clone(),
-                    stop: stop.clone(),
-                };
-                driven.insert(drivers.spawn(driver.run()).id(), id.clone());
+            if run_of_task.values().any(|driven| driven == id) {
+                continue;
             }
+            let driver = ReplayDriver {
+                engine: engine.clone(),
+                sources: sources.clone(),
+                locks: locks.clone(),
+                id: id.clone(),
+                stop: stop.clone(),
+            };
+            let task = drivers.spawn(driver.run());
+            run_of_task.insert(task.id(), id.clone());
         }
         tokio::select! {
             () = stop.cancelled() => break,
             changed = active.changed() => if changed.is_err() { break },
             Some(ended) = drivers.join_next_with_id() => {
-                if ended.is_err() {
-                    sleep(RETRY_INTERVAL).await;
-                }
-                driven.remove(&ended.map_or_else(|error| error.id(), |(task, ())| task));
+                let task = match ended {
+                    Ok((task, ())) => task,
+                    Err(panic) => {
+                        sleep(RETRY_INTERVAL).await;
+                        panic.id()
+                    }
+                };
+                run_of_task.remove(&task);
             }
         }
     }
     while drivers.join_next().await.is_some() {}
 }
 
-struct Driver {
+/// The task that works on one run while it stays in one state.
+struct ReplayDriver {
     engine: EngineHandle,
-    sources: Sources,
-    turns: Turns,
+    sources: OpenSources,
+    locks: QueueLocks,
     id: String,
     stop: CancellationToken,
 }
 
-impl Driver {
-    /// Ends when the run changes state, so that a paused one holds nothing on the broker.
+impl ReplayDriver {
+    /// Ends when the run changes state, so that a paused run holds nothing on the broker.
+    /// `drive_all` starts another driver if there is more to do.
     async fn run(self) {
         let Err(error) = self.attempt().await else { return };
-        _ = self
-            .edit(move |run, now| match error {
-                SourceError::Stopping => {}
-                SourceError::Unavailable(reason) if run.view.state == RunState::Running => {
-                    run.view.reason = Some(reason)
-                }
-                error => run.on_refused(error.to_string(), now),
-            })
-            .await;
+        let report = move |run: &mut Run, now: Time| match error {
+            SourceError::Stopping => {}
+            SourceError::Unavailable(reason) => run.on_unavailable(reason, now),
+            error => run.on_refused(error.to_string(), now),
+        };
+        _ = self.edit(report).await;
         self.stop.run_until_cancelled(sleep(RETRY_INTERVAL)).await;
     }
 
     async fn attempt(&self) -> Result<(), SourceError> {
-        let (view, is_active) = self.poll_idle().await?;
-        if !is_active {
-            return Ok(());
-        }
-        let watched = self.sources.borrow().get(&view.source).cloned();
-        let allowed = self.engine.config().sources.get(&view.source).map(|source| source.allows_replay());
-        if allowed != Some(true) {
+        let Some(view) = self.view_if_active().await? else { return Ok(()) };
+        if !self.engine.config().sources.get(&view.source).is_some_and(|source| source.allows_replay()) {
             return Err(SourceError::Refused(ReplayError::NotAllowed(view.source).to_string()));
         }
-        let watched = watched.ok_or_else(|| SourceError::Unavailable("the source is being reloaded".into()))?;
-        let turn = self.turns.lock().await.entry((view.source.clone(), view.queue.clone())).or_default().clone();
-        let reads = matches!(view.state, RunState::Planning | RunState::Running);
-        let _turn = if reads { Some(turn.lock().await) } else { None };
-        let mut replayer =
-            watched.source.replayer(&view.queue, view.request.target.as_deref(), watched.feed.fork()).await?;
-        let result = match view.state {
-            RunState::Planning => {
-                self.stop.run_until_cancelled(self.plan(&view, &watched, &mut *replayer)).await.unwrap_or(Ok(()))
-            }
-            _ => self.drive(&view, &watched, &mut *replayer).await,
+        let open = self.sources.borrow().get(&view.source).cloned();
+        let open = open.ok_or_else(|| SourceError::Unavailable("the source is being reloaded".into()))?;
+
+        let lock = self.locks.lock().await.entry((view.source.clone(), view.queue.clone())).or_default().clone();
+        let reads_queue = matches!(view.state, RunState::Planning | RunState::Running);
+        let _guard = if reads_queue { Some(lock.lock().await) } else { None };
+
+        let mut replayer = open.source.replayer(&view.queue, view.request.target.as_deref(), open.feed.fork()).await?;
+        let result = if view.state == RunState::Planning {
+            self.stop.run_until_cancelled(self.plan(&view, &open, &mut *replayer)).await.unwrap_or(Ok(()))
+        } else {
+            self.drive(&view, &open, &mut *replayer).await
         };
         replayer.close().await;
         result
     }
 
-    /// Lets a run that is not sending write off overdue outcomes, even while its broker cannot be opened.
-    async fn poll_idle(&self) -> Result<(RunView, bool), SourceError> {
+    /// Returns the run if it has work to do.
+    /// A run that is not sending first gives up on its overdue outcomes, since its broker may never answer again.
+    async fn view_if_active(&self) -> Result<Option<RunView>, SourceError> {
         let config = self.engine.config();
         self.edit(move |run, now| {
             if run.view.state != RunState::Running {
                 run.poll(None, &config.replay, now);
             }
-            (run.view.clone(), run.is_active())
+            run.is_active().then(|| run.view.clone())
         })
         .await
     }
 
-    async fn plan(&self, view: &RunView, watched: &Watched, replayer: &mut dyn Replayer) -> Result<(), SourceError> {
-        let mut planner = Planner::new(view.request.clone(), &self.engine.config().replay, watched.intake.clone());
+    /// Reads the queue and stores the plan. After a crash halfway, the plan is made again from the start.
+    async fn plan(&self, view: &RunView, open: &Watched, replayer: &mut dyn Replayer) -> Result<(), SourceError> {
+        let mut planner = Planner::new(view.request.clone(), &self.engine.config().replay, open.intake.clone());
         let survey = replayer.survey(&mut planner).await?;
         let (plan, items) = planner.finish(survey);
-        let id = self.id.clone();
-        let store = move |engine: &mut Engine| {
-            engine.store_replay_items(&id, &items);
-            let now = engine.now();
-            _ = engine.edit_replay(&id).map(|run| run.on_planned(plan, now));
-        };
-        Ok(self.engine.call(store).await?)
+        for (first, chunk) in (0..).step_by(ITEMS_PER_COMMIT).zip(items.chunks(ITEMS_PER_COMMIT)) {
+            let id = self.id.clone();
+            let chunk = chunk.to_vec();
+            self.call_durably(move |engine| engine.store_replay_items(&id, first, &chunk)).await?;
+        }
+        self.edit(move |run, now| run.on_planned(plan, now)).await
     }
 
-    async fn drive(&self, view: &RunView, watched: &Watched, replayer: &mut dyn Replayer) -> Result<(), SourceError> {
+    /// Sends items and collects outcomes, until the run changes state or its source is reloaded.
+    async fn drive(&self, view: &RunView, open: &Watched, replayer: &mut dyn Replayer) -> Result<(), SourceError> {
         let mut waiting = None;
-        let mut looked_at = None::<Instant>;
+        let mut checked_at = None::<Instant>;
         let mut sent_at = Instant::now();
-        let is_current =
-            || self.sources.borrow().get(&view.source).is_some_and(|now| Arc::ptr_eq(&now.feed, &watched.feed));
-        while !self.stop.is_cancelled() && is_current() {
-            if looked_at.is_none_or(|at| at.elapsed() >= INFER_INTERVAL) {
-                self.infer(view, replayer).await?;
-                waiting = None;
-                for target in view.plan.iter().flat_map(|plan| plan.targets.keys()) {
-                    waiting = waiting.max(replayer.waiting(target).await?);
-                }
-                looked_at = Some(Instant::now());
+        while !self.stop.is_cancelled() && !self.was_reloaded(&view.source, open) {
+            if checked_at.is_none_or(|at| at.elapsed() >= BROKER_CHECK_INTERVAL) {
+                self.infer_outcomes(view, replayer).await?;
+                waiting = longest_target(view, replayer).await?;
+                checked_at = Some(Instant::now());
             }
-            let id = self.id.clone();
-            let config = self.engine.config();
-            let state = view.state;
-            let poll = move |engine: &mut Engine| {
-                let now = engine.now();
-                let run = engine.edit_replay(&id).ok().filter(|run| run.view.state == state);
-                run.map_or(Step::Stop, |run| run.poll(waiting, &config.replay, now))
-            };
-            match self.engine.call_checked(poll).await? {
-                // A crash now could forget that these were ever sent.
-                (Step::Send { .. }, false) => {
-                    return Err(SourceError::Unavailable("the ledger cannot be written".into()));
-                }
-                (Step::Send { positions, resent }, true) => {
+            match self.next_step(view.state, waiting).await? {
+                Step::Send { positions, resent } => {
                     self.send(view.request.action, positions, resent, replayer).await?;
                     sent_at = Instant::now();
                 }
-                (Step::Wait, _) => {
-                    sleep(if sent_at.elapsed() < RETRY_INTERVAL { POLL_INTERVAL } else { IDLE_INTERVAL }).await
-                }
-                (Step::Plan | Step::Stop, _) => break,
+                Step::Wait if sent_at.elapsed() < IDLE_AFTER => sleep(BUSY_POLL_INTERVAL).await,
+                Step::Wait => sleep(IDLE_POLL_INTERVAL).await,
+                Step::Plan | Step::Stop => break,
             }
         }
         Ok(())
+    }
+
+    fn was_reloaded(&self, name: &Name, open: &Watched) -> bool {
+        self.sources.borrow().get(name).is_none_or(|latest| !Arc::ptr_eq(&latest.feed, &open.feed))
+    }
+
+    /// Asks the run for its next step, which is `Stop` once it has left `state`.
+    async fn next_step(&self, state: RunState, waiting: Option<u64>) -> Result<Step, SourceError> {
+        let id = self.id.clone();
+        let config = self.engine.config();
+        self.call_durably(move |engine| {
+            let now = engine.now();
+            match engine.edit_replay(&id) {
+                Ok(run) if run.view.state == state => run.poll(waiting, &config.replay, now),
+                _ => Step::Stop,
+            }
+        })
+        .await
     }
 
     async fn send(
@@ -182,24 +194,28 @@ impl Driver {
         resent: bool,
         replayer: &mut dyn Replayer,
     ) -> Result<(), SourceError> {
-        let id = self.id.clone();
-        let wanted = positions.clone();
-        let planned = self.engine.read(move |ledger| ledger.replay_items::<PlannedItem>(&id, &wanted)).await;
-        let planned = planned.map_err(|error| SourceError::Refused(format!("cannot read the plan: {error}")))?;
-        let items: Vec<Item> = (positions.iter().zip(&planned))
-            .map(|(position, item)| Item {
-                replay_id: Run::replay_id(&self.id, *position),
-                locator: item.locator.clone(),
-                resent,
-            })
-            .collect();
+        let planned = self.planned_items(positions.clone()).await?;
+        let causes: Vec<_> = positions.iter().copied().zip(planned.iter().map(|item| item.cause.clone())).collect();
+        self.edit(move |run, _| {
+            for (position, cause) in causes {
+                run.set_cause(position, cause);
+            }
+        })
+        .await?;
+        let to_item = |(position, item): (&u64, &PlannedItem)| Item {
+            replay_id: Run::replay_id(&self.id, *position),
+            locator: item.locator.clone(),
+            resent,
+        };
+        let items: Vec<Item> = positions.iter().zip(&planned).map(to_item).collect();
         let deliveries = match action {
             Action::Replay => replayer.send(&items).await?,
             Action::Dismiss => replayer.dismiss(&items).await?,
         };
         self.edit(move |run, now| {
+            // Items that were already in doubt stay in doubt, even if this attempt did not reach them.
             if !resent {
-                run.on_not_tried(positions.get(deliveries.len()..).unwrap_or_default());
+                run.on_not_tried(&positions[deliveries.len()..]);
             }
             for ((position, item), delivery) in positions.into_iter().zip(planned).zip(deliveries) {
                 run.on_sent(position, item.job_type, delivery, now);
@@ -208,33 +224,53 @@ impl Driver {
         .await
     }
 
-    async fn infer(&self, view: &RunView, replayer: &mut dyn Replayer) -> Result<(), SourceError> {
+    async fn planned_items(&self, positions: Vec<u64>) -> Result<Vec<PlannedItem>, SourceError> {
         let id = self.id.clone();
-        let pending = move |engine: &mut Engine| engine.replays().get(&id).into_iter().flat_map(Run::pending).unzip();
-        let (pending, job_types): (Vec<_>, Vec<_>) = self.engine.call(pending).await?;
+        let items = self.engine.read(move |ledger| ledger.replay_items(&id, &positions)).await;
+        items.map_err(|error| SourceError::Refused(format!("cannot read the plan: {error}")))
+    }
+
+    /// Asks the source for the outcomes that its watcher cannot observe, and records them as events.
+    async fn infer_outcomes(&self, view: &RunView, replayer: &mut dyn Replayer) -> Result<(), SourceError> {
+        let id = self.id.clone();
+        let list = move |engine: &mut Engine| engine.replays().get(&id).into_iter().flat_map(Run::pending).collect();
+        let pending: Vec<PendingReplay> = self.engine.call(list).await?;
         if pending.is_empty() {
             return Ok(());
         }
-        let outcomes = replayer.infer(&pending).await?;
+        let items: Vec<Pending> = pending.iter().map(|replay| replay.item.clone()).collect();
+        let outcomes = replayer.infer(&items).await?;
         let source = view.source.clone();
         let queue = view.queue.clone();
         let record = move |engine: &mut Engine| {
-            let facts = (pending.into_iter().zip(job_types).zip(outcomes))
-                .filter(|((item, _), _)| engine.replays().awaits(&item.replay_id))
-                .filter_map(|((item, job_type), outcome)| {
-                    let job_type = Some(job_type);
-                    let replay_id = Some(item.replay_id);
-                    Some((
-                        engine.now(),
-                        Fact::Replay { queue: queue.clone(), job_type, id: None, outcome: outcome?, replay_id },
-                    ))
-                })
-                .collect();
-            engine.ingest(&source, Batch { facts, ..Batch::default() });
+            let mut batch = Batch::default();
+            for (replay, outcome) in pending.into_iter().zip(outcomes) {
+                // The watcher may have reported an outcome in the meantime.
+                if let Some(outcome) = outcome
+                    && engine.replays().awaits(&replay.item.replay_id)
+                {
+                    let job_type = Some(replay.job_type);
+                    let replay_id = Some(replay.item.replay_id);
+                    let fact = Fact::Replay { queue: queue.clone(), job_type, id: None, outcome, replay_id };
+                    batch.facts.push((engine.now(), fact));
+                }
+            }
+            engine.ingest(&source, batch);
         };
         Ok(self.engine.call(record).await?)
     }
 
+    /// Runs `job` on the engine, and fails unless the ledger has stored its changes.
+    /// A replay must not act on anything that a crash could make dlqd forget.
+    async fn call_durably<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&mut Engine) -> T + Send + 'static,
+    ) -> Result<T, SourceError> {
+        let (value, is_durable) = self.engine.call_checked(job).await?;
+        if is_durable { Ok(value) } else { Err(SourceError::Unavailable("the ledger cannot be written".into())) }
+    }
+
+    /// Changes this driver's run on the engine's thread.
     async fn edit<T: Send + 'static>(
         &self,
         change: impl FnOnce(&mut Run, Time) -> T + Send + 'static,
@@ -246,4 +282,13 @@ impl Driver {
         };
         self.engine.call(edit).await?.map_err(|error| SourceError::Refused(error.to_string()))
     }
+}
+
+/// How many messages wait in the longest of the plan's target queues, where that can be known.
+async fn longest_target(view: &RunView, replayer: &mut dyn Replayer) -> Result<Option<u64>, SourceError> {
+    let mut longest = None;
+    for target in view.plan.iter().flat_map(|plan| plan.targets.keys()) {
+        longest = longest.max(replayer.waiting(target).await?);
+    }
+    Ok(longest)
 }

@@ -1,4 +1,4 @@
-//! Planning and steering replays.
+//! The API routes that plan, show and steer replays.
 
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
@@ -27,10 +27,11 @@ pub struct Replays {
     pub replays: Vec<RunView>,
 }
 
+/// The body of a command.
 #[derive(Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Approval {
-    /// For `approve`: each of the plan's `other_groups`.
+    /// For `approve`: the names in the plan's `other_groups`. All of them must be given.
     pub accept_groups: Vec<String>,
 }
 

@@ -1,4 +1,4 @@
-//! Choosing the frozen set of a replay.
+//! Chooses the dead letters of a replay. The set is frozen: a dead letter that arrives later is not added.
 
 use std::collections::BTreeMap;
 
@@ -7,17 +7,21 @@ use utoipa::ToSchema;
 
 use super::ReplayConfig;
 use crate::intake::Intake;
-use crate::model::{CauseId, Globs, Name, OTHER, Time};
+use crate::model::{CauseId, Death, Globs, Name, OTHER, Time};
 use crate::sources::{Candidate, Selector, Survey};
 
-/// Bounds the memory and the ledger space of one plan. Another plan takes the rest.
+/// The most dead letters in one plan. A larger plan would need more memory and ledger space.
 const MAX_ITEMS: u64 = 200_000;
+/// The most rows in each table of a plan. The rest are added up as `other`, so that the plan stays readable.
 const MAX_ROWS: usize = 20;
-const WARNINGS: [&str; 2] = [
+
+const REPLAY_WARNINGS: [&str; 2] = [
     "Handlers must be idempotent: a job that failed halfway repeats what it had done.",
     "Old events may overwrite newer ones, since they arrive after everything that was published meanwhile.",
 ];
+const DISMISS_WARNING: &str = "Dismissed dead letters never run, and dlqd cannot bring them back.";
 
+/// What to do with the dead letters of a plan.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Action {
@@ -27,56 +31,71 @@ pub enum Action {
     Dismiss,
 }
 
-/// A dead letter must match everything that is given.
-#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+/// A request for a plan. A dead letter is selected when it matches every filter that is given.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 #[schema(as = ReplayRequest)]
 pub struct Request {
     pub action: Action,
-    /// Needed only when several sources have the queue.
+    /// The source of the queue. It is needed only when several sources have the queue.
     pub source: Option<Name>,
-    /// Needed unless the causes occur in one queue only.
+    /// The dead letter queue. It is needed unless the causes occur in one queue only.
     pub queue: Option<Name>,
     pub job_type: Globs,
     pub causes: Vec<CauseId>,
-    /// Died at or after this time.
+    /// Selects those that died at or after this time.
     pub since: Option<Time>,
-    /// Died before this time.
+    /// Selects those that died before this time.
     pub until: Option<Time>,
-    /// Take no more than this many.
+    /// The most dead letters to take.
     pub limit: Option<u64>,
-    /// Send them here, and not where they came from.
+    /// The queue or topic to send them to, in place of the one that they came from.
     pub target: Option<String>,
+    /// Also takes parked dead letters, which dlqd has already replayed `max_replays` times.
+    pub include_parked: bool,
 }
 
+/// A summary of the chosen dead letters, for the person who approves them.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 pub struct Plan {
+    /// How many dead letters the plan holds.
     pub count: u64,
     /// How many go to each queue or topic.
     pub targets: BTreeMap<String, u64>,
+    /// How many there are of each job type.
     pub job_types: BTreeMap<String, u64>,
-    /// By title.
+    /// How many there are of each cause, by its title.
     pub causes: BTreeMap<String, u64>,
-    /// Those that match and are left out, by reason.
+    /// Those that match the request but are left out, by reason.
     pub skipped: BTreeMap<String, u64>,
-    /// Those in the queue that do not match.
+    /// How many of the skipped ones are parked. A request with `include_parked` takes them.
+    #[serde(default)]
+    pub parked: u64,
+    /// How many in the queue do not match the request.
     pub unselected: u64,
-    /// Success cannot be observed, only inferred from a message not coming back.
+    /// True when success cannot be observed, and is inferred from a message not coming back.
     pub inferred: bool,
-    /// Other consumer groups that would get the records again. Approval must accept each by name.
-    pub other_groups: Vec<String>,
+    /// Consumers, such as Kafka groups, that did not fail but would get the messages again. Approval must name each.
+    #[serde(rename = "other_groups")]
+    pub other_consumers: Vec<String>,
     pub warnings: Vec<String>,
 }
 
+/// One chosen dead letter, as the ledger keeps it until the run ends.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct PlannedItem {
+    /// The text by which the source finds it again.
     pub locator: String,
     pub job_type: Name,
+    /// The cause that it died of. Plans in ledger format 1 do not have it.
+    pub cause: Option<CauseId>,
 }
 
+/// Builds a plan. A source shows it each dead letter in the queue, and then `finish` gives the result.
 pub struct Planner {
     request: Request,
     max_replays: u32,
+    /// Masks and classifies each candidate, so that it can be compared with the request.
     intake: Intake,
     plan: Plan,
     items: Vec<PlannedItem>,
@@ -86,45 +105,64 @@ impl Planner {
     pub fn new(request: Request, config: &ReplayConfig, intake: Intake) -> Self {
         Self { request, max_replays: config.max_replays, intake, plan: Plan::default(), items: Vec::new() }
     }
+
+    /// Returns the summary and the chosen dead letters, in the order in which to send them.
+    pub fn finish(mut self, survey: Survey) -> (Plan, Vec<PlannedItem>) {
+        match self.request.action {
+            Action::Dismiss => self.plan.warnings.push(DISMISS_WARNING.into()),
+            Action::Replay => {
+                self.plan.warnings.extend(REPLAY_WARNINGS.map(String::from));
+                self.plan.warnings.extend(survey.notes);
+                self.plan.inferred = survey.inferred;
+                self.plan.other_consumers = survey.other_consumers;
+            }
+        }
+        (self.plan, self.items)
+    }
+
+    /// Counts the candidate as skipped and returns true, if it must be left out although it matches.
+    fn skip(&mut self, candidate: &Candidate<'_>) -> bool {
+        let is_replay = self.request.action == Action::Replay;
+        let is_parked = candidate.replays >= self.max_replays && !self.request.include_parked;
+        let limit = self.request.limit.unwrap_or(MAX_ITEMS).min(MAX_ITEMS);
+        let reason = if is_replay && let Some(obstacle) = candidate.obstacle {
+            obstacle.to_owned()
+        } else if is_replay && is_parked {
+            self.plan.parked += 1;
+            format!("parked after {} replays", self.max_replays)
+        } else if self.plan.count >= limit {
+            format!("beyond the limit of {limit}")
+        } else {
+            return false;
+        };
+        count_in(&mut self.plan.skipped, &reason);
+        true
+    }
+
+    fn take(&mut self, candidate: &Candidate<'_>, death: Death) {
+        self.plan.count += 1;
+        if self.request.action == Action::Replay {
+            // No target is folded into `other`, because the run watches the length of each.
+            *self.plan.targets.entry(candidate.target.into()).or_default() += 1;
+        }
+        count_in(&mut self.plan.job_types, &death.job_type);
+        count_in(&mut self.plan.causes, &death.cause.title);
+        let cause = Some(death.cause.id.clone());
+        self.items.push(PlannedItem { locator: candidate.locator.into(), job_type: death.job_type, cause });
+    }
 }
 
 impl Selector for Planner {
     fn consider(&mut self, candidate: &Candidate<'_>) -> bool {
-        let request = &self.request;
-        let plan = &mut self.plan;
-        let at = candidate.letter.at;
         let death = self.intake.death(candidate.letter);
-        let selected = request.job_type.admits(&death.job_type)
-            && (request.causes.is_empty() || request.causes.contains(&death.cause.id))
-            && request.since.is_none_or(|since| at >= since)
-            && request.until.is_none_or(|until| at < until);
-        if !selected {
-            plan.unselected += 1;
+        if !self.request.selects(&death, candidate.letter.at) {
+            self.plan.unselected += 1;
             return false;
         }
-        let is_replay = request.action == Action::Replay;
-        let limit = request.limit.unwrap_or(MAX_ITEMS).min(MAX_ITEMS);
-        let skip = match candidate.obstacle {
-            Some(obstacle) if is_replay => Some(obstacle.to_owned()),
-            _ if is_replay && candidate.replays >= self.max_replays => {
-                Some(format!("parked after {} replays", self.max_replays))
-            }
-            _ if plan.count >= limit => Some(format!("beyond the limit of {limit}")),
-            _ => None,
-        };
-        if let Some(reason) = skip {
-            count(&mut plan.skipped, &reason);
+        if self.skip(candidate) {
             return false;
         }
-        plan.count += 1;
-        if is_replay && let Some(sum) = plan.targets.get_mut(candidate.target) {
-            *sum += 1;
-        } else if is_replay {
-            plan.targets.insert(candidate.target.into(), 1);
-        }
-        count(&mut plan.job_types, &death.job_type);
-        count(&mut plan.causes, &death.cause.title);
-        self.items.push(PlannedItem { locator: candidate.locator.into(), job_type: death.job_type });
+        self.take(candidate, death);
         true
     }
 
@@ -134,25 +172,21 @@ impl Selector for Planner {
     }
 }
 
-impl Planner {
-    pub fn finish(mut self, survey: Survey) -> (Plan, Vec<PlannedItem>) {
-        if self.request.action == Action::Dismiss {
-            self.plan.warnings = vec!["Dismissed dead letters never run, and dlqd cannot bring them back.".into()];
-        } else {
-            self.plan.warnings = WARNINGS.map(String::from).into_iter().chain(survey.notes).collect();
-            self.plan.inferred = survey.inferred;
-            self.plan.other_groups = survey.other_consumers;
-        }
-        (self.plan, self.items)
+impl Request {
+    fn selects(&self, death: &Death, died_at: Time) -> bool {
+        self.job_type.admits(&death.job_type)
+            && (self.causes.is_empty() || self.causes.contains(&death.cause.id))
+            && self.since.is_none_or(|since| died_at >= since)
+            && self.until.is_none_or(|until| died_at < until)
     }
 }
 
-pub(super) fn count(rows: &mut BTreeMap<String, u64>, name: &str) {
-    match rows.get_mut(name) {
-        Some(sum) => *sum += 1,
-        None => {
-            let name = if rows.len() < MAX_ROWS { name } else { OTHER };
-            *rows.entry(name.into()).or_default() += 1;
-        }
+/// Adds one to the row `name` of a table, or to the row `other` if the table is full.
+pub(super) fn count_in(rows: &mut BTreeMap<String, u64>, name: &str) {
+    if let Some(count) = rows.get_mut(name) {
+        *count += 1;
+        return;
     }
+    let name = if rows.len() < MAX_ROWS { name } else { OTHER };
+    *rows.entry(name.into()).or_default() += 1;
 }

@@ -1,15 +1,23 @@
-//! Every replay that the ledger remembers.
+//! The set of all replays. It applies the rules that concern more than one, and saves each change to the ledger.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Command, Request, Run, RunState, RunView};
 use crate::ledger::{LedgerError, Reader, Record, Writes};
-use crate::model::{Name, Outcome, Span, Time};
+use crate::model::{CauseId, Name, Outcome, Span, Time};
 
+/// How long a plan can be approved. A longer time allows a slow approval, but the queue drifts from the plan.
 const PLAN_VALID_FOR: Span = Span::from_days(1);
+/// The most replays that have not ended. Each keeps its planned items in the ledger.
 const MAX_OPEN: usize = 20;
+/// The most replays in the history. All of them are held in memory.
 const MAX_KEPT: usize = 500;
+/// The characters of a run's id. With no digit, masking never takes an id for a number. With no vowel, it spells no word.
+const ID_LETTERS: &[u8] = b"bcdfghjkmnpqrstvwxz";
+const ID_LENGTH: usize = 8;
 
+/// Why a request about a replay was turned down.
 #[derive(Debug, thiserror::Error)]
 pub enum ReplayError {
     #[error("there is no replay {0}")]
@@ -20,28 +28,34 @@ pub enum ReplayError {
     Busy(String),
     #[error("{MAX_OPEN} replays are open: cancel some first")]
     TooMany,
-    #[error(
-        "these consumer groups would get the records again: {0}. Accept each by name, or plan with another target topic"
-    )]
-    GroupsNotAccepted(String),
+    #[error("these consumers would get the messages again: {0}. Accept each by name, or plan with another target")]
+    ConsumersNotAccepted(String),
     #[error("replay is off for the source {0}: add ?replay=on to its URL, or set replay.allow in its config")]
     NotAllowed(Name),
     #[error("{0}")]
     Selection(String),
 }
 
+/// Every replay that dlqd remembers, by id.
 #[derive(Default)]
 pub struct Runs {
     runs: BTreeMap<String, Run>,
+    /// The ids of the runs that the next `save` must store or delete.
     changed: BTreeSet<String>,
 }
 
 impl Runs {
     pub fn load(ledger: &Reader) -> Result<Self, LedgerError> {
-        let runs = ledger.records(Record::Replay)?.into_iter().map(|run: Run| (run.view.id.clone(), run)).collect();
+        let mut runs = BTreeMap::new();
+        for mut run in ledger.records::<Run>(Record::Replay)? {
+            // A run in ledger format 1 was stored without its result.
+            run.view.conclude();
+            runs.insert(run.view.id.clone(), run);
+        }
         Ok(Self { runs, changed: BTreeSet::new() })
     }
 
+    /// Adds a replay in the state `Planning`.
     pub fn start(
         &mut self,
         source: Name,
@@ -50,84 +64,78 @@ impl Runs {
         by: &str,
         now: Time,
     ) -> Result<RunView, ReplayError> {
-        self.check_free("", &source, &queue)?;
-        // Plans that nobody approved give way, the oldest first.
-        if self.runs.values().filter(|run| !run.view.state.is_final()).count() >= MAX_OPEN {
-            let unapproved = self.runs.values().filter(|run| run.view.state == RunState::Planned);
-            let oldest =
-                unapproved.min_by_key(|run| run.view.changed_at()).ok_or(ReplayError::TooMany)?.view.id.clone();
-            self.edit(&oldest)?.enter(RunState::Cancelled, None, Some("newer plans took its place".into()), now);
+        self.check_none_running(&source, &queue)?;
+        if self.all().filter(|run| !run.state.is_final()).count() >= MAX_OPEN {
+            self.cancel_oldest_plan(now)?;
         }
-        // Letters only, so that no masking rule mistakes a replay id for a number.
-        let id: String =
-            std::iter::repeat_with(|| char::from(b"bcdfghjkmnpqrstvwxz"[fastrand::usize(..19)])).take(8).collect();
+        let random_letter = |_| char::from(ID_LETTERS[fastrand::usize(..ID_LETTERS.len())]);
+        let id: String = (0..ID_LENGTH).map(random_letter).collect();
         self.runs.insert(id.clone(), Run::new(id.clone(), source, queue, request, by, now));
         Ok(self.edit(&id)?.view.clone())
     }
 
+    /// Carries out a person's command. `accepted` names the other consumers that may get the messages again.
     pub fn command(
         &mut self,
         id: &str,
         command: Command,
         by: &str,
-        groups: &[String],
+        accepted: &[String],
         now: Time,
     ) -> Result<RunView, ReplayError> {
-        let this = &self.get(id)?.view;
-        if matches!(command, Command::Approve | Command::Resume) {
-            self.check_free(id, &this.source, &this.queue)?;
+        let view = &self.get(id)?.view;
+        if matches!(command, Command::Approve | Command::Resume) && view.state != RunState::Running {
+            self.check_none_running(&view.source, &view.queue)?;
         }
         let run = self.edit(id)?;
-        run.command(command, by, groups, now)?;
+        run.command(command, by, accepted, now)?;
         Ok(run.view.clone())
-    }
-
-    /// Fails when a replay other than `id` is running on the queue.
-    fn check_free(&self, id: &str, source: &Name, queue: &Name) -> Result<(), ReplayError> {
-        let is_rival =
-            |it: &&RunView| it.id != id && it.state == RunState::Running && (&it.source, &it.queue) == (source, queue);
-        self.runs
-            .values()
-            .map(|run| &run.view)
-            .find(is_rival)
-            .map_or(Ok(()), |it| Err(ReplayError::Busy(it.id.clone())))
     }
 
     pub fn get(&self, id: &str) -> Result<&Run, ReplayError> {
         self.runs.get(id).ok_or_else(|| ReplayError::NotFound(id.into()))
     }
 
-    /// The run is stored again at the next `save`.
+    /// Gives access to a run in order to change it. The next `save` stores it.
     pub fn edit(&mut self, id: &str) -> Result<&mut Run, ReplayError> {
         let run = self.runs.get_mut(id).ok_or_else(|| ReplayError::NotFound(id.into()))?;
         self.changed.insert(id.into());
         Ok(run)
     }
 
-    /// Newest first.
+    /// Every replay, newest first.
     pub fn views(&self) -> Vec<RunView> {
-        let mut views: Vec<_> = self.runs.values().map(|run| run.view.clone()).collect();
-        views.sort_by_key(|view| std::cmp::Reverse(view.log.first().map(|entry| entry.at)));
+        let mut views: Vec<_> = self.all().cloned().collect();
+        views.sort_by_key(|view| Reverse(view.log.first().map(|change| change.at)));
         views
     }
 
+    /// The ids of the runs that need a driver.
     pub fn active(&self) -> BTreeSet<String> {
         self.runs.values().filter(|run| run.is_active()).map(|run| run.view.id.clone()).collect()
     }
 
+    /// Whether the replayed message with this id has no outcome yet.
     pub fn awaits(&self, replay_id: &str) -> bool {
-        split(replay_id).is_some_and(|(id, position)| self.runs.get(id).is_some_and(|run| run.awaits(position)))
+        let Some((id, position)) = split_replay_id(replay_id) else { return false };
+        self.runs.get(id).is_some_and(|run| run.awaits(position))
+    }
+
+    /// The cause that a replayed message had died of. It is known until `on_outcome` is called for that message.
+    pub fn cause_of(&self, replay_id: &str) -> Option<&CauseId> {
+        let (id, position) = split_replay_id(replay_id)?;
+        self.runs.get(id)?.cause_of(position)
     }
 
     pub fn on_outcome(&mut self, replay_id: &str, outcome: Outcome) {
-        if let Some((id, position)) = split(replay_id)
+        if let Some((id, position)) = split_replay_id(replay_id)
             && let Ok(run) = self.edit(id)
         {
             run.on_outcome(position, outcome);
         }
     }
 
-    /// Ends stale plans, and forgets the oldest finished runs.
+    /// Cancels plans that nobody approved in time, and forgets the oldest ended run if there are too many.
     pub fn expire(&mut self, now: Time) {
         for run in self.runs.values_mut() {
             if run.view.state == RunState::Planned && now - run.view.changed_at() > PLAN_VALID_FOR {
@@ -135,15 +143,15 @@ impl Runs {
                 self.changed.insert(run.view.id.clone());
             }
         }
-        let finished = self.runs.values().filter(|run| run.view.state.is_final());
         if self.runs.len() > MAX_KEPT
-            && let Some(id) = finished.min_by_key(|run| run.view.changed_at()).map(|run| run.view.id.clone())
+            && let Some(id) = self.oldest(RunState::is_final)
         {
             self.runs.remove(&id);
             self.changed.insert(id);
         }
     }
 
+    /// Queues every changed run for the next commit. An ended run no longer needs its planned items.
     pub fn save(&mut self, writes: &mut Writes) {
         for id in std::mem::take(&mut self.changed) {
             let run = self.runs.get(&id);
@@ -156,9 +164,33 @@ impl Runs {
             }
         }
     }
+
+    fn all(&self) -> impl Iterator<Item = &RunView> {
+        self.runs.values().map(|run| &run.view)
+    }
+
+    /// The id of the run that has been unchanged the longest, among those whose state passes `test`.
+    fn oldest(&self, test: impl Fn(RunState) -> bool) -> Option<String> {
+        self.all().filter(|run| test(run.state)).min_by_key(|run| run.changed_at()).map(|run| run.id.clone())
+    }
+
+    fn check_none_running(&self, source: &Name, queue: &Name) -> Result<(), ReplayError> {
+        match self.all().find(|run| run.state == RunState::Running && run.source == *source && run.queue == *queue) {
+            Some(running) => Err(ReplayError::Busy(running.id.clone())),
+            None => Ok(()),
+        }
+    }
+
+    /// Makes room for a new replay. Only a plan that nobody approved may give way.
+    fn cancel_oldest_plan(&mut self, now: Time) -> Result<(), ReplayError> {
+        let id = self.oldest(|state| state == RunState::Planned).ok_or(ReplayError::TooMany)?;
+        self.edit(&id)?.enter(RunState::Cancelled, None, Some("newer plans took its place".into()), now);
+        Ok(())
+    }
 }
 
-fn split(replay_id: &str) -> Option<(&str, u64)> {
+/// Takes apart what `Run::replay_id` made: the run's id and the item's position.
+fn split_replay_id(replay_id: &str) -> Option<(&str, u64)> {
     let (id, position) = replay_id.rsplit_once('-')?;
     Some((id, position.parse().ok()?))
 }

@@ -1,9 +1,12 @@
+//! Replays on a virtual clock, with no broker.
+
+use super::staging::StageKind;
 use super::*;
-use crate::model::{Outcome, Time};
+use crate::model::{Outcome, Span, Time};
 use crate::sources::{Delivery, Selector};
 
 /// A run on a virtual clock.
-struct Bench {
+struct VirtualRun {
     runs: Runs,
     id: String,
     now: Time,
@@ -12,7 +15,7 @@ struct Bench {
     sent: Vec<(u64, Time)>,
 }
 
-impl Bench {
+impl VirtualRun {
     fn planned(plan: Plan) -> Self {
         let mut runs = Runs::default();
         let now = Time::from_millis(1_800_000_000_000);
@@ -22,9 +25,9 @@ impl Bench {
     }
 
     fn approved(count: u64) -> Self {
-        let mut bench = Self::planned(Plan { count, ..Plan::default() });
-        bench.command(Command::Approve).unwrap();
-        bench
+        let mut replay = Self::planned(Plan { count, ..Plan::default() });
+        replay.command(Command::Approve).unwrap();
+        replay
     }
 
     fn command(&mut self, command: Command) -> Result<RunView, ReplayError> {
@@ -40,6 +43,19 @@ impl Bench {
         self.runs.edit(&self.id).unwrap().poll(Some(self.waiting), &self.config, self.now)
     }
 
+    /// Polls until items are due, and returns their positions.
+    fn next_send(&mut self) -> Vec<u64> {
+        loop {
+            if let Step::Send { positions, .. } = self.poll() {
+                return positions;
+            }
+        }
+    }
+
+    fn edit(&mut self) -> &mut Run {
+        self.runs.edit(&self.id).unwrap()
+    }
+
     /// Outcomes come at once, or never where `outcome` gives none.
     fn run(&mut self, seconds: u32, outcome: impl Fn(u64) -> Option<Outcome>) {
         for _ in 0..seconds * 20 {
@@ -48,8 +64,9 @@ impl Bench {
                 self.sent.push((position, self.now));
                 let receipt = String::new();
                 self.runs.edit(&self.id).unwrap().on_sent(position, "job".into(), Delivery::Done { receipt }, self.now);
-                outcome(position)
-                    .inspect(|outcome| self.runs.on_outcome(&Run::replay_id(&self.id, position), *outcome));
+                if let Some(outcome) = outcome(position) {
+                    self.runs.on_outcome(&Run::replay_id(&self.id, position), outcome);
+                }
             }
         }
     }
@@ -60,43 +77,46 @@ const FAIL: fn(u64) -> Option<Outcome> = |_| Some(Outcome::Failed);
 
 #[test]
 fn nothing_moves_before_approval_and_the_record_says_who() {
-    let mut bench = Bench::planned(Plan { count: 100, ..Plan::default() });
-    bench.run(10, SUCCEED);
-    assert!(bench.sent.is_empty() && bench.command(Command::Resume).is_err());
-    assert_eq!(bench.command(Command::Approve).unwrap().approved_by.as_deref(), Some("bo"));
+    let mut replay = VirtualRun::planned(Plan { count: 100, ..Plan::default() });
+    replay.run(10, SUCCEED);
+    assert!(replay.sent.is_empty() && replay.command(Command::Resume).is_err());
+    assert_eq!(replay.command(Command::Approve).unwrap().approved_by.as_deref(), Some("bo"));
 }
 
 #[test]
-fn other_groups_must_each_be_accepted() {
-    let mut bench =
-        Bench::planned(Plan { count: 1, other_groups: vec!["audit".into(), "search".into()], ..Plan::default() });
-    let mut approve = |groups: &[String]| bench.runs.command(&bench.id, Command::Approve, "bo", groups, bench.now);
-    assert!(matches!(approve(&["audit".into()]), Err(ReplayError::GroupsNotAccepted(rest)) if rest == "search"));
+fn other_consumers_must_each_be_accepted() {
+    let mut replay = VirtualRun::planned(Plan {
+        count: 1,
+        other_consumers: vec!["audit".into(), "search".into()],
+        ..Plan::default()
+    });
+    let mut approve = |groups: &[String]| replay.runs.command(&replay.id, Command::Approve, "bo", groups, replay.now);
+    assert!(matches!(approve(&["audit".into()]), Err(ReplayError::ConsumersNotAccepted(rest)) if rest == "search"));
     assert!(approve(&["audit".into(), "search".into()]).is_ok());
 }
 
 #[test]
 fn a_good_run_grows_in_stages_within_its_rate() {
-    let mut bench = Bench::approved(5000);
-    bench.run(120, SUCCEED);
-    assert_eq!(bench.view().state, RunState::Completed);
-    assert_eq!(bench.view().stages.iter().map(|stage| stage.size).collect::<Vec<_>>(), [10, 50, 150, 450, 1350, 2990]);
-    assert!(bench.sent.iter().map(|(position, _)| *position).eq(0..5000));
+    let mut replay = VirtualRun::approved(5000);
+    replay.run(120, SUCCEED);
+    assert_eq!(replay.view().state, RunState::Completed);
+    assert_eq!(replay.view().stages.iter().map(|stage| stage.size).collect::<Vec<_>>(), [10, 50, 150, 450, 1350, 2990]);
+    assert!(replay.sent.iter().map(|(position, _)| *position).eq(0..5000));
     assert!(
-        bench.sent.windows(252).all(|sends| sends[251].1 - sends[0].1 >= Span::from_secs(1)),
+        replay.sent.windows(252).all(|sends| sends[251].1 - sends[0].1 >= Span::from_secs(1)),
         "200 a second, and a burst of 50"
     );
 }
 
 #[test]
 fn a_failing_sample_halts_and_a_resume_samples_again() {
-    let mut bench = Bench::approved(5000);
-    bench.run(60, FAIL);
-    let tried = bench.sent.len();
-    assert!(bench.view().state == RunState::Halted && tried <= 10, "{tried}");
-    bench.command(Command::Resume).unwrap();
-    bench.run(120, SUCCEED);
-    let view = bench.view();
+    let mut replay = VirtualRun::approved(5000);
+    replay.run(60, FAIL);
+    let tried = replay.sent.len();
+    assert!(replay.view().state == RunState::Halted && tried <= 10, "{tried}");
+    replay.command(Command::Resume).unwrap();
+    replay.run(120, SUCCEED);
+    let view = replay.view();
     assert_eq!(
         (view.state, view.stages[1].kind, view.progress.succeeded),
         (RunState::Completed, StageKind::Sample, 5000 - tried as u64)
@@ -105,58 +125,62 @@ fn a_failing_sample_halts_and_a_resume_samples_again() {
 
 #[test]
 fn a_few_failures_are_tolerated() {
-    let mut bench = Bench::approved(3000);
-    bench.run(120, |position| if position % 25 == 3 { FAIL(position) } else { SUCCEED(position) });
-    assert_eq!((bench.view().state, bench.view().progress.failed), (RunState::Completed, 120));
+    let mut replay = VirtualRun::approved(3000);
+    replay.run(120, |position| if position % 25 == 3 { FAIL(position) } else { SUCCEED(position) });
+    assert_eq!((replay.view().state, replay.view().progress.failed), (RunState::Completed, 120));
 }
 
 #[test]
 fn trouble_late_in_a_large_stage_is_caught_soon() {
-    let mut bench = Bench::approved(20_000);
-    bench.run(300, |position| if position < 5000 { SUCCEED(position) } else { FAIL(position) });
-    assert!(bench.view().state == RunState::Halted && bench.view().progress.failed < 80, "{:?}", bench.view().progress);
+    let mut replay = VirtualRun::approved(20_000);
+    replay.run(300, |position| if position < 5000 { SUCCEED(position) } else { FAIL(position) });
+    assert!(
+        replay.view().state == RunState::Halted && replay.view().progress.failed < 80,
+        "{:?}",
+        replay.view().progress
+    );
 }
 
 #[test]
 fn a_stage_waits_for_outcomes_and_halts_when_none_come() {
-    let mut bench = Bench::approved(500);
-    bench.run(29 * 60, |_| None);
-    assert_eq!((bench.view().state, bench.sent.len()), (RunState::Running, 10));
-    bench.run(2 * 60, |_| None);
-    assert_eq!((bench.view().state, bench.view().progress.unknown), (RunState::Halted, 10));
+    let mut replay = VirtualRun::approved(500);
+    replay.run(29 * 60, |_| None);
+    assert_eq!((replay.view().state, replay.sent.len()), (RunState::Running, 10));
+    replay.run(2 * 60, |_| None);
+    assert_eq!((replay.view().state, replay.view().progress.unknown), (RunState::Halted, 10));
 }
 
 #[test]
 fn a_backed_up_target_holds_the_run_and_then_halts_it() {
-    let mut bench = Bench::approved(500);
-    bench.waiting = 1001;
-    bench.run(30, SUCCEED);
-    assert!(bench.sent.is_empty() && bench.view().state == RunState::Running);
-    bench.run(31, SUCCEED);
-    assert!(bench.view().state == RunState::Halted && bench.view().reason.as_ref().unwrap().contains("backed up"));
+    let mut replay = VirtualRun::approved(500);
+    replay.waiting = 1001;
+    replay.run(30, SUCCEED);
+    assert!(replay.sent.is_empty() && replay.view().state == RunState::Running);
+    replay.run(31, SUCCEED);
+    assert!(replay.view().state == RunState::Halted && replay.view().reason.as_ref().unwrap().contains("backed up"));
 }
 
 #[test]
 fn a_paused_run_sends_nothing_and_earns_no_burst() {
-    let mut bench = Bench::approved(5000);
-    bench.run(15, SUCCEED);
-    let sent = bench.command(Command::Pause).unwrap().progress.sent as usize;
-    bench.run(600, SUCCEED);
-    assert_eq!(bench.sent.len(), sent);
-    bench.command(Command::Resume).unwrap();
-    assert!(matches!(bench.poll(), Step::Send { positions, .. } if positions.len() <= 50));
+    let mut replay = VirtualRun::approved(5000);
+    replay.run(15, SUCCEED);
+    let sent = replay.command(Command::Pause).unwrap().progress.sent as usize;
+    replay.run(600, SUCCEED);
+    assert_eq!(replay.sent.len(), sent);
+    replay.command(Command::Resume).unwrap();
+    assert!(matches!(replay.poll(), Step::Send { positions, .. } if positions.len() <= 50));
 }
 
 #[test]
 fn what_a_crash_left_in_doubt_is_offered_again_unless_its_outcome_came() {
-    let mut bench = Bench::approved(100);
-    bench.poll();
-    let Step::Send { positions, resent: false } = bench.poll() else { panic!("the sample should start") };
-    bench.runs.on_outcome(&Run::replay_id(&bench.id, 0), Outcome::Succeeded);
+    let mut replay = VirtualRun::approved(100);
+    replay.poll();
+    let Step::Send { positions, resent: false } = replay.poll() else { panic!("the sample should start") };
+    replay.runs.on_outcome(&Run::replay_id(&replay.id, 0), Outcome::Succeeded);
     let mut stored: Run =
-        serde_json::from_str(&serde_json::to_string(bench.runs.get(&bench.id).unwrap()).unwrap()).unwrap();
+        serde_json::from_str(&serde_json::to_string(replay.runs.get(&replay.id).unwrap()).unwrap()).unwrap();
     assert_eq!(
-        stored.poll(None, &bench.config, bench.now),
+        stored.poll(None, &replay.config, replay.now),
         Step::Send { positions: positions[1..].into(), resent: true }
     );
     assert_eq!((stored.view.progress.sent, stored.view.progress.succeeded), (1, 1));
@@ -192,4 +216,64 @@ fn a_plan_parks_what_keeps_coming_back_and_says_why_it_skips() {
         ["beyond the limit of 1", "no payload", "parked after 3 replays"]
     );
     assert!(plan.unselected == 2 && plan.warnings[0].contains("idempotent"));
+}
+
+#[test]
+fn a_completed_run_says_how_it_ended() {
+    use Outcome::{Failed, Succeeded, Unknown};
+    let sent = |outcome| (Delivery::Done { receipt: String::new() }, Some(outcome));
+    let gone = || (Delivery::Skipped { reason: "gone".into() }, None);
+    let left = || (Delivery::Left { reason: "locked".into() }, None);
+    let cases = [
+        ([sent(Succeeded), sent(Succeeded)], RunResult::Succeeded, "2 dead letters ran again and succeeded"),
+        ([sent(Succeeded), gone()], RunResult::Succeeded, "1 dead letter had already left the queue"),
+        ([sent(Succeeded), sent(Failed)], RunResult::PartlyFailed, "1 dead letter failed again"),
+        ([sent(Succeeded), left()], RunResult::PartlyFailed, "had to leave 1 dead letter in the queue"),
+        ([sent(Failed), sent(Failed)], RunResult::Failed, "Fix the cause first"),
+        ([left(), gone()], RunResult::Failed, "had to leave 1 dead letter in the queue"),
+        ([sent(Unknown), sent(Unknown)], RunResult::Unconfirmed, "could not see the outcome"),
+        ([sent(Succeeded), (Delivery::Unconfirmed, None)], RunResult::Unconfirmed, "did not confirm"),
+        ([gone(), gone()], RunResult::Unconfirmed, "2 dead letters had already left"),
+    ];
+    for (items, result, advice) in cases {
+        let mut replay = VirtualRun::approved(2);
+        let now = replay.now;
+        for (position, (delivery, outcome)) in replay.next_send().into_iter().zip(items) {
+            replay.edit().on_sent(position, "job".into(), delivery, now);
+            if let Some(outcome) = outcome {
+                replay.edit().on_outcome(position, outcome);
+            }
+        }
+        assert_eq!(replay.poll(), Step::Stop);
+        let view = replay.view();
+        assert_eq!((view.result, view.settled()), (Some(result), 2), "{view:?}");
+        assert!(view.advice().join(" ").contains(advice), "{:?}", view.advice());
+    }
+}
+
+#[test]
+fn items_that_the_source_did_not_try_are_offered_again_as_new() {
+    let mut replay = VirtualRun::approved(100);
+    let positions = replay.next_send();
+    let now = replay.now;
+    replay.edit().on_not_tried(&positions[1..]);
+    replay.edit().on_sent(0, "job".into(), Delivery::Done { receipt: String::new() }, now);
+    assert_eq!(replay.poll(), Step::Send { positions: vec![1], resent: false });
+}
+
+#[test]
+fn cancelling_while_the_broker_is_silent_leaves_the_send_unconfirmed() {
+    let mut replay = VirtualRun::approved(100);
+    let in_doubt = replay.next_send().len() as u64;
+    replay.command(Command::Cancel).unwrap();
+    assert_eq!(replay.poll(), Step::Stop);
+    assert_eq!((replay.view().progress.sent, replay.view().progress.unconfirmed), (0, in_doubt));
+}
+
+#[test]
+fn an_outcome_finds_the_cause_even_before_the_send_is_confirmed() {
+    let mut replay = VirtualRun::approved(100);
+    replay.next_send();
+    replay.edit().set_cause(0, Some("3fbe8d025f9a".into()));
+    assert_eq!(replay.runs.cause_of(&Run::replay_id(&replay.id, 0)), Some(&"3fbe8d025f9a".into()));
 }

@@ -1,4 +1,4 @@
-//! Lists of replays, and asking for a plan.
+//! The lists of replays, and the handler of the form that asks for a plan.
 
 use axum::Form;
 use axum::extract::State;
@@ -14,18 +14,27 @@ use crate::http::{ApiError, App, QueryParams};
 use crate::model::{Globs, Span, Time};
 use crate::replay::{Action, Request, RunView};
 
+/// The most rows on the page of replays. More would make it slow to draw and to refresh.
 const MAX_LISTED: usize = 100;
+/// The most replays in the card on other pages, where they compete with that page's own subject.
 const MAX_RECENT: usize = 4;
 
-/// A field that was left blank arrives as empty text.
+/// The fields of the form that asks for a plan. A field that was left blank arrives as empty text.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct Choices {
+pub struct PlanForm {
     action: Action,
     newer_than: String,
     older_than: String,
     limit: String,
     target: String,
+}
+
+/// The query of the button that repeats a plan with its parked dead letters.
+#[derive(Deserialize)]
+pub struct ParkedQuery {
+    /// The id of the replay whose request is repeated.
+    with_parked: Option<String>,
 }
 
 pub async fn page(visitor: Visitor, State(app): State<App>) -> Result<Markup, ApiError> {
@@ -43,10 +52,10 @@ pub async fn page(visitor: Visitor, State(app): State<App>) -> Result<Markup, Ap
                 thead { tr { th { "Replay" } th.share.wide { "Progress" } th.number.wide { "Succeeded" } th.number { "Changed" } } }
                 tbody { @for run in runs.iter().take(MAX_LISTED) { tr data-key=(run.id) {
                     td {
-                        div.line { a.name.covers href=(Link::replay(&run.id)) { (replay::title(run)) } (replay::state(run.state)) }
+                        div.line { a.name.covers href=(Link::replay(&run.id)) { (replay::title(run)) } (replay::badge(run)) }
                         small.cut { (run.queue) " on " (run.source) @if let Some(by) = &run.approved_by { " · approved by " (by) } }
                     }
-                    td.share.wide { div { (replay::progress(run)) } }
+                    td.share.wide { div { (replay::progress_bar(run)) } }
                     td.number.wide { @if run.request.action == Action::Replay { (format::count(run.progress.succeeded)) } }
                     td.number { (format::ago(run.changed_at(), now)) }
                 } } }
@@ -57,40 +66,65 @@ pub async fn page(visitor: Visitor, State(app): State<App>) -> Result<Markup, Ap
     Ok(Page::new("Replays", "replays").render(&visitor, content))
 }
 
+/// A card with the first few of `runs`, or nothing if there are none.
 pub fn recent(runs: &[RunView], now: Time) -> Markup {
     let rows = html! { ul.rows { @for run in runs.iter().take(MAX_RECENT) { li data-key=(run.id) {
         div { a.name.covers href=(Link::replay(&run.id)) { (replay::title(run)) } small { (format::ago(run.changed_at(), now)) } }
-        (replay::state(run.state))
+        (replay::badge(run))
     } } } };
     html! { @if !runs.is_empty() { (layout::card("replays", "Replays", "", rows)) } }
 }
 
+/// Asks for a plan, and goes to its page.
 pub async fn plan(
     Admin(visitor): Admin,
     State(app): State<App>,
     QueryParams(subject): QueryParams<Subject>,
-    Form(choices): Form<Choices>,
+    QueryParams(parked): QueryParams<ParkedQuery>,
+    Form(form): Form<PlanForm>,
 ) -> Result<Redirect, ApiError> {
-    let before_now = |text| {
-        let span = filled(text).map(str::parse::<Span>).transpose().map_err(ApiError::bad_request)?;
-        Ok::<_, ApiError>(span.map(|span| Time::now() - span))
-    };
-    let limit = filled(&choices.limit).map(str::parse).transpose();
-    let request = Request {
-        action: choices.action,
-        job_type: Globs::literal(subject.job_type.as_deref()),
-        source: subject.source,
-        queue: subject.queue,
-        causes: subject.cause.into_iter().collect(),
-        since: before_now(&choices.newer_than)?,
-        until: before_now(&choices.older_than)?,
-        limit: limit.map_err(|_| ApiError::bad_request("“At most” takes a whole number"))?,
-        target: filled(&choices.target).map(Into::into),
+    let request = match parked.with_parked {
+        Some(id) => {
+            let earlier =
+                app.engine.call(move |engine| engine.replays().get(&id).map(|run| run.view.clone())).await??;
+            Request {
+                source: Some(earlier.source),
+                queue: Some(earlier.queue),
+                include_parked: true,
+                ..earlier.request
+            }
+        }
+        None => form.request(subject)?,
     };
     let run = app.engine.call(move |engine| engine.plan_replay(request, &visitor.caller.name)).await??;
     Ok(Link::replay(&run.id).redirect())
 }
 
+impl PlanForm {
+    fn request(&self, subject: Subject) -> Result<Request, ApiError> {
+        let limit = filled(&self.limit).map(str::parse).transpose();
+        Ok(Request {
+            action: self.action,
+            job_type: Globs::literal(subject.job_type.as_deref()),
+            source: subject.source,
+            queue: subject.queue,
+            causes: subject.cause.into_iter().collect(),
+            since: time_ago(&self.newer_than)?,
+            until: time_ago(&self.older_than)?,
+            limit: limit.map_err(|_| ApiError::bad_request("“At most” takes a whole number"))?,
+            target: filled(&self.target).map(Into::into),
+            include_parked: false,
+        })
+    }
+}
+
+/// Reads a field such as "2h" as the time that long ago.
+fn time_ago(field: &str) -> Result<Option<Time>, ApiError> {
+    let span = filled(field).map(str::parse::<Span>).transpose().map_err(ApiError::bad_request)?;
+    Ok(span.map(|span| Time::now() - span))
+}
+
+/// The text of a field, unless it is blank.
 fn filled(field: &str) -> Option<&str> {
     Some(field.trim()).filter(|text| !text.is_empty())
 }

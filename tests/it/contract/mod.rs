@@ -21,7 +21,8 @@ macro_rules! suite {
                 watch::scan_shows_the_backlog_and_changes_nothing(),
                 replay::halts_before_the_fix_and_replays_exactly_the_cause_after_it(),
                 replay::loses_nothing_to_crashes(4, $duplicates),
-                replay::dismisses_only_what_was_selected()
+                replay::dismisses_only_what_was_selected(),
+                replay::a_failed_replay_says_so_and_parked_ones_can_be_replayed_on_purpose()
             );
 
             mod long {

@@ -128,3 +128,24 @@ pub async fn dismisses_only_what_was_selected<R: Rig>() {
     let rest = daemon.cli(&["replay", "--queue", &rig.queue(), "--json"]).await.ok().json();
     assert_eq!((&rest["plan"]["count"], rig.failures().await), (&4.into(), 34), "{rest}");
 }
+
+pub async fn a_failed_replay_says_so_and_parked_ones_can_be_replayed_on_purpose<R: Rig>() {
+    let rig = R::new().await;
+    let (daemon, cause, broken) = prepare(&rig, "replay.max_replays = 1", 5, 0).await;
+    let failed = daemon.cli(&["replay", "--cause", &cause, "--yes", "--json"]).await;
+    let run = failed.json();
+    assert_eq!((failed.code, &run["result"], &run["progress"]["failed"]), (1, &"failed".into(), &5.into()), "{run}");
+    let page = daemon.text(&format!("/replay?id={}", id(&run))).await;
+    assert!(page.contains("badge critical") && page.contains("Fix the cause first") && !page.contains("badge good"));
+    daemon.wait_for_metric("dlqd_dead_letters_total", &[], 10.0).await;
+
+    rig.fix().await;
+    let parked = daemon.cli(&["replay", "--cause", &cause, "--yes"]).await;
+    assert!(parked.code == 1 && parked.stdout.contains("--include-parked"), "{parked:?}");
+    let run = daemon.cli(&["replay", "--cause", &cause, "--include-parked", "--yes", "--json"]).await.ok().json();
+    assert_eq!(run["result"], "succeeded", "{run}");
+    assert_eq!(BTreeSet::from_iter(rig.succeeded().await), keys(&broken));
+
+    let too_vague = daemon.cli(&["replay", "--since", "10m"]).await;
+    assert!(too_vague.code == 1 && too_vague.stderr.contains("name a queue"), "{too_vague:?}");
+}
