@@ -4,7 +4,7 @@ WORKDIR /build
 COPY . .
 RUN --mount=type=cache,target=/usr/local/cargo/registry \
     --mount=type=cache,target=/build/target \
-    cargo install --locked --path . --root out && mkdir out/data
+    cargo install --locked --profile dist --path . --root out && mkdir out/data
 
 # glibc and the CA certificates, with no shell and no package manager.
 FROM gcr.io/distroless/cc-debian12:nonroot

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
-BINARY = os.environ.get("DLQD_BINARY", str(ROOT / "target/release/dlqd"))
+BINARY = os.environ.get("DLQD_BINARY", str(ROOT / "target/dist/dlqd"))
 TOOLS = Path(os.environ.get("DLQD_TOOLS", ROOT / "target/tools"))
 
 
