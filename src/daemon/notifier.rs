@@ -1,4 +1,6 @@
-//! Carries one receiver's notifications from the outbox. Each receiver has its own, so a slow one delays no other.
+//! Delivers the notifications in the outbox to one receiver.
+//!
+//! Each receiver has a task of its own, so that a slow receiver delays no other.
 
 use std::time::{Duration, Instant};
 
@@ -10,8 +12,10 @@ use crate::alerts::{self, Failure, Notification, Pace, ReceiverConfig, ReceiverK
 use crate::engine::{EngineHandle, Stopped};
 use crate::model::{Name, Span, Time};
 
+/// The default time between heartbeats. A shorter one reveals a dead dlqd sooner, but some services charge by the call.
 const HEARTBEAT_INTERVAL: Span = Span::from_mins(1);
 
+/// The task that sends to one receiver.
 pub struct Notifier {
     pub engine: EngineHandle,
     pub client: reqwest::Client,
@@ -22,13 +26,13 @@ pub struct Notifier {
 impl Notifier {
     pub async fn run(self, stop: CancellationToken) {
         if self.receiver.kind == ReceiverKind::Heartbeat {
-            stop.run_until_cancelled(self.beat()).await;
+            stop.run_until_cancelled(self.send_heartbeats()).await;
         } else {
             _ = self.deliver(&stop).await;
         }
     }
 
-    /// After `stop` it goes on without pauses, until the outbox is empty or an attempt fails.
+    /// Sends notifications as they arrive. After `stop` it sends the rest without pauses, until one attempt fails.
     async fn deliver(&self, stop: &CancellationToken) -> Result<(), Stopped> {
         let mut pace = Pace::new(self.receiver.kind);
         let mut added = self.engine.notifications.clone();
@@ -47,18 +51,19 @@ impl Notifier {
                     _ => return Ok(()),
                 }
             }
-            if let Some(gather) =
-                idle_since.take().map(|since| pace.after_idle(since.elapsed())).filter(|gather| !gather.is_zero())
-            {
-                pause(gather).await;
+            // After a quiet time, some receivers wait briefly, so that related alerts go out together.
+            let gather_for = idle_since.take().map_or(Duration::ZERO, |since| pace.after_idle(since.elapsed()));
+            if !gather_for.is_zero() {
+                pause(gather_for).await;
                 continue;
             }
             let failure = match last_failure {
+                // The receiver has said that it is gone for good, so it is not called again.
                 Some(Failure::Gone) => Some(Failure::Gone),
                 _ => alerts::send(&self.client, &self.receiver, &notifications, Time::now()).await.err(),
             };
-            self.report(notifications.len(), failure.as_ref(), last_failure.as_ref());
-            self.settle(notifications, failure.clone()).await?;
+            self.log(notifications.len(), failure.as_ref(), last_failure.as_ref());
+            self.record(notifications, failure.clone()).await?;
             if failure.is_some() && stop.is_cancelled() {
                 return Ok(());
             }
@@ -70,24 +75,25 @@ impl Notifier {
         }
     }
 
-    /// Each beat passes through the engine, so one that is stuck falls silent.
-    async fn beat(&self) -> Result<(), Stopped> {
+    /// Sends heartbeats for ever. Each is recorded by the engine, so the heartbeats stop if the engine is stuck.
+    async fn send_heartbeats(&self) -> Result<(), Stopped> {
         let mut last_failure = None;
         loop {
             let failure = alerts::send(&self.client, &self.receiver, &[], Time::now()).await.err();
-            self.report(0, failure.as_ref(), last_failure.as_ref());
-            self.settle(Vec::new(), failure.clone()).await?;
+            self.log(0, failure.as_ref(), last_failure.as_ref());
+            self.record(Vec::new(), failure.clone()).await?;
             last_failure = failure;
             sleep(self.receiver.every.unwrap_or(HEARTBEAT_INTERVAL).duration()).await;
         }
     }
 
-    async fn settle(&self, notifications: Vec<Notification>, failure: Option<Failure>) -> Result<(), Stopped> {
+    async fn record(&self, notifications: Vec<Notification>, failure: Option<Failure>) -> Result<(), Stopped> {
         let name = self.name.clone();
         self.engine.call(move |engine| engine.record_delivery(&name, &notifications, failure.as_ref())).await
     }
 
-    fn report(&self, count: usize, failure: Option<&Failure>, before: Option<&Failure>) {
+    /// Logs each lost notification, and each time that the receiver stops or starts answering.
+    fn log(&self, count: usize, failure: Option<&Failure>, before: Option<&Failure>) {
         let name = &self.name;
         match (failure, before) {
             (None, None) | (Some(Failure::Retry { .. }), Some(Failure::Retry { .. })) => {}

@@ -9,7 +9,7 @@ use crate::alerts::{Failure, Matcher, Message, Notification, Silence};
 use crate::ledger::{History, LedgerError, Record};
 use crate::measures::QueueTotals;
 use crate::model::{AlertState, CauseId, Fact, Finding, Name, PUSH, Span, Time};
-use crate::replay::{Command, PlannedItem, ReplayError, Request, Run, RunView};
+use crate::replay::{Command, PlannedItem, ReplayError, Request, Run, RunState, RunView};
 use crate::throttle::{Lease, Manual, ProducerReport, Selection, Throttle, TooMany};
 
 /// The record of who marked a cause as resolved.
@@ -120,9 +120,12 @@ impl Engine {
         self.replays.edit(id)
     }
 
-    /// Stores the dead letters that a plan holds, in the order in which to send them.
-    pub fn store_replay_items(&mut self, id: &str, items: &[PlannedItem]) {
-        for (position, item) in (0..).zip(items) {
+    /// Stores part of a plan's dead letters, from position `first` on, unless the plan was cancelled meanwhile.
+    pub fn store_replay_items(&mut self, id: &str, first: u64, items: &[PlannedItem]) {
+        if !self.replays.get(id).is_ok_and(|run| run.view.state == RunState::Planning) {
+            return;
+        }
+        for (position, item) in (first..).zip(items) {
             self.ledger.writes.replay_item(id, position, item);
         }
     }
