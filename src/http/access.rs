@@ -1,137 +1,157 @@
-//! Who may do what. A handler states its need by taking one of the `Can…` types.
+//! Decides who is calling, and what they may do.
+//!
+//! A handler states what it needs by taking `CanRead`, `CanPush`, `CanReadThrottles` or `CanAdmin` as an argument.
+//! With tokens in the config, a caller needs a token or a session. With none, only direct requests from the
+//! daemon's own machine are served, and they may do everything.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use axum::extract::{ConnectInfo, FromRequestParts};
 use axum::http::request::Parts;
 use axum::http::uri::Authority;
-use axum::http::{HeaderMap, Method, StatusCode};
-use base64::Engine;
-use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-use sha2::{Digest, Sha256};
+use axum::http::{HeaderMap, Method, StatusCode, Version};
+use percent_encoding::percent_decode_str;
 
 use super::{ApiError, App};
 use crate::config::{HttpConfig, Scope, Token};
 use crate::model::{Secret, clip};
 
-/// Holds `session(token)` after a sign-in on the page.
-pub const COOKIE: &str = "dlqd_session";
-/// Percent-encoded. The command line sends the user's name in it, for the record.
+/// The header in which the command line sends the user's name, percent-encoded. The name is not verified.
 pub const USER_HEADER: &str = "dlqd-user";
+const MAX_USER_BYTES: usize = 100;
 
+/// The headers that show that a request came through a proxy.
 const FORWARDING_HEADERS: [&str; 6] =
     ["forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip"];
+/// The addresses that programs on this machine connect from. The rest of 127.0.0.0/8 is not trusted, because a
+/// sidecar proxy forwards outside traffic from there. Istio uses 127.0.0.6.
+const OWN_ADDRESSES: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
+
 const HOW_TO_OPEN: &str = "with no token configured, dlqd serves only direct requests from its own machine. \
     To open it to others, add [http.tokens.NAME] with a token and a scope to the config";
+const HOW_TO_SEND_A_TOKEN: &str = "send a valid token as `Authorization: Bearer TOKEN`, or set DLQD_TOKEN";
 
+/// Whoever sent a request.
 pub struct Caller {
-    /// For the record of who did what.
+    /// The name under which their actions are recorded, such as `ann (token oncall)`.
     pub name: String,
     pub scope: Scope,
 }
 
-pub type CanRead = Can<{ 1 << Scope::Read as u8 }>;
-pub type CanPush = Can<{ 1 << Scope::Producer as u8 }>;
-pub type CanReadThrottles = Can<{ 1 << Scope::Read as u8 | 1 << Scope::Producer as u8 }>;
-pub type CanAdmin = Can<0>;
+/// A token of the config, with the name of its table.
+#[derive(Clone, Copy)]
+pub struct NamedToken<'a> {
+    pub name: &'a str,
+    pub token: &'a Token,
+}
 
-/// A caller who is an admin, or has one of the scopes in the bit set.
+impl<'a> NamedToken<'a> {
+    pub fn all(config: &'a HttpConfig) -> impl Iterator<Item = Self> {
+        config.tokens.iter().map(|(name, token)| Self { name, token })
+    }
+
+    /// The token whose text is `offered`. The comparison takes constant time.
+    pub fn find(config: &'a HttpConfig, offered: &str) -> Option<Self> {
+        let offered = Secret::from(offered.trim());
+        Self::all(config).find(|named| named.token.token == offered)
+    }
+}
+
+const READ: u8 = scope_bit(Scope::Read);
+const PRODUCER: u8 = scope_bit(Scope::Producer);
+const ADMIN: u8 = scope_bit(Scope::Admin);
+
+pub type CanRead = Can<{ READ | ADMIN }>;
+pub type CanPush = Can<{ PRODUCER | ADMIN }>;
+pub type CanReadThrottles = Can<{ READ | PRODUCER | ADMIN }>;
+pub type CanAdmin = Can<ADMIN>;
+
+/// A caller whose scope is in the bit set `SCOPES`. Any other caller is refused before the handler runs.
 pub struct Can<const SCOPES: u8>(pub Caller);
+
+const fn scope_bit(scope: Scope) -> u8 {
+    1 << scope as u8
+}
 
 impl<const SCOPES: u8> FromRequestParts<App> for Can<SCOPES> {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self, ApiError> {
-        let caller = identify(parts, &app.engine.config().http)?;
-        if caller.scope == Scope::Admin || SCOPES & (1 << caller.scope as u8) != 0 {
-            Ok(Self(caller))
-        } else {
-            Err(ApiError::new(StatusCode::FORBIDDEN, "this token's scope does not allow that"))
+        let caller = identify(parts, app).await?;
+        if SCOPES & scope_bit(caller.scope) == 0 {
+            return Err(ApiError::new(StatusCode::FORBIDDEN, "this token's scope does not allow that"));
         }
+        Ok(Self(caller))
     }
 }
 
-/// Stands for a token in a browser, so that the cookie does not give the token away.
-pub fn session(token: &str) -> String {
-    URL_SAFE_NO_PAD.encode(Sha256::new().chain_update("dlqd session\n").chain_update(token).finalize())
-}
-
-pub fn find_token<'a>(config: &'a HttpConfig, offered: &str) -> Option<(&'a String, &'a Token)> {
-    config.tokens.iter().find(|(_, token)| token.token == Secret::from(offered))
-}
-
-/// False for what another site's page made the browser send, unless it only follows a link.
+/// Guards against cross-site request forgery. Returns false if another site's page made the browser send the
+/// request, unless the user only followed a link.
 pub fn is_same_site(parts: &Parts, config: &HttpConfig) -> bool {
     let headers = &parts.headers;
-    let is_own = |origin: &str| {
-        origin.split_once("://").map(|(_, host)| host) == header(headers, "host")
-            || url::Url::parse(&config.base_url()).is_ok_and(|url| url.origin().ascii_serialization() == origin)
-    };
     match header(headers, "sec-fetch-site") {
         Some("same-origin" | "none") => true,
         Some(_) => parts.method == Method::GET && header(headers, "sec-fetch-dest") == Some("document"),
-        None => !headers.contains_key("origin") || header(headers, "origin").is_some_and(is_own),
+        // Browsers leave out `sec-fetch-site` on plain HTTP. Programs send no `origin` either.
+        None if !headers.contains_key("origin") => true,
+        None => header(headers, "origin").is_some_and(|origin| is_own_origin(origin, headers, config)),
     }
 }
 
-fn identify(parts: &Parts, config: &HttpConfig) -> Result<Caller, ApiError> {
-    let headers = &parts.headers;
+fn is_own_origin(origin: &str, headers: &HeaderMap, config: &HttpConfig) -> bool {
+    let is_requested_host = origin.split_once("://").map(|(_, host)| host) == header(headers, "host");
+    let public_url = url::Url::parse(&config.base_url());
+    is_requested_host || public_url.is_ok_and(|url| url.origin().ascii_serialization() == origin)
+}
+
+async fn identify(parts: &Parts, app: &App) -> Result<Caller, ApiError> {
+    let config = app.engine.config();
+    let config = &config.http;
     if !is_same_site(parts, config) {
         return Err(ApiError::new(StatusCode::FORBIDDEN, "requests from another site's page are refused"));
     }
-    let (via, scope) = if config.tokens.is_empty() {
-        if !is_direct_loopback(parts) {
+    let mut caller = if config.tokens.is_empty() {
+        if !is_direct_from_own_machine(parts) {
             return Err(ApiError::new(StatusCode::FORBIDDEN, HOW_TO_OPEN));
         }
-        ("loopback".to_owned(), Scope::Admin)
+        Caller { name: "loopback".into(), scope: Scope::Admin }
     } else {
-        let bearer = header(headers, "authorization").and_then(|value| value.split_once(' '));
-        let found = match bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")) {
-            Some((_, offered)) => find_token(config, offered.trim()),
-            None => cookie(headers).and_then(|offered| {
-                config
-                    .tokens
-                    .iter()
-                    .find(|(_, token)| Secret::from(&*session(token.token.expose())) == Secret::from(offered))
-            }),
+        let found = match bearer_token(&parts.headers) {
+            Some(offered) => NamedToken::find(config, offered),
+            None => app.sessions.token_of(&parts.headers, config).await?,
         };
-        let missing = || {
-            ApiError::new(
-                StatusCode::UNAUTHORIZED,
-                "send a valid token as `Authorization: Bearer TOKEN`, or set DLQD_TOKEN",
-            )
-        };
-        found.map(|(name, token)| (format!("token {name}"), token.scope)).ok_or_else(missing)?
+        let found = found.ok_or_else(|| ApiError::new(StatusCode::UNAUTHORIZED, HOW_TO_SEND_A_TOKEN))?;
+        Caller { name: format!("token {}", found.name), scope: found.token.scope }
     };
-    let name =
-        match header(headers, USER_HEADER).map(|user| percent_encoding::percent_decode_str(user).decode_utf8_lossy()) {
-            Some(user) => format!("{} ({via})", clip(&user, 100)),
-            None => via,
-        };
-    Ok(Caller { name, scope })
+    if let Some(user) = header(&parts.headers, USER_HEADER) {
+        let user = percent_decode_str(user).decode_utf8_lossy();
+        caller.name = format!("{} ({})", clip(&user, MAX_USER_BYTES), caller.name);
+    }
+    Ok(caller)
 }
 
-/// The host is checked too, because another site can point its own name at 127.0.0.1.
-fn is_direct_loopback(parts: &Parts) -> bool {
-    let is_loopback = |address: IpAddr| address.to_canonical().is_loopback();
-    let peer = parts.extensions.get::<ConnectInfo<SocketAddr>>().is_some_and(|peer| is_loopback(peer.0.ip()));
-    let host =
-        header(&parts.headers, "host").and_then(|host| host.parse::<Authority>().ok()).is_some_and(|authority| {
-            authority.host().eq_ignore_ascii_case("localhost")
-                || authority.host().trim_matches(['[', ']']).parse().is_ok_and(is_loopback)
-        });
-    // A proxy that adds no header still gives itself away where it speaks HTTP/1.0, as nginx does by default.
-    let is_proxied = parts.version < axum::http::Version::HTTP_11
-        || FORWARDING_HEADERS.iter().any(|name| parts.headers.contains_key(*name));
-    peer && host && !is_proxied
+fn bearer_token(headers: &HeaderMap) -> Option<&str> {
+    let (scheme, token) = header(headers, "authorization")?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then_some(token)
+}
+
+fn is_direct_from_own_machine(parts: &Parts) -> bool {
+    let peer = parts.extensions.get::<ConnectInfo<SocketAddr>>();
+    let is_own_address = peer.is_some_and(|ConnectInfo(peer)| OWN_ADDRESSES.contains(&peer.ip().to_canonical()));
+    // The host is checked too, because another site can point its own name at 127.0.0.1.
+    let asks_for_loopback = header(&parts.headers, "host").is_some_and(is_loopback_host);
+    // A proxy that adds no header may still speak HTTP/1.0, as nginx does by default.
+    let is_proxied =
+        parts.version < Version::HTTP_11 || FORWARDING_HEADERS.iter().any(|name| parts.headers.contains_key(*name));
+    is_own_address && asks_for_loopback && !is_proxied
+}
+
+fn is_loopback_host(host_and_port: &str) -> bool {
+    let Ok(authority) = host_and_port.parse::<Authority>() else { return false };
+    let address = authority.host().trim_matches(['[', ']']).parse::<IpAddr>();
+    authority.host().eq_ignore_ascii_case("localhost") || address.is_ok_and(|ip| ip.to_canonical().is_loopback())
 }
 
 fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
     headers.get(name)?.to_str().ok()
-}
-
-fn cookie(headers: &HeaderMap) -> Option<&str> {
-    let cookies =
-        headers.get_all("cookie").iter().filter_map(|value| value.to_str().ok()).flat_map(|value| value.split(';'));
-    cookies.filter_map(|cookie| cookie.trim().split_once('=')).find(|(name, _)| *name == COOKIE).map(|(_, value)| value)
 }

@@ -1,8 +1,8 @@
-//! Events in and out.
+//! The routes that take events in (`POST /v1/events`) and give the stored events back (`GET /v1/export`).
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use axum::body::{Body, Bytes, HttpBody};
+use axum::body::{Body, Bytes};
 use axum::extract::State;
 use axum::http::header::CONTENT_TYPE;
 use axum::http::{HeaderMap, StatusCode};
@@ -12,12 +12,10 @@ use axum::{Json, Router};
 use serde::de::{SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::value::RawValue;
-use tokio::sync::Semaphore;
 use utoipa::{OpenApi, ToSchema};
 
 use super::access::{CanPush, CanRead};
-use super::error::read_body;
-use super::{ApiError, App};
+use super::{ApiError, App, ReceivedBody};
 use crate::causes::Classifier;
 use crate::config::Config;
 use crate::engine::Pushed;
@@ -25,12 +23,12 @@ use crate::intake::{HashKey, Intake, Line, LineError};
 use crate::ledger::LedgerError;
 use crate::model::{Event, Fact, PUSH, SourceStatus, Time};
 
-const MAX_BODY_BYTES: usize = 16 << 20;
+/// The limits on one batch. Larger batches would take more memory, and hold up the engine for longer.
+const MAX_BATCH_BYTES: usize = 16 << 20;
 const MAX_EVENTS: usize = 50_000;
-/// Batches wait their turn beyond this, which bounds the memory that they take together.
-const BYTES_IN_FLIGHT: usize = 2 * MAX_BODY_BYTES;
 const MAX_ERRORS_LISTED: usize = 100;
-const POOLED_INTAKES: usize = 4;
+/// More idle intakes keep warm caches for more parallel pushes, and take more memory.
+const MAX_IDLE_INTAKES: usize = 4;
 
 #[derive(OpenApi)]
 #[openapi(paths(push, export))]
@@ -40,59 +38,62 @@ pub fn routes() -> Router<App> {
     Router::new().route("/v1/events", post(push)).route("/v1/export", get(export))
 }
 
+/// What became of the events in a batch.
 #[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
 pub struct PushReply {
+    /// How many events were counted.
     pub accepted: usize,
-    /// Already counted, and dropped.
+    /// How many events were dropped because they had been counted before.
     pub duplicates: usize,
-    /// Not stored. Every other line was.
+    /// How many lines were not valid. They do not affect the other lines.
     pub rejected: usize,
-    /// The first hundred.
-    pub errors: Vec<Rejection>,
+    /// The first hundred lines that were rejected.
+    pub errors: Vec<RejectedLine>,
     /// False while the disk is full: the events count, but a crash would lose them.
     pub durable: bool,
 }
 
+/// A line of a batch that is not a valid event.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
-pub struct Rejection {
-    /// From 1.
+#[schema(as = Rejection)]
+pub struct RejectedLine {
+    /// The line's number. The first is 1.
     pub line: usize,
     pub error: String,
 }
 
+/// Turns the body of a push into masked events.
 #[derive(Clone)]
-pub(super) struct Door {
+pub(super) struct BatchParser {
     key: HashKey,
-    room: Arc<Semaphore>,
-    /// Kept between requests for their caches.
-    intakes: Arc<Mutex<Vec<Pooled>>>,
+    /// Intakes are kept between requests, because their caches make masking faster.
+    idle_intakes: Arc<Mutex<Vec<IdleIntake>>>,
 }
 
-/// With the config that it was built from.
-type Pooled = (Arc<Config>, Intake);
+struct IdleIntake {
+    intake: Intake,
+    /// The config that the intake was built from. After a reload, the intake is thrown away.
+    config: Arc<Config>,
+}
 
-impl Door {
+impl BatchParser {
     pub fn new(key: HashKey) -> Self {
-        Self { key, room: Arc::new(Semaphore::new(BYTES_IN_FLIGHT)), intakes: Arc::default() }
+        Self { key, idle_intakes: Arc::default() }
     }
 
-    fn read(&self, body: &[u8], config: Arc<Config>) -> Result<(Vec<Pushed>, PushReply), ApiError> {
-        let pool = || self.intakes.lock().unwrap_or_else(PoisonError::into_inner);
-        let pooled = pool().pop().filter(|(built_from, _)| Arc::ptr_eq(built_from, &config));
-        let mut intake = match pooled {
-            Some((_, intake)) => intake,
-            None => Intake::new(Classifier::new(&config.causes).map_err(ApiError::internal)?),
-        };
+    /// Returns the events of the valid lines, and a reply that lists the other lines.
+    fn parse(&self, body: &[u8], config: Arc<Config>) -> Result<(Vec<Pushed>, PushReply), ApiError> {
+        let mut intake = self.take_intake(&config)?;
         let mut events = Vec::new();
         let mut reply = PushReply::default();
         let now = Time::now();
         for (number, bytes) in (1..).zip(lines(body)) {
-            match self.read_line(bytes, &mut intake, now) {
+            match self.parse_line(bytes, &mut intake, now) {
                 Ok(event) => events.extend(event),
                 Err(error) => {
                     reply.rejected += 1;
                     if reply.errors.len() < MAX_ERRORS_LISTED {
-                        reply.errors.push(Rejection { line: number, error: error.to_string() });
+                        reply.errors.push(RejectedLine { line: number, error: error.to_string() });
                     }
                 }
             }
@@ -103,13 +104,26 @@ impl Door {
                 ));
             }
         }
-        let mut pool = pool();
-        pool.truncate(POOLED_INTAKES - 1);
-        pool.push((config, intake));
+        self.keep_intake(IdleIntake { intake, config });
         Ok((events, reply))
     }
 
-    fn read_line(&self, bytes: &[u8], intake: &mut Intake, now: Time) -> Result<Option<Pushed>, LineError> {
+    fn take_intake(&self, config: &Arc<Config>) -> Result<Intake, ApiError> {
+        let idle = self.idle_intakes.lock().unwrap_or_else(PoisonError::into_inner).pop();
+        match idle {
+            Some(idle) if Arc::ptr_eq(&idle.config, config) => Ok(idle.intake),
+            _ => Ok(Intake::new(Classifier::new(&config.causes).map_err(ApiError::internal)?)),
+        }
+    }
+
+    fn keep_intake(&self, idle: IdleIntake) {
+        let mut idle_intakes = self.idle_intakes.lock().unwrap_or_else(PoisonError::into_inner);
+        idle_intakes.truncate(MAX_IDLE_INTAKES - 1);
+        idle_intakes.push(idle);
+    }
+
+    /// Returns `None` for a blank line.
+    fn parse_line(&self, bytes: &[u8], intake: &mut Intake, now: Time) -> Result<Option<Pushed>, LineError> {
         let Some(line) = Line::parse(bytes)? else { return Ok(None) };
         let mut fact = line.fact(intake, line.at.unwrap_or(now).min(now))?;
         if let Fact::DeadLetter(death) = &mut fact {
@@ -176,20 +190,20 @@ async fn push(
     headers: HeaderMap,
     body: Body,
 ) -> Result<impl IntoResponse, ApiError> {
-    let size = body.size_hint().upper().map_or(MAX_BODY_BYTES, |size| size.min(MAX_BODY_BYTES as u64) as usize);
-    let _turn = app.door.room.acquire_many(size as u32).await.map_err(ApiError::internal)?;
-    let body = read_body(body, MAX_BODY_BYTES).await?;
-    let door = app.door.clone();
+    let body = ReceivedBody::read(body, MAX_BATCH_BYTES).await?;
+    let parser = app.batch_parser.clone();
     let config = app.engine.config();
-    let (events, mut reply) =
-        tokio::task::spawn_blocking(move || door.read(&body, config)).await.map_err(ApiError::internal)??;
+    // The body is kept until the events are stored, so that the limit on bodies also limits the parsed events.
+    let parse = move || (parser.parse(&body, config), body);
+    let (parsed, _body) = tokio::task::spawn_blocking(parse).await.map_err(ApiError::internal)?;
+    let (events, mut reply) = parsed?;
 
     let status = match (events.len(), reply.rejected) {
         (_, 0) => StatusCode::OK,
         (0, _) => StatusCode::BAD_REQUEST,
         _ => StatusCode::MULTI_STATUS,
     };
-    let key = headers.get("idempotency-key").map(|key| app.door.key.identity(("batch", key.as_bytes())));
+    let key = headers.get("idempotency-key").map(|key| app.batch_parser.key.identity(("batch", key.as_bytes())));
     let (receipt, durable) = app.engine.call_checked(move |engine| engine.push(events, key)).await?;
     reply.accepted = receipt.accepted;
     reply.duplicates = receipt.duplicates;

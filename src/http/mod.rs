@@ -1,13 +1,21 @@
-//! The HTTP interface: health, metrics and the JSON API.
+//! The HTTP interface: the server, access control, the health and metrics routes, and the JSON API under `/v1`.
+//!
+//! Each file of routes also describes them for the OpenAPI document. The HTML pages are in `web`.
 
 pub mod access;
+mod body;
+mod connection;
 mod controls;
 mod error;
 mod events;
+mod extract;
 mod figures;
 mod replays;
 mod server;
+mod sessions;
 pub mod throttles;
+
+use std::sync::Arc;
 
 use axum::Router;
 use axum::extract::State;
@@ -18,27 +26,33 @@ use tokio_util::sync::CancellationToken;
 use utoipa::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
 
+pub use body::ReceivedBody;
 pub use controls::{NewSilence, Silences};
-pub use error::{ApiError, JsonBody, QueryParams};
+pub use error::ApiError;
 pub use events::PushReply;
+pub use extract::{JsonBody, MAX_BODY_BYTES, QueryParams, explain_rejection};
 pub use figures::{CauseDetail, Causes};
 pub use replays::{Approval, Replays};
 pub use server::serve;
+pub use sessions::{SESSION_LENGTH, Sessions};
 
 use crate::engine::EngineHandle;
 use crate::metrics;
 
+/// The state that every HTTP handler shares.
 #[derive(Clone)]
 pub struct App {
     pub engine: EngineHandle,
     /// Cancelled at shutdown, so that a long poll does not hold it up.
     pub stopping: CancellationToken,
-    door: events::Door,
+    pub sessions: Arc<Sessions>,
+    batch_parser: events::BatchParser,
 }
 
 impl App {
     pub fn new(engine: EngineHandle, key: crate::intake::HashKey, stopping: CancellationToken) -> Self {
-        Self { engine, stopping, door: events::Door::new(key) }
+        let sessions = Arc::new(Sessions::new(engine.clone(), key));
+        Self { engine, stopping, sessions, batch_parser: events::BatchParser::new(key) }
     }
 }
 
@@ -59,6 +73,7 @@ pub fn routes() -> Router<App> {
 #[openapi(info(title = "dlqd", description = "With no token configured, only direct loopback requests are served."))]
 struct ApiDocument;
 
+/// The OpenAPI document of the whole JSON API.
 pub fn openapi() -> utoipa::openapi::OpenApi {
     let mut document = ApiDocument::openapi();
     let parts = [
@@ -68,14 +83,16 @@ pub fn openapi() -> utoipa::openapi::OpenApi {
         throttles::ThrottlesApi::openapi(),
         replays::ReplaysApi::openapi(),
     ];
-    parts.into_iter().for_each(|part| document.merge(part));
+    for part in parts {
+        document.merge(part);
+    }
     let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
     document.components.get_or_insert_default().add_security_scheme("token", bearer);
     document.security = Some(vec![SecurityRequirement::new("token", [""; 0])]);
     document
 }
 
-/// Ready once the engine answers. A source that is down does not make dlqd unready.
+/// Answers with success once the engine does. A source that is down does not make dlqd unready.
 async fn ready(State(app): State<App>) -> Result<&'static str, ApiError> {
     Ok(app.engine.call(|_| "ok\n").await?)
 }

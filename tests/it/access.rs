@@ -1,5 +1,7 @@
 //! Who gets in, and how much they may send.
 
+use std::net::IpAddr;
+
 use reqwest::Method;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -94,6 +96,16 @@ async fn without_tokens_neither_a_proxy_nor_another_site_gets_in() {
     }
     let refusal = http().get(format!("{}/v1/status", daemon.url)).header("via", "proxy").send().await.unwrap();
     assert!(refusal.text().await.unwrap().contains("[http.tokens.NAME]"));
+}
+
+#[tokio::test]
+async fn without_tokens_a_sidecar_on_another_loopback_address_is_refused() {
+    let daemon = Daemon::start(&[], "").await;
+    for (own_address, expected) in [([127, 0, 0, 1], 200), ([127, 0, 0, 6], 403)] {
+        let client = ::dlqd::net::client_for(&daemon.url).local_address(IpAddr::from(own_address)).build().unwrap();
+        let reply = client.get(format!("{}/v1/status", daemon.url)).send().await.unwrap();
+        assert_eq!(reply.status(), expected, "{own_address:?}");
+    }
 }
 
 #[tokio::test]

@@ -1,5 +1,6 @@
 //! Each stated limit, tried under a cap on memory.
 
+use std::io::ErrorKind;
 use std::process::Command;
 
 use serde_json::json;
@@ -27,6 +28,11 @@ async fn status(daemon: &Daemon, request: &[u8]) -> u16 {
     let both = async { tokio::join!(to.write_all(request), from.read_exact(&mut line)) };
     tokio::time::timeout(PATIENCE, both).await.unwrap().1.unwrap();
     str::from_utf8(&line[9..]).unwrap().parse().unwrap()
+}
+
+/// Whether the daemon has neither answered on a connection nor closed it.
+fn is_unanswered(stream: &TcpStream) -> bool {
+    stream.try_read(&mut [0]).is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
 }
 
 fn post(path: &str, headers: &str, body: &str) -> Vec<u8> {
@@ -116,6 +122,56 @@ async fn connections_past_the_limit_are_turned_away_until_there_is_room() {
     drop(held);
     eventually("room", || async { (status(&daemon, request).await == 200).then_some(()).ok_or("none".into()) }).await;
     assert_eq!(daemon.push(dead_letters("charge", "no currency", 1)).await["accepted"], 1);
+}
+
+#[tokio::test]
+async fn stalled_uploads_hold_up_no_other_push() {
+    let daemon = Daemon::start(&[], "").await;
+    let mut stalled = Vec::new();
+    for (headers, start) in [("transfer-encoding: chunked", "1\r\n \r\n"), ("content-length: 16000000", " ")].repeat(4)
+    {
+        let mut stream = connect(&daemon).await;
+        stream.write_all(&post("/v1/events", headers, start)).await.unwrap();
+        stalled.push(stream);
+    }
+    assert_eq!(daemon.push([json!({ "type": "deploy", "service": "billing", "version": "2" })]).await["accepted"], 1);
+    assert_eq!(daemon.push(dead_letters("charge", "no currency", 10_000)).await["accepted"], 10_000);
+    assert!(stalled.iter().all(is_unanswered), "the pushes waited for a timeout");
+}
+
+#[tokio::test]
+async fn a_large_upload_that_stalls_loses_its_turn() {
+    let daemon = Daemon::start(&[], "").await;
+    let request = post("/v1/events", "content-length: 16000000", &" ".repeat(1 << 20));
+    assert_eq!(status(&daemon, &request).await, 408);
+}
+
+#[tokio::test]
+async fn only_a_few_slow_clients_may_hold_large_headers() {
+    let daemon = Daemon::start(&[], "").await;
+    let unfinished = format!("GET /healthz HTTP/1.1\r\ncookie: {}", "a".repeat(6000));
+    let mut clients = Vec::new();
+    for _ in 0..300 {
+        let mut stream = connect(&daemon).await;
+        stream.write_all(unfinished.as_bytes()).await.unwrap();
+        clients.push(stream);
+    }
+    eventually("all but 256 to be turned away", || async {
+        let answered = clients.iter().filter(|stream| !is_unanswered(stream)).count();
+        if answered == 44 { Ok(()) } else { Err(format!("{answered} were")) }
+    })
+    .await;
+    assert_eq!(daemon.push(dead_letters("charge", "no currency", 1000)).await["accepted"], 1000);
+    drop(clients);
+    let finished = format!("{unfinished}{}\r\n\r\n", "a".repeat(50_000));
+    eventually("room for large headers", || async {
+        let mut stream = connect(&daemon).await;
+        let mut line = [0; 12];
+        _ = stream.write_all(finished.as_bytes()).await;
+        _ = stream.read_exact(&mut line).await;
+        if line.ends_with(b"200") { Ok(()) } else { Err(String::from_utf8_lossy(&line).into()) }
+    })
+    .await;
 }
 
 mod long {

@@ -59,6 +59,15 @@ impl Site {
         send(self.post("/sign-in?back=.%2Fcauses", &format!("token={token}"))).await
     }
 
+    /// Signs in, and returns the cookie as a browser would send it back.
+    async fn session_cookie(&self, token: &str) -> String {
+        header(&self.sign_in(token).await, "set-cookie").split(';').next().unwrap().into()
+    }
+
+    async fn overview_status(&self, cookie: &str) -> u16 {
+        send(self.get("/").header("cookie", cookie)).await.status().as_u16()
+    }
+
     async fn assert_unchanged(&self) {
         assert_eq!(self.api("/v1/silences").await["silences"], serde_json::json!([]));
         assert_eq!(self.api("/v1/causes").await["causes"][0]["resolved_at"], Value::Null);
@@ -86,14 +95,15 @@ async fn assert_refused(request: RequestBuilder, status: u16, help: &str, path: 
 #[tokio::test]
 async fn every_route_refuses_no_token_a_wrong_token_and_the_wrong_scope() {
     let site = Site::start(&tokens()).await;
-    let session = |token| format!("dlqd_session={}", dlqd::http::access::session(token));
+    let read_cookie = site.session_cookie(READ).await;
+    let admin_cookie = site.session_cookie(ADMIN).await;
+    let (cookie_name, _) = read_cookie.split_once('=').unwrap();
     let callers = [
         ("accept", "text/html".into(), 401),
         ("authorization", "Bearer a-token-that-is-wrong".into(), 401),
-        ("cookie", session("a-token-that-is-wrong"), 401),
-        ("cookie", format!("dlqd_session={ADMIN}"), 401),
+        ("cookie", format!("{cookie_name}=a-secret-that-is-wrong"), 401),
+        ("cookie", format!("{cookie_name}={ADMIN}"), 401),
         ("authorization", format!("Bearer {PRODUCER}"), 403),
-        ("cookie", session(PRODUCER), 403),
     ];
     for (name, value, status) in callers {
         for (path, request, ..) in site.routes() {
@@ -101,7 +111,7 @@ async fn every_route_refuses_no_token_a_wrong_token_and_the_wrong_scope() {
         }
     }
     for (path, request, changes, status) in site.routes() {
-        let request = request.header("cookie", session(READ));
+        let request = request.header("cookie", &read_cookie);
         match changes {
             true => assert_refused(request, 403, "can only read", path).await,
             false => assert_eq!(send(request).await.status(), status, "{path}"),
@@ -109,7 +119,7 @@ async fn every_route_refuses_no_token_a_wrong_token_and_the_wrong_scope() {
     }
     site.assert_unchanged().await;
     for (path, request, _, status) in site.routes() {
-        assert_eq!(send(request.header("cookie", session(ADMIN))).await.status(), status, "{path}");
+        assert_eq!(send(request.header("cookie", &admin_cookie)).await.status(), status, "{path}");
     }
     assert_eq!(site.api("/v1/silences").await["silences"][0]["by"], "token admin");
     assert!(site.api("/v1/causes").await["causes"][0]["resolved_at"].is_string());
@@ -157,11 +167,47 @@ async fn signing_in_sets_a_guarded_cookie_and_returns_only_to_our_pages() {
     assert!(cookie.ends_with("; HttpOnly; SameSite=Lax") && !cookie.contains(READ), "{cookie}");
     let away = send(site.post("/sign-in?back=https://other.example.com/", &format!("token={READ}"))).await;
     assert_eq!(header(&away, "location"), "./");
-    assert!(header(&send(site.post("/sign-out", "")).await, "set-cookie").starts_with("dlqd_session=; Max-Age=0;"));
+    let (cookie_name, _) = cookie.split_once('=').unwrap();
+    let signed_out = send(site.post("/sign-out", "")).await;
+    assert!(header(&signed_out, "set-cookie").starts_with(&format!("{cookie_name}=; Max-Age=0;")));
     for path in ["/sign-in", "/style.css", "/live.js", "/icon.svg"] {
         assert_eq!(send(site.get(path)).await.status(), 200, "{path}");
     }
 
     let secure = Site::start(&format!("[http]\npublic_url = \"https://ops.example.com/dlqd\"\n{}", tokens())).await;
     assert!(header(&secure.sign_in(ADMIN).await, "set-cookie").ends_with("; Secure"));
+}
+
+#[tokio::test]
+async fn a_session_outlasts_a_restart_and_ends_for_good_at_sign_out() {
+    let mut site = Site::start(&tokens()).await;
+    let leaving = site.session_cookie(ADMIN).await;
+    let staying = site.session_cookie(ADMIN).await;
+    send(site.post("/sign-out", "").header("cookie", &leaving)).await;
+    assert_eq!([site.overview_status(&leaving).await, site.overview_status(&staying).await], [401, 200]);
+    site.daemon.restart().await;
+    assert_eq!([site.overview_status(&leaving).await, site.overview_status(&staying).await], [401, 200]);
+}
+
+#[tokio::test]
+async fn a_session_follows_its_token_through_changes_of_the_config() {
+    let mut site = Site::start(&tokens()).await;
+    let admin = site.session_cookie(ADMIN).await;
+    let reader = site.session_cookie(READ).await;
+    let changed = tokens().replace(ADMIN, "another-token-for-the-page");
+    site.daemon.write_config(&changed.replace("scope = \"read\"", "scope = \"producer\""));
+    site.daemon.restart().await;
+    assert_eq!([site.overview_status(&admin).await, site.overview_status(&reader).await], [401, 403]);
+}
+
+#[tokio::test]
+async fn two_daemons_on_one_host_keep_their_cookies_apart() {
+    let first = Site::start(&tokens()).await;
+    let second = Site::start(&tokens()).await;
+    let first_cookie = first.session_cookie(READ).await;
+    let second_cookie = second.session_cookie(READ).await;
+    assert_ne!(first_cookie.split('=').next(), second_cookie.split('=').next());
+    assert_eq!(second.overview_status(&first_cookie).await, 401);
+    let both = format!("{first_cookie}; {second_cookie}");
+    assert_eq!([first.overview_status(&both).await, second.overview_status(&both).await], [200, 200]);
 }

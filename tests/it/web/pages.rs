@@ -39,9 +39,9 @@ async fn a_bad_link_or_form_gets_a_page_that_names_the_fault() {
         request.header("content-type", "application/x-www-form-urlencoded")
     };
     for (request, status, fault) in [
-        (get("/queue"), 400, "missing field `queue`"),
+        (get("/queue"), 400, "the parameter &quot;queue&quot; is missing"),
         (get("/queue?queue=%3Cb%3E"), 404, "no queue named “&lt;b&gt;”"),
-        (get("/queue?queue=a&range=2h"), 400, "unknown variant `2h`"),
+        (get("/queue?queue=a&range=2h"), 400, "cannot be &quot;2h&quot;: choose one of 15m, 1h, 6h, 24h, 7d, 30d"),
         (get("/cause?id=absent"), 404, "no cause absent"),
         (post("/silences?queue=a", "duration=soon"), 422, "not a length of time"),
         (post("/silences", "duration=1h"), 400, "say what to silence"),
