@@ -41,7 +41,7 @@ struct Count {
 impl Inventory for Count {
     fn queue(&mut self, state: QueueState) {
         let queue = self.totals.queue(&self.source, &state.queue);
-        queue.state = Some(state);
+        queue.set_state(state);
     }
 
     fn dead_letter(&mut self, letter: &DeadLetter<'_>) {

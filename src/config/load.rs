@@ -1,4 +1,4 @@
-//! Reads the file, the environment and the command line, in rising order of precedence.
+//! Loads and validates the config. The environment overrides the file, and the command line overrides both.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -6,18 +6,18 @@ use std::path::PathBuf;
 use config::{Environment, File, FileFormat};
 use regex::Regex;
 
-use super::Config;
+use super::{BrokerAddress, Config, address};
 use crate::alerts::{ReceiverConfig, ReceiverKind};
 use crate::causes::Classifier;
 use crate::model::{Name, PUSH};
 use crate::sources::{self, SourceConfig};
 
-/// One line that names what is wrong, and no secret.
+/// A mistake in the config. The message is one line, and holds no secret.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct ConfigError(String);
 
-/// What the command line gives. It is kept, so that a reload applies it again.
+/// The settings from the command line. The daemon keeps them, so that a reload applies them again.
 #[derive(Clone, Default)]
 pub struct Overrides {
     pub file: Option<PathBuf>,
@@ -30,47 +30,63 @@ pub struct Overrides {
 }
 
 impl Overrides {
+    /// Reads the file and the environment, applies these overrides, and validates the result.
     pub fn load(&self) -> Result<Config, ConfigError> {
         let mut builder = config::Config::builder();
-        let mut place = String::from("the environment");
+        let mut origin = String::from("the environment");
         if let Some(path) = &self.file {
-            place = path.display().to_string();
+            origin = path.display().to_string();
             let text =
-                std::fs::read_to_string(path).map_err(|error| ConfigError(format!("cannot read {place}: {error}")))?;
+                std::fs::read_to_string(path).map_err(|error| ConfigError(format!("cannot read {origin}: {error}")))?;
             builder = builder.add_source(File::from_str(&text, FileFormat::Toml));
         }
         let mut config: Config = builder
             .add_source(Environment::with_prefix("DLQD").separator("__"))
             .build()
             .and_then(config::Config::try_deserialize)
-            .map_err(|error| ConfigError(format!("{place}: {}", without_values(&error.to_string()))))?;
-        self.apply(&mut config).and_then(|()| validate(&config)).map_err(ConfigError)?;
+            .map_err(|error| ConfigError(format!("{origin}: {}", without_values(&error.to_string()))))?;
+        self.add_sources(&mut config).map_err(ConfigError)?;
+        self.apply_settings(&mut config);
+        validate(&config).map_err(ConfigError)?;
         Ok(config)
     }
 
-    fn apply(&self, config: &mut Config) -> Result<(), String> {
+    /// Adds a source for each URL. If one source in the file already has that broker, the URL replaces its own.
+    fn add_sources(&self, config: &mut Config) -> Result<(), String> {
+        let mut given = Vec::new();
         for url in &self.urls {
             let source = SourceConfig::from_url(url);
-            // Named by its address, so that totals and cursors never pass to another broker.
-            let address = source.endpoint().map_err(|error| error.to_string())?.to_string();
-            if config.sources.insert(address.replacen("://", ":", 1).into(), source).is_some() {
-                return Err(format!("{address} is given twice"));
+            let endpoint = source.endpoint().map_err(|error| error.to_string())?;
+            let address = BrokerAddress::of(&source);
+            if given.contains(&address) {
+                return Err(format!("{endpoint} is given twice"));
             }
+            let mut same_broker = config.sources.values_mut().filter(|other| BrokerAddress::of(other) == address);
+            if let (Some(configured), None) = (same_broker.next(), same_broker.next()) {
+                configured.url = source.url;
+            } else if config.sources.insert(address::source_name(&endpoint), source).is_some() {
+                return Err(format!("{endpoint} is given twice"));
+            }
+            given.push(address);
         }
+        Ok(())
+    }
+
+    fn apply_settings(&self, config: &mut Config) {
         if let Some(url) = &self.slack {
             config.receivers.insert("slack".into(), ReceiverConfig::new(ReceiverKind::Slack, url));
         }
         if let Some(url) = &self.webhook {
-            let secret = self.webhook_secret.as_deref().map(Into::into);
-            config
-                .receivers
-                .insert("webhook".into(), ReceiverConfig { secret, ..ReceiverConfig::new(ReceiverKind::Webhook, url) });
+            let mut webhook = ReceiverConfig::new(ReceiverKind::Webhook, url);
+            webhook.secret = self.webhook_secret.as_deref().map(Into::into);
+            config.receivers.insert("webhook".into(), webhook);
         }
-        config.http.listen = self.listen.unwrap_or(config.http.listen);
+        if let Some(listen) = self.listen {
+            config.http.listen = listen;
+        }
         if let Some(folder) = &self.data_dir {
             config.ledger.data_dir.clone_from(folder);
         }
-        Ok(())
     }
 }
 
@@ -92,8 +108,9 @@ fn validate(config: &Config) -> Result<(), String> {
     config.replay.validate()
 }
 
-/// The parser quotes the line or the value at fault, which may be a secret.
+/// Removes the quoted line or value from a parser's message, because it may be a secret.
 fn without_values(message: &str) -> String {
+    // The TOML parser quotes a line as `12 | text`.
     let is_excerpt = |line: &&str| line.trim_start_matches(|c: char| c.is_ascii_digit() || c == ' ').starts_with('|');
     let line = message.lines().filter(|line| !is_excerpt(line) && !line.is_empty()).collect::<Vec<_>>().join(": ");
     let quoted = Regex::new(r#"string ".*", expected"#).expect("the pattern is fixed");

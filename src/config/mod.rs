@@ -1,5 +1,8 @@
-//! The config file. Each module owns its table; this puts them together.
+//! The config file. Each module defines its own table, and [`Config`] puts them together.
+//!
+//! The doc comments on these types are shown to users, as the descriptions in `docs/config.schema.json`.
 
+mod address;
 mod http;
 mod load;
 
@@ -8,6 +11,7 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+pub use address::BrokerAddress;
 pub use http::{HttpConfig, Scope, Token};
 pub use load::{ConfigError, Overrides};
 
@@ -21,7 +25,7 @@ use crate::{alerts, causes, detect, ledger, measures, replay, throttle};
 #[serde(default, deny_unknown_fields)]
 #[schemars(title = "dlqd")]
 pub struct Config {
-    /// The brokers to watch. A name is the `source` label, and the ledger's key for the source's totals and cursors.
+    /// The brokers to watch, by name. The name is the `source` label in metrics and alerts.
     pub sources: BTreeMap<Name, SourceConfig>,
     /// Where alerts, throttle changes and heartbeats go.
     pub receivers: BTreeMap<Name, ReceiverConfig>,
@@ -43,18 +47,21 @@ pub struct Config {
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Service {
-    /// Used when a deploy notice names no queues.
+    /// The queues that a deploy of this service can affect, unless the deploy names its own.
     pub queues: Globs,
 }
 
 impl Config {
-    /// Gives a deploy that names no queues those of its service.
+    /// If a deploy names no queues, fills in the queues of its service.
     pub fn deploy_queues(&self, deploy: &mut Deploy) {
-        if let Some(service) = self.services.get(&*deploy.service).filter(|_| deploy.queues.is_empty()) {
+        if deploy.queues.is_empty()
+            && let Some(service) = self.services.get(&*deploy.service)
+        {
             deploy.queues = service.queues.clone();
         }
     }
 
+    /// The settings that decide which receiver gets which alert.
     pub fn routing(&self) -> Routing {
         Routing { config: self.alerts.clone(), receivers: self.receivers.clone(), queues: self.queues.clone() }
     }

@@ -19,6 +19,8 @@ const LONGEST_RETRY: Duration = Duration::from_secs(10);
 const FIRST_AUDIT: Duration = Duration::from_secs(3);
 const AUDIT_RETRY: Duration = Duration::from_secs(60);
 const AUDIT_INTERVAL: Duration = Duration::from_secs(600);
+/// How soon a new queue is audited. An audit reads the whole broker, so a shorter time costs more where queues come and go.
+const NEW_QUEUE_CHECK: Duration = Duration::from_secs(30);
 
 pub async fn run(engine: EngineHandle, name: Name, watched: Watched, stop: CancellationToken) {
     tokio::join!(watch(&engine, &name, &watched, &stop), stop.run_until_cancelled(audit(&engine, &name, &watched)));
@@ -57,6 +59,8 @@ async fn audit(engine: &EngineHandle, name: &Name, watched: &Watched) {
     sleep(FIRST_AUDIT).await;
     let mut last_refusal = None;
     loop {
+        let source = name.clone();
+        _ = engine.call(move |engine| engine.start_audit(&source)).await;
         let findings = watched.source.audit().await;
         // An unreachable broker is the watcher's to report.
         if let Err(refusal @ SourceError::Denied(_)) = &findings
@@ -65,8 +69,22 @@ async fn audit(engine: &EngineHandle, name: &Name, watched: &Watched) {
             warn!("cannot audit {name}: {refusal}");
         }
         let source = name.clone();
-        let pause = if findings.is_ok() { AUDIT_INTERVAL } else { AUDIT_RETRY };
-        _ = engine.call(move |engine| engine.set_findings(&source, findings.ok())).await;
-        sleep(pause).await;
+        let succeeded = findings.is_ok();
+        _ = engine.call(move |engine| engine.finish_audit(&source, findings.ok())).await;
+        if succeeded {
+            _ = tokio::time::timeout(AUDIT_INTERVAL, wait_for_unaudited_queue(engine, name)).await;
+        } else {
+            sleep(AUDIT_RETRY).await;
+        }
+    }
+}
+
+async fn wait_for_unaudited_queue(engine: &EngineHandle, name: &Name) {
+    loop {
+        sleep(NEW_QUEUE_CHECK).await;
+        let source = name.clone();
+        if engine.call(move |engine| engine.has_unaudited_queues(&source)).await.unwrap_or(false) {
+            return;
+        }
     }
 }

@@ -1,14 +1,14 @@
 //! What people and the daemon's tasks ask of the engine, other than to take in events.
 
 use serde::{Deserialize, Serialize};
-use tracing::{info, warn};
+use tracing::info;
 use utoipa::ToSchema;
 
 use super::Engine;
 use crate::alerts::{Failure, Matcher, Message, Notification, Silence};
 use crate::ledger::{History, LedgerError, Record};
 use crate::measures::QueueTotals;
-use crate::model::{AlertState, CauseId, Fact, Finding, Name, PUSH, Span, Time};
+use crate::model::{AlertState, CauseId, Fact, Name, PUSH, Span, Time};
 use crate::replay::{Command, PlannedItem, ReplayError, Request, Run, RunState, RunView};
 use crate::throttle::{Lease, Manual, ProducerReport, Selection, Throttle, TooMany};
 
@@ -163,17 +163,6 @@ impl Engine {
     /// The sequence number of the newest entry in the journal.
     pub fn last_event_number(&self) -> Result<i64, LedgerError> {
         self.ledger.read().last_seq()
-    }
-
-    pub fn set_findings(&mut self, name: &Name, findings: Option<Vec<Finding>>) {
-        let Some(source) = self.sources.get_mut(name) else { return };
-        let is_new = |finding: &&Finding| {
-            !finding.advice_only && !source.findings.iter().flatten().any(|known| known == *finding)
-        };
-        if let count @ 1.. = findings.iter().flatten().filter(is_new).count() {
-            warn!("{count} settings on {name} can lose dead letters: dlqd audit shows them, each with its fix");
-        }
-        source.findings = findings;
     }
 
     /// The next notifications for a receiver, with the throttle that is in force by now.

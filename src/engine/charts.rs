@@ -1,16 +1,24 @@
-//! Inflow over time.
+//! Charts of dead letters over time.
+//!
+//! A chart is made in two steps. The engine selects the series from memory. Then their counts are read from the
+//! ledger on another thread, so that a long range does not hold up the engine.
 
 use std::cmp::Reverse;
+use std::mem;
 
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-use super::{Engine, EngineHandle};
-use crate::ledger::{LedgerError, STEPS};
-use crate::measures::{CauseView, JobTypeTotals, QueueTotals, Series};
+use super::{Engine, EngineHandle, Stopped};
+use crate::ledger::{LedgerError, Reader, STEPS};
+use crate::measures::{CauseView, Gap, JobTypeTotals, QueueTotals, Series};
 use crate::model::{CauseId, Name, OTHER, Span, Time};
 
+/// A range is chosen so that a moment of interest lies within this share of it. The rest shows what came before.
+const SHARE_AFTER_MOMENT: f64 = 0.8;
+
+/// How far back a chart reaches.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
 pub enum Range {
     #[serde(rename = "15m")]
@@ -28,6 +36,16 @@ pub enum Range {
     Month,
 }
 
+/// The lengths of time that make up a range.
+#[derive(Clone, Copy)]
+struct RangeLayout {
+    length: Span,
+    /// The time that one bar of the chart stands for.
+    step: Span,
+    /// The step of the ledger's rows from which the bars are added up.
+    stored_step: Span,
+}
+
 impl Range {
     pub const ALL: [Self; 6] = [Self::QuarterHour, Self::Hour, Self::SixHours, Self::Day, Self::Week, Self::Month];
 
@@ -35,27 +53,27 @@ impl Range {
         ["15m", "1h", "6h", "24h", "7d", "30d"][self as usize]
     }
 
-    /// The shortest that shows a moment of this age and some time before it.
+    /// The shortest range that shows a moment of this age, and some time before it.
     pub fn holding(age: Span) -> Self {
-        let holds = |range: &Self| range.layout().0.seconds() * 0.8 >= age.seconds();
+        let holds = |range: &Self| range.layout().length.seconds() * SHARE_AFTER_MOMENT >= age.seconds();
         Self::ALL.into_iter().find(holds).unwrap_or(Self::Month)
     }
 
-    /// Its length, the step of its chart, and the stored step that the chart is made from.
-    fn layout(self) -> (Span, Span, Span) {
+    fn layout(self) -> RangeLayout {
         let [fine, middle, coarse] = STEPS.map(|(step, _)| step);
+        let layout = |length, step, stored_step| RangeLayout { length, step, stored_step };
         match self {
-            Self::QuarterHour => (Span::from_mins(15), fine, fine),
-            Self::Hour => (Span::from_hours(1), Span::from_mins(1), fine),
-            Self::SixHours => (Span::from_hours(6), middle, middle),
-            Self::Day => (Span::from_days(1), Span::from_mins(20), middle),
-            Self::Week => (Span::from_days(7), coarse, coarse),
-            Self::Month => (Span::from_days(30), Span::from_hours(8), coarse),
+            Self::QuarterHour => layout(Span::from_mins(15), fine, fine),
+            Self::Hour => layout(Span::from_hours(1), Span::from_mins(1), fine),
+            Self::SixHours => layout(Span::from_hours(6), middle, middle),
+            Self::Day => layout(Span::from_days(1), Span::from_mins(20), middle),
+            Self::Week => layout(Span::from_days(7), coarse, coarse),
+            Self::Month => layout(Span::from_days(30), Span::from_hours(8), coarse),
         }
     }
 }
 
-/// Everything that is given must match exactly.
+/// Selects what a chart shows. Each name that is given must match exactly.
 #[derive(Clone, Debug, Default, Deserialize, IntoParams)]
 #[serde(default)]
 #[into_params(parameter_in = Query)]
@@ -67,167 +85,224 @@ pub struct ChartQuery {
     pub range: Range,
 }
 
+impl ChartQuery {
+    fn selects_queue(&self, queue: &QueueTotals) -> bool {
+        matches(&self.source, &queue.source) && matches(&self.queue, &queue.queue)
+    }
+
+    fn selects_series(&self, job: &JobTypeTotals, series: &Series) -> bool {
+        matches(&self.job_type, &job.job_type) && matches(&self.cause, &series.cause.id)
+    }
+}
+
+fn matches(wanted: &Option<Name>, name: &Name) -> bool {
+    wanted.as_ref().is_none_or(|wanted| wanted == name)
+}
+
 /// Dead letters by the time of their death, backlog included.
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 pub struct Chart {
     /// The start of the first step. The last step holds the present.
     pub from: Time,
     pub step_seconds: f64,
     pub steps: usize,
-    /// Busiest first.
+    /// The counts of each job type, busiest first.
     pub job_types: Vec<ChartSeries>,
-    /// Each cause with its dead letters in the range, busiest first.
+    /// Each cause with its number of dead letters in the range, busiest first.
     pub causes: Vec<(CauseId, u64)>,
-    /// For each step, when the chart is of one queue and of all causes. Null while not known.
+    /// What is usual in each step, or null where that is not known.
+    /// It is empty unless the chart shows one queue and all of its causes.
     pub usual: Vec<Option<UsualBand>>,
+    /// The parts of the range in which dlqd did not observe a source of the chart. A zero there means unknown.
+    pub unobserved: Vec<Gap>,
     #[serde(skip)]
-    trends: HashMap<CauseId, Vec<u64>>,
+    counts_by_cause: HashMap<CauseId, Vec<u64>>,
 }
 
-impl Chart {
-    /// The steps of a range, with nothing in them.
-    pub fn empty(range: Range, now: Time) -> Self {
-        let (length, step, _) = range.layout();
-        let from = (now + step).floor(step) - length;
-        let steps = (length.millis() / step.millis()) as usize;
-        let (job_types, causes, usual, trends) = Default::default();
-        Self { from, step_seconds: step.seconds(), steps, job_types, causes, usual, trends }
-    }
-
-    /// A cause's count in each step. Empty when it has none in the range.
-    pub fn trend(&self, cause: &str) -> &[u64] {
-        self.trends.get(cause).map_or(&[], Vec::as_slice)
-    }
-}
-
+/// The number of dead letters of one job type in each step.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct ChartSeries {
     pub job_type: Name,
     pub counts: Vec<u64>,
 }
 
+/// The number of dead letters that the detector expects in one step, and the most that it finds usual.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize, ToSchema)]
 pub struct UsualBand {
     pub expected: f64,
     pub upper: f64,
 }
 
-/// What to read from the ledger, and where to add it.
-#[derive(Default)]
-struct Selection {
-    /// Each queue, with the earliest time at which a wanted series has anything.
+impl Chart {
+    /// A chart with the steps of a range, and nothing in them.
+    pub fn empty(range: Range, now: Time) -> Self {
+        let RangeLayout { length, step, .. } = range.layout();
+        Self {
+            from: (now + step).floor(step) - length,
+            step_seconds: step.seconds(),
+            steps: (length.millis() / step.millis()) as usize,
+            ..Self::default()
+        }
+    }
+
+    /// A cause's count in each step. It is empty when the cause has no dead letter in the range.
+    pub fn trend(&self, cause: &str) -> &[u64] {
+        self.counts_by_cause.get(cause).map_or(&[], Vec::as_slice)
+    }
+}
+
+/// A chart that still lacks its counts, with what is needed to read them from the ledger.
+struct ChartPlan {
+    chart: Chart,
+    layout: RangeLayout,
+    /// The id of each queue to read, with the time from which to read it.
     queues: Vec<(i64, Time)>,
-    /// Each wanted series, with its rows in the two tables below.
-    rows: HashMap<i64, [usize; 2]>,
-    job_types: Table,
-    causes: Table,
+    /// Where to add the counts of each selected series, by its id.
+    rows: HashMap<i64, TableRows>,
+    /// Where to add the counts of series that were merged into `other`. It is `None` if the query leaves them out.
+    rows_of_merged: Option<TableRows>,
+    job_types: CountTable,
+    causes: CountTable,
 }
 
-/// Counts by name and step.
+/// A row in each of the two tables of a `ChartPlan`.
+#[derive(Clone, Copy)]
+struct TableRows {
+    job_type: usize,
+    cause: usize,
+}
+
+/// Counts with a row for each name and a column for each step. A row stays empty until it gets a count.
 #[derive(Default)]
-struct Table {
-    rows: HashMap<Name, usize>,
-    counts: Vec<Vec<u64>>,
+struct CountTable {
+    row_by_name: HashMap<Name, usize>,
+    rows: Vec<Vec<u64>>,
 }
 
-impl Table {
-    fn row(&mut self, name: &Name) -> usize {
-        *self.rows.entry(name.clone()).or_insert_with(|| {
-            self.counts.push(Vec::new());
-            self.counts.len() - 1
+impl CountTable {
+    fn row_of(&mut self, name: &Name) -> usize {
+        *self.row_by_name.entry(name.clone()).or_insert_with(|| {
+            self.rows.push(Vec::new());
+            self.rows.len() - 1
         })
     }
 
-    /// The rows that have anything, busiest first.
-    fn ranked(mut self) -> Vec<(Name, Vec<u64>)> {
-        let rows = self.rows.into_iter().map(|(name, row)| (name, std::mem::take(&mut self.counts[row])));
-        let mut rows: Vec<_> = rows.filter(|(_, counts)| !counts.is_empty()).collect();
-        rows.sort_by_cached_key(|(name, counts)| (Reverse(counts.iter().sum::<u64>()), name.clone()));
-        rows
+    /// The rows that have a count, busiest first.
+    fn into_ranked(mut self) -> Vec<(Name, Vec<u64>)> {
+        let named = self.row_by_name.into_iter().map(|(name, row)| (name, mem::take(&mut self.rows[row])));
+        let mut ranked: Vec<_> = named.filter(|(_, counts)| !counts.is_empty()).collect();
+        ranked.sort_by_cached_key(|(name, counts)| (Reverse(counts.iter().sum::<u64>()), name.clone()));
+        ranked
     }
 }
 
-impl ChartQuery {
-    fn has_queue(&self, queue: &QueueTotals) -> bool {
-        is(&self.source, &queue.source) && is(&self.queue, &queue.queue)
+impl ChartPlan {
+    fn new(query: &ChartQuery, queues: &[&QueueTotals], now: Time) -> Self {
+        let mut plan = Self {
+            chart: Chart::empty(query.range, now),
+            layout: query.range.layout(),
+            queues: Vec::new(),
+            rows: HashMap::default(),
+            rows_of_merged: None,
+            job_types: CountTable::default(),
+            causes: CountTable::default(),
+        };
+        let selects_whole_queues = query.job_type.is_none() && query.cause.is_none();
+        if selects_whole_queues {
+            plan.rows_of_merged = Some(plan.rows_for(&OTHER.into(), &OTHER.into()));
+        }
+        let start = plan.chart.from;
+        for queue in queues {
+            let mut first_death = Time::MAX;
+            for (_, job, series) in queue.series() {
+                if series.last_seen >= start && query.selects_series(job, series) {
+                    first_death = first_death.min(series.first_seen);
+                    let rows = plan.rows_for(&job.job_type, &series.cause.id);
+                    plan.rows.insert(series.id, rows);
+                }
+            }
+            if first_death < Time::MAX {
+                let from = if selects_whole_queues { start } else { first_death.floor(plan.layout.stored_step) };
+                plan.queues.push((queue.id, from.max(start)));
+            }
+        }
+        plan
     }
 
-    fn has_series(&self, job: &JobTypeTotals, series: &Series) -> bool {
-        is(&self.job_type, &job.job_type) && is(&self.cause, &series.cause.id)
+    fn rows_for(&mut self, job_type: &Name, cause: &CauseId) -> TableRows {
+        TableRows { job_type: self.job_types.row_of(job_type), cause: self.causes.row_of(cause) }
     }
-}
 
-fn is(wanted: &Option<Name>, name: &Name) -> bool {
-    wanted.as_ref().is_none_or(|wanted| wanted == name)
+    fn read_counts(mut self, ledger: &Reader) -> Result<Chart, LedgerError> {
+        let mut chart = self.chart;
+        for (queue_id, from) in self.queues {
+            ledger.inflow(self.layout.stored_step, queue_id, from, |bucket| {
+                let step = ((bucket.start - chart.from).millis() / self.layout.step.millis()) as usize;
+                if let Some(rows) = self.rows.get(&bucket.series).copied().or(self.rows_of_merged)
+                    && step < chart.steps
+                {
+                    for counts in [&mut self.job_types.rows[rows.job_type], &mut self.causes.rows[rows.cause]] {
+                        counts.resize(chart.steps, 0);
+                        counts[step] += bucket.count;
+                    }
+                }
+            })?;
+        }
+        for (job_type, counts) in self.job_types.into_ranked() {
+            chart.job_types.push(ChartSeries { job_type, counts });
+        }
+        for (cause, counts) in self.causes.into_ranked() {
+            chart.causes.push((cause.clone(), counts.iter().sum()));
+            chart.counts_by_cause.insert(cause, counts);
+        }
+        Ok(chart)
+    }
 }
 
 impl Engine {
-    /// Every cause that the chart could show, whatever its range.
+    /// Every cause that `query` selects, including those with no dead letter in its range.
     pub fn charted_causes(&self, query: &ChartQuery) -> Vec<CauseView> {
-        let queues = self.totals.queues(self.now).filter(|queue| query.has_queue(queue));
-        let series = queues.flat_map(QueueTotals::series).filter(|(_, job, series)| query.has_series(job, series));
-        let resolved = |view: CauseView| CauseView { resolved_at: self.resolved.get(&view.cause).copied(), ..view };
-        CauseView::list(series, None, usize::MAX, self.now).into_iter().map(resolved).collect()
+        let queues = self.totals.queues(self.now).filter(|queue| query.selects_queue(queue));
+        let series = queues.flat_map(QueueTotals::series).filter(|(_, job, series)| query.selects_series(job, series));
+        self.with_resolved_times(CauseView::list(series, None, usize::MAX, self.now))
     }
 
-    fn plan_chart(&self, query: &ChartQuery) -> (Chart, Selection) {
-        let mut chart = Chart::empty(query.range, self.now);
-        let mut selection = Selection::default();
-        let queues: Vec<_> = self.totals.queues(self.now).filter(|queue| query.has_queue(queue)).collect();
-        for queue in &queues {
-            let mut first = Time::MAX;
-            for (_, job, series) in queue.series() {
-                if series.last_seen >= chart.from && query.has_series(job, series) {
-                    first = first.min(series.first_seen);
-                    let rows = [selection.job_types.row(&job.job_type), selection.causes.row(&series.cause.id)];
-                    selection.rows.insert(series.id, rows);
-                }
+    fn plan_chart(&self, query: &ChartQuery) -> ChartPlan {
+        let queues: Vec<_> = self.totals.queues(self.now).filter(|queue| query.selects_queue(queue)).collect();
+        let mut plan = ChartPlan::new(query, &queues, self.now);
+        let chart = &mut plan.chart;
+        if let [queue] = queues[..]
+            && query.cause.is_none()
+        {
+            let mut start = chart.from;
+            for _ in 0..chart.steps {
+                let end = start + plan.layout.step;
+                let band = self.detector.usual(&queue.source, &queue.queue, query.job_type.as_deref(), start, end);
+                chart.usual.push(band.map(|band| UsualBand { expected: band.expected, upper: band.upper }));
+                start = end;
             }
-            selection.queues.extend((first < Time::MAX).then_some((queue.id, first)));
         }
-        if let ([queue], None) = (&queues[..], &query.cause) {
-            let step = query.range.layout().1;
-            let job_type = query.job_type.as_deref();
-            chart.usual = std::iter::successors(Some(chart.from), |start| Some(*start + step))
-                .take(chart.steps)
-                .map(|start| self.detector.usual(&queue.source, &queue.queue, job_type, start, start + step))
-                .map(|band| band.map(|band| UsualBand { expected: band.expected, upper: band.upper }))
-                .collect();
-        }
-        (chart, selection)
+        chart.unobserved = self.gaps_of(|source| concerns_source(query, &queues, source), chart.from);
+        plan
+    }
+}
+
+/// Whether a gap in observing `source` could hide something from the chart. `queues` are those that it selects.
+fn concerns_source(query: &ChartQuery, queues: &[&QueueTotals], source: &Name) -> bool {
+    let mut its_queues = queues.iter().filter(|queue| queue.source == *source);
+    if query.queue.is_some() {
+        its_queues.next().is_some()
+    } else if query.cause.is_some() {
+        its_queues.flat_map(|queue| queue.series()).any(|(_, job, series)| query.selects_series(job, series))
+    } else {
+        matches(&query.source, source)
     }
 }
 
 impl EngineHandle {
-    /// The outer error is that dlqd is stopping.
-    pub async fn chart(&self, query: ChartQuery) -> Result<Result<Chart, LedgerError>, super::Stopped> {
-        let (_, step, stored_step) = query.range.layout();
-        let is_whole = query.job_type.is_none() && query.cause.is_none();
-        let (mut chart, selection) = self.call(move |engine| engine.plan_chart(&query)).await?;
-        let fill = move |ledger: &crate::ledger::Reader| {
-            let Selection { queues, rows, mut job_types, mut causes } = selection;
-            // A series that is not known any more was folded into `other`.
-            let other = is_whole.then(|| [job_types.row(&OTHER.into()), causes.row(&OTHER.into())]);
-            for (queue, first) in queues {
-                let from = if is_whole { chart.from } else { first.floor(stored_step).max(chart.from) };
-                ledger.inflow(stored_step, queue, from, |bucket| {
-                    let index = ((bucket.start - chart.from).millis() / step.millis()) as usize;
-                    let Some(&[job_type, cause]) = rows.get(&bucket.series).or(other.as_ref()) else { return };
-                    if index < chart.steps {
-                        for counts in [&mut job_types.counts[job_type], &mut causes.counts[cause]] {
-                            counts.resize(chart.steps, 0);
-                            counts[index] += bucket.count;
-                        }
-                    }
-                })?;
-            }
-            let job_types = job_types.ranked().into_iter();
-            let causes = causes.ranked();
-            chart.job_types = job_types.map(|(job_type, counts)| ChartSeries { job_type, counts }).collect();
-            chart.causes = causes.iter().map(|(cause, counts)| (cause.clone(), counts.iter().sum())).collect();
-            chart.trends = causes.into_iter().collect();
-            Ok(chart)
-        };
-        Ok(self.read(fill).await)
+    /// Makes a chart. The outer error means that dlqd is stopping, and the inner one that the ledger cannot be read.
+    pub async fn chart(&self, query: ChartQuery) -> Result<Result<Chart, LedgerError>, Stopped> {
+        let plan = self.call(move |engine| engine.plan_chart(&query)).await?;
+        Ok(self.read(move |ledger| plan.read_counts(ledger)).await)
     }
 }

@@ -1,6 +1,9 @@
-//! How async tasks reach the engine's thread.
+//! Runs the engine on a thread of its own, and lets async tasks reach it.
+//!
+//! A task sends a closure. The thread runs all the closures that are waiting, commits once, and then answers them.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::mem;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
@@ -9,87 +12,142 @@ use async_trait::async_trait;
 use tokio::sync::{oneshot, watch};
 
 use super::Engine;
-use super::clock::Clock;
+use super::clock::JumpDetector;
 use crate::config::Config;
 use crate::ledger::{LedgerError, Reader};
 use crate::model::{Name, Time};
 use crate::sources::{Batch, Known, SourceError, Store};
 
+/// How often an idle engine wakes to run its timers. A timed alert is late by at most this much.
 const TICK: Duration = Duration::from_millis(200);
-/// The pause between the steps of the ledger's background work, when no job arrives.
+/// The pause between the steps of the ledger's background work, when no call arrives.
 const MAINTENANCE_TICK: Duration = Duration::from_millis(2);
-/// Jobs that are already waiting share a commit, for up to this long.
+/// For how long the thread takes further waiting calls into one commit.
+/// A longer time saves writes to the disk under load, and makes the first caller wait longer.
 const GROUP_COMMIT: Duration = Duration::from_millis(20);
 
-/// Told whether the commit succeeded.
-type Reply = Box<dyn FnOnce(bool) + Send>;
-type Job = Box<dyn FnOnce(&mut Engine) -> Reply + Send>;
+/// Answers a caller after the commit. It is told whether the commit succeeded.
+type SendAnswer = Box<dyn FnOnce(bool) + Send>;
 
+enum EngineMessage {
+    Call(Box<dyn FnOnce(&mut Engine) -> SendAnswer + Send>),
+    /// Close the ledger, and end the thread.
+    Stop,
+}
+
+/// The error of a call to an engine whose thread has ended.
 #[derive(Debug, thiserror::Error)]
 #[error("dlqd is stopping")]
 pub struct Stopped;
 
+/// The way to the engine for async tasks. The public fields can be read and awaited without a call.
 #[derive(Clone)]
 pub struct EngineHandle {
-    /// `None` asks the thread to close the ledger and end.
-    jobs: mpsc::Sender<Option<Job>>,
-    readers: Arc<Readers>,
+    messages: mpsc::Sender<EngineMessage>,
+    /// Two connections to the ledger, so that an export or a source's long query leaves one for the page.
+    readers: Arc<[Mutex<Reader>; 2]>,
+    /// Whether the latest commit succeeded.
+    durable: watch::Receiver<bool>,
     pub config: watch::Receiver<Arc<Config>>,
     /// Changes when a notification is added to the outbox.
     pub notifications: watch::Receiver<u64>,
     /// Changes when producers should be told something new.
     pub throttle_revision: watch::Receiver<u64>,
-    /// The replays that need a driver.
+    /// The ids of the replays that have work to do.
     pub active_replays: watch::Receiver<BTreeSet<String>>,
 }
 
-/// Two connections, so that an export or a source's long query leaves one for the page.
-struct Readers([Mutex<Reader>; 2]);
+/// What the engine's thread owns: the engine, and the other end of each channel of the handle.
+struct EngineThread {
+    engine: Engine,
+    messages: mpsc::Receiver<EngineMessage>,
+    durable: watch::Sender<bool>,
+    notifications: watch::Sender<u64>,
+    throttle_revision: watch::Sender<u64>,
+    active_replays: watch::Sender<BTreeSet<String>>,
+    /// Fields are dropped in order. So when this channel closes, the engine has released the data folder.
+    config: watch::Sender<Arc<Config>>,
+}
 
-impl EngineHandle {
-    pub fn spawn(mut engine: Engine) -> Result<Self, LedgerError> {
-        let readers = Arc::new(Readers([engine.ledger.open_reader()?, engine.ledger.open_reader()?].map(Mutex::new)));
-        let (jobs, inbox) = mpsc::channel::<Option<Job>>();
-        let (config_out, config) = watch::channel(engine.config.clone());
-        let (notifications_out, notifications) = watch::channel(0);
-        let (throttles_out, throttle_revision) = watch::channel(engine.throttle_revision);
-        let (replays_out, active_replays) = watch::channel(engine.replays.active());
-        let run = move || {
-            let mut clock = Clock::start();
-            let mut open = true;
-            while open {
-                let patience = if engine.has_maintenance_left() { MAINTENANCE_TICK } else { TICK };
-                let first = match inbox.recv_timeout(patience) {
-                    Ok(job) => Some(job),
-                    Err(RecvTimeoutError::Timeout) => None,
-                    Err(RecvTimeoutError::Disconnected) => Some(None),
-                };
-                let (now, jump) = clock.read();
-                engine.advance(now, jump);
-                let began = Instant::now();
-                let mut replies = Vec::new();
-                let waiting =
-                    std::iter::from_fn(|| (began.elapsed() < GROUP_COMMIT).then(|| inbox.try_recv().ok()).flatten());
-                for job in first.into_iter().chain(waiting) {
-                    open &= job.is_some();
-                    replies.extend(job.map(|job| job(&mut engine)));
+impl EngineThread {
+    fn run(mut self) {
+        let mut clock = JumpDetector::start();
+        let mut is_stopping = false;
+        while !is_stopping {
+            let mut next = self.wait_for_message();
+            let reading = clock.read();
+            self.engine.advance(reading.now, reading.jump_millis);
+            let began = Instant::now();
+            let mut answers = Vec::new();
+            while let Some(message) = next {
+                match message {
+                    EngineMessage::Call(call) => answers.push(call(&mut self.engine)),
+                    EngineMessage::Stop => is_stopping = true,
                 }
-                engine.commit();
-                config_out
-                    .send_if_modified(|config| !Arc::ptr_eq(&std::mem::replace(config, engine.config.clone()), config));
-                publish(&notifications_out, engine.outbox.last_number());
-                publish(&throttles_out, engine.throttle_revision);
-                publish(&replays_out, engine.replays.active());
-                replies.into_iter().for_each(|reply| reply(engine.is_durable()));
+                next = if began.elapsed() < GROUP_COMMIT { self.messages.try_recv().ok() } else { None };
             }
-            engine.close();
-            drop(engine);
-        };
-        std::thread::Builder::new().name("engine".into()).spawn(run).expect("the system can start a thread");
-        Ok(Self { jobs, readers, config, notifications, throttle_revision, active_replays })
+            self.engine.commit();
+            // This comes before the answers, so that a caller then reads values that include its own change.
+            self.publish_state();
+            for answer in answers {
+                answer(self.engine.is_durable());
+            }
+        }
+        self.engine.close();
     }
 
-    /// Runs `job` on the engine, and answers once what it changed has been committed.
+    /// Returns `None` when it is time for a tick.
+    fn wait_for_message(&self) -> Option<EngineMessage> {
+        let timeout = if self.engine.has_maintenance_left() { MAINTENANCE_TICK } else { TICK };
+        match self.messages.recv_timeout(timeout) {
+            Ok(message) => Some(message),
+            Err(RecvTimeoutError::Timeout) => None,
+            Err(RecvTimeoutError::Disconnected) => Some(EngineMessage::Stop),
+        }
+    }
+
+    fn publish_state(&self) {
+        let engine = &self.engine;
+        self.config.send_if_modified(|config| {
+            let previous = mem::replace(config, engine.config.clone());
+            !Arc::ptr_eq(&previous, config)
+        });
+        publish(&self.durable, engine.is_durable());
+        publish(&self.notifications, engine.outbox.last_number());
+        publish(&self.throttle_revision, engine.throttle_revision);
+        publish(&self.active_replays, engine.replays.active());
+    }
+}
+
+impl EngineHandle {
+    /// Moves the engine to a new thread.
+    pub fn spawn(engine: Engine) -> Result<Self, LedgerError> {
+        let readers = [engine.ledger.open_reader()?, engine.ledger.open_reader()?];
+        let (sender, receiver) = mpsc::channel();
+        let thread = EngineThread {
+            messages: receiver,
+            durable: watch::Sender::new(engine.is_durable()),
+            notifications: watch::Sender::new(0),
+            throttle_revision: watch::Sender::new(engine.throttle_revision),
+            active_replays: watch::Sender::new(engine.replays.active()),
+            config: watch::Sender::new(engine.config.clone()),
+            engine,
+        };
+        let handle = Self {
+            messages: sender,
+            readers: Arc::new(readers.map(Mutex::new)),
+            durable: thread.durable.subscribe(),
+            config: thread.config.subscribe(),
+            notifications: thread.notifications.subscribe(),
+            throttle_revision: thread.throttle_revision.subscribe(),
+            active_replays: thread.active_replays.subscribe(),
+        };
+        let builder = std::thread::Builder::new().name("engine".into());
+        builder.spawn(move || thread.run()).expect("the system can start a thread");
+        Ok(handle)
+    }
+
+    /// Runs `job` on the engine. It answers after the engine has tried to commit what the job changed.
     pub async fn call<T: Send + 'static>(
         &self,
         job: impl FnOnce(&mut Engine) -> T + Send + 'static,
@@ -97,29 +155,30 @@ impl EngineHandle {
         Ok(self.call_checked(job).await?.0)
     }
 
-    /// Also says whether the commit succeeded. If it did not, the change holds in memory until one does.
+    /// Like `call`, but also says whether the commit succeeded. If not, the change waits in memory for one that does.
     pub async fn call_checked<T: Send + 'static>(
         &self,
         job: impl FnOnce(&mut Engine) -> T + Send + 'static,
     ) -> Result<(T, bool), Stopped> {
-        let (reply, answer) = oneshot::channel();
-        let job: Job = Box::new(move |engine| {
+        let (sender, answer) = oneshot::channel();
+        let call = move |engine: &mut Engine| -> SendAnswer {
             let value = job(engine);
-            Box::new(move |durable| _ = reply.send((value, durable)))
-        });
-        self.jobs.send(Some(job)).map_err(|_| Stopped)?;
+            Box::new(move |is_durable| _ = sender.send((value, is_durable)))
+        };
+        self.messages.send(EngineMessage::Call(Box::new(call))).map_err(|_| Stopped)?;
         answer.await.map_err(|_| Stopped)
     }
 
-    /// Queries the ledger without holding up the engine.
+    /// Queries the ledger on another thread, so that the engine is not held up.
     pub async fn read<T: Send + 'static>(
         &self,
         query: impl FnOnce(&Reader) -> Result<T, LedgerError> + Send + 'static,
     ) -> Result<T, LedgerError> {
         let readers = self.readers.clone();
         let task = tokio::task::spawn_blocking(move || {
-            let [first, second] = &readers.0;
-            query(&first.try_lock().unwrap_or_else(|_| second.lock().unwrap_or_else(PoisonError::into_inner)))
+            let [first, second] = &*readers;
+            let reader = first.try_lock().unwrap_or_else(|_| second.lock().unwrap_or_else(PoisonError::into_inner));
+            query(&reader)
         });
         match task.await {
             Ok(result) => result,
@@ -133,20 +192,22 @@ impl EngineHandle {
         self.config.borrow().clone()
     }
 
-    /// Resolves when the engine's thread has ended, for whatever reason.
+    /// Returns when the engine's thread has ended, for whatever reason.
     pub async fn ended(&self) {
         let mut config = self.config.clone();
         while config.changed().await.is_ok() {}
     }
 
+    /// Makes the last commit, and waits for the thread to end.
     pub async fn close(&self) {
-        _ = self.jobs.send(None);
+        _ = self.messages.send(EngineMessage::Stop);
         self.ended().await;
     }
 }
 
+/// Stores the latest value in a channel, and wakes its readers only if the value has changed.
 fn publish<T: PartialEq>(channel: &watch::Sender<T>, latest: T) {
-    channel.send_if_modified(|value| std::mem::replace(value, latest) != *value);
+    channel.send_if_modified(|value| mem::replace(value, latest) != *value);
 }
 
 impl From<Stopped> for SourceError {
@@ -160,6 +221,10 @@ impl Store for EngineHandle {
     async fn commit(&self, source: &Name, batch: Batch) -> Result<(), SourceError> {
         let source = source.clone();
         Ok(self.call(move |engine| _ = engine.ingest(&source, batch)).await?)
+    }
+
+    fn is_durable(&self) -> bool {
+        *self.durable.borrow()
     }
 
     async fn saved(&self, source: &Name) -> Result<BTreeMap<String, String>, SourceError> {

@@ -1,14 +1,23 @@
-//! Joins the ledger, the measures, detection, delivery and throttling on one thread.
+//! The engine joins the totals, the detector, the outbox, the throttles and the replays, on one thread.
 //!
-//! Every decision is made in memory and queued in the ledger's `Writes`, so a batch of events, its
-//! cursor, the alerts that it raises and their notifications all become durable in one transaction.
+//! It makes every decision in memory, and queues the resulting changes in the ledger's `Writes`. So a batch of
+//! events, its cursor, the alerts that it raises and their notifications all reach the disk in one transaction.
+//!
+//! Start with `ingest`, the path of an event. Each other file adds the methods for one topic to [`Engine`].
+//! Async tasks reach the engine through [`EngineHandle`].
 
 mod actions;
+mod announce;
 mod charts;
 mod clock;
+mod deploys;
+mod depths;
+mod duplicates;
 mod handle;
 mod ingest;
+mod push;
 mod restore;
+mod sources;
 mod status;
 #[cfg(test)]
 mod tests;
@@ -17,13 +26,13 @@ mod upkeep;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-
 pub use actions::{EndedSilence, ResolvedMark};
 pub use charts::{Chart, ChartQuery, ChartSeries, Range, UsualBand};
+pub use deploys::DeployView;
 pub use handle::{EngineHandle, Stopped};
 pub use ingest::{Pushed, Receipt};
-pub use status::{AlertView, CauseFilter, DeployView, Health, SampleView, SourceView, Status};
+pub use sources::SourceView;
+pub use status::{AlertView, CauseFilter, Health, SampleView, Status};
 
 use crate::alerts::Outbox;
 use crate::config::Config;
@@ -31,51 +40,38 @@ use crate::detect::Detector;
 use crate::intake::HashKey;
 use crate::ledger::Ledger;
 use crate::measures::Totals;
-use crate::model::{Finding, Name, SourceStatus, Time};
+use crate::model::{CauseId, Name, Time};
 use crate::replay::Runs;
 use crate::throttle::Controller;
 
+/// All the state of a running dlqd.
+///
+/// Call `open` and then `configure`. After that, repeat: `advance` to the present, make changes, and `commit`.
 pub struct Engine {
+    config: Arc<Config>,
+    /// Why the latest reload of the config was refused, if it was.
+    config_error: Option<String>,
     ledger: Ledger,
+    key: HashKey,
+    /// The time given to the latest `advance`. It is the `seen_at` of whatever is recorded next.
+    now: Time,
+
     totals: Totals,
+    detector: Detector,
     outbox: Outbox,
     throttles: Controller,
-    replays: Runs,
-    /// Why the latest reload was refused, if it was.
-    config_error: Option<String>,
-    config: Arc<Config>,
-    key: HashKey,
-    detector: Detector,
-    /// The time of the latest step, and `seen_at` of whatever is recorded next.
-    now: Time,
-    sources: BTreeMap<Name, SourceState>,
-    services: BTreeMap<Name, status::Service>,
-    resolved: BTreeMap<Name, Time>,
-    memory: ingest::Memory,
-    upkeep: upkeep::Upkeep,
-    /// Rises whenever producers should be told something new.
+    /// A number that rises whenever producers should be told something new.
     throttle_revision: u64,
-}
+    replays: Runs,
 
-#[derive(Serialize, Deserialize)]
-struct SourceState {
-    name: Name,
-    first_watched: Time,
-    #[serde(skip)]
-    broker: String,
-    #[serde(skip, default = "removed")]
-    sight: SourceStatus,
-    #[serde(skip)]
-    error: Option<String>,
-    #[serde(skip)]
-    cursors: BTreeMap<String, String>,
-    /// `None` until the first audit, and while audits fail.
-    #[serde(skip)]
-    findings: Option<Vec<Finding>>,
-}
-
-fn removed() -> SourceStatus {
-    SourceStatus::Removed
+    sources: BTreeMap<Name, sources::SourceState>,
+    services: BTreeMap<Name, deploys::Service>,
+    /// When each cause was marked as resolved.
+    resolved: BTreeMap<CauseId, Time>,
+    recent_deaths: duplicates::RecentDeaths,
+    pushes: push::PushState,
+    depths: depths::DepthLog,
+    upkeep: upkeep::Upkeep,
 }
 
 impl Engine {
@@ -108,10 +104,13 @@ impl Engine {
     }
 }
 
-/// The keys of `Record::Setting`.
+/// The keys under which the engine stores single values as `Record::Setting`.
 mod setting {
     pub const HASH_KEY: &str = "hash_key";
+    /// The time of the latest commit. After a crash, it tells since when dlqd was not running.
     pub const ALIVE_AT: &str = "alive_at";
+    /// The classifier's method, to notice when errors start to get other cause ids.
     pub const GROUPING: &str = "grouping";
     pub const THROTTLES: &str = "throttles";
+    pub const REFUSED_BATCHES: &str = "refused_batches";
 }

@@ -3,10 +3,13 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::ingest::Memory;
-use super::status::Service;
+use super::deploys::Service;
+use super::depths::DepthLog;
+use super::duplicates::RecentDeaths;
+use super::push::PushState;
+use super::sources::SourceState;
 use super::upkeep::Upkeep;
-use super::{Engine, SourceState, setting};
+use super::{Engine, setting};
 use crate::alerts::{Outbox, ReceiverKind};
 use crate::config::Config;
 use crate::detect::Detector;
@@ -60,7 +63,9 @@ impl Engine {
             throttles: Controller::new(&config.throttle, &config.detect, saved, &firing),
             services: reader.records(Record::Service)?.into_iter().map(|it: Service| (it.name.clone(), it)).collect(),
             resolved: reader.records(Record::Resolved)?.into_iter().collect(),
-            memory: Memory::load(reader, now)?,
+            recent_deaths: RecentDeaths::load(reader, now)?,
+            pushes: PushState::load(reader)?,
+            depths: DepthLog::default(),
             upkeep: Upkeep::new(replayed, now),
             replays: Runs::load(reader)?,
             config_error: None,
@@ -74,6 +79,7 @@ impl Engine {
             detector,
             sources,
         };
+        engine.totals.set_alerts(firing.iter());
         for name in engine.sources.keys().cloned().collect::<Vec<_>>() {
             engine.set_source_status(&name, SourceStatus::Starting, None);
         }
@@ -111,7 +117,7 @@ impl Engine {
             let source = self.sources.entry(name.clone()).or_insert_with(|| SourceState::new(name.clone(), self.now));
             source.broker = (*broker).into();
             self.ledger.writes.put(Record::Source, name, source);
-            if source.sight == SourceStatus::Removed {
+            if source.status == SourceStatus::Removed {
                 self.set_source_status(name, SourceStatus::Starting, None);
             }
         }
@@ -123,16 +129,5 @@ impl Engine {
         }
         self.ledger.writes.put(Record::Setting, setting::GROUPING, &grouping);
         Ok(())
-    }
-
-    pub fn first_watched(&self, source: &str) -> Time {
-        self.sources.get(source).map_or(self.now, |source| source.first_watched)
-    }
-}
-
-impl SourceState {
-    fn new(name: Name, first_watched: Time) -> Self {
-        let (broker, cursors) = Default::default();
-        Self { name, first_watched, broker, sight: SourceStatus::Removed, error: None, cursors, findings: None }
     }
 }

@@ -1,4 +1,4 @@
-//! The engine's state as the API, the command line and the page show it.
+//! Read-only views of the engine's state, for the API, the commands and the page.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -6,34 +6,29 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-use super::Engine;
+use super::{Engine, SourceView};
 use crate::alerts::ReceiverHealth;
-use crate::measures::{CauseView, QueueView};
-use crate::model::{Alert, CauseId, Death, Deploy, Finding, Globs, Name, PUSH, SourceStatus, Time};
+use crate::measures::{CauseView, Overall, QueueTotals, QueueView};
+use crate::model::{Alert, CauseId, Death, Globs, Name, SourceStatus, Time};
 use crate::throttle::Lease;
 
+const DEFAULT_CAUSE_LIMIT: usize = 100;
+
+/// Everything that `dlqd status` shows.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Status {
     pub at: Time,
+    /// The version of dlqd.
     pub version: String,
     pub sources: Vec<SourceView>,
+    pub totals: Overall,
     pub queues: Vec<QueueView>,
     pub alerts: Vec<AlertView>,
     pub throttles: Vec<Lease>,
     pub health: Health,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
-pub struct SourceView {
-    pub name: Name,
-    pub broker: String,
-    pub sight: SourceStatus,
-    pub error: Option<String>,
-    pub allows_replay: bool,
-    /// From the latest audit. Null when none has succeeded.
-    pub findings: Option<Vec<Finding>>,
-}
-
+/// A firing alert, with what the config and the silences say about it.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct AlertView {
     #[serde(flatten)]
@@ -43,24 +38,18 @@ pub struct AlertView {
     pub runbook: Option<String>,
 }
 
+/// The health of dlqd itself.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Health {
     pub receivers: Vec<ReceiverHealth>,
     pub ledger_bytes: Option<u64>,
     /// Why the ledger cannot be written, while it cannot.
     pub ledger_error: Option<String>,
-    /// Why the latest reload was refused, if it was.
+    /// Why the latest reload of the config was refused, if it was.
     pub config_error: Option<String>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
-pub struct DeployView {
-    pub at: Time,
-    #[serde(flatten)]
-    pub deploy: Deploy,
-}
-
-/// One dead letter of a cause, masked.
+/// One masked dead letter, kept as an example of its cause.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct SampleView {
     pub at: Time,
@@ -72,9 +61,11 @@ pub struct SampleView {
     pub stack: Option<String>,
     pub attempts: Option<u32>,
     pub version: Option<Name>,
+    /// The payload fields that the source's `keep` setting names.
     pub fields: BTreeMap<String, String>,
 }
 
+/// Selects causes. Each field that is given must match.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, IntoParams)]
 #[serde(default)]
 #[into_params(parameter_in = Query)]
@@ -85,49 +76,33 @@ pub struct CauseFilter {
     /// A name or a pattern.
     pub job_type: Option<String>,
     pub cause: Option<CauseId>,
-    /// 100 by default.
+    /// The most causes to list. The default is 100.
     pub limit: Option<usize>,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Service {
-    pub name: Name,
-    pub deploys: u64,
-    pub latest: Option<DeployView>,
 }
 
 impl Engine {
     pub fn status(&self) -> Status {
+        let sources = self.sources();
+        let queues = QueueView::list(self.totals.queues(self.now), self.now);
+        let mut totals = Overall::new(&queues);
+        // A source that dlqd cannot reach may have queues that it has never seen.
+        if sources.iter().any(|source| source.sight != SourceStatus::Up) {
+            totals.depth_complete = false;
+            totals.last_hour_complete = false;
+        }
         Status {
             at: self.now,
             version: env!("CARGO_PKG_VERSION").into(),
-            sources: self.sources(),
-            queues: QueueView::list(self.totals.queues(self.now), self.now),
+            sources,
+            totals,
+            queues,
             alerts: self.alerts(),
             throttles: self.throttles.leases(self.now),
             health: self.health(),
         }
     }
 
-    /// `push` is among them once something was pushed.
-    pub fn sources(&self) -> Vec<SourceView> {
-        let has_pushed = || self.totals.queues(self.now).any(|queue| queue.source == PUSH);
-        (self
-            .sources
-            .values()
-            .filter(|source| source.sight != SourceStatus::Removed && (source.name != PUSH || has_pushed())))
-        .map(|source| SourceView {
-            name: source.name.clone(),
-            broker: source.broker.clone(),
-            sight: source.sight,
-            error: source.error.clone(),
-            allows_replay: self.config.sources.get(&source.name).is_some_and(|source| source.allows_replay()),
-            findings: source.findings.clone(),
-        })
-        .collect()
-    }
-
-    /// The firing alerts, the most severe and then the newest first.
+    /// The firing alerts, the most severe first and then the newest.
     pub fn alerts(&self) -> Vec<AlertView> {
         let view = |alert: &Alert| {
             let info = alert.queue.as_ref().map(|queue| self.outbox.routing().queue_info(queue)).unwrap_or_default();
@@ -148,42 +123,25 @@ impl Engine {
         }
     }
 
-    pub fn services(&self) -> impl Iterator<Item = &Service> {
-        self.services.values()
-    }
-
+    /// The causes that match `filter`, busiest first.
     pub fn causes(&self, filter: &CauseFilter) -> Vec<CauseView> {
-        let queues = Globs::new(&filter.queue);
+        let queue_names = Globs::new(&filter.queue);
         let job_types = Globs::new(&filter.job_type);
-        let series = (self.totals.queues(self.now))
-            .filter(|queue| {
-                filter.source.as_ref().is_none_or(|source| queue.source == *source) && queues.admits(&queue.queue)
-            })
-            .flat_map(|queue| queue.series())
-            .filter(|(_, job, _)| job_types.admits(&job.job_type));
-        let mut causes = CauseView::list(series, filter.cause.as_ref(), filter.limit.unwrap_or(100), self.now);
-        causes.iter_mut().for_each(|cause| cause.resolved_at = self.resolved.get(&cause.cause).copied());
+        let is_selected = |queue: &&QueueTotals| {
+            filter.source.as_ref().is_none_or(|source| queue.source == *source) && queue_names.admits(&queue.queue)
+        };
+        let all_series = self.totals.queues(self.now).filter(is_selected).flat_map(QueueTotals::series);
+        let series = all_series.filter(|(_, job, _)| job_types.admits(&job.job_type));
+        let limit = filter.limit.unwrap_or(DEFAULT_CAUSE_LIMIT);
+        self.with_resolved_times(CauseView::list(series, filter.cause.as_ref(), limit, self.now))
+    }
+
+    /// Adds to each cause the time at which someone marked it as resolved.
+    pub(super) fn with_resolved_times(&self, mut causes: Vec<CauseView>) -> Vec<CauseView> {
+        for cause in &mut causes {
+            cause.resolved_at = self.resolved.get(&cause.cause).copied();
+        }
         causes
-    }
-}
-
-impl DeployView {
-    pub fn affects(&self, queue: &str, origin: Option<&str>) -> bool {
-        self.deploy.queues.admits(queue) || origin.is_some_and(|origin| self.deploy.queues.matches(origin))
-    }
-}
-
-impl Service {
-    pub(super) fn new(name: Name) -> Self {
-        Self { name, deploys: 0, latest: None }
-    }
-
-    /// The version most recently deployed to a dead letter's queue before `at`.
-    pub(super) fn deployed_at<'a>(services: impl Iterator<Item = &'a Self>, death: &Death, at: Time) -> Option<Name> {
-        (services.filter_map(|service| service.latest.as_ref()))
-            .filter(|latest| latest.at <= at && latest.affects(&death.queue, death.origin.as_deref()))
-            .max_by_key(|latest| latest.at)
-            .map(|latest| latest.deploy.version.clone())
     }
 }
 

@@ -1,30 +1,38 @@
-//! Running totals by queue, job type and cause, and the views that every interface shows.
+//! Running totals by queue, job type and cause, and the views of them that the API, the commands and the page show.
+//!
+//! The engine feeds events to [`Totals`]. The `limiter` decides which names get a label of their own in `/metrics`.
 
+mod cause_view;
+mod gaps;
 mod histogram;
+mod limiter;
 mod queue;
 mod totals;
 mod view;
 
 use serde::Deserialize;
 
-pub use histogram::{BOUNDS, Histogram};
-pub use queue::{JobTypeTotals, QueueTotals, Series};
-pub use totals::{Counted, Totals};
-pub use view::{CauseView, JobTypeView, Place, Quantiles, QueueView, Replays, TimeToDlq};
+pub use cause_view::{CauseView, Place};
+pub use gaps::{Gap, GapLog, GapReason};
+pub use histogram::Histogram;
+pub use limiter::OTHER_CAUSES_TITLE;
+pub use queue::{AuditProgress, JobTypeTotals, QueueTotals, Series};
+pub use totals::Totals;
+pub use view::{ErrorsRecorded, JobTypeView, Overall, Quantiles, QueueView, Replays, TimeToDlq};
 
-/// The `[metrics]` table. Beyond each cap, dead letters are counted under `other`.
+/// The `[metrics]` table. It caps the label values in /metrics. Past a cap, dead letters get the label value `other`.
 #[derive(Clone, Debug, PartialEq, Deserialize, schemars::JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct MetricsConfig {
-    /// Queues, over all sources.
+    /// The most queues, over all sources.
     pub max_queues: usize,
-    /// Job types in one queue.
+    /// The most job types in one queue.
     pub max_job_types: usize,
-    /// Pairs of job type and cause in one queue.
+    /// The most pairs of job type and cause in one queue.
     pub max_causes: usize,
-    /// Job types, and pairs of job type and cause, over all queues.
+    /// The most job types, plus pairs of job type and cause, over all queues.
     pub max_total: usize,
-    /// Adds each cause's masked title to `dlqd_cause_info`. Off because /metrics needs no token.
+    /// Adds each cause's masked title to `dlqd_cause_info`. It is off by default, because /metrics needs no token.
     pub cause_titles: bool,
 }
 

@@ -1,4 +1,6 @@
-//! One queue's totals. The serialized fields are what the ledger stores.
+//! The totals of one queue. A queue has job types, and a job type has one series for each of its causes.
+//!
+//! The ledger stores each queue, job type and series as a record of its own, without the fields marked `skip`.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -7,46 +9,82 @@ use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
 use super::Histogram;
-use crate::model::{Cause, CauseId, Name, Nature, OTHER, QueueState, Span, Time};
+use super::limiter::QueueLabels;
+use crate::ledger::Record;
+use crate::model::{Cause, CauseId, Inflow, Name, QueueState, Span, Time};
 
-/// A label is given up to a newcomer only after this long without a dead letter.
-const IDLE: Span = Span::from_hours(1);
-pub(super) const MINUTE: Span = Span::from_mins(1);
+const MINUTE: Span = Span::from_mins(1);
 
+/// The totals of a dead letter queue, and what its source says about it now.
 #[derive(Default, Serialize, Deserialize)]
 pub struct QueueTotals {
     pub id: i64,
     pub source: Name,
     pub queue: Name,
+    /// The queue or topic that producers write to, where that is another.
     pub origin: Option<Name>,
+    /// True when the queue is past the cap on labels, so that `/metrics` counts it under `other`.
+    #[serde(default)]
+    pub unlabelled: bool,
+    /// The number of dead letters whose cause this queue had seen before.
     pub repeats: u64,
+    /// The number of reports of a death that was already counted.
     pub duplicates: u64,
+    /// The number of broker events that dlqd could not read.
     pub missed: u64,
+    /// The number of dead letters that the broker's retention deleted.
     pub expired: u64,
+    /// When the queue was deleted, or stopped being watched.
     pub gone_at: Option<Time>,
-    /// Only while the source can be seen.
+    /// What the source last said about the counts. It is stored, so that it also holds while the source is down.
+    #[serde(default)]
+    pub inflow: Inflow,
+    /// When dlqd last found that it had missed events.
+    #[serde(default)]
+    pub last_missed_at: Option<Time>,
+    /// When the source last came back after a time in which dlqd could not observe it.
+    #[serde(default)]
+    pub last_gap_ended_at: Option<Time>,
+    /// True while dlqd cannot observe the source.
+    #[serde(skip)]
+    pub unobserved: bool,
+    #[serde(skip)]
+    pub audit: AuditProgress,
+    /// The source's latest report. It is `None` before the first report, and for pushed events.
     #[serde(skip)]
     pub state: Option<QueueState>,
     #[serde(skip)]
     pub job_types: HashMap<Name, JobTypeTotals>,
     #[serde(skip)]
-    pub(super) series_count: usize,
-    /// Spares a flood of new labels a search for an idle one each time.
-    #[serde(skip)]
-    pub(super) next_search: [Time; 2],
+    pub(super) labels: QueueLabels,
+    /// True when the queue or something in it has changed since it was saved.
     #[serde(skip)]
     pub(super) changed: bool,
-    /// Job types and series that were folded into `other` and are still in the ledger.
+    /// The records of job types and series that were merged into `other`. The next save deletes them.
     #[serde(skip)]
-    pub(super) folded: Vec<(crate::ledger::Record, i64)>,
+    pub(super) merged_records: Vec<(Record, i64)>,
 }
 
+/// Whether the source's latest audit covered a queue.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum AuditProgress {
+    #[default]
+    NotAudited,
+    /// The queue was known when the audit that is now running began.
+    Running,
+    Audited,
+}
+
+/// The totals of one job type in one queue.
 #[derive(Default, Serialize, Deserialize)]
 pub struct JobTypeTotals {
     pub id: i64,
     pub queue_id: i64,
     pub job_type: Name,
-    /// In the order of `Outcome::ALL`.
+    /// True when the job type is past a cap on labels, so that `/metrics` counts it under `other`.
+    #[serde(default)]
+    pub unlabelled: bool,
+    /// The number of replays with each outcome, in the order of `Outcome::ALL`.
     pub replays: [u64; 3],
     pub since_first_failure: Histogram,
     pub since_enqueue: Histogram,
@@ -56,56 +94,73 @@ pub struct JobTypeTotals {
     pub(super) changed: bool,
 }
 
-/// One cause in one job type.
+/// The totals of one cause in one job type.
 #[derive(Serialize, Deserialize)]
 pub struct Series {
     pub id: i64,
     pub job_id: i64,
     pub cause: Arc<Cause>,
+    /// True when the cause is past a cap on labels, so that `/metrics` counts it under `other`.
+    #[serde(default)]
+    pub unlabelled: bool,
+    /// The number of deaths since dlqd first watched the source.
     pub dead_letters: u64,
+    /// The number of dead letters that were already there at that time.
     pub backlog: u64,
     pub first_seen: Time,
     pub last_seen: Time,
     pub first_version: Option<Name>,
-    /// The last hour's dead letters by the start of each minute that had any, oldest first.
+    /// The start and the count of each minute of the last hour that had a death, oldest first.
     #[serde(skip)]
-    pub(super) minutes: VecDeque<(Time, u64)>,
+    minutes: VecDeque<(Time, u64)>,
     #[serde(skip)]
     pub(super) changed: bool,
 }
 
-pub(super) fn other_cause() -> Arc<Cause> {
-    let title = "Other causes, beyond the cap on labels".into();
-    Arc::new(Cause { id: OTHER.into(), title, nature: Nature::Unknown, class: None, function: None })
-}
-
 impl QueueTotals {
-    /// Has it saved with the next commit.
-    pub(super) fn touch(&mut self) -> &mut Self {
-        self.changed = true;
-        self
+    /// Takes in the source's latest report.
+    pub fn set_state(&mut self, state: QueueState) {
+        self.inflow = state.inflow;
+        self.state = Some(state);
+        self.gone_at = None;
     }
 
+    /// Marks the queue as unobserved, and forgets the figures that may change while dlqd cannot see them.
+    pub fn set_unobserved(&mut self) {
+        self.unobserved = true;
+        if let Some(state) = &mut self.state {
+            state.depth = None;
+            state.oldest_at = None;
+            state.expires_at = None;
+            state.cover_seconds = None;
+        }
+    }
+
+    /// Marks the queue as deleted, or as no longer watched.
+    pub fn set_gone(&mut self, now: Time) {
+        self.state = None;
+        self.audit = AuditProgress::NotAudited;
+        self.gone_at.get_or_insert(now);
+    }
+
+    /// Whether every death of the last hour is known to have been counted.
+    pub fn is_last_hour_complete(&self, now: Time) -> bool {
+        let is_recent = |time: Option<Time>| time.is_some_and(|time| time >= start_of_last_hour(now));
+        let catches_up = self.state.as_ref().is_some_and(|state| state.catches_up);
+        let has_gap = self.unobserved || (is_recent(self.last_gap_ended_at) && !catches_up);
+        !has_gap && !is_recent(self.last_missed_at) && self.inflow != Inflow::LowerBound
+    }
+
+    /// The number of dead letters that retention deleted. `None` when the source gives no sign that it would know.
+    pub fn known_expired(&self) -> Option<u64> {
+        let watches_expiry = self.state.as_ref().is_some_and(|state| state.expires_at.is_some());
+        (self.expired > 0 || watches_expiry).then_some(self.expired)
+    }
+
+    /// Each series that has a dead letter, with its queue and job type.
     pub fn series(&self) -> impl Iterator<Item = (&Self, &JobTypeTotals, &Series)> {
-        self.job_types.values().flat_map(move |job| job.causes.values().map(move |series| (self, job, series)))
-    }
-
-    /// The idle job type with the fewest dead letters.
-    pub(super) fn idle_job_type(&self, now: Time) -> Option<Name> {
-        let idle =
-            |job: &&JobTypeTotals| job.job_type != OTHER && job.causes.values().all(|series| series.is_idle(now));
-        self.job_types
-            .values()
-            .filter(idle)
-            .min_by_key(|job| (job.dead_letters(), job.id))
-            .map(|job| job.job_type.clone())
-    }
-
-    /// The idle series with the fewest dead letters.
-    pub(super) fn idle_series(&self, now: Time) -> Option<(Name, CauseId)> {
-        (self.series().filter(|(_, _, series)| series.cause.id != OTHER && series.is_idle(now)))
-            .min_by_key(|(_, _, series)| (series.dead_letters, series.last_seen))
-            .map(|(_, job, series)| (job.job_type.clone(), series.cause.id.clone()))
+        let all = self.job_types.values().flat_map(move |job| job.causes.values().map(move |it| (self, job, it)));
+        all.filter(|(_, _, series)| series.total() > 0)
     }
 }
 
@@ -114,9 +169,16 @@ impl JobTypeTotals {
         self.causes.values().map(|series| series.dead_letters).sum()
     }
 
-    /// Adds another's replays and times to these.
-    pub(super) fn absorb_figures(&mut self, other: &Self) {
-        self.replays.iter_mut().zip(other.replays).for_each(|(sum, count)| *sum += count);
+    /// Whether the job type has had a dead letter or a replay. Others are known only from their throughput.
+    pub fn has_failed(&self) -> bool {
+        self.causes.values().any(|series| series.total() > 0) || self.replays != [0; 3]
+    }
+
+    /// Adds the replays and times of `other` to these, but not its series.
+    pub fn add_replays_and_times(&mut self, other: &Self) {
+        for (count, added) in self.replays.iter_mut().zip(other.replays) {
+            *count += added;
+        }
         self.since_first_failure.merge(&other.since_first_failure);
         self.since_enqueue.merge(&other.since_enqueue);
         self.changed = true;
@@ -129,6 +191,7 @@ impl Series {
             id,
             job_id,
             cause,
+            unlabelled: false,
             dead_letters: 0,
             backlog: 0,
             first_seen: Time::MAX,
@@ -139,10 +202,16 @@ impl Series {
         }
     }
 
-    pub(super) fn note_recent(&mut self, at: Time, count: u64, now: Time) {
-        let minute = at.floor(MINUTE);
-        let oldest = first_minute(now);
+    /// The number of dead letters, backlog included.
+    pub(super) fn total(&self) -> u64 {
+        self.dead_letters + self.backlog
+    }
+
+    /// Adds deaths to the counts by minute, if they happened in the last hour.
+    pub(super) fn add_to_last_hour(&mut self, at: Time, count: u64, now: Time) {
+        let oldest = start_of_last_hour(now);
         while self.minutes.pop_front_if(|(start, _)| *start < oldest).is_some() {}
+        let minute = at.floor(MINUTE);
         if minute >= oldest {
             match self.minutes.binary_search_by_key(&minute, |(start, _)| *start) {
                 Ok(index) => self.minutes[index].1 += count,
@@ -151,26 +220,31 @@ impl Series {
         }
     }
 
-    /// Each with its place among the last sixty minutes.
-    pub(super) fn last_hour(&self, now: Time) -> impl Iterator<Item = (usize, u64)> {
-        let oldest = first_minute(now);
-        (self.minutes.iter().filter(move |(start, _)| (oldest..=now).contains(start)))
-            .map(move |(start, count)| (((*start - oldest).millis() / MINUTE.millis()) as usize, *count))
+    /// Each minute of the last hour that had a death: its index from 0 to 59, and its count.
+    pub(super) fn last_hour_by_minute(&self, now: Time) -> impl Iterator<Item = (usize, u64)> {
+        let oldest = start_of_last_hour(now);
+        let recent = self.minutes.iter().filter(move |(start, _)| (oldest..=now).contains(start));
+        recent.map(move |(start, count)| (((*start - oldest).millis() / MINUTE.millis()) as usize, *count))
     }
 
-    pub(super) fn absorb(&mut self, other: &Self) {
+    pub(super) fn last_hour(&self, now: Time) -> u64 {
+        self.last_hour_by_minute(now).map(|(_, count)| count).sum()
+    }
+
+    /// Adds the counts of `other` to these.
+    pub(super) fn merge(&mut self, other: &Self, now: Time) {
         self.dead_letters += other.dead_letters;
         self.backlog += other.backlog;
         self.first_seen = self.first_seen.min(other.first_seen);
         self.last_seen = self.last_seen.max(other.last_seen);
+        for (minute, count) in &other.minutes {
+            self.add_to_last_hour(*minute, *count, now);
+        }
         self.changed = true;
-    }
-
-    fn is_idle(&self, now: Time) -> bool {
-        now - self.last_seen > IDLE
     }
 }
 
-pub(super) fn first_minute(now: Time) -> Time {
+/// "The last hour" is the current minute and the 59 before it.
+pub(super) fn start_of_last_hour(now: Time) -> Time {
     now.floor(MINUTE) - Span::from_mins(59)
 }

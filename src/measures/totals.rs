@@ -1,4 +1,6 @@
-//! Counts events under a bounded number of labels.
+//! The registry of queues. It counts each death and replay in its queue, and loads and saves the totals.
+//!
+//! A queue past the cap on labels is registered like any other. Only `/metrics` treats it differently.
 
 use std::hash::BuildHasher;
 use std::mem;
@@ -7,98 +9,113 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use foldhash::quality::RandomState;
 
-use super::queue::{MINUTE, first_minute, other_cause};
+use super::limiter::Limiter;
+use super::queue::start_of_last_hour;
 use super::{JobTypeTotals, MetricsConfig, QueueTotals, Series};
 use crate::ledger::{LedgerError, Reader, Record, STEPS, Writes};
-use crate::model::{Cause, Death, Name, OTHER, Outcome, Recent, Span, Time};
+use crate::model::{Alert, Death, Name, OTHER, Outcome, Recent, Span, Time};
 
-/// A deleted queue's counters stay in view this long, so that its last dead letters are scraped and can be looked at.
+/// How long a deleted queue is still shown, so that its last dead letters are scraped and people can look at them.
 const SHOWN_AFTER_GONE: Span = Span::from_days(1);
-const SEARCH_INTERVAL: Span = Span::from_millis(100);
+/// How many queues are registered on top of `max_queues`. Each takes about 2 KiB.
+/// Any further queue is counted in its source's queue `other`, unless it has an alert.
+const MAX_UNLABELLED_QUEUES: usize = 15_000;
+/// How many pairs of queue and cause are remembered, to tell a repeated cause from a new one. Each takes 9 to 36 bytes.
 const REMEMBERED_CAUSES: usize = 100_000;
 
 /// Where a death was counted.
 pub struct Counted {
-    pub queue: i64,
-    pub series: i64,
-    /// False when its cause went to `other`.
+    pub queue_id: i64,
+    pub series_id: i64,
+    /// False when it was counted under the cause `other`.
     pub has_own_series: bool,
+    /// True when it is the first death of a series that already has an alert.
+    pub is_first_of_alert: bool,
 }
 
+/// The totals of every queue.
 pub struct Totals {
     queues: Vec<QueueTotals>,
-    positions: HashMap<Name, HashMap<Name, usize>>,
-    labels: Labels,
-    /// Hashes of (queue, cause), which also cover causes beyond the caps.
+    /// The index in `queues`, by source and queue name.
+    indexes: HashMap<Name, HashMap<Name, usize>>,
+    labelled_queues: usize,
+    limiter: Limiter,
+    /// Hashes of the queue id and cause of recent deaths, including those that have no series of their own.
     seen_causes: Recent<()>,
     hasher: RandomState,
 }
 
-/// Hands out labels within the caps. When one is reached, an idle label is folded into `other` to make room.
-struct Labels {
-    limits: MetricsConfig,
-    in_use: usize,
-    last_id: i64,
-    folds: bool,
-}
-
 impl Totals {
-    pub fn new(limits: &MetricsConfig) -> Self {
+    pub fn new(caps: &MetricsConfig) -> Self {
         Self {
             queues: Vec::new(),
-            positions: HashMap::default(),
-            labels: Labels { limits: limits.clone(), in_use: 0, last_id: 0, folds: true },
+            indexes: HashMap::default(),
+            labelled_queues: 0,
+            limiter: Limiter::new(caps),
             seen_causes: Recent::new(REMEMBERED_CAUSES),
             hasher: RandomState::default(),
         }
     }
 
-    /// For a count of old dead letters, where every label looks idle.
-    pub fn without_folding(limits: &MetricsConfig) -> Self {
-        let mut totals = Self::new(limits);
-        totals.labels.folds = false;
+    /// Totals that never merge an idle name into `other`. A scan needs these, because all its dead letters are old.
+    pub fn without_folding(caps: &MetricsConfig) -> Self {
+        let mut totals = Self::new(caps);
+        totals.limiter.reuses_labels = false;
         totals
     }
 
-    pub fn load(limits: &MetricsConfig, ledger: &Reader, now: Time) -> Result<Self, LedgerError> {
-        let mut totals = Self::new(limits);
-        let mut series_of: HashMap<i64, Vec<Series>> = HashMap::default();
+    pub fn load(caps: &MetricsConfig, ledger: &Reader, now: Time) -> Result<Self, LedgerError> {
+        let mut series_by_job: HashMap<i64, Vec<Series>> = HashMap::default();
         for series in ledger.records::<Series>(Record::Series)? {
-            series_of.entry(series.job_id).or_default().push(series);
+            series_by_job.entry(series.job_id).or_default().push(series);
         }
-        let mut jobs_of: HashMap<i64, Vec<JobTypeTotals>> = HashMap::default();
-        for job in ledger.records::<JobTypeTotals>(Record::JobType)? {
-            jobs_of.entry(job.queue_id).or_default().push(job);
-        }
-        for mut queue in ledger.records::<QueueTotals>(Record::Queue)? {
-            let mut recent: HashMap<i64, Vec<(Time, u64)>> = HashMap::default();
-            ledger.inflow(STEPS[0].0, queue.id, first_minute(now), |bucket| {
-                recent.entry(bucket.series).or_default().push((bucket.start, bucket.count));
-            })?;
-            for mut job in jobs_of.remove(&queue.id).unwrap_or_default() {
-                for mut series in series_of.remove(&job.id).unwrap_or_default() {
-                    recent
-                        .get(&series.id)
-                        .into_iter()
-                        .flatten()
-                        .for_each(|(at, count)| series.note_recent(*at, *count, now));
-                    totals.seen_causes.insert(totals.hasher.hash_one((queue.id, &series.cause.id)), ());
-                    totals.labels.last_id = totals.labels.last_id.max(series.id);
-                    job.causes.insert(series.cause.id.clone(), series);
-                }
-                queue.series_count += job.causes.len();
-                totals.labels.last_id = totals.labels.last_id.max(job.id);
-                queue.job_types.insert(job.job_type.clone(), job);
+        let mut jobs_by_queue: HashMap<i64, Vec<JobTypeTotals>> = HashMap::default();
+        for mut job in ledger.records::<JobTypeTotals>(Record::JobType)? {
+            for series in series_by_job.remove(&job.id).unwrap_or_default() {
+                job.causes.insert(series.cause.id.clone(), series);
             }
-            totals.labels.in_use += queue.series_count + queue.job_types.len();
-            totals.labels.last_id = totals.labels.last_id.max(queue.id);
-            totals.add_queue(queue);
+            jobs_by_queue.entry(job.queue_id).or_default().push(job);
+        }
+        let mut totals = Self::new(caps);
+        for mut queue in ledger.records::<QueueTotals>(Record::Queue)? {
+            let mut last_id = queue.id;
+            for job in jobs_by_queue.remove(&queue.id).unwrap_or_default() {
+                last_id = last_id.max(job.id);
+                for series in job.causes.values() {
+                    last_id = last_id.max(series.id);
+                    totals.seen_causes.insert(totals.hasher.hash_one((queue.id, &series.cause.id)), ());
+                }
+                totals.limiter.insert_job_type(&mut queue, job);
+            }
+            totals.limiter.last_id = totals.limiter.last_id.max(last_id);
+            load_last_hour(&mut queue, ledger, now)?;
+            totals.register(queue);
         }
         Ok(totals)
     }
 
-    pub fn reconfigure(&mut self, limits: &MetricsConfig) {
-        self.labels.limits = limits.clone();
+    /// Applies new caps. Queues that were past the old cap get labels if there is now room.
+    pub fn reconfigure(&mut self, caps: &MetricsConfig) {
+        self.limiter.caps = caps.clone();
+        let room = caps.max_queues.saturating_sub(self.labelled_queues);
+        for queue in self.queues.iter_mut().filter(|queue| queue.unlabelled).take(room) {
+            queue.unlabelled = false;
+            queue.changed = true;
+            self.labelled_queues += 1;
+        }
+    }
+
+    /// Replaces the list of firing alerts. Whatever has an alert keeps totals of its own, even past the caps.
+    pub fn set_alerts<'a>(&mut self, firing: impl Iterator<Item = &'a Alert>) {
+        self.limiter.clear_alerts();
+        for alert in firing {
+            self.add_alert(alert);
+        }
+    }
+
+    /// Adds one alert to the list that `set_alerts` gave.
+    pub fn add_alert(&mut self, alert: &Alert) {
+        self.limiter.add_alert(alert);
     }
 
     /// The queues to show, in no order.
@@ -106,25 +123,37 @@ impl Totals {
         self.queues.iter().filter(move |queue| queue.gone_at.is_none_or(|gone| now - gone < SHOWN_AFTER_GONE))
     }
 
-    pub fn queue_ids(&self) -> Vec<i64> {
-        self.queues.iter().map(|queue| queue.id).collect()
+    /// The queues that are past the cap on labels, including those that are no longer shown.
+    pub fn unlabelled_queues(&self) -> impl Iterator<Item = &QueueTotals> {
+        self.queues.iter().filter(|queue| queue.unlabelled)
     }
 
     pub fn find(&self, source: &str, queue: &str) -> Option<&QueueTotals> {
-        Some(&self.queues[*self.positions.get(source)?.get(queue)?])
+        Some(&self.queues[self.index_of(source, queue)?])
     }
 
-    /// Changes to what the ledger stores are saved at the next `save`.
+    /// Gives access to a registered queue in order to change it. The next `save` stores the change.
+    pub fn find_mut(&mut self, source: &str, queue: &str) -> Option<&mut QueueTotals> {
+        let index = self.index_of(source, queue)?;
+        self.queues[index].changed = true;
+        Some(&mut self.queues[index])
+    }
+
+    /// Like `find_mut`, but registers a new queue. When the registry is full, it returns the source's queue `other`.
     pub fn queue(&mut self, source: &Name, queue: &Name) -> &mut QueueTotals {
-        let position = self.position(source, queue);
-        &mut self.queues[position]
+        let index = self.index_for_change(source, queue);
+        &mut self.queues[index]
     }
 
+    /// Gives access to all queues of a source in order to change them. The next `save` stores the changes.
     pub fn queues_of(&mut self, source: &Name) -> impl Iterator<Item = &mut QueueTotals> {
-        self.queues.iter_mut().filter(move |queue| queue.source == *source).map(QueueTotals::touch)
+        self.queues.iter_mut().filter(move |queue| queue.source == *source).map(|queue| {
+            queue.changed = true;
+            queue
+        })
     }
 
-    /// `version` is only asked for when the death is the earliest of its series.
+    /// Counts a death that happened at `at`. `version` is called only if the death is the earliest of its series.
     pub fn death(
         &mut self,
         source: &Name,
@@ -133,73 +162,71 @@ impl Totals {
         now: Time,
         version: impl FnOnce() -> Option<Name>,
     ) -> Counted {
-        let position = self.position(source, &death.queue);
-        let queue = &mut self.queues[position];
-        let count = u64::from(death.count);
-        let first_sight = self.seen_causes.insert(self.hasher.hash_one((queue.id, &death.cause.id)), ());
+        let index = self.index_for_change(source, &death.queue);
+        let queue = &mut self.queues[index];
+        let is_new_cause = self.seen_causes.insert(self.hasher.hash_one((queue.id, &death.cause.id)), ());
         if !death.backlog {
-            queue.repeats += count.saturating_sub(first_sight.into());
+            queue.repeats += u64::from(death.count).saturating_sub(is_new_cause.into());
         }
         if death.origin.is_some() && queue.origin != death.origin {
             queue.origin.clone_from(&death.origin);
         }
 
-        let queue_id = queue.id;
-        let known = queue.job_types.get(&death.job_type).is_some_and(|job| job.causes.contains_key(&death.cause.id));
-        let placed = (!known).then(|| self.labels.place(queue, &death.job_type, &death.cause, now));
-        let (job_type, cause) = placed.as_ref().map_or((&death.job_type, &death.cause.id), |(job, cause)| (job, cause));
-        let job = queue.job_types.get_mut(job_type).expect("it was known or has been placed");
-        let series = job.causes.get_mut(cause).expect("it was known or has been placed");
-        *(if death.backlog { &mut series.backlog } else { &mut series.dead_letters }) += count;
+        // Nearly every death belongs to a labelled series that exists, and so does not need the limiter.
+        let job = queue.job_types.get(&death.job_type);
+        let series = job.and_then(|job| job.causes.get(&death.cause.id));
+        let is_labelled = job.zip(series).is_some_and(|(job, series)| !job.unlabelled && !series.unlabelled);
+        let is_first_of_alert =
+            series.is_none() && self.limiter.is_alerting(queue, &death.job_type, Some(&death.cause.id));
+        let placed;
+        let (job_type, cause) = if is_labelled {
+            (&death.job_type, &death.cause.id)
+        } else {
+            placed = self.limiter.place(queue, &death.job_type, &death.cause, now);
+            (&placed.0, &placed.1)
+        };
+
+        let job = queue.job_types.get_mut(job_type).expect("the job type existed or was placed");
+        observe_times(job, death, at);
+        let series = job.causes.get_mut(cause).expect("the series existed or was placed");
         if at < series.first_seen {
             series.first_seen = at;
             series.first_version = version();
         }
-        if at >= series.last_seen {
-            series.last_seen = at;
-            // A user's rule may have changed the title or nature.
-            if series.cause.id == death.cause.id && !Arc::ptr_eq(&series.cause, &death.cause) {
-                series.cause = death.cause.clone();
-            }
+        count_in_series(series, death, at, now);
+        Counted {
+            queue_id: queue.id,
+            series_id: series.id,
+            has_own_series: *cause == death.cause.id,
+            is_first_of_alert,
         }
-        series.note_recent(at, count, now);
-        series.changed = true;
-        if !death.backlog {
-            for (start, histogram) in
-                [(death.first_failed_at, &mut job.since_first_failure), (death.enqueued_at, &mut job.since_enqueue)]
-            {
-                if let Some(start) = start {
-                    histogram.observe(at - start);
-                    job.changed = true;
-                }
-            }
-        }
-        Counted { queue: queue_id, series: series.id, has_own_series: *cause == death.cause.id }
     }
 
+    /// Counts a replay that has ended.
     pub fn replay(&mut self, source: &Name, queue: &Name, job_type: &Name, outcome: Outcome, now: Time) {
-        let position = self.position(source, queue);
-        let job = self.labels.job_type(&mut self.queues[position], job_type, now);
+        let index = self.index_for_change(source, queue);
+        let queue = &mut self.queues[index];
+        let job_type = self.limiter.place_job_type(queue, job_type, now);
+        let job = queue.job_types.get_mut(&job_type).expect("the job type was placed");
         job.replays[outcome as usize] += 1;
         job.changed = true;
     }
 
-    /// Exports a healthy job type at zero, so that Prometheus sees its first dead letter as a rise.
-    /// Half of the labels stay free for job types that do fail.
-    pub fn expect(&mut self, source: &Name, queue: &Name, job_type: &Name) {
-        let Some(&position) = self.positions.get(source).and_then(|queues| queues.get(queue)) else { return };
-        let queue = &mut self.queues[position];
-        let limits = &self.labels.limits;
-        if queue.job_types.len() < limits.max_job_types / 2 && self.labels.in_use < limits.max_total / 2 {
-            self.labels.add_job_type(queue, job_type);
+    /// Adds a job type that has not failed, at zero. Prometheus then sees its first dead letter as a rise.
+    pub fn add_healthy_job_type(&mut self, source: &Name, queue: &Name, job_type: &Name) {
+        if let Some(index) = self.index_of(source, queue) {
+            self.limiter.label_healthy_job_type(&mut self.queues[index], job_type);
         }
     }
 
+    /// Adds everything that has changed to the next commit.
     pub fn save(&mut self, writes: &mut Writes) {
         for queue in self.queues.iter_mut().filter(|queue| queue.changed) {
             queue.changed = false;
             writes.put(Record::Queue, queue.id, queue);
-            queue.folded.drain(..).for_each(|(kind, id)| writes.delete(kind, id));
+            for (kind, id) in queue.merged_records.drain(..) {
+                writes.delete(kind, id);
+            }
             for job in queue.job_types.values_mut() {
                 if mem::take(&mut job.changed) {
                     writes.put(Record::JobType, job.id, job);
@@ -213,136 +240,111 @@ impl Totals {
         }
     }
 
-    /// Forgets the queues that have been gone for longer than any chart reaches back.
+    /// Forgets the queues that have been gone for longer than any chart reaches back, and tidies the others.
     pub fn forget_long_gone(&mut self, writes: &mut Writes, now: Time) {
-        let kept = STEPS[STEPS.len() - 1].1;
-        self.positions.clear();
-        for queue in mem::take(&mut self.queues) {
-            if queue.gone_at.is_none_or(|gone| now - gone < kept) {
-                self.add_queue(queue);
+        let (_, longest_chart) = STEPS[STEPS.len() - 1];
+        for mut queue in self.unregister_all() {
+            if queue.gone_at.is_none_or(|gone| now - gone < longest_chart) {
+                self.limiter.release_idle_reserve(&mut queue, now);
+                self.register(queue);
                 continue;
             }
-            self.labels.in_use -= queue.series_count + queue.job_types.len();
+            self.limiter.release_queue(&mut queue);
             writes.delete(Record::Queue, queue.id);
-            queue.job_types.values().for_each(|job| writes.delete(Record::JobType, job.id));
-            queue.series().for_each(|(_, _, series)| writes.delete(Record::Series, series.id));
+            for job in queue.job_types.values() {
+                writes.delete(Record::JobType, job.id);
+                for series in job.causes.values() {
+                    writes.delete(Record::Series, series.id);
+                }
+            }
         }
     }
 
-    fn position(&mut self, source: &Name, queue: &Name) -> usize {
-        let find = |name: &str| self.positions.get(source).and_then(|queues| queues.get(name)).copied();
-        let full = self.queues.len() >= self.labels.limits.max_queues;
-        let position = find(queue).or_else(|| full.then(|| find(OTHER)).flatten()).unwrap_or_else(|| {
-            let id = self.labels.next_id();
-            let queue = if full { OTHER.into() } else { queue.clone() };
-            self.add_queue(QueueTotals { id, source: source.clone(), queue, ..QueueTotals::default() })
-        });
-        self.queues[position].changed = true;
-        position
+    fn index_of(&self, source: &str, queue: &str) -> Option<usize> {
+        self.indexes.get(source)?.get(queue).copied()
     }
 
-    fn add_queue(&mut self, queue: QueueTotals) -> usize {
-        self.positions.entry(queue.source.clone()).or_default().insert(queue.queue.clone(), self.queues.len());
+    /// The index of the queue in which to count something. The queue is registered if need be, and marked as changed.
+    fn index_for_change(&mut self, source: &Name, queue: &Name) -> usize {
+        let index = self.index_of(source, queue).unwrap_or_else(|| self.register_new(source, queue));
+        self.queues[index].changed = true;
+        index
+    }
+
+    fn register_new(&mut self, source: &Name, queue: &Name) -> usize {
+        let max_labelled = self.limiter.caps.max_queues;
+        let is_full = self.queues.len() >= max_labelled.saturating_add(MAX_UNLABELLED_QUEUES);
+        if is_full && *queue != OTHER && !self.limiter.is_queue_alerting(source, queue) {
+            return self.index_for_change(source, &OTHER.into());
+        }
+        let totals = QueueTotals {
+            id: self.limiter.next_id(),
+            source: source.clone(),
+            queue: queue.clone(),
+            unlabelled: self.labelled_queues >= max_labelled,
+            ..QueueTotals::default()
+        };
+        self.register(totals)
+    }
+
+    fn register(&mut self, queue: QueueTotals) -> usize {
+        let index = self.queues.len();
+        self.indexes.entry(queue.source.clone()).or_default().insert(queue.queue.clone(), index);
+        self.labelled_queues += usize::from(!queue.unlabelled);
         self.queues.push(queue);
-        self.queues.len() - 1
+        index
+    }
+
+    fn unregister_all(&mut self) -> Vec<QueueTotals> {
+        self.indexes.clear();
+        self.labelled_queues = 0;
+        mem::take(&mut self.queues)
     }
 }
 
-impl Labels {
-    /// Gives a death that has no series yet the labels under which it counts.
-    fn place(&mut self, queue: &mut QueueTotals, job_type: &Name, cause: &Arc<Cause>, now: Time) -> (Name, Name) {
-        let job = self.job_type(queue, job_type, now);
-        let job_type = job.job_type.clone();
-        let known = job.causes.contains_key(&cause.id);
-        let full = queue.series_count >= self.limits.max_causes || self.in_use >= self.limits.max_total;
-        if known || !full || self.fold_idle_series(queue, now) {
-            self.add_series(queue, &job_type, &cause.id, || cause.clone());
-            (job_type, cause.id.clone())
-        } else {
-            self.add_series(queue, &job_type, OTHER, other_cause);
-            (job_type, OTHER.into())
+/// Fills in each series' counts by minute from the finest chart in the ledger.
+fn load_last_hour(queue: &mut QueueTotals, ledger: &Reader, now: Time) -> Result<(), LedgerError> {
+    let all_series = queue.job_types.values_mut().flat_map(|job| job.causes.values_mut());
+    let mut series_by_id: HashMap<i64, &mut Series> = all_series.map(|series| (series.id, series)).collect();
+    // The rows of a series that no longer exists belong to the series `other` into which it was merged.
+    let other_id = series_by_id.values().find(|series| series.cause.id == OTHER).map(|series| series.id);
+    let (finest_step, _) = STEPS[0];
+    ledger.inflow(finest_step, queue.id, start_of_last_hour(now), |bucket| {
+        let id = if series_by_id.contains_key(&bucket.series) { Some(bucket.series) } else { other_id };
+        if let Some(series) = id.and_then(|id| series_by_id.get_mut(&id)) {
+            series.add_to_last_hour(bucket.start, bucket.count, now);
+        }
+    })
+}
+
+fn observe_times(job: &mut JobTypeTotals, death: &Death, at: Time) {
+    if death.backlog {
+        return;
+    }
+    if let Some(first_failed_at) = death.first_failed_at {
+        job.since_first_failure.observe(at - first_failed_at);
+        job.changed = true;
+    }
+    if let Some(enqueued_at) = death.enqueued_at {
+        job.since_enqueue.observe(at - enqueued_at);
+        job.changed = true;
+    }
+}
+
+fn count_in_series(series: &mut Series, death: &Death, at: Time, now: Time) {
+    let count = u64::from(death.count);
+    if death.backlog {
+        series.backlog += count;
+    } else {
+        series.dead_letters += count;
+    }
+    if at >= series.last_seen {
+        series.last_seen = at;
+        // A user's rule may have changed the cause's title or nature.
+        if series.cause.id == death.cause.id && !Arc::ptr_eq(&series.cause, &death.cause) {
+            series.cause = death.cause.clone();
         }
     }
-
-    fn job_type<'a>(&mut self, queue: &'a mut QueueTotals, job_type: &Name, now: Time) -> &'a mut JobTypeTotals {
-        let full = queue.job_types.len() >= self.limits.max_job_types || self.in_use >= self.limits.max_total;
-        if !full || queue.job_types.contains_key(job_type) || self.fold_idle_job_type(queue, now) {
-            self.add_job_type(queue, job_type)
-        } else {
-            self.add_job_type(queue, &OTHER.into())
-        }
-    }
-
-    fn add_job_type<'a>(&mut self, queue: &'a mut QueueTotals, job_type: &Name) -> &'a mut JobTypeTotals {
-        queue.job_types.entry(job_type.clone()).or_insert_with(|| {
-            self.in_use += 1;
-            queue.changed = true;
-            JobTypeTotals {
-                id: self.next_id(),
-                queue_id: queue.id,
-                job_type: job_type.clone(),
-                changed: true,
-                ..JobTypeTotals::default()
-            }
-        })
-    }
-
-    fn add_series<'a>(
-        &mut self,
-        queue: &'a mut QueueTotals,
-        job_type: &Name,
-        id: &str,
-        cause: impl FnOnce() -> Arc<Cause>,
-    ) -> &'a mut Series {
-        let is_new = !self.add_job_type(queue, job_type).causes.contains_key(id);
-        queue.series_count += usize::from(is_new);
-        self.in_use += usize::from(is_new);
-        let job = self.add_job_type(queue, job_type);
-        job.causes.entry(id.into()).or_insert_with(|| Series::new(self.next_id(), job.id, cause()))
-    }
-
-    fn fold_idle_series(&mut self, queue: &mut QueueTotals, now: Time) -> bool {
-        let Some((job_type, cause)) = self.search(queue, 0, now, QueueTotals::idle_series) else { return false };
-        let series = queue.job_types.get_mut(&job_type).and_then(|job| job.causes.remove(&cause));
-        series.inspect(|series| self.fold(queue, &job_type, series)).is_some()
-    }
-
-    fn fold_idle_job_type(&mut self, queue: &mut QueueTotals, now: Time) -> bool {
-        let idle = self.search(queue, 1, now, QueueTotals::idle_job_type);
-        let Some(job) = idle.and_then(|name| queue.job_types.remove(&name)) else { return false };
-        self.in_use -= 1;
-        queue.folded.push((Record::JobType, job.id));
-        self.add_job_type(queue, &OTHER.into()).absorb_figures(&job);
-        job.causes.values().for_each(|series| self.fold(queue, &OTHER.into(), series));
-        true
-    }
-
-    fn fold(&mut self, queue: &mut QueueTotals, job_type: &Name, removed: &Series) {
-        self.add_series(queue, job_type, OTHER, other_cause).absorb(removed);
-        queue.folded.push((Record::Series, removed.id));
-        queue.series_count -= 1;
-        self.in_use -= 1;
-    }
-
-    fn next_id(&mut self) -> i64 {
-        self.last_id += 1;
-        self.last_id
-    }
-
-    /// Searches at most once a minute in vain, and a few times a second in all.
-    fn search<T>(
-        &self,
-        queue: &mut QueueTotals,
-        kind: usize,
-        now: Time,
-        find: fn(&QueueTotals, Time) -> Option<T>,
-    ) -> Option<T> {
-        let next = queue.next_search[kind];
-        if !self.folds || (now < next && next - now <= MINUTE) {
-            return None;
-        }
-        let found = find(queue, now);
-        queue.next_search[kind] = now + if found.is_some() { SEARCH_INTERVAL } else { MINUTE };
-        found
-    }
+    series.add_to_last_hour(at, count, now);
+    series.changed = true;
 }

@@ -2,11 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use prometheus::proto::MetricType;
-
 use super::family::Families;
+use super::labelled::LabelledQueue;
 use crate::engine::Engine;
-use crate::measures::QueueTotals;
 use crate::throttle::{HeldJobs, Scope};
 
 /// The `job_type` label of a throttle that covers its whole queue.
@@ -28,10 +26,10 @@ struct ReportedSeries {
     producers: Option<u64>,
 }
 
-pub fn gather(out: &mut Families, engine: &Engine, queues: &[&QueueTotals]) {
+pub fn gather(out: &mut Families, engine: &Engine, queues: &[LabelledQueue]) {
     // A throttle names the queue that producers write to. The label names its dead letter queue, where that is known.
     let mut dead_letter_queues = DeadLetterQueues::new();
-    for queue in queues {
+    for queue in engine.totals().queues(engine.now()) {
         if let Some(origin) = &queue.origin {
             dead_letter_queues.entry((&*queue.source, &**origin)).or_insert(&*queue.queue);
         }
@@ -43,7 +41,7 @@ pub fn gather(out: &mut Families, engine: &Engine, queues: &[&QueueTotals]) {
 /// The dead letter queue of each source and producers' queue.
 type DeadLetterQueues<'a> = BTreeMap<(&'a str, &'a str), &'a str>;
 
-fn admit_ratios(out: &mut Families, engine: &Engine, queues: &[&QueueTotals], dead_letter_queues: &DeadLetterQueues) {
+fn admit_ratios(out: &mut Families, engine: &Engine, queues: &[LabelledQueue], dead_letter_queues: &DeadLetterQueues) {
     let leases = engine.throttles().leases(engine.now());
     let scopes: Vec<Scope> = leases.iter().map(|lease| lease.scope()).collect();
     let mut admits: BTreeMap<ThrottleLabels, f64> = BTreeMap::new();
@@ -53,17 +51,13 @@ fn admit_ratios(out: &mut Families, engine: &Engine, queues: &[&QueueTotals], de
     }
     // A job type that has had dead letters always has a series, so that the start of its throttle shows as a fall.
     for queue in queues {
-        let whole_queue = ThrottleLabels { source: &queue.source, queue: &queue.queue, job_type: ALL_JOB_TYPES };
+        let whole_queue = ThrottleLabels { source: queue.source, queue: queue.queue, job_type: ALL_JOB_TYPES };
         let admit = admits.get(&whole_queue).copied().unwrap_or(1.0);
-        for job in queue.job_types.values().filter(|job| !job.causes.is_empty()) {
-            admits.entry(ThrottleLabels { job_type: &job.job_type, ..whole_queue }).or_insert(admit);
+        for (job_type, _) in queue.job_types.iter().filter(|(_, job)| !job.causes.is_empty()) {
+            admits.entry(ThrottleLabels { job_type, ..whole_queue }).or_insert(admit);
         }
     }
-    out.begin(
-        "dlqd_throttle_admit_ratio",
-        MetricType::GAUGE,
-        "The share of jobs that producers are told to let through.",
-    );
+    out.start_gauge("dlqd_throttle_admit_ratio", "The share of jobs that producers are told to let through.");
     for (labels, admit) in admits {
         out.add(&labels.pairs(), &[], admit);
     }
@@ -81,25 +75,25 @@ fn producer_reports(out: &mut Families, engine: &Engine, dead_letter_queues: &De
         }
     }
 
-    out.begin("dlqd_throttle_jobs_total", MetricType::COUNTER, "Jobs that producers report to have held back.");
+    out.start_counter("dlqd_throttle_jobs_total", "Jobs that producers report to have held back.");
     for (labels, series) in &all_series {
         for (outcome, jobs) in series.total.by_outcome() {
             out.add(&labels.pairs(), &[("outcome", outcome)], jobs as f64);
         }
     }
-    out.begin("dlqd_throttle_deferred_jobs", MetricType::GAUGE, "Jobs that are deferred in the broker now.");
+    out.start_gauge("dlqd_throttle_deferred_jobs", "Jobs that are deferred in the broker now.");
     for (labels, series) in &all_series {
         if let Some(jobs) = series.still_deferred {
             out.add(&labels.pairs(), &[], jobs as f64);
         }
     }
-    out.begin("dlqd_throttle_producers", MetricType::GAUGE, "Producers that listen to a throttle that is in force.");
+    out.start_gauge("dlqd_throttle_producers", "Producers that listen to a throttle that is in force.");
     for (labels, series) in &all_series {
         if let Some(producers) = series.producers {
             out.add(&labels.pairs(), &[], producers as f64);
         }
     }
-    out.begin("dlqd_connected_producers", MetricType::GAUGE, "Producers whose client has asked for throttles lately.");
+    out.start_gauge("dlqd_connected_producers", "Producers whose client has asked for throttles lately.");
     out.add(&[], &[], effects.connected_producers() as f64);
 }
 

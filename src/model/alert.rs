@@ -1,41 +1,48 @@
+//! Alerts. The detector raises them, and the outbox delivers them to receivers such as Slack.
+//!
+//! The detector's checkpoint stores these types by the order of their fields and variants, so that order must not change.
+
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::{CauseId, Name, Nature, Time, UNKNOWN};
 
-/// An alert as of one change of state.
+/// An alert, as it was when it fired, was updated or resolved.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Alert {
+    /// When it entered this state.
     pub at: Time,
     pub state: AlertState,
     pub rule: Rule,
-    /// Fixed from firing to resolution, because Alertmanager takes it as part of the identity.
+    /// This stays the same until the alert resolves, because Alertmanager would take a change for a new alert.
     pub severity: Severity,
     pub source: Name,
+    /// The dead letter queue. Null for an alert on a whole source.
     pub queue: Option<Name>,
     /// The queue that producers write to, where that is another.
     pub origin: Option<Name>,
+    /// Null for an alert on a whole queue.
     pub job_type: Option<Name>,
     pub cause: Option<CauseId>,
     pub cause_title: Option<String>,
     pub nature: Option<Nature>,
-    /// What was seen, what was expected, over what window and since when, in a sentence or two.
+    /// A sentence or two on what was seen, what was expected, and since when.
     pub summary: String,
     /// The service whose deploy is blamed.
     pub service: Option<Name>,
-    /// The deploy that is blamed or, without a `service`, the new version on the dead letters.
+    /// The version of the deploy that is blamed. With no `service`, it is a new version seen on the dead letters.
     pub version: Option<Name>,
     pub deploy_url: Option<String>,
-    /// The version that was deployed when the trouble ended.
+    /// The version that was deployed when the failures ended.
     pub ended_by: Option<Name>,
     pub evidence: Option<Evidence>,
     pub fired_at: Time,
-    /// The page that shows it. Only the daemon sets this.
+    /// The address of the page that shows the alert. A backtest leaves it out.
     pub link: Option<String>,
 }
 
 impl Alert {
-    /// A firing alert that says nothing yet beyond its rule and source.
+    /// A firing alert with only its rule, severity and source filled in.
     pub fn bare(rule: Rule, severity: Severity, source: Name, at: Time) -> Self {
         Self {
             at,
@@ -60,13 +67,14 @@ impl Alert {
         }
     }
 
-    /// Names the alert from firing to resolution, whatever explains it, and alike on both of a redundant pair.
+    /// The text that identifies the alert from firing to resolution.
+    /// It stays the same when a spike becomes a regression, and it is the same on both instances of a redundant pair.
     pub fn key(&self) -> String {
-        let part = |name: &Option<Name>| name.as_deref().unwrap_or_default().replace('%', "%25").replace('/', "%2F");
-        format!("{}/{}/{}/{}", self.rule.family(), self.source, part(&self.queue), part(&self.job_type))
+        let escape = |name: &Option<Name>| name.as_deref().unwrap_or_default().replace('%', "%25").replace('/', "%2F");
+        format!("{}/{}/{}/{}", self.rule.family(), self.source, escape(&self.queue), escape(&self.job_type))
     }
 
-    /// What is wrong and where, in a few words.
+    /// A title that says what is wrong and where.
     pub fn headline(&self) -> String {
         let place = match (&self.job_type, &self.queue) {
             (Some(job_type), Some(queue)) if *job_type != UNKNOWN => format!("{job_type} in {queue}"),
@@ -85,29 +93,33 @@ impl Alert {
         }
     }
 
-    /// The deploy or version that is blamed, as "billing 4f2a91c".
+    /// The deploy or version that is blamed, such as "billing 4f2a91c".
     pub fn blamed(&self) -> Option<String> {
         Some(format!("{} {}", self.service.as_deref().unwrap_or("version"), self.version.as_ref()?))
     }
 }
 
+/// The figures that made an alert fire.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Evidence {
-    /// Dead letters, or the rule's own unit: seconds of age, a share of replays.
+    /// What was measured. The unit depends on the rule: dead letters, seconds, or a share of replays.
     pub observed: f64,
     /// What is usual, or the limit that was passed.
     pub expected: f64,
+    /// The length of time over which it was measured.
     pub window_seconds: Option<f64>,
-    /// When the trouble began.
+    /// When the problem began.
     pub since: Time,
     /// The share of the job type's jobs that die, where throughput is known.
     pub failure_share: Option<f64>,
 }
 
+/// What has just happened to an alert.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum AlertState {
     Firing,
+    /// It is still firing, and something important about it has changed.
     Updated,
     Resolved,
 }
@@ -122,6 +134,7 @@ impl AlertState {
     }
 }
 
+/// The reason for which an alert fires.
 #[derive(
     Clone,
     Copy,
@@ -140,13 +153,21 @@ impl AlertState {
 #[serde(rename_all = "snake_case")]
 #[value(rename_all = "snake_case")]
 pub enum Rule {
+    /// A job type has far more dead letters than usual.
     Spike,
+    /// Dead letters rose after a deploy or with a new version, or a resolved cause has returned.
     Regression,
+    /// Fewer replays succeed than before.
     ReplayDrop,
+    /// A job type that the config marks as critical has a dead letter.
     Critical,
+    /// The oldest dead letter in a queue is older than its limit.
     OldestAge,
+    /// A queue holds more dead letters than its limit.
     Depth,
+    /// The broker will soon delete dead letters.
     Expiring,
+    /// dlqd cannot reach a source.
     SourceDown,
 }
 
@@ -164,16 +185,18 @@ impl Rule {
         }
     }
 
-    /// `spike` and `regression` are two explanations of one alert on inflow.
+    /// Whether this is `Spike` or `Regression`. The two are one alert on new dead letters, with different explanations.
     pub fn is_inflow(self) -> bool {
         matches!(self, Self::Spike | Self::Regression)
     }
 
+    /// The name of the rule, except that a spike and a regression share the name "inflow".
     pub fn family(self) -> &'static str {
         if self.is_inflow() { "inflow" } else { self.as_str() }
     }
 }
 
+/// How urgent an alert is. Receivers can filter on it.
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, schemars::JsonSchema, ToSchema,
 )]

@@ -1,3 +1,8 @@
+//! Events: everything that dlqd learns, in the order in which it learned it.
+//!
+//! The ledger stores events in its journal, and `dlqd export` prints them. Every alert follows from their sequence, so
+//! a backtest of an export gives the same alerts. The serialized names are public, and must not change.
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -6,101 +11,94 @@ use utoipa::ToSchema;
 
 use super::{Cause, CauseId, Globs, Name, Time};
 
-/// One masked entry of the history. The ledger stores these, `export` prints them, and every
-/// decision is a function of their sequence.
+/// A fact, with its source and its times. Any personal data in it has been masked.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Event {
     #[serde(flatten)]
     pub fact: Fact,
-    /// When it happened; never later than `seen_at`.
+    /// When it happened. This is never later than `seen_at`.
     pub at: Time,
-    /// When dlqd learned of it. It falls only at a `ClockJumped`.
+    /// When dlqd learned of it. From one event to the next, this goes back only at a `Fact::ClockJumped`.
     pub seen_at: Time,
     pub source: Name,
 }
 
+/// What an event says.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Fact {
+    /// A job or message has failed for good.
     DeadLetter(Death),
-    /// Concerns every source, whichever carried it.
+    /// A service was deployed. This concerns the queues of every source, not only those of the event's own.
     Deploy(Deploy),
-    /// A replay, by anyone, has ended.
+    /// A dead letter was run again, by dlqd or by anyone else, and that run has ended.
     Replay {
         queue: Name,
-        /// `None` when only the id is known, as for a pushed outcome.
+        /// `None` when only the id is known, which can happen with a pushed outcome.
         job_type: Option<Name>,
         id: Option<String>,
         outcome: Outcome,
-        /// Set when dlqd itself sent the replay.
+        /// The id that dlqd gave to the replay, if dlqd sent it.
         replay_id: Option<String>,
     },
-    /// Jobs since the last such event, failed ones included. `queue` is the one that producers
-    /// write to. Pushed throughput serves any source that reports none of its own for the queue.
+    /// The number of jobs since the last such event, including those that failed.
+    /// Pushed throughput is used for any source that reports none of its own for the queue.
     Throughput {
+        /// The queue that producers write to.
         queue: Name,
         job_type: Option<Name>,
         count: u64,
     },
-    /// The backlog found at first sight of a queue has been reported in full.
+    /// The source has finished reporting the dead letters that were in a queue when dlqd first watched it.
     BacklogRead {
         queue: Name,
-        /// No death since then is missing from that backlog. `None` when the past cannot be known.
+        /// The time since which those dead letters include every death. `None` when that cannot be known.
         complete_since: Option<Time>,
     },
-    /// A queue's contents changed. The last one stands until the next.
-    Depth {
-        queue: Name,
-        depth: Option<u64>,
-        oldest_at: Option<Time>,
-        expires_at: Option<Time>,
-    },
+    /// The contents of a queue have changed. The figures hold until the next such event. See `QueueState`.
+    Depth { queue: Name, depth: Option<u64>, oldest_at: Option<Time>, expires_at: Option<Time> },
     /// The queue no longer exists, or is no longer watched.
-    QueueGone {
-        queue: Name,
-    },
-    /// Broker events that dlqd could not read. Some may have been deaths.
-    Missed {
-        queue: Name,
-        count: u64,
-    },
-    /// Unresolved dead letters that retention or a TTL deleted.
-    Expired {
-        queue: Name,
-        count: u64,
-    },
-    /// Whether dlqd can see the source.
+    QueueGone { queue: Name },
+    /// The broker dropped events before dlqd could read them. Some may have been deaths.
+    Missed { queue: Name, count: u64 },
+    /// Retention or a TTL deleted dead letters that nobody had dealt with.
+    Expired { queue: Name, count: u64 },
+    /// dlqd has started or stopped being able to observe the source.
     #[serde(rename = "sight")]
     SourceStatus {
+        /// The new status. The field has this name in exports and in the API.
         sight: SourceStatus,
+        /// Why the source is down, if it is.
         reason: Option<String>,
     },
-    /// The share of a job type that producers are told to let through. `queue` is as in `Throughput`.
+    /// Producers were told to slow down, or to speed up again.
     Throttled {
+        /// The queue that producers write to.
         queue: Name,
+        /// `None` means every job type.
         job_type: Option<Name>,
+        /// `None` means every version.
         version: Option<Name>,
+        /// The share of jobs to let through, from 0 to 1.
         admit: f64,
-        /// It is being lifted in steps, which may yet fail.
+        /// True while the throttle is being lifted in steps. It tightens again if the failures return.
         recovering: bool,
         reason: String,
     },
-    /// A person marked the cause as fixed, so its return is a regression.
-    CauseResolved {
-        cause: CauseId,
-    },
-    /// The grouping method or the user's rules changed, so known trouble may come under new cause ids.
+    /// A person marked the cause as fixed. If it returns, that is a regression.
+    CauseResolved { cause: CauseId },
+    /// The way of grouping errors has changed, so a known error may now have a new cause id.
     Regrouped,
-    /// The wall clock was set. This event and later ones carry the new time.
-    ClockJumped {
-        by_millis: i64,
-    },
+    /// The system clock was set forwards or back. This event and later ones carry the new time.
+    ClockJumped { by_millis: i64 },
 }
 
-/// A keyed hash of a death's coordinates in its source.
+/// A keyed hash of what makes a death unique, such as its queue, job id and time.
+/// Two reports with the same identity are one death. Unlike the id itself, the hash is safe to store.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Identity(pub u64);
 
+/// One dead letter, after masking. It never holds the payload.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Death {
     /// The dead letter queue.
@@ -111,28 +109,32 @@ pub struct Death {
     pub job_type: Name,
     #[serde(flatten)]
     pub cause: Arc<Cause>,
+    /// The id of the job or message.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub id: Option<String>,
+    /// The error message. It is empty when none was recorded.
     pub error: String,
-    /// Above 1 when a rise in depth stands for several deaths.
+    /// How many deaths this stands for. It is above 1 when dlqd saw only that the queue grew by so many.
     pub count: u32,
-    /// It was already there when dlqd first watched: history, not inflow.
+    /// True when it was already in the queue when dlqd first watched it. It then does not count as inflow.
     pub backlog: bool,
+    /// How often the job was tried.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub attempts: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub enqueued_at: Option<Time>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub first_failed_at: Option<Time>,
-    /// Of the producer or the event schema.
+    /// The version of its producer or its schema.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub version: Option<Name>,
-    /// Payload fields that the user named.
+    /// The payload fields that the source's `keep` setting names.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub fields: BTreeMap<String, String>,
+    /// `None` when a second report of this death could not be recognised.
     #[serde(skip)]
     pub identity: Option<Identity>,
-    /// Set on the few deaths of each cause that are kept as examples.
+    /// More detail. Only the few deaths of each cause that are kept as examples have it.
     #[serde(skip)]
     pub sample: Option<Sample>,
 }
@@ -144,25 +146,32 @@ impl Death {
     }
 }
 
+/// The detail that is kept for an example of a cause.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sample {
+    /// The masked stack trace.
     pub stack: Option<String>,
 }
 
+/// A notice that a version of a service was deployed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Deploy {
     pub service: Name,
     pub version: Name,
-    /// Matched against both a dead letter queue and its origin. Empty means all.
+    /// The queues that it can affect. A pattern may match a dead letter queue, or the queue that feeds it.
+    /// With no pattern, it can affect every queue.
     pub queues: Globs,
+    /// A link to the commit or the pipeline run.
     pub url: Option<String>,
 }
 
+/// How the replay of one dead letter ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Outcome {
     Succeeded,
     Failed,
+    /// It was sent, but dlqd could not see what happened to it.
     Unknown,
 }
 
@@ -178,15 +187,16 @@ impl Outcome {
     }
 }
 
-/// A source that never reports its sight, as in a plain file of events, is always `Up`.
+/// Whether dlqd can observe a source. One that never reports a status, such as a file of events, is always up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 #[schema(as = Sight)]
 pub enum SourceStatus {
-    /// dlqd itself was not running from this moment, or has yet to connect. Blind, but no fault of the source.
+    /// dlqd was not running, or has not connected yet. The source is unobserved, but nothing is known to be wrong.
     Starting,
     Up,
+    /// dlqd cannot reach or read the broker.
     Down,
-    /// The source left the config.
+    /// The source is no longer in the config.
     Removed,
 }

@@ -61,6 +61,15 @@ impl Globs {
         Self(names.into_iter().map(pattern).collect())
     }
 
+    /// The same filter, with the text of each pattern and name replaced by `change`.
+    pub fn map_text<S: std::ops::Deref<Target = str>>(&self, mut change: impl FnMut(&str) -> S) -> Self {
+        let changed = |pattern: &NamePattern| match pattern {
+            NamePattern::Wildcards(pattern) => NamePattern::Wildcards(WildMatch::new(&change(&pattern.pattern()))),
+            NamePattern::Exact(name) => NamePattern::Exact(change(name).to_string()),
+        };
+        Self(self.0.iter().map(changed).collect())
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

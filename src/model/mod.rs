@@ -1,4 +1,8 @@
-//! The vocabulary that every other module shares. It imports none of them.
+//! The types that all other modules share. This module imports none of them.
+//!
+//! A *dead letter* is a job or message that has failed for good, and a *death* is the moment at which it did. Its
+//! *job type* is the kind of work that it was, and its *cause* is the group of errors that one fix would end.
+//! A *source* is a broker that dlqd watches. Each thing that dlqd learns becomes an [`Event`], so start there.
 
 mod alert;
 mod cause;
@@ -10,6 +14,7 @@ mod recent;
 mod secret;
 mod span;
 pub mod spelling;
+mod text;
 mod time;
 
 pub use alert::{Alert, AlertState, Evidence, Rule, Severity};
@@ -21,18 +26,14 @@ pub use queue::{Finding, Inflow, QueueState};
 pub use recent::Recent;
 pub use secret::Secret;
 pub use span::Span;
+pub use text::{clip, printable, printable_lines};
 pub use time::Time;
 
 /// The job type of a dead letter that does not name one.
 pub const UNKNOWN: &str = "unknown";
 
-/// Stands for every value beyond a cap on distinct values.
+/// The name under which dlqd counts the queues, job types or causes for which it has no room.
 pub const OTHER: &str = "other";
 
-/// The source of events that arrive over HTTP or from a file.
+/// The name of the source for events that arrive over HTTP or from a file.
 pub const PUSH: &str = "push";
-
-/// Cuts `text` to at most `max_bytes`, at a character boundary.
-pub fn clip(text: &str, max_bytes: usize) -> &str {
-    &text[..text.floor_char_boundary(max_bytes)]
-}

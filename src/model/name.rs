@@ -1,3 +1,5 @@
+//! A string type for names that occur in many events.
+
 use std::borrow::Borrow;
 use std::fmt;
 use std::ops::Deref;
@@ -5,7 +7,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-/// A short, often repeated text that is cheap to clone: a source, queue, job type or version.
+/// The name of a source, queue, job type or version. Clones share the text, so they are cheap.
 #[derive(
     Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, schemars::JsonSchema, utoipa::ToSchema,
 )]

@@ -1,8 +1,12 @@
+//! A map that forgets its oldest entries, so that its memory is bounded.
+
 use std::mem;
 
 use foldhash::HashMap;
 
-/// Remembers at least the latest `capacity` keys, and at most twice as many.
+/// A map from hashes to values. It holds at least the latest `capacity` keys, and at most twice as many.
+///
+/// New keys go into `newer`. When that is full, it becomes `older`, and the previous `older` is dropped.
 pub struct Recent<V> {
     capacity: usize,
     newer: HashMap<u64, V>,
@@ -18,7 +22,7 @@ impl<V> Recent<V> {
         self.newer.get(&key).or_else(|| self.older.get(&key))
     }
 
-    /// True when the key was not known.
+    /// Adds or renews a key. Returns true if the key was not known.
     pub fn insert(&mut self, key: u64, value: V) -> bool {
         if self.newer.len() >= self.capacity {
             mem::swap(&mut self.newer, &mut self.older);

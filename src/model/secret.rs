@@ -1,3 +1,5 @@
+//! Secrets in the config, and the three ways of giving one.
+
 use std::borrow::Cow;
 use std::{env, fmt, fs};
 
@@ -11,6 +13,7 @@ use serde::{Deserialize, Deserializer, de};
 pub struct Secret(SecretString);
 
 impl Secret {
+    /// The secret itself. Never put it in a log line or an error.
     pub fn expose(&self) -> &str {
         self.0.expose_secret()
     }
@@ -23,6 +26,7 @@ impl From<&str> for Secret {
 }
 
 impl PartialEq for Secret {
+    /// Compares in constant time, so that the time taken does not reveal how much of a guess is right.
     fn eq(&self, other: &Self) -> bool {
         subtle::ConstantTimeEq::ct_eq(self.expose().as_bytes(), other.expose().as_bytes()).into()
     }
@@ -34,6 +38,7 @@ impl<'de> Deserialize<'de> for Secret {
     }
 }
 
+/// Reads a secret from the config, and from the variable or file that the config names.
 struct SecretVisitor;
 
 const FORMS: &str = r#"quoted text, { env = "NAME" } or { file = "path" }"#;
@@ -49,7 +54,7 @@ impl<'de> de::Visitor<'de> for SecretVisitor {
         Ok(text.into())
     }
 
-    // The default message for a wrong type would print the number.
+    // Serde's own message for a wrong type would print the number, which may be a password.
     fn visit_i64<E: de::Error>(self, _: i64) -> Result<Secret, E> {
         Err(E::custom(format_args!("expected {FORMS}")))
     }
@@ -68,8 +73,9 @@ impl<'de> de::Visitor<'de> for SecretVisitor {
             }
             _ => Err(format!("expected {FORMS}")),
         };
-        text.map(|text| text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).into())
-            .map_err(de::Error::custom)
+        let text = text.map_err(de::Error::custom)?;
+        // Editors add a byte order mark or a final line break, which are no part of the secret.
+        Ok(text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).into())
     }
 }
 

@@ -1,3 +1,5 @@
+//! Lengths of time, and how they are read from and written to text.
+
 use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
@@ -22,7 +24,7 @@ pub enum SpanError {
 impl Span {
     pub const ZERO: Self = Self(0);
 
-    /// A negative length becomes zero.
+    /// Makes a span. A span is never negative, so a negative number gives zero.
     pub const fn from_millis(millis: i64) -> Self {
         Self(if millis < 0 { 0 } else { millis })
     }
@@ -55,17 +57,20 @@ impl Span {
         Duration::from_millis(self.0 as u64)
     }
 
-    /// The two largest units, for people: `3h 5m`.
+    /// The span in its two largest units, such as `3h 5m`. The rest is cut off.
     pub fn rounded(self) -> String {
         let seconds = self.0 / 1000;
-        let (large, large_unit, small, small_unit) = match seconds {
-            0 if self.0 > 0 => return format!("{}ms", self.0),
-            0..60 => return format!("{seconds}s"),
-            60..3600 => (seconds / 60, 'm', seconds % 60, 's'),
-            3600..86400 => (seconds / 3600, 'h', seconds / 60 % 60, 'm'),
-            _ => (seconds / 86400, 'd', seconds / 3600 % 24, 'h'),
+        let two_units = |large: i64, large_unit: char, small: i64, small_unit: char| match small {
+            0 => format!("{large}{large_unit}"),
+            _ => format!("{large}{large_unit} {small}{small_unit}"),
         };
-        if small == 0 { format!("{large}{large_unit}") } else { format!("{large}{large_unit} {small}{small_unit}") }
+        match seconds {
+            0 if self.0 > 0 => format!("{}ms", self.0),
+            0..60 => format!("{seconds}s"),
+            60..3600 => two_units(seconds / 60, 'm', seconds % 60, 's'),
+            3600..86400 => two_units(seconds / 3600, 'h', seconds / 60 % 60, 'm'),
+            _ => two_units(seconds / 86400, 'd', seconds / 3600 % 24, 'h'),
+        }
     }
 }
 

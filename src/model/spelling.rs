@@ -1,8 +1,8 @@
-//! Figures, spelt alike in alerts, commands and pages.
+//! Formats numbers for people, in the same way in alerts, commands and pages.
 
 use super::Span;
 
-/// With commas between thousands.
+/// A number with commas between the thousands: "1,234".
 pub fn count(value: u64) -> String {
     match value {
         ..1000 => value.to_string(),
@@ -10,12 +10,12 @@ pub fn count(value: u64) -> String {
     }
 }
 
-/// "1 queue", "2 queues".
+/// A number with its noun in the singular or the plural: "1 queue", "2 queues".
 pub fn counted(value: u64, noun: &str) -> String {
     format!("{} {noun}{}", count(value), if value == 1 { "" } else { "s" })
 }
 
-/// Only none is 0%, and only all is 100%.
+/// A share from 0 to 1 as a whole percentage. Only exactly 0 gives "0%", and only exactly 1 gives "100%".
 pub fn percent(share: f64) -> String {
     match share * 100.0 {
         percent if percent > 0.0 && percent < 1.0 => "<1%".into(),
@@ -24,8 +24,23 @@ pub fn percent(share: f64) -> String {
     }
 }
 
+/// A length of time in its two largest units: "3h 5m". The rest is cut off.
 pub fn seconds(seconds: f64) -> String {
     Span::from_millis((seconds * 1000.0).round() as i64).rounded()
+}
+
+/// A length of time to within 2%, for a figure such as a percentile: "2.97s", "1m 5s" or "1d 2h".
+pub fn precise_seconds(seconds: f64) -> String {
+    let decimals = |places: i32| (seconds * 10f64.powi(places)).round() / 10f64.powi(places);
+    match seconds {
+        ..1.0 => self::seconds(seconds),
+        ..10.0 => format!("{}s", decimals(2)),
+        ..60.0 => format!("{}s", decimals(1)),
+        // The smaller unit is cut off. Adding half of it first rounds to the nearest.
+        ..3600.0 => self::seconds(seconds + 0.5),
+        ..86_400.0 => self::seconds(seconds + 30.0),
+        _ => self::seconds(seconds + 1800.0),
+    }
 }
 
 #[cfg(test)]
@@ -35,6 +50,12 @@ mod tests {
     #[test]
     fn thousands_are_grouped() {
         assert_eq!([0, 999, 1000, 1_234_067].map(count), ["0", "999", "1,000", "1,234,067"]);
+    }
+
+    #[test]
+    fn a_precise_time_is_rounded_and_not_cut() {
+        let texts = [0.25, 2.971, 20.0, 64.9, 93_500.0].map(precise_seconds);
+        assert_eq!(texts, ["250ms", "2.97s", "20s", "1m 5s", "1d 2h"]);
     }
 
     #[test]

@@ -1,3 +1,7 @@
+//! Moments in time, and the many spellings that dlqd accepts for them.
+//!
+//! In JSON a time is RFC 3339 text. In binary encodings, such as a checkpoint, it is a number of milliseconds.
+
 use std::fmt;
 use std::ops::{Add, AddAssign, Sub};
 use std::str::FromStr;
@@ -10,14 +14,16 @@ use super::{Span, clip};
 /// The end of the year 9999, the last moment that RFC 3339 can spell.
 const MAX_MILLIS: i64 = 253_402_300_799_999;
 
-/// As seconds this is the year 5138 and as milliseconds 1973, so real times fall clearly on one side.
+/// The smallest number that is read as milliseconds since 1970, and not as seconds.
+/// As seconds it would be in the year 5138, and as milliseconds it is in 1973, so no real time is near it.
 const FIRST_EPOCH_MILLIS: f64 = 1e11;
 
-/// A moment between 1970 and 9999, in milliseconds. Arithmetic saturates at both ends.
+/// A moment between the years 1970 and 9999, to the millisecond. Arithmetic stops at those limits.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, utoipa::ToSchema)]
 #[schema(value_type = String, format = DateTime)]
 pub struct Time(i64);
 
+/// Why a text or number is not a time.
 #[derive(Debug, thiserror::Error)]
 pub enum TimeError {
     #[error("the time {0:?} has no zone: add Z or an offset such as +09:00")]
@@ -38,7 +44,7 @@ impl Time {
         Self(millis.clamp(0, MAX_MILLIS))
     }
 
-    /// Reads epoch seconds or milliseconds, told apart by size.
+    /// Reads seconds or milliseconds since 1970. The size of the number tells which.
     pub fn from_epoch(number: f64) -> Result<Self, TimeError> {
         let millis = if number < FIRST_EPOCH_MILLIS { number * 1000.0 } else { number };
         if (0.0..=MAX_MILLIS as f64).contains(&millis) {
@@ -52,7 +58,7 @@ impl Time {
         self.0
     }
 
-    /// The start of the `step`-long interval that holds this moment.
+    /// Rounds down to a multiple of `step`, such as the start of the minute.
     pub fn floor(self, step: Span) -> Self {
         Self(self.0 - self.0 % step.millis().max(1))
     }
@@ -87,7 +93,7 @@ impl Sub<Span> for Time {
 impl Sub for Time {
     type Output = Span;
 
-    /// Zero when `earlier` is in fact later.
+    /// The time between two moments. It is zero when `earlier` is in fact the later one.
     fn sub(self, earlier: Self) -> Span {
         Span::from_millis(self.0 - earlier.0)
     }
@@ -144,6 +150,7 @@ impl<'de> Deserialize<'de> for Time {
     }
 }
 
+/// Reads a time from either text or a number.
 struct TimeVisitor;
 
 impl de::Visitor<'_> for TimeVisitor {

@@ -35,6 +35,11 @@ pub trait Store: Send + Sync {
     async fn commit(&self, source: &Name, batch: Batch) -> Result<(), SourceError>;
     async fn saved(&self, source: &Name) -> Result<BTreeMap<String, String>, SourceError>;
     async fn known(&self, source: &Name, since: Time) -> Result<Known, SourceError>;
+
+    /// Whether the latest attempt to write the ledger succeeded.
+    fn is_durable(&self) -> bool {
+        true
+    }
 }
 
 pub struct ReplayEnded<'a> {
@@ -166,9 +171,23 @@ impl Feed {
         self.batch.facts.len()
     }
 
-    /// Returns once the batch is durable. An empty batch costs nothing.
+    /// Hands over the batch, and returns once the engine has tried to write it. An empty batch costs nothing.
+    ///
+    /// It also succeeds when the disk is full. The batch then waits in memory, so that counting and alerting go on.
+    /// Check `is_durable` before you acknowledge anything to the broker.
     pub async fn commit(&mut self) -> Result<(), SourceError> {
         self.start_commit().await
+    }
+
+    /// Whether every batch whose commit has returned is on disk.
+    pub fn is_durable(&self) -> bool {
+        self.store.is_durable()
+    }
+
+    /// Like `commit`, but fails unless the batch is on disk. Use it before a step that a crash must not forget.
+    pub async fn commit_durably(&mut self) -> Result<(), SourceError> {
+        self.commit().await?;
+        if self.is_durable() { Ok(()) } else { Err(SourceError::Unavailable("the ledger cannot be written".into())) }
     }
 
     /// Takes the batch now and commits it when polled, so that the caller can fill the next one meanwhile.

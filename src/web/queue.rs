@@ -240,6 +240,7 @@ impl Facts {
             dead_letters: queue.dead_letters,
             backlog: queue.backlog,
             last_hour: queue.last_hour,
+            last_hour_complete: queue.last_hour_complete,
             replays: queue.replays.clone(),
             time_to_dlq: queue.time_to_dlq.clone(),
         };
@@ -267,7 +268,7 @@ impl Facts {
             }
             @if self.subject.job_type.is_none() {
                 (format::figure("Repeat causes", repeats, "of inflow"))
-                (format::figure("Expired", format::count(queue.expired), html! {
+                (format::figure("Expired", queue.expired.map_or_else(|| format::unknown("This broker gives no sign of what retention deletes"), |expired| html! { (format::count(expired)) }), html! {
                     @if let Some(at) = queue.expires_at { "next in " (format::age(at - self.now)) } @else { "lost to retention" }
                 }))
             }

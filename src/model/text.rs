@@ -1,0 +1,54 @@
+//! Makes users' text safe to store and to show.
+//!
+//! A control character can move a terminal's cursor, and a bidirectional override can make text read as something
+//! else. Both are replaced once, where text enters dlqd, so that no page, metric or message needs to think of them.
+
+use std::borrow::Cow;
+
+/// Cuts `text` to at most `max_bytes`, at a character boundary.
+pub fn clip(text: &str, max_bytes: usize) -> &str {
+    &text[..text.floor_char_boundary(max_bytes)]
+}
+
+/// Makes text safe to show on one line. A tab or line break becomes a space, and other unsafe characters become `�`.
+pub fn printable(text: &str) -> Cow<'_, str> {
+    replace_unsafe(text, |character| Some(if character.is_whitespace() { ' ' } else { char::REPLACEMENT_CHARACTER }))
+}
+
+/// Like `printable`, but keeps tabs and line breaks. Use it for error messages and stack traces.
+pub fn printable_lines(text: &str) -> Cow<'_, str> {
+    replace_unsafe(text, |character| match character {
+        '\n' | '\t' => Some(character),
+        '\r' => None,
+        _ => Some(char::REPLACEMENT_CHARACTER),
+    })
+}
+
+fn replace_unsafe(text: &str, replacement: impl Fn(char) -> Option<char>) -> Cow<'_, str> {
+    // This runs for every dead letter. A loop with no early exit lets the compiler check many bytes at once.
+    let is_plain_ascii = text.bytes().fold(true, |is_plain, byte| is_plain & matches!(byte, b' '..=b'~'));
+    let convert = |character| if is_unsafe(character) { replacement(character) } else { Some(character) };
+    if is_plain_ascii || text.chars().all(|character| convert(character) == Some(character)) {
+        return text.into();
+    }
+    text.chars().filter_map(convert).collect()
+}
+
+/// Control characters, the Unicode line and paragraph separators, and the bidirectional overrides and isolates.
+fn is_unsafe(character: char) -> bool {
+    character.is_control() || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn controls_and_overrides_are_replaced_and_every_script_is_kept() {
+        assert_eq!(printable("a\u{1b}[2J\u{7}b\u{202e}c\u{9b}\td\n"), "a�[2J�b�c� d ");
+        assert_eq!(printable_lines("one\r\n\ttwo\u{2066}"), "one\n\ttwo�");
+        for text in ["결제", "שגיאה", "خطأ", "👩‍💻"] {
+            assert_eq!(printable(text), text);
+        }
+    }
+}
