@@ -7,6 +7,7 @@ use utoipa::ToSchema;
 
 use super::ReplayConfig;
 use crate::intake::Intake;
+use crate::model::spelling::counted;
 use crate::model::{CauseId, Death, Globs, Name, OTHER, Time};
 use crate::sources::{Candidate, Selector, Survey};
 
@@ -129,7 +130,7 @@ impl Planner {
             obstacle.to_owned()
         } else if is_replay && is_parked {
             self.plan.parked += 1;
-            format!("parked after {} replays", self.max_replays)
+            format!("parked after {}", counted(self.max_replays.into(), "replay"))
         } else if self.plan.count >= limit {
             format!("beyond the limit of {limit}")
         } else {

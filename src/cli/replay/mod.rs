@@ -18,7 +18,7 @@ use crate::replay::{Action, Request, RunResult, RunState, RunView};
 
 /// How often the progress bar is brought up to date. Each time is one request to the daemon.
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
-/// The exit code of a run whose result is `unconfirmed`. A failure is 1, and a mistake in the command line is 2.
+/// The exit code of a run whose result is `unconfirmed`. A failed run gives 1, and an error in the command gives 2.
 const EXIT_UNCONFIRMED: u8 = 3;
 
 #[derive(clap::Args)]

@@ -141,11 +141,11 @@ pub async fn a_failed_replay_says_so_and_parked_ones_can_be_replayed_on_purpose<
 
     rig.fix().await;
     let parked = daemon.cli(&["replay", "--cause", &cause, "--yes"]).await;
-    assert!(parked.code == 1 && parked.stdout.contains("--include-parked"), "{parked:?}");
+    assert!(parked.code == 2 && parked.stdout.contains("--include-parked"), "{parked:?}");
     let run = daemon.cli(&["replay", "--cause", &cause, "--include-parked", "--yes", "--json"]).await.ok().json();
     assert_eq!(run["result"], "succeeded", "{run}");
     assert_eq!(BTreeSet::from_iter(rig.succeeded().await), keys(&broken));
 
     let too_vague = daemon.cli(&["replay", "--since", "10m"]).await;
-    assert!(too_vague.code == 1 && too_vague.stderr.contains("name a queue"), "{too_vague:?}");
+    assert!(too_vague.code == 2 && too_vague.stderr.contains("name a queue"), "{too_vague:?}");
 }
