@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::shop::JOB_TYPES;
-use super::source::Simulated;
+use super::source::SimulatedBroker;
 use crate::engine::{EngineHandle, Stopped};
 use crate::model::Name;
 use crate::throttle::{DeferredJobs, HeldJobs, ProducerReport, ThrottleReport};
@@ -11,7 +11,7 @@ use crate::throttle::{DeferredJobs, HeldJobs, ProducerReport, ThrottleReport};
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Runs until the daemon stops.
-pub async fn obey_throttles(engine: &EngineHandle, broker: &Simulated) -> Result<(), Stopped> {
+pub async fn obey_throttles(engine: &EngineHandle, broker: &SimulatedBroker) -> Result<(), Stopped> {
     let producer = Name::from("shop");
     let mut revision = engine.throttle_revision.clone();
     loop {
@@ -23,9 +23,9 @@ pub async fn obey_throttles(engine: &EngineHandle, broker: &Simulated) -> Result
                 lease.queue == job.queue && lease.job_type.as_ref().is_none_or(|name| *name == job.name)
             });
             let strictest = matching.min_by(|a, b| a.admit.total_cmp(&b.admit));
-            let mut world = broker.world();
-            world.admit[index] = strictest.map_or(1.0, |lease| lease.admit);
-            let deferrals = &mut world.deferrals[index];
+            let mut simulation = broker.simulation();
+            simulation.admit[index] = strictest.map_or(1.0, |lease| lease.admit);
+            let deferrals = &mut simulation.deferrals[index];
             if let Some(lease) = strictest {
                 let jobs = HeldJobs { deferred: std::mem::take(&mut deferrals.unreported), ..HeldJobs::default() };
                 report.throttles.push(ThrottleReport { scope: lease.scope(), jobs });

@@ -2,90 +2,94 @@
 
 use crate::model::Span;
 
-pub struct JobType {
+/// One kind of job that the shop runs.
+pub struct ShopJobType {
     pub queue: &'static str,
     pub name: &'static str,
     pub per_second: f64,
-    /// Everyday failures, each with how many an hour.
-    pub faults: &'static [(Fault, f64)],
-    /// From the first failure to the last attempt.
+    /// The errors that it fails with on an ordinary day, each with its rate per hour.
+    pub errors: &'static [(ShopError, f64)],
+    /// The time from its first failure to its last attempt.
     pub retries_last: Span,
 }
 
-/// `{n}` in the message stands for a number that differs each time.
+/// An error that a job throws. `{n}` in the message stands for a number that differs each time.
 #[derive(PartialEq)]
-pub struct Fault {
+pub struct ShopError {
     pub class: &'static str,
     pub message: &'static str,
-    /// Each function with its file, innermost first.
+    /// The stack: each function with its file, innermost first.
     pub frames: &'static [(&'static str, &'static str)],
-    pub heals: bool,
+    /// Whether a job that died of it can succeed when it is retried.
+    pub can_succeed_later: bool,
 }
 
 pub const SERVICES: [&str; 3] = ["billing", "notifications", "orders"];
+/// The index of `invoice.charge` in `JOB_TYPES`.
 pub const CHARGE: usize = 0;
+/// The index of `email.send` in `JOB_TYPES`.
 pub const SEND_EMAIL: usize = 2;
 
-/// What the bad deploy does to `CHARGE`.
-pub const BUG: Fault = Fault {
+/// The error that the bad deploy causes in `CHARGE`.
+pub const BUG: ShopError = ShopError {
     class: "TypeError",
     message: "Cannot read properties of undefined (reading 'currency')",
     frames: &[("toMinorUnits", "billing/money.js"), ("chargeInvoice", "billing/charge.js")],
-    heals: true,
+    can_succeed_later: true,
 };
 
-/// What an outage in the shop's past did to `SEND_EMAIL`.
-pub const OUTAGE: Fault = Fault {
+/// The error that an earlier outage caused in `SEND_EMAIL`.
+pub const OUTAGE: ShopError = ShopError {
     class: "Error",
     message: "connect ECONNREFUSED 192.0.2.25:587",
     frames: &[("openSmtp", "notifications/smtp.js"), ("sendEmail", "notifications/email.js")],
-    heals: true,
+    can_succeed_later: true,
 };
 
-const GATEWAY_TIMEOUT: Fault = Fault {
+const GATEWAY_TIMEOUT: ShopError = ShopError {
     class: "TimeoutError",
     message: "payment gateway did not answer within 10000ms for invoice {n}",
     frames: &[("callGateway", "billing/gateway.js"), ("chargeInvoice", "billing/charge.js")],
-    heals: true,
+    can_succeed_later: true,
 };
-const CARD_DECLINED: Fault = Fault {
+const CARD_DECLINED: ShopError = ShopError {
     class: "UnrecoverableError",
     message: "card 4242 4242 4242 4242 was declined for invoice {n}: expired_card",
     frames: &[("chargeInvoice", "billing/charge.js")],
-    heals: false,
+    can_succeed_later: false,
 };
-const REFUND_TOO_LARGE: Fault = Fault {
+const REFUND_TOO_LARGE: ShopError = ShopError {
     class: "ValidationError",
     message: "refund {n} exceeds the captured amount",
     frames: &[("checkRefund", "billing/refund.js")],
-    heals: false,
+    can_succeed_later: false,
 };
-const NO_MAILBOX: Fault = Fault {
+const NO_MAILBOX: ShopError = ShopError {
     class: "UnrecoverableError",
     message: "550 mailbox unavailable: customer{n}@example.com",
     frames: &[("sendEmail", "notifications/email.js")],
-    heals: false,
+    can_succeed_later: false,
 };
-const ENDPOINT_DOWN: Fault = Fault {
+const ENDPOINT_DOWN: ShopError = ShopError {
     class: "HttpError",
     message: "Request failed with status code 503",
     frames: &[("postWebhook", "notifications/webhook.js")],
-    heals: true,
+    can_succeed_later: true,
 };
-const DEADLOCK: Fault = Fault {
+const DEADLOCK: ShopError = ShopError {
     class: "DatabaseError",
     message: "deadlock detected",
     frames: &[("reserveStock", "orders/stock.js"), ("fulfilOrder", "orders/fulfil.js")],
-    heals: true,
+    can_succeed_later: true,
 };
-const NO_ADDRESS: Fault = Fault {
+const NO_ADDRESS: ShopError = ShopError {
     class: "ValidationError",
     message: "order {n} has no shipping address",
     frames: &[("buildLabel", "orders/label.js"), ("fulfilOrder", "orders/fulfil.js")],
-    heals: false,
+    can_succeed_later: false,
 };
 
-pub static JOB_TYPES: [JobType; 6] = [
+pub static JOB_TYPES: [ShopJobType; 6] = [
     job("billing", "invoice.charge", 30.0, &[(GATEWAY_TIMEOUT, 8.0), (CARD_DECLINED, 3.0)], 3),
     job("billing", "invoice.refund", 2.0, &[(REFUND_TOO_LARGE, 1.0)], 3),
     job("notifications", "email.send", 12.0, &[(NO_MAILBOX, 6.0)], 40),
@@ -98,13 +102,13 @@ const fn job(
     queue: &'static str,
     name: &'static str,
     per_second: f64,
-    faults: &'static [(Fault, f64)],
+    errors: &'static [(ShopError, f64)],
     retry_seconds: i64,
-) -> JobType {
-    JobType { queue, name, per_second, faults, retries_last: Span::from_secs(retry_seconds) }
+) -> ShopJobType {
+    ShopJobType { queue, name, per_second, errors, retries_last: Span::from_secs(retry_seconds) }
 }
 
-impl Fault {
+impl ShopError {
     /// The message and the stack, as Node would print them.
     pub fn thrown(&self, number: u64) -> (String, String) {
         let message = self.message.replace("{n}", &number.to_string());

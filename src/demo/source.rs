@@ -1,4 +1,4 @@
-//! The simulated broker, behind the same seam as a real one.
+//! Offers the simulated shop to the daemon through the same traits as a real broker.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -6,31 +6,33 @@ use std::time::Duration;
 use async_trait::async_trait;
 use tokio_util::sync::CancellationToken;
 
-use super::world::World;
+use super::simulation::{ReplayedJob, Simulation};
 use crate::model::{Finding, Outcome, Span, Time};
 use crate::sources::{
     Candidate, Delivery, Feed, Inventory, Item, Pending, Reach, Replayer, Selector, Source, SourceError, Survey,
 };
 
+/// The time between steps of the simulation. It is short enough that the demo looks live.
 const TICK: Duration = Duration::from_millis(100);
 const TICKS_PER_SECOND: u64 = 10;
 
+/// A handle on the simulation, shared by the watcher, replays and the story.
 #[derive(Clone)]
-pub struct Simulated(pub Arc<Mutex<World>>);
+pub struct SimulatedBroker(pub Arc<Mutex<Simulation>>);
 
 struct SimulatedReplayer {
-    broker: Simulated,
+    broker: SimulatedBroker,
     queue: String,
 }
 
-impl Simulated {
-    pub fn world(&self) -> MutexGuard<'_, World> {
+impl SimulatedBroker {
+    pub fn simulation(&self) -> MutexGuard<'_, Simulation> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 #[async_trait]
-impl Source for Simulated {
+impl Source for SimulatedBroker {
     fn broker(&self) -> &'static str {
         "a simulated broker"
     }
@@ -39,11 +41,11 @@ impl Source for Simulated {
         feed.up();
         for tick in 0.. {
             {
-                let mut world = self.world();
-                world.run(Time::now(), Span::from_secs(1), feed);
+                let mut simulation = self.simulation();
+                simulation.run(Time::now(), Span::from_secs(1), feed);
                 if tick % TICKS_PER_SECOND == 0 {
-                    world.tidy(feed);
-                    world.queues().for_each(|state| feed.queue(state));
+                    simulation.staff_round(feed);
+                    simulation.queues().for_each(|state| feed.queue(state));
                 }
             }
             feed.commit().await?;
@@ -55,9 +57,9 @@ impl Source for Simulated {
     }
 
     async fn scan(&self, _: Reach, inventory: &mut dyn Inventory) -> Result<(), SourceError> {
-        let world = self.world();
-        world.queues().for_each(|state| inventory.queue(state));
-        world.dead.iter().for_each(|(id, dead)| dead.show(*id, |letter| inventory.dead_letter(letter)));
+        let simulation = self.simulation();
+        simulation.queues().for_each(|state| inventory.queue(state));
+        simulation.dead.iter().for_each(|(id, dead)| dead.with_letter(*id, |letter| inventory.dead_letter(letter)));
         Ok(())
     }
 
@@ -81,12 +83,15 @@ impl Source for Simulated {
 }
 
 impl SimulatedReplayer {
+    /// Takes the items out of the dead letter queue. With `run_again` they are replayed, and otherwise dismissed.
     fn take(&self, items: &[Item], run_again: bool) -> Vec<Delivery> {
-        let mut world = self.broker.world();
-        let take = |item: &Item| match item.locator.parse().ok().and_then(|id| world.dead.remove_entry(&id)) {
+        let mut simulation = self.broker.simulation();
+        let take = |item: &Item| match item.locator.parse().ok().and_then(|id| simulation.dead.remove_entry(&id)) {
             Some((id, mut dead)) => {
                 dead.replays += 1;
-                world.replayed.extend(run_again.then(|| (id, dead, Some(item.replay_id.clone()))));
+                if run_again {
+                    simulation.replayed.push(ReplayedJob { id, dead, replay_id: Some(item.replay_id.clone()) });
+                }
                 Delivery::Done { receipt: String::new() }
             }
             None => Delivery::Skipped { reason: "no longer in the queue".into() },
@@ -98,11 +103,13 @@ impl SimulatedReplayer {
 #[async_trait]
 impl Replayer for SimulatedReplayer {
     async fn survey(&mut self, selector: &mut dyn Selector) -> Result<Survey, SourceError> {
-        for (id, dead) in self.broker.world().dead.iter().filter(|(_, dead)| dead.job.queue == self.queue) {
+        for (id, dead) in self.broker.simulation().dead.iter().filter(|(_, dead)| dead.job.queue == self.queue) {
             let locator = &id.to_string();
             let target = &self.queue;
             let replays = dead.replays;
-            dead.show(*id, |letter| selector.consider(&Candidate { letter, locator, target, replays, obstacle: None }));
+            dead.with_letter(*id, |letter| {
+                selector.consider(&Candidate { letter, locator, target, replays, obstacle: None })
+            });
         }
         Ok(Survey::default())
     }
@@ -116,7 +123,7 @@ impl Replayer for SimulatedReplayer {
     }
 
     async fn waiting(&mut self, _: &str) -> Result<Option<u64>, SourceError> {
-        Ok(Some(self.broker.world().replayed.len() as u64))
+        Ok(Some(self.broker.simulation().replayed.len() as u64))
     }
 
     async fn dismiss(&mut self, items: &[Item]) -> Result<Vec<Delivery>, SourceError> {

@@ -96,12 +96,12 @@ fn jobs(job_type: &str, numbers: Range<usize>, error: &str) -> Vec<Job> {
 async fn watch(rig: &impl Rig, args: &[&str], source_config: &str, more_config: &str, depth: usize) -> Daemon {
     let config = format!("{more_config}\n[sources.main]\nurl = {:?}\n{source_config}", rig.url());
     let daemon = Daemon::start(args, &config).await;
-    wait_for_sight(&daemon, rig).await;
+    wait_for_exact_inflow(&daemon, rig).await;
     wait_for_depth(&daemon, rig, depth).await;
     daemon
 }
 
-async fn wait_for_sight(daemon: &Daemon, rig: &impl Rig) {
+async fn wait_for_exact_inflow(daemon: &Daemon, rig: &impl Rig) {
     eventually("exact inflow", || async {
         let status = daemon.get("/v1/status").await;
         let sees = |queue: &serde_json::Value| {

@@ -1,3 +1,5 @@
+//! The cases on replay and dismissal that every broker must pass.
+
 use std::collections::BTreeSet;
 use std::time::Duration;
 

@@ -1,10 +1,12 @@
+//! The cases on watching and scanning that every broker must pass.
+
 use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use serde_json::Value;
 
-use super::{Rig, jobs, wait_for_depth, wait_for_sight, watch};
+use super::{Rig, jobs, wait_for_depth, wait_for_exact_inflow, watch};
 use crate::support::{Daemon, Receiver, dlqd, eventually};
 
 const EMAIL: &str = "mina.park@example.org";
@@ -16,7 +18,7 @@ fn count_of(rows: &Value, key: &str, part: &str) -> u64 {
 }
 
 /// Every death is either counted once or reported as missed.
-async fn wait_for_account(daemon: &Daemon, truth: usize) {
+async fn wait_until_all_accounted_for(daemon: &Daemon, truth: usize) {
     eventually("every death to be accounted for", || async {
         let metrics = daemon.metrics().await;
         let [counted, missed] =
@@ -62,11 +64,11 @@ pub async fn counts_equal_the_truth_across_a_crash<R: Rig>() {
     daemon.kill();
     rig.fail(&jobs("ship", 9..20, "parcel {n} has no address")).await;
     daemon.restart().await;
-    wait_for_sight(&daemon, &rig).await;
+    wait_for_exact_inflow(&daemon, &rig).await;
     rig.fail(&jobs("charge", 25..30, "no account {n} for someone")).await;
     daemon.wait_for_metric("dlqd_dead_letters_total", &[("job_type", "charge")], 30.0).await;
     wait_for_depth(&daemon, &rig, 57).await;
-    wait_for_account(&daemon, 50).await;
+    wait_until_all_accounted_for(&daemon, 50).await;
     for secret in [EMAIL, TOKEN] {
         daemon.assert_nowhere(secret).await;
     }
@@ -96,7 +98,7 @@ pub async fn a_flood_after_a_deploy_pages_once_and_names_it<R: Rig>() {
     );
 
     daemon.restart().await;
-    wait_for_sight(&daemon, &rig).await;
+    wait_for_exact_inflow(&daemon, &rig).await;
     let history = daemon.get("/v1/alerts/history").await;
     let pages = history["alerts"]
         .as_array()
@@ -154,13 +156,13 @@ pub async fn counts_survive_a_hundred_crashes_under_load<R: Rig>() {
     };
     let (sent, ()) = tokio::join!(load, crashes);
     wait_for_depth(&daemon, &rig, sent).await;
-    wait_for_account(&daemon, sent).await;
+    wait_until_all_accounted_for(&daemon, sent).await;
     daemon.wait_for_metric("dlqd_alerts_firing", &[], 0.0).await;
     daemon.wait_for_metric("dlqd_outbox_waiting", &[], 0.0).await;
-    let gist = |alert: &Value| ["at", "state", "job_type"].map(|key| alert[key].to_string());
-    let delivered: BTreeSet<_> = hook.calls().iter().map(|call| gist(&call.json["data"])).collect();
+    let summary = |alert: &Value| ["at", "state", "job_type"].map(|key| alert[key].to_string());
+    let delivered: BTreeSet<_> = hook.calls().iter().map(|call| summary(&call.json["data"])).collect();
     let raised: BTreeSet<_> =
-        daemon.get("/v1/alerts/history").await["alerts"].as_array().unwrap().iter().map(gist).collect();
+        daemon.get("/v1/alerts/history").await["alerts"].as_array().unwrap().iter().map(summary).collect();
     assert!(raised.len() > 20);
     assert_eq!(raised, delivered);
     daemon.stop().await;

@@ -1,3 +1,5 @@
+//! Runs the built binary: one command to its end, or a daemon that a test can query, kill and restart.
+
 use std::fs::{self, OpenOptions};
 use std::path::PathBuf;
 use std::process::{Command, Stdio};

@@ -1,3 +1,5 @@
+//! Child processes that never outlive the test that started them.
+
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
 

@@ -1,3 +1,5 @@
+//! A stand-in for the services that dlqd sends alerts to.
+
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 

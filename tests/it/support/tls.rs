@@ -1,3 +1,5 @@
+//! Certificates for test servers on loopback.
+
 use std::path::PathBuf;
 use std::process::Command;
 

@@ -1,9 +1,11 @@
-//! A simulated broker, with producers and workers.
+//! The state of the simulated shop: its producers, its workers, its dead letters, and the staff who clear them up.
+//!
+//! It reads no clock, so the same code simulates the shop's history and its present.
 
 use std::collections::BTreeMap;
 use std::f64::consts::TAU;
 
-use super::shop::{BUG, Fault, JOB_TYPES, JobType, SERVICES};
+use super::shop::{BUG, JOB_TYPES, SERVICES, ShopError, ShopJobType};
 use crate::intake::DeadLetter;
 use crate::model::{Failure, Outcome, QueueState, Span, Time};
 use crate::sources::{Feed, ReplayEnded};
@@ -13,31 +15,54 @@ const RETRIED_AFTER: Span = Span::from_mins(20);
 const DELETED_AFTER: Span = Span::from_days(2);
 /// How many jobs' events the broker remembers.
 const STREAM_JOBS: f64 = 25_000.0;
+/// The share of the staff's retries that succeed.
 const RETRY_SUCCESS: f64 = 0.92;
 
+/// A job in a dead letter queue.
 #[derive(Clone)]
-pub struct Dead {
-    pub job: &'static JobType,
-    fault: &'static Fault,
+pub struct DeadJob {
+    pub job: &'static ShopJobType,
+    error: &'static ShopError,
     at: Time,
     pub replays: u32,
 }
 
-pub struct World {
-    /// By job id.
-    pub dead: BTreeMap<u64, Dead>,
-    /// A job type, by index, of which this share fails with this fault.
-    pub trouble: Option<(usize, &'static Fault, f64)>,
-    /// What each job type's producers let through.
+/// Something that is broken now, and makes a share of one job type fail.
+#[derive(Clone, Copy)]
+pub struct Breakage {
+    /// An index into `JOB_TYPES`.
+    pub job_type: usize,
+    pub error: &'static ShopError,
+    pub share: f64,
+}
+
+/// A dead letter that was sent back to the workers, and runs at the next step.
+pub struct ReplayedJob {
+    pub id: u64,
+    pub dead: DeadJob,
+    /// Set if dlqd sent it, and not the staff.
+    pub replay_id: Option<String>,
+}
+
+/// The jobs of one type that have run since its throughput was last reported.
+#[derive(Clone, Copy)]
+struct UnreportedJobs {
+    count: u64,
+    reported_at: Time,
+}
+
+pub struct Simulation {
+    /// The dead letters of all queues, by job id.
+    pub dead: BTreeMap<u64, DeadJob>,
+    pub breakage: Option<Breakage>,
+    /// The share of each job type that its producers let through.
     pub admit: [f64; JOB_TYPES.len()],
     /// What each job type's producers have deferred.
     pub deferrals: [Deferrals; JOB_TYPES.len()],
-    /// Jobs that were sent again, each with its replay id if dlqd sent it.
-    pub replayed: Vec<(u64, Dead, Option<String>)>,
+    pub replayed: Vec<ReplayedJob>,
     now: Time,
     last_id: u64,
-    /// For each job type, the jobs run since they were last reported, and when that was.
-    unreported: [(u64, Time); JOB_TYPES.len()],
+    unreported: [UnreportedJobs; JOB_TYPES.len()],
     random: fastrand::Rng,
 }
 
@@ -50,10 +75,11 @@ pub struct Deferrals {
     pub unreported: u64,
 }
 
-impl Dead {
-    pub fn show<T>(&self, id: u64, visit: impl FnOnce(&DeadLetter<'_>) -> T) -> T {
-        let (message, stack) = self.fault.thrown(id);
-        let attempts = if self.fault.class == "UnrecoverableError" { 1 } else { 3 };
+impl DeadJob {
+    /// Calls `visit` with this job as a broker would show it.
+    pub fn with_letter<T>(&self, id: u64, visit: impl FnOnce(&DeadLetter<'_>) -> T) -> T {
+        let (message, stack) = self.error.thrown(id);
+        let attempts = if self.error.class == "UnrecoverableError" { 1 } else { 3 };
         let retried_for = if attempts == 1 { 0 } else { self.job.retries_last.millis() * (70 + id as i64 % 60) / 100 };
         let first_failed_at = self.at - Span::from_millis(retried_for);
         visit(&DeadLetter {
@@ -70,17 +96,17 @@ impl Dead {
     }
 }
 
-impl World {
+impl Simulation {
     pub fn new(now: Time) -> Self {
         Self {
             dead: BTreeMap::new(),
-            trouble: None,
+            breakage: None,
             admit: [1.0; _],
             deferrals: [Deferrals::default(); _],
             replayed: Vec::new(),
             now,
             last_id: 10_000,
-            unreported: [(0, now); _],
+            unreported: [UnreportedJobs { count: 0, reported_at: now }; _],
             random: fastrand::Rng::with_seed(7857),
         }
     }
@@ -88,32 +114,36 @@ impl World {
     /// Runs the shop up to `now`. Throughput is reported with each death, and otherwise every `report_every`.
     pub fn run(&mut self, now: Time, report_every: Span, feed: &mut Feed) {
         let elapsed = now - std::mem::replace(&mut self.now, now);
+        // Everyday failures rise and fall with the time of day.
         let rhythm = 1.0 + 0.4 * (TAU * now.millis() as f64 / Span::from_days(1).millis() as f64).sin();
         for (index, job) in JOB_TYPES.iter().enumerate() {
             let seconds = elapsed.seconds() * self.admit[index];
             let released = self.defer_or_release(index, job.per_second * elapsed.seconds());
             let jobs = self.round(job.per_second * seconds) + released;
-            let mut faults = Vec::new();
-            if let Some((_, fault, share)) = self.trouble.filter(|(troubled, ..)| *troubled == index) {
-                faults.extend((0..self.round(jobs as f64 * share)).map(|_| fault));
+            let mut errors = Vec::new();
+            if let Some(Breakage { job_type, error, share }) = self.breakage
+                && job_type == index
+            {
+                errors.extend((0..self.round(jobs as f64 * share)).map(|_| error));
             }
-            for (fault, per_hour) in job.faults {
-                faults.extend((0..self.poisson(per_hour / 3600.0 * seconds * rhythm)).map(|_| fault));
+            for (error, per_hour) in job.errors {
+                errors.extend((0..self.poisson(per_hour / 3600.0 * seconds * rhythm)).map(|_| error));
             }
-            for &fault in &faults {
+            for &error in &errors {
                 self.last_id += 1;
                 let at = now - Span::from_millis(self.random.i64(0..=elapsed.millis()));
-                self.bury(self.last_id, Dead { job, fault, at, replays: 0 }, feed);
+                self.dead_letter(self.last_id, DeadJob { job, error, at, replays: 0 }, feed);
             }
-            let (count, reported_at) = &mut self.unreported[index];
-            *count += jobs.max(faults.len() as u64);
-            if !faults.is_empty() || now - *reported_at >= report_every {
+            let UnreportedJobs { count, reported_at } = &mut self.unreported[index];
+            *count += jobs.max(errors.len() as u64);
+            if !errors.is_empty() || now - *reported_at >= report_every {
                 feed.throughput(job.queue, Some(job.name), now, std::mem::take(count));
                 *reported_at = now;
             }
         }
-        for (id, dead, replay_id) in std::mem::take(&mut self.replayed) {
-            let succeeds = dead.fault.heals && self.trouble.is_none_or(|(_, fault, _)| fault != dead.fault);
+        for ReplayedJob { id, dead, replay_id } in std::mem::take(&mut self.replayed) {
+            let succeeds =
+                dead.error.can_succeed_later && self.breakage.is_none_or(|breakage| breakage.error != dead.error);
             self.end_replay(id, dead, succeeds, replay_id.as_deref(), feed);
         }
     }
@@ -134,23 +164,26 @@ impl World {
     }
 
     /// The staff retry what may have healed and delete what is old. They leave the bad deploy's dead letters to the visitor.
-    pub fn tidy(&mut self, feed: &mut Feed) {
+    pub fn staff_round(&mut self, feed: &mut Feed) {
         let now = self.now;
-        self.dead.retain(|_, dead| now - dead.at < DELETED_AFTER || *dead.fault == BUG);
-        let is_due =
-            |_: &u64, dead: &mut Dead| dead.fault.heals && *dead.fault != BUG && now - dead.at >= RETRIED_AFTER;
+        self.dead.retain(|_, dead| now - dead.at < DELETED_AFTER || *dead.error == BUG);
+        let is_due = |_: &u64, dead: &mut DeadJob| {
+            dead.error.can_succeed_later && *dead.error != BUG && now - dead.at >= RETRIED_AFTER
+        };
         for (id, dead) in self.dead.extract_if(.., is_due).collect::<Vec<_>>() {
             let succeeds =
-                self.random.f64() < RETRY_SUCCESS || dead.job.faults.iter().all(|(everyday, _)| everyday != dead.fault);
+                self.random.f64() < RETRY_SUCCESS || dead.job.errors.iter().all(|(everyday, _)| everyday != dead.error);
             self.end_replay(id, dead, succeeds, None, feed);
         }
     }
 
-    /// Retries one everyday dead letter now. `tidy` can go minutes without one, which leaves replay charts empty.
+    /// Retries one everyday dead letter now. `staff_round` can go minutes without one, which leaves replay charts empty.
     pub fn retry_one(&mut self) {
-        let everyday = self.dead.iter().filter(|(_, dead)| *dead.fault != BUG);
-        let likeliest = everyday.max_by_key(|(_, dead)| dead.fault.heals).map(|(id, _)| *id);
-        self.replayed.extend(likeliest.and_then(|id| self.dead.remove_entry(&id)).map(|(id, dead)| (id, dead, None)));
+        let everyday = self.dead.iter().filter(|(_, dead)| *dead.error != BUG);
+        let likeliest = everyday.max_by_key(|(_, dead)| dead.error.can_succeed_later).map(|(id, _)| *id);
+        if let Some((id, dead)) = likeliest.and_then(|id| self.dead.remove_entry(&id)) {
+            self.replayed.push(ReplayedJob { id, dead, replay_id: None });
+        }
     }
 
     pub fn queues(&self) -> impl Iterator<Item = QueueState> {
@@ -173,7 +206,7 @@ impl World {
         })
     }
 
-    fn end_replay(&mut self, id: u64, dead: Dead, succeeds: bool, replay_id: Option<&str>, feed: &mut Feed) {
+    fn end_replay(&mut self, id: u64, dead: DeadJob, succeeds: bool, replay_id: Option<&str>, feed: &mut Feed) {
         let outcome = if succeeds { Outcome::Succeeded } else { Outcome::Failed };
         let queue = dead.job.queue;
         let job_type = Some(dead.job.name);
@@ -186,12 +219,12 @@ impl World {
             replay_id,
         });
         if !succeeds {
-            self.bury(id, Dead { at: self.now, ..dead }, feed);
+            self.dead_letter(id, DeadJob { at: self.now, ..dead }, feed);
         }
     }
 
-    fn bury(&mut self, id: u64, dead: Dead, feed: &mut Feed) {
-        dead.show(id, |letter| feed.died(letter));
+    fn dead_letter(&mut self, id: u64, dead: DeadJob, feed: &mut Feed) {
+        dead.with_letter(id, |letter| feed.died(letter));
         self.dead.insert(id, dead);
     }
 
@@ -200,6 +233,7 @@ impl World {
         (mean + self.random.f64()) as u64
     }
 
+    /// Draws a count from a Poisson distribution, by adding up exponential waits.
     fn poisson(&mut self, mean: f64) -> usize {
         let arrivals = std::iter::successors(Some(0.0), |time| Some(time - (1.0 - self.random.f64()).ln()));
         arrivals.skip(1).take_while(|time| *time < mean).count()

@@ -1,4 +1,4 @@
-//! Lives through the shop's last week on a virtual clock, so that baselines and charts are real.
+//! Simulates the shop's last week on a virtual clock, so that the demo starts with real baselines and charts.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use async_trait::async_trait;
 
 use super::shop::{OUTAGE, SEND_EMAIL, SERVICES};
-use super::world::World;
+use super::simulation::{Breakage, Simulation};
 use super::{SOURCE, deploy};
 use crate::causes::Classifier;
 use crate::config::Config;
@@ -15,17 +15,19 @@ use crate::intake::Intake;
 use crate::model::{Name, Span, Time};
 use crate::sources::{Batch, Feed, Known, SourceError, Store};
 
+/// The length of the history. It fills the chart of a week, and more would only delay the start.
 const MINUTES: i64 = 8 * 1440;
+/// The minutes between harmless deploys. The number is not round, so that they fall at different times of day.
 const DEPLOY_EVERY: i64 = 610;
-/// In minutes before the present.
-const OUTAGE_SPELL: std::ops::Range<i64> = 270..290;
+/// When the mail server was down, in minutes before the present.
+const OUTAGE_MINUTES_AGO: std::ops::Range<i64> = 270..290;
 
-/// Holds batches for the caller to hand to the engine.
+/// A store that only collects a feed's batches, since no engine thread is running yet.
 #[derive(Default)]
-struct Relay(Mutex<Vec<Batch>>);
+struct BatchBuffer(Mutex<Vec<Batch>>);
 
 #[async_trait]
-impl Store for Relay {
+impl Store for BatchBuffer {
     async fn commit(&self, _: &Name, batch: Batch) -> Result<(), SourceError> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner).push(batch);
         Ok(())
@@ -40,41 +42,42 @@ impl Store for Relay {
     }
 }
 
-pub async fn live(config: &Config) -> anyhow::Result<(Engine, World)> {
+/// Returns an engine that has seen the history, and the shop as it is at the end of it.
+pub async fn simulate(config: &Config) -> anyhow::Result<(Engine, Simulation)> {
     let present = Time::now();
     let source = Name::from(SOURCE);
     let start = present - Span::from_mins(MINUTES);
-    // Nobody is paged for what is long over.
+    // There are no receivers yet, so that the history pages nobody.
     let config = Arc::new(Config { receivers: BTreeMap::new(), ..config.clone() });
     let classifier = Classifier::new(&config.causes)?;
     let mut engine = Engine::open(config.clone(), start)?;
     engine.configure(config, &BTreeMap::from([(source.clone(), "a simulated broker")]), &classifier.method())?;
 
-    let relay = Arc::new(Relay::default());
-    let mut feed = Feed::new(source.clone(), relay.clone(), Intake::new(classifier), engine.hash_key(), start);
-    let mut world = World::new(start);
+    let buffer = Arc::new(BatchBuffer::default());
+    let mut feed = Feed::new(source.clone(), buffer.clone(), Intake::new(classifier), engine.hash_key(), start);
+    let mut simulation = Simulation::new(start);
     feed.up();
     for ago in (0..MINUTES).rev() {
         let now = present - Span::from_mins(ago);
-        world.trouble = OUTAGE_SPELL.contains(&ago).then_some((SEND_EMAIL, &OUTAGE, 0.03));
-        world.run(now, Span::from_mins(15), &mut feed);
+        let outage = Breakage { job_type: SEND_EMAIL, error: &OUTAGE, share: 0.03 };
+        simulation.breakage = OUTAGE_MINUTES_AGO.contains(&ago).then_some(outage);
+        simulation.run(now, Span::from_mins(15), &mut feed);
         if ago % 10 == 0 {
-            world.tidy(&mut feed);
+            simulation.staff_round(&mut feed);
         }
         feed.commit().await?;
         engine.advance(now, None);
-        for batch in relay.0.lock().unwrap_or_else(PoisonError::into_inner).drain(..) {
+        for batch in buffer.0.lock().unwrap_or_else(PoisonError::into_inner).drain(..) {
             engine.ingest(&source, batch);
         }
         if ago % DEPLOY_EVERY == DEPLOY_EVERY - 1 {
             let turn = ago / DEPLOY_EVERY;
             let services = SERVICES.len() as i64;
-            engine.push(
-                vec![deploy(SERVICES[(turn % services) as usize], &format!("2.3.{}", 9 - turn / services))],
-                None,
-            );
+            let service = SERVICES[(turn % services) as usize];
+            let version = format!("2.3.{}", 9 - turn / services);
+            engine.push(vec![deploy(service, &version)], None);
         }
     }
     engine.commit();
-    Ok((engine, world))
+    Ok((engine, simulation))
 }
