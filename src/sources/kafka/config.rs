@@ -166,6 +166,9 @@ impl KafkaConfig {
         for (key, value) in &self.properties {
             client.set(if key == "sasl.mechanisms" { "sasl.mechanism" } else { key }, value.expose());
         }
+        if endpoint.scheme == "kafkas" {
+            trust_system_certificates(&mut client, |variable| std::env::var_os(variable).is_some());
+        }
         if let Some(username) = &endpoint.username {
             client.set("sasl.username", username);
         }
@@ -186,6 +189,15 @@ impl KafkaConfig {
         }
         client.set("allow.auto.create.topics", "false").set("enable.metrics.push", "false");
         client
+    }
+}
+
+/// Makes librdkafka search the usual places for the system's certificates, unless the user has named others.
+/// The OpenSSL that is built into dlqd would look only in a folder that most systems do not have.
+fn trust_system_certificates(client: &mut ClientConfig, is_in_environment: impl Fn(&str) -> bool) {
+    let is_configured = ["ssl.ca.location", "ssl.ca.pem"].iter().any(|key| client.get(key).is_some());
+    if !is_configured && !is_in_environment("SSL_CERT_FILE") && !is_in_environment("SSL_CERT_DIR") {
+        client.set("ssl.ca.location", "probe");
     }
 }
 
@@ -210,6 +222,20 @@ mod tests {
             assert_eq!((client.get("security.protocol"), client.get("sasl.mechanism")), (Some(protocol), mechanism));
             assert_eq!(client.get("bootstrap.servers"), Some("a:9092"));
         }
+    }
+
+    #[test]
+    fn the_systems_certificates_are_trusted_unless_others_are_named() {
+        let location = |property: &str, variable: &str| {
+            let mut client = ClientConfig::new();
+            client.set(property, "named");
+            trust_system_certificates(&mut client, |name| name == variable);
+            client.get("ssl.ca.location").map(str::to_owned)
+        };
+        assert_eq!(location("client.id", "HOME").as_deref(), Some("probe"));
+        assert_eq!(location("ssl.ca.location", "HOME").as_deref(), Some("named"));
+        assert_eq!(location("ssl.ca.pem", "HOME"), None);
+        assert_eq!(location("client.id", "SSL_CERT_FILE"), None);
     }
 
     #[test]

@@ -7,7 +7,7 @@
 //! returns from an event lives as long as the event, which cannot outlive its handle.
 
 use std::borrow::Cow;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ffi::{CStr, CString, c_char, c_void};
 use std::marker::PhantomData;
 use std::time::Duration;
@@ -19,6 +19,7 @@ use rdkafka::error::RDKafkaErrorCode as Code;
 use rdkafka::message::OwnedHeaders;
 use rdkafka::{Offset, TopicPartitionList};
 
+use super::connection::GroupActivity;
 use super::record::{Header, Record};
 
 /// A consumer in no group, so it cannot commit. Records, errors and answers all arrive through `poll`.
@@ -30,10 +31,31 @@ pub struct Handle {
 
 /// Never `DescribeCluster`: librdkafka aborts the process when a broker that is starting up answers it with no brokers.
 pub enum Request<'a> {
-    TopicIds(&'a [&'a str]),
+    TopicIds {
+        names: &'a [&'a str],
+        broker: i32,
+    },
     Offsets(&'a TopicPartitionList, End),
-    Committed { group: &'a str, partitions: &'a TopicPartitionList },
-    Configs { of_broker: bool, names: &'a [&'a str], keys: &'a [&'a str] },
+    /// A group's offsets. Without `partitions`, all that it has.
+    Committed {
+        group: &'a str,
+        partitions: Option<&'a TopicPartitionList>,
+    },
+    /// The members of some groups, and what is assigned to them.
+    Members(&'a [String]),
+    Configs {
+        owner: ConfigOwner,
+        names: &'a [&'a str],
+        keys: &'a [&'a str],
+        broker: i32,
+    },
+}
+
+/// Whose settings are asked for.
+#[derive(Clone, Copy)]
+pub enum ConfigOwner {
+    Topic,
+    Broker,
 }
 
 /// Where a partition is taken to end.
@@ -107,15 +129,20 @@ impl Handle {
         (!event.is_null()).then(|| Event(event, PhantomData))
     }
 
-    /// Exactly one `Kind::Answer` follows, at the latest after `timeout`.
-    pub fn request(&self, request: &Request<'_>, timeout: Duration) {
+    /// Exactly one `Kind::Answer` follows, at the latest after `timeout`. It carries `number`.
+    pub fn request(&self, request: &Request<'_>, number: usize, timeout: Duration) {
         let client = self.consumer.client().native_ptr();
         let queue = self.queue;
         unsafe {
             let options = rd_kafka_AdminOptions_new(client, rd_kafka_admin_op_t::RD_KAFKA_ADMIN_OP_ANY);
             rd_kafka_AdminOptions_set_request_timeout(options, timeout.as_millis() as i32, ptr::null_mut(), 0);
+            rd_kafka_AdminOptions_set_opaque(options, ptr::without_provenance_mut(number));
+            // librdkafka would wait for the controller, which some clusters do not name.
+            if let Request::TopicIds { broker, .. } | Request::Configs { broker, .. } = *request {
+                rd_kafka_AdminOptions_set_broker(options, broker, ptr::null_mut(), 0);
+            }
             match *request {
-                Request::TopicIds(names) => {
+                Request::TopicIds { names, .. } => {
                     let names: Vec<_> = names.iter().map(|name| c(name)).collect();
                     let mut pointers: Vec<_> = names.iter().map(|name| name.as_ptr()).collect();
                     let topics = rd_kafka_TopicCollection_of_topic_names(pointers.as_mut_ptr(), pointers.len());
@@ -130,13 +157,21 @@ impl Handle {
                     rd_kafka_ListOffsets(client, partitions.ptr(), options, queue);
                 }
                 Request::Committed { group, partitions } => {
-                    let mut wanted = rd_kafka_ListConsumerGroupOffsets_new(c(group).as_ptr(), partitions.ptr());
+                    let partitions = partitions.map_or(ptr::null_mut(), TopicPartitionList::ptr);
+                    let mut wanted = rd_kafka_ListConsumerGroupOffsets_new(c(group).as_ptr(), partitions);
                     rd_kafka_ListConsumerGroupOffsets(client, &mut wanted, 1, options, queue);
                     rd_kafka_ListConsumerGroupOffsets_destroy(wanted);
                 }
-                Request::Configs { of_broker, names, keys } => {
-                    use rd_kafka_ResourceType_t::{RD_KAFKA_RESOURCE_BROKER, RD_KAFKA_RESOURCE_TOPIC};
-                    let kind = if of_broker { RD_KAFKA_RESOURCE_BROKER } else { RD_KAFKA_RESOURCE_TOPIC };
+                Request::Members(groups) => {
+                    let names: Vec<_> = groups.iter().map(|name| c(name)).collect();
+                    let mut pointers: Vec<_> = names.iter().map(|name| name.as_ptr()).collect();
+                    rd_kafka_DescribeConsumerGroups(client, pointers.as_mut_ptr(), pointers.len(), options, queue);
+                }
+                Request::Configs { owner, names, keys, .. } => {
+                    let kind = match owner {
+                        ConfigOwner::Topic => rd_kafka_ResourceType_t::RD_KAFKA_RESOURCE_TOPIC,
+                        ConfigOwner::Broker => rd_kafka_ResourceType_t::RD_KAFKA_RESOURCE_BROKER,
+                    };
                     let resources = names.iter().map(|name| rd_kafka_ConfigResource_new(kind, c(name).as_ptr()));
                     let mut resources: Vec<_> = resources.filter(|resource| !resource.is_null()).collect();
                     for (&resource, key) in resources.iter().flat_map(|it| keys.iter().map(move |key| (it, key))) {
@@ -171,6 +206,11 @@ impl Event<'_> {
 
     pub fn code(&self) -> Code {
         unsafe { rd_kafka_event_error(self.0) }.into()
+    }
+
+    /// The number of the request that this event answers.
+    pub fn request_number(&self) -> usize {
+        unsafe { rd_kafka_event_opaque(self.0) }.addr()
     }
 
     pub fn reason(&self) -> String {
@@ -248,12 +288,20 @@ impl Event<'_> {
             let result = rd_kafka_event_ListConsumerGroupOffsets_result(self.0);
             for &group in items(result, rd_kafka_ListConsumerGroupOffsets_result_groups) {
                 checked(rd_kafka_group_result_error(group))?;
-                if let Some(list) = rd_kafka_group_result_partitions(group).as_ref() {
-                    places.extend((0..list.cnt as usize).map(|index| place(&*list.elems.add(index))));
-                }
+                places.extend(places_in(rd_kafka_group_result_partitions(group)));
             }
         }
         Ok(places)
+    }
+
+    pub fn group_activity(&self) -> Vec<(String, GroupActivity)> {
+        unsafe {
+            let result = rd_kafka_event_DescribeConsumerGroups_result(self.0);
+            let describe = |&group: &*const rd_kafka_ConsumerGroupDescription_t| {
+                (text(rd_kafka_ConsumerGroupDescription_group_id(group)).into_owned(), activity(group))
+            };
+            items(result, rd_kafka_DescribeConsumerGroups_result_groups).iter().map(describe).collect()
+        }
     }
 
     pub fn configs(&self) -> Vec<(String, Result<Settings, Code>)> {
@@ -314,6 +362,33 @@ unsafe fn items<'a, O, T>(owner: *const O, list: unsafe extern "C" fn(*const O, 
 
 unsafe fn checked(error: *const rd_kafka_error_t) -> Result<(), Code> {
     if error.is_null() { Ok(()) } else { Err(unsafe { rd_kafka_error_code(error) }.into()) }
+}
+
+unsafe fn activity(group: *const rd_kafka_ConsumerGroupDescription_t) -> GroupActivity {
+    unsafe {
+        // The broker calls a group dead when it is not of the kind that was asked for.
+        let dead = rd_kafka_consumer_group_state_t::RD_KAFKA_CONSUMER_GROUP_STATE_DEAD;
+        let has_error = checked(rd_kafka_ConsumerGroupDescription_error(group)).is_err();
+        if has_error || rd_kafka_ConsumerGroupDescription_state(group) == dead {
+            return GroupActivity::Hidden;
+        }
+        let members = rd_kafka_ConsumerGroupDescription_member_count(group);
+        let mut topics = BTreeSet::new();
+        for index in 0..members {
+            let assignment =
+                rd_kafka_MemberDescription_assignment(rd_kafka_ConsumerGroupDescription_member(group, index));
+            if !assignment.is_null() {
+                let assigned = places_in(rd_kafka_MemberAssignment_partitions(assignment));
+                topics.extend(assigned.into_iter().map(|place| place.topic));
+            }
+        }
+        if members == 0 { GroupActivity::NoMembers } else { GroupActivity::Reading(topics) }
+    }
+}
+
+unsafe fn places_in(list: *const rd_kafka_topic_partition_list_t) -> Vec<Place> {
+    let Some(list) = (unsafe { list.as_ref() }) else { return Vec::new() };
+    (0..list.cnt as usize).map(|index| unsafe { place(&*list.elems.add(index)) }).collect()
 }
 
 unsafe fn place(native: &rd_kafka_topic_partition_t) -> Place {

@@ -45,6 +45,12 @@ impl Record<'_> {
         if self.stamp > 0 { Time::from_millis(self.stamp).min(now) } else { now }
     }
 
+    /// Roughly how many bytes of memory a copy of the record takes.
+    pub fn size(&self) -> usize {
+        let values = self.headers.iter().map(|header| &header.value).chain([&self.key, &self.value]);
+        values.map(|value| size_of::<Header<'_>>() + value.as_deref().map_or(0, <[u8]>::len)).sum()
+    }
+
     pub fn into_owned(self) -> Record<'static> {
         let own = |bytes: Cow<'_, [u8]>| Cow::Owned(bytes.into_owned());
         let headers = self.headers.into_iter().map(|it| Header { name: own(it.name), value: it.value.map(own) });

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::connection::{Client, Connection, Listing, Part, Ranges};
+use super::connection::{Client, Connection, Listing, MissingSettings, Part, Ranges};
 use super::names;
 use super::native::{End, Settings};
 use crate::model::{Span, Time};
@@ -26,8 +26,10 @@ pub struct Layout {
     pub partitions: i32,
     /// Lacks a partition that has no leader.
     pub bounds: BTreeMap<i32, Bounds>,
-    /// `None` without the permission to see it.
+    /// `None` when the topic's settings are not known.
     pub cleanup: Option<Cleanup>,
+    /// Why `cleanup` is `None`, if it is.
+    pub missing_settings: MissingSettings,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -53,6 +55,11 @@ pub struct Cleanup {
 
 impl Cleanup {
     pub const KEYS: [&str; 2] = ["cleanup.policy", "retention.ms"];
+
+    /// Whether the settings say enough. A missing one must not be taken to mean that nothing is deleted.
+    pub fn is_known(settings: &Settings) -> bool {
+        Self::KEYS.iter().all(|&key| settings.contains_key(key))
+    }
 
     pub fn of(settings: &Settings) -> Self {
         let does = |action| settings.get("cleanup.policy").is_some_and(|policy| policy.contains(action));
@@ -83,25 +90,25 @@ impl Snapshot {
         let listing = connection.listing()?;
         let wanted = |name: &&str| only.is_none_or(|only| only == *name) && names::is_watched(source, name);
         let names: Vec<_> = listing.topics.keys().map(String::as_str).filter(wanted).collect();
-        let ids = connection.topic_ids(&names)?;
-        let shapes = || listing.topics.iter().filter(|(name, _)| ids.contains_key(*name));
-        let parts: Vec<Part> = ids.keys().flat_map(|name| listing.parts(name)).collect();
-        let offsets = connection.bounds(&parts, end)?;
-        let settings = connection.configs(false, &names, &Cleanup::KEYS)?;
-        let groups = source.kafka.replay_groups.iter().map(|group| connection.committed(group, &parts));
-        let groups = groups.collect::<Result<Vec<_>, _>>()?;
+        let parts: Vec<Part> = names.iter().flat_map(|name| listing.parts(name)).collect();
+        let details = connection.describe(&listing, &names, end, &Cleanup::KEYS)?;
+        let replay_groups = connection.committed(&source.kafka.replay_groups, &parts)?;
 
         let mut topics = BTreeMap::new();
-        for (name, shape) in shapes() {
-            let bounds = shape.led.iter().filter_map(|&partition| {
-                let part = (name.clone(), partition);
-                let offsets = offsets.get(&part)?.clone();
-                let passed = groups.iter().filter_map(|group| group.get(&part).copied()).max().unwrap_or(0);
-                Some((partition, Bounds { offsets, passed }))
-            });
-            let id = ids[name].clone();
-            let cleanup = settings.get(name).map(Cleanup::of);
-            topics.insert(name.clone(), Layout { id, partitions: shape.partitions, bounds: bounds.collect(), cleanup });
+        for (name, id) in details.ids {
+            let Some(shape) = listing.topics.get(&name) else { continue };
+            let mut layout = Layout { id, partitions: shape.partitions, ..Layout::default() };
+            for part in listing.parts(&name) {
+                let Some(offsets) = details.offsets.get(&part).cloned() else { continue };
+                let passed = replay_groups.iter().filter_map(|group| group.get(&part).copied()).max().unwrap_or(0);
+                layout.bounds.insert(part.1, Bounds { offsets, passed });
+            }
+            match details.settings.get(&name) {
+                Some(Ok(settings)) if Cleanup::is_known(settings) => layout.cleanup = Some(Cleanup::of(settings)),
+                Some(Err(reason)) => layout.missing_settings = *reason,
+                _ => {}
+            }
+            topics.insert(name, layout);
         }
         Ok(Self { at, began, listing, topics })
     }
@@ -137,6 +144,6 @@ impl Snapshot {
 
 impl Layout {
     pub fn is_whole(&self) -> bool {
-        self.bounds.len() >= self.partitions as usize
+        self.partitions > 0 && self.bounds.len() >= self.partitions as usize
     }
 }

@@ -1,6 +1,5 @@
 //! Adds partitions up to what dlqd reports of a topic.
 
-use super::connection::denied;
 use super::letter::Moment;
 use super::snapshot::Layout;
 use crate::model::{QueueState, Time};
@@ -33,10 +32,7 @@ impl Contents {
                 "have the writer add error headers (in Connect, errors.deadletterqueue.context.headers.enable=true)"
                     .into()
             }),
-            layout
-                .cleanup
-                .is_none()
-                .then(|| format!("expiry is unknown: {}", denied("DescribeConfigs", "topic", topic))),
+            layout.cleanup.is_none().then(|| format!("expiry is unknown: {}", layout.missing_settings.error(topic))),
         ];
         QueueState {
             queue: topic.into(),

@@ -61,6 +61,17 @@ async fn each_setting_that_loses_dead_letters_is_found() {
     assert_eq!(findings(&url, &stem).await, (1, expected.map(String::from).into()));
 }
 
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn an_origin_that_cannot_be_seen_is_reported_as_unchecked() {
+    let broker = Broker::shared().await;
+    let stem = unique("orders") + "a";
+    broker.create(&format!("{stem}-dlt"), 1, &SOUND).await;
+    broker.send(&format!("{stem}-dlt"), [Record::spring("hidden", 0)]);
+    let expected = ["-dlt origin_unchecked".to_owned()];
+    assert_eq!(findings(&broker.url(&format!("{stem}-dlt")), &stem).await, (0, expected.into()));
+}
+
 /// The exit code, and each finding as its topic without `stem`, and its check.
 async fn findings(url: &str, stem: &str) -> (i32, BTreeSet<String>) {
     let audit = dlqd(&["audit", url, "--json"]).await;

@@ -1,7 +1,10 @@
 //! What watching does to a broker, and what a failing broker or a killed dlqd does to the counts.
 
+use rdkafka::ClientConfig;
+use rdkafka::mocking::MockCluster;
+
 use super::broker::Broker;
-use super::records::{Record, deaths, flush, produce};
+use super::records::{Record, Strict, deaths, flush, produce};
 use super::{dead_letter_topic, expect, watching};
 use crate::support::dlqd;
 
@@ -39,6 +42,25 @@ async fn watching_changes_nothing_and_outlasts_a_hang_and_a_restart() {
     broker.restart().await;
     broker.send("orders-dlt", deaths(5..9));
     expect(&daemon, 7, 13).await;
+}
+
+/// librdkafka's own mock broker has no DescribeConfigs, like some hosted services.
+#[tokio::test]
+async fn a_broker_that_does_not_report_settings_is_watched_but_not_passed_by_the_audit() {
+    let cluster = MockCluster::new(1).unwrap();
+    cluster.create_topic("orders-dlt", 1, 1).unwrap();
+    let url = format!("kafka://{}?refresh=300ms", cluster.bootstrap_servers());
+    let daemon = watching(&url).await;
+    let mut config = ClientConfig::new();
+    let producer = config.set("bootstrap.servers", cluster.bootstrap_servers()).create_with_context(Strict).unwrap();
+    produce(&producer, "orders-dlt", deaths(0..3));
+    flush(&producer);
+    expect(&daemon, 3, 3).await;
+
+    let reason = "does not report the settings of the topic orders-dlt";
+    assert!(daemon.text("/v1/status").await.contains(reason));
+    let audit = dlqd(&["audit", &url]).await;
+    assert!(audit.code != 0 && audit.stderr.contains(reason), "{audit:?}");
 }
 
 /// The moments are seeded, but where dlqd is at each depends on the machine.

@@ -1,12 +1,12 @@
 //! `dlqd replay` with the real frameworks. The contract suite has the cases that every broker shares.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::apps::{app, job};
-use super::broker::Broker;
+use super::broker::{Broker, java};
 use super::records::{HOUR, Record, now};
 use super::{events, expect};
-use crate::support::{Daemon, unique};
+use crate::support::{Daemon, eventually, unique};
 
 /// A topic, its dead letter topic, and a daemon that may replay it.
 async fn set_up() -> (&'static Broker, String, String, Daemon) {
@@ -73,4 +73,31 @@ async fn a_selection_by_time_goes_by_the_death_and_not_by_an_original_timestamp(
     daemon.cli(&["replay", "--queue", &queue, "--since", "1h", "--limit", "1", "--dismiss", "--yes"]).await.ok();
     expect(&daemon, 2, 1).await;
     assert_eq!(broker.written(&topic, 1), 0);
+}
+
+/// It has its own broker, because a share group shows in every plan of its cluster.
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn share_groups_and_groups_that_never_commit_must_be_accepted() {
+    let broker = Broker::private().await;
+    broker.create("orders", 1, &[]).await;
+    broker.create("orders-dlt", 1, &[]).await;
+    broker.commit("workers", "orders", 0).await;
+    broker.commit("unrelated", "orders-dlt", 0).await;
+    broker.send("orders-dlt", [Record::spring("orders", 0)]);
+    let folder = tempfile::TempDir::new().unwrap();
+    let _listener = java(&folder, &["Listener".into(), broker.address.clone(), "orders".into()]);
+    let daemon = Daemon::start(&[&format!("{}&replay=on", broker.url("orders-dlt"))], "").await;
+    expect(&daemon, 0, 1).await;
+
+    eventually("the three groups to be in the plan", || async {
+        daemon.cli(&["replay", "--queue", "orders-dlt"]).await;
+        let groups = daemon.get("/v1/replays").await["replays"][0]["plan"]["other_groups"].clone();
+        if groups == json!(["classic", "consumer", "shared"]) { Ok(()) } else { Err(groups.to_string()) }
+    })
+    .await;
+    let accepted = ["--accept-group", "classic", "--accept-group", "consumer"];
+    let refused = daemon.cli(&[&["replay", "--queue", "orders-dlt", "--yes"][..], &accepted].concat()).await;
+    assert!(refused.code != 0 && refused.stderr.contains("shared"), "{refused:?}");
+    assert_eq!(broker.written("orders", 1), 0);
 }

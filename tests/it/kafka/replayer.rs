@@ -231,3 +231,67 @@ async fn a_missing_write_permission_is_named_and_loses_nothing() {
     assert_eq!(done(sent.await), [true; 2]);
     assert_eq!(scene.broker.written(&scene.origin, 3), 2);
 }
+
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn a_record_that_karafka_keyed_by_its_partition_gets_its_own_key_back() {
+    let scene = Scene::new(&[]).await;
+    let karafka = |offset: &str| {
+        let record = Record::of("{}").keyed("0").header("original_topic", &*scene.origin);
+        record.header("original_partition", "0").header("original_offset", offset)
+    };
+    let records = [karafka("1").header("original_key", "ann"), karafka("2").header("original_key", ""), karafka("3")];
+    scene.broker.send(&scene.queue, records);
+    let (items, ..) = scene.plan(None).await;
+    assert_eq!(done(scene.open(None).await.send(&items).await.unwrap()), [true; 3]);
+    let copies = scene.broker.read(&scene.origin, 0);
+    assert_eq!(copies.iter().map(Message::key).collect::<Vec<_>>(), [Some(&b"ann"[..]), None, None]);
+    assert_eq!(copies[0].headers().unwrap().count(), 2, "only dlqd's own headers are left");
+}
+
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn a_plan_does_not_touch_new_records_at_the_planned_offsets() {
+    let scene = Scene::new(&[]).await;
+    scene.die(0..2);
+    let (planned, ..) = scene.plan(None).await;
+    scene.broker.delete(&scene.queue).await;
+    scene.broker.create(&scene.queue, 1, &[]).await;
+    scene.die(2..4);
+    // A broker without topic ids, or one that lost data, gives the offsets out again under the same id.
+    let (new, ..) = scene.plan(None).await;
+    let topic_id = new[0].locator.split(':').next().unwrap();
+    let under_new_id = planned.iter().map(|item| {
+        let position = item.locator.split_once(':').unwrap().1;
+        Item { locator: format!("{topic_id}:{position}"), ..item.clone() }
+    });
+    for items in [planned.clone(), under_new_id.collect()] {
+        let mut replayer = scene.open(None).await;
+        assert_eq!(done(replayer.dismiss(&items).await.unwrap()), [false; 2]);
+        assert_eq!(done(replayer.send(&items).await.unwrap()), [false; 2]);
+    }
+    assert_eq!(scene.broker.written(&scene.origin, 3), 0);
+    assert_eq!(scene.plan(None).await.0.len(), 2);
+}
+
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn a_send_that_failed_is_not_reported_as_done_when_someone_dismisses_the_record() {
+    let mut scene = Scene::new(&[]).await;
+    scene.die(0..1);
+    let (items, ..) = scene.plan(None).await;
+    app(&["allow", &scene.queue, "topic", "replayer", "read"]).await;
+    app(&["allow", &scene.origin, "topic", "replayer", "describe"]).await;
+    let without_write = format!("kafka://replayer:replayer-secret@{}", Doors::shared().await.sasl);
+    let with_write = std::mem::replace(&mut scene.url, without_write);
+    assert!(scene.open(None).await.send(&items).await.is_err());
+    assert_eq!(done(scene.open(None).await.dismiss(&items).await.unwrap()), [true]);
+
+    // This record could be the copy, and the replay user may not read the topic to find out.
+    scene.broker.send(&scene.origin, [Record::of("unrelated")]);
+    let again = [Item { resent: true, ..items[0].clone() }];
+    assert_eq!(scene.open(None).await.send(&again).await.unwrap(), [Delivery::Unconfirmed]);
+    scene.url = with_write;
+    assert!(matches!(scene.open(None).await.send(&again).await.unwrap()[..], [Delivery::Skipped { .. }]));
+    assert_eq!(scene.broker.written(&scene.origin, 3), 1);
+}

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::model::{Finding, Span};
 use crate::sources::SourceConfig;
-use crate::sources::kafka::connection::{Listing, denied};
+use crate::sources::kafka::connection::Listing;
 use crate::sources::kafka::dialect::Dialect;
 use crate::sources::kafka::names;
 use crate::sources::kafka::native::Settings;
@@ -192,7 +192,8 @@ impl Cluster {
 
         let Some(of_origin) = self.settings.get(origin) else {
             let problem = format!("retention and record size were not compared with {origin}");
-            return report.advice("origin_unchecked", problem, denied("DescribeConfigs", "topic", origin).to_string());
+            let fix = format!("if the topic {origin} exists, give the Kafka user Describe and DescribeConfigs on it");
+            return report.advice("origin_unchecked", problem, fix);
         };
         // A topic that is kept for ever still has the record, whenever its dead letter goes.
         if let Some((own, theirs)) = Cleanup::of(settings).retention.zip(Cleanup::of(of_origin).retention)

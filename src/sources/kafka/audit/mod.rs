@@ -6,11 +6,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use self::checks::{Cluster, Sample, TOPIC_KEYS};
-use super::connection::{Client, Connection, denied};
+use super::connection::{Client, Connection, GroupActivity, MissingSettings};
 use super::dialect::Story;
 use super::names;
-use super::native::End;
-use super::snapshot::Snapshot;
+use super::native::{ConfigOwner, End};
+use super::snapshot::{Cleanup, Snapshot};
 use crate::model::{Finding, Span};
 use crate::sources::{SourceConfig, SourceError};
 
@@ -27,8 +27,8 @@ pub async fn audit(client: &Client, source: &Arc<SourceConfig>) -> Result<Vec<Fi
 }
 
 fn gather(connection: &mut Connection, source: &SourceConfig, snapshot: Snapshot) -> Result<Cluster, SourceError> {
-    if let Some((topic, _)) = snapshot.topics.iter().find(|(_, layout)| layout.cleanup.is_none()) {
-        return Err(denied("DescribeConfigs", "topic", topic));
+    if let Some((topic, layout)) = snapshot.topics.iter().find(|(_, layout)| layout.cleanup.is_none()) {
+        return Err(layout.missing_settings.error(topic));
     }
     let mut dead: BTreeMap<_, _> = snapshot.topics.keys().map(|topic| (topic.clone(), Sample::default())).collect();
     let latest = snapshot.ranges(|_, bounds| bounds.offsets.start.max(bounds.offsets.end - SAMPLE)..bounds.offsets.end);
@@ -41,25 +41,52 @@ fn gather(connection: &mut Connection, source: &SourceConfig, snapshot: Snapshot
         Ok(())
     })?;
     for (topic, sample) in &mut dead {
-        sample.origins.extend(names::named_origin(topic).map(str::to_owned));
-        sample.origins.retain(|origin| origin != topic && snapshot.listing.topics.contains_key(origin));
+        // An origin that a record names stays even if it cannot be seen, so that the audit says it was not checked.
+        let by_name = names::named_origin(topic).filter(|origin| snapshot.listing.topics.contains_key(*origin));
+        sample.origins.extend(by_name.map(str::to_owned));
+        sample.origins.remove(topic);
     }
-    let topics: BTreeSet<_> = dead.iter().flat_map(|(topic, it)| it.origins.iter().chain([topic])).collect();
-    let settings =
-        connection.configs(false, &topics.into_iter().map(String::as_str).collect::<Vec<_>>(), TOPIC_KEYS)?;
 
-    let mut offsets_retention = USUAL_OFFSETS_RETENTION;
-    if !source.kafka.replay_groups.is_empty() {
-        let parts: Vec<_> = dead.keys().flat_map(|topic| snapshot.listing.parts(topic)).collect();
-        for group in connection.groups()?.iter().filter(|it| it.idle && source.kafka.replay_groups.contains(&it.name)) {
-            for (topic, _) in connection.committed(&group.name, &parts)?.into_keys() {
-                dead.entry(topic).or_default().idle_groups.insert(group.name.clone());
-            }
+    let mut topics: BTreeSet<&str> = dead.keys().map(String::as_str).collect();
+    topics.extend(dead.values().flat_map(|sample| &sample.origins).map(String::as_str));
+    let visible: Vec<_> = topics.into_iter().filter(|topic| snapshot.listing.topics.contains_key(*topic)).collect();
+    let mut settings = BTreeMap::new();
+    for (topic, answer) in connection.configs(&snapshot.listing, ConfigOwner::Topic, &visible, TOPIC_KEYS)? {
+        let known =
+            answer.and_then(|it| if Cleanup::is_known(&it) { Ok(it) } else { Err(MissingSettings::NotReported) });
+        match known {
+            Ok(known) => _ = settings.insert(topic, known),
+            Err(reason) if dead.contains_key(&topic) => return Err(reason.error(&topic)),
+            Err(_) => {}
         }
-        let broker = snapshot.listing.brokers.first().map(i32::to_string);
-        let of_broker = connection.configs(true, broker.as_deref().as_slice(), &[OFFSETS_RETENTION])?;
-        let minutes = of_broker.values().find_map(|settings| settings.get(OFFSETS_RETENTION)?.parse::<i32>().ok());
-        offsets_retention = minutes.map_or(offsets_retention, |minutes| Span::from_mins(minutes.into()));
     }
-    Ok(Cluster { listing: snapshot.listing, settings, dead, offsets_retention })
+
+    let mut cluster = Cluster { listing: snapshot.listing, settings, dead, offsets_retention: USUAL_OFFSETS_RETENTION };
+    if !source.kafka.replay_groups.is_empty() {
+        add_replay_groups(connection, source, &mut cluster)?;
+    }
+    Ok(cluster)
+}
+
+/// Finds the replay groups that have no member, and how long the brokers keep the offsets of such a group.
+fn add_replay_groups(connection: &Connection, source: &SourceConfig, cluster: &mut Cluster) -> Result<(), SourceError> {
+    let mut groups = connection.groups()?;
+    groups.retain(|group| source.kafka.replay_groups.contains(group));
+    let activity = connection.activity(&groups)?;
+    groups.retain(|group| activity.get(group) == Some(&GroupActivity::NoMembers));
+    let parts: Vec<_> = cluster.dead.keys().flat_map(|topic| cluster.listing.parts(topic)).collect();
+    for (group, offsets) in groups.iter().zip(connection.committed(&groups, &parts)?) {
+        for (topic, _) in offsets.into_keys() {
+            cluster.dead.entry(topic).or_default().idle_groups.insert(group.clone());
+        }
+    }
+
+    let broker = cluster.listing.any_broker().to_string();
+    let of_broker = connection.configs(&cluster.listing, ConfigOwner::Broker, &[&broker], &[OFFSETS_RETENTION])?;
+    let minutes =
+        of_broker.values().flatten().find_map(|settings| settings.get(OFFSETS_RETENTION)?.parse::<i32>().ok());
+    if let Some(minutes) = minutes {
+        cluster.offsets_retention = Span::from_mins(minutes.into());
+    }
+    Ok(())
 }

@@ -38,6 +38,7 @@ enum Field {
     Attempts,
     Backoff,
     FirstFailure,
+    Key,
     /// The framework's, but of no use here.
     Other,
 }
@@ -75,7 +76,7 @@ const SMALLRYE_UNREADABLE: Fields = &[
     ("dlq", Other),
 ];
 const SHARE_GROUP: Fields = &[("group", Group), ("delivery.count", Attempts), ("message", Message)];
-const KARAFKA: Fields = &[("consumer_group", Group), ("attempts", Attempts), ("trace_id", Other)];
+const KARAFKA: Fields = &[("consumer_group", Group), ("attempts", Attempts), ("trace_id", Other), ("key", Key)];
 
 /// A header's name is a prefix and then a field.
 const FAMILIES: &[(&str, Dialect, &[Fields])] = &[
@@ -145,6 +146,8 @@ pub struct Story<'a> {
     pub first_failed: Option<i64>,
     /// When the first retry was due: the first failure plus the first delay.
     pub first_retry: Option<i64>,
+    /// The key of the record that failed, where the dead letter has another.
+    pub key: Option<Option<&'a [u8]>>,
 }
 
 impl<'a> Story<'a> {
@@ -183,6 +186,7 @@ impl<'a> Story<'a> {
             attempts: newest(Attempts).and_then(number).and_then(|number| number.try_into().ok()),
             first_failed: origin(FirstFailure).and_then(number),
             first_retry: None,
+            key: all(Key).next_back().map(|key| key.filter(|key| !key.is_empty())),
         };
         match dialect {
             Dialect::SpringRetry => {
@@ -201,6 +205,12 @@ impl<'a> Story<'a> {
             // Some releases write the exception's message after its class.
             Dialect::Streams => {
                 story.class = newest(Class).and_then(|it| it.split(|&b| b == b':').next()).map(ByteSlice::to_str_lossy)
+            }
+            // Before it wrote `original_key`, Karafka put the partition in the key's place and lost the key.
+            Dialect::Karafka if story.key.is_none() && record.header("original_partition").is_some() => {
+                if record.key.as_deref() == origin(Partition) {
+                    story.key = Some(None);
+                }
             }
             _ => {}
         }

@@ -1,94 +1,159 @@
-//! Which consumer groups read a topic, and how far they have come.
+//! Finds the groups that read a replay's target, and follows how far they have come.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use super::tokens::{Audience, Receipt};
-use crate::sources::kafka::connection::{Client, Connection, Part};
+use crate::sources::kafka::connection::{Client, Connection, GroupActivity, GroupOffsets, Part};
 use crate::sources::kafka::native::End;
 use crate::sources::{Feed, SourceError};
 
-/// Finding a topic's readers asks every group of the cluster, so the answer is kept this long.
-const FRESH: Duration = Duration::from_secs(5);
+/// How long a topic's list of groups is reused. Making it asks every group of the cluster, but a new group is not
+/// followed until it is made again.
+const REUSE_GROUPS: Duration = Duration::from_secs(5);
 
-type Committed = BTreeMap<Part, i64>;
+/// Every group that would get a record that is published to some topics. A plan shows them.
+#[derive(Default)]
+pub struct Recipients {
+    /// By topic, the consumer groups that have offsets on it, or a member that is assigned to it.
+    pub readers: BTreeMap<String, BTreeSet<String>>,
+    /// The cluster's share groups. librdkafka cannot ask which topics they read, so any of them may get the record.
+    pub share_groups: BTreeSet<String>,
+}
 
+/// The groups that a running replay follows.
 #[derive(Default)]
 pub struct Groups {
-    topics: BTreeMap<String, Readers>,
-    /// By topic, the groups whose replays are followed. Their lag is the one that matters.
+    topics: BTreeMap<String, TopicGroups>,
+    /// By topic, the groups in which the replayed records failed. Their lag is the one that matters.
     followed: BTreeMap<String, BTreeSet<String>>,
 }
 
+/// The groups that have committed offsets on one topic.
 #[derive(Clone)]
-pub struct Readers {
-    /// The groups with committed offsets on the topic.
-    pub names: Vec<String>,
+struct TopicGroups {
+    names: Vec<String>,
     parts: Vec<Part>,
-    found: Instant,
+    found_at: Instant,
 }
 
-/// The offsets of the groups that may be the one to run a replayed record.
-pub struct Progress(Vec<Committed>);
+/// The offsets of each group that may be the one to run a replayed record.
+pub struct Progress(Vec<GroupOffsets>);
 
+/// Whether a replayed record has been consumed.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Consumed {
     Yes,
     NotYet,
-    /// No group reads the topic, or several do and not all have.
+    /// No group reads the topic, or several do and only some have passed the record.
     CannotTell,
 }
 
-impl Groups {
-    pub async fn readers(&mut self, client: &Client, topic: &str) -> Result<Readers, SourceError> {
-        if let Some(readers) = self.topics.get(topic).filter(|readers| readers.found.elapsed() < FRESH) {
-            return Ok(readers.clone());
+impl Recipients {
+    pub fn find(connection: &Connection, parts: &[Part]) -> Result<Self, SourceError> {
+        let mut recipients = Self::default();
+        let groups = connection.groups()?;
+        // A group that cannot be asked fails the plan. It may be a reader, and passing over it would hide it.
+        for (group, offsets) in groups.iter().zip(connection.committed(&groups, parts)?) {
+            for (topic, _) in offsets.into_keys() {
+                recipients.readers.entry(topic).or_default().insert(group.clone());
+            }
         }
-        let name = topic.to_owned();
-        let readers = client.call(move |connection| find_readers(connection, &name)).await?;
-        self.topics.insert(topic.to_owned(), readers.clone());
-        Ok(readers)
+        let mut hidden = Vec::new();
+        for (group, activity) in connection.activity(&groups)? {
+            match activity {
+                GroupActivity::NoMembers => {}
+                GroupActivity::Reading(topics) => {
+                    for topic in topics {
+                        recipients.readers.entry(topic).or_default().insert(group.clone());
+                    }
+                }
+                GroupActivity::Hidden => hidden.push(group),
+            }
+        }
+        // A group of Kafka Streams commits offsets, so it was dealt with above. A share group commits none.
+        for (group, offsets) in hidden.iter().zip(connection.committed_anywhere(&hidden)?) {
+            if offsets.is_empty() {
+                recipients.share_groups.insert(group.clone());
+            }
+        }
+        Ok(recipients)
     }
+}
 
-    /// Of the group that failed or, where that is not the one to follow, of every reader.
-    pub async fn offsets(
+impl Groups {
+    /// The offsets of the group that failed. Where that is not the group to follow, the offsets of every reader.
+    pub async fn progress(
         &mut self,
         client: &Client,
         feed: &Feed,
         audience: &Audience,
     ) -> Result<Progress, SourceError> {
-        let Readers { mut names, parts, .. } = self.readers(client, &audience.topic).await?;
-        let failed = |name: &String| audience.group == Some(feed.identity(name).0);
-        // When the group that failed cannot be seen, a bystander's progress must not pass for success.
-        if names.iter().any(failed) || (audience.is_origin && audience.group.is_some()) {
-            names.retain(failed);
+        let TopicGroups { mut names, parts, .. } = self.of_topic(client, &audience.topic).await?;
+        let is_failed_group = |name: &String| audience.group == Some(feed.identity(name).0);
+        // When the group that failed cannot be seen, the progress of another group must not count as success.
+        if names.iter().any(is_failed_group) || (audience.is_origin && audience.group.is_some()) {
+            names.retain(is_failed_group);
             self.followed.entry(audience.topic.clone()).or_default().extend(names.clone());
         }
-        client.call(move |connection| committed(connection, &names, &parts).map(Progress)).await
+        client.call(move |connection| connection.committed(&names, &parts).map(Progress)).await
     }
 
-    /// `None` when it is not known whose lag counts.
+    /// How many records wait in the topic. `None` when it is not known whose lag counts, or where a partition ends.
     pub async fn lag(&mut self, client: &Client, topic: &str) -> Result<Option<u64>, SourceError> {
-        let Readers { mut names, parts, .. } = self.readers(client, topic).await?;
+        let TopicGroups { mut names, parts, .. } = self.of_topic(client, topic).await?;
         if names.len() > 1 {
             names.retain(|name| self.followed.get(topic).is_some_and(|followed| followed.contains(name)));
         }
-        let lag = move |connection: &mut Connection| {
-            let groups = committed(connection, &names, &parts)?;
+        if names.is_empty() {
+            return Ok(None);
+        }
+        let largest_lag = move |connection: &mut Connection| {
+            let groups = connection.committed(&names, &parts)?;
             let bounds = connection.bounds(&parts, End::Stable)?;
-            let behind =
-                |(part, &offset): (&Part, &i64)| bounds.get(part).map_or(0, |it| it.end - offset.max(it.start));
-            Ok(groups.iter().map(|group| group.iter().map(|at| behind(at).max(0) as u64).sum()).max())
+            let in_partition = |(part, &committed): (&Part, &i64)| {
+                let offsets = bounds.get(part)?;
+                Some((offsets.end - committed.max(offsets.start)).max(0) as u64)
+            };
+            let lags: Option<Vec<u64>> = groups.iter().map(|group| group.iter().map(in_partition).sum()).collect();
+            Ok(lags.and_then(|lags| lags.into_iter().max()))
         };
-        client.call(lag).await
+        client.call(largest_lag).await
+    }
+
+    async fn of_topic(&mut self, client: &Client, topic: &str) -> Result<TopicGroups, SourceError> {
+        if let Some(groups) = self.topics.get(topic)
+            && groups.found_at.elapsed() < REUSE_GROUPS
+        {
+            return Ok(groups.clone());
+        }
+        let name = topic.to_owned();
+        let groups = client.call(move |connection| TopicGroups::find(connection, &name)).await?;
+        self.topics.insert(topic.to_owned(), groups.clone());
+        Ok(groups)
+    }
+}
+
+impl TopicGroups {
+    fn find(connection: &Connection, topic: &str) -> Result<Self, SourceError> {
+        let parts = connection.listing()?.parts(topic);
+        let groups = connection.groups()?;
+        let offsets = connection.committed(&groups, &parts)?;
+        let readers = groups.into_iter().zip(offsets).filter(|(_, offsets)| !offsets.is_empty());
+        Ok(Self { names: readers.map(|(name, _)| name).collect(), parts, found_at: Instant::now() })
     }
 }
 
 impl Progress {
     pub fn consumed(&self, receipt: &Receipt) -> Consumed {
+        // A broker that recognises a repeated send may confirm it without giving the offset.
+        if receipt.offset < 0 {
+            return Consumed::CannotTell;
+        }
+        let Self(groups) = self;
         let part = (receipt.audience.topic.clone(), receipt.partition);
-        let passed = |group: &Committed| group.get(&part).is_some_and(|&next| next > receipt.offset);
-        match (self.0.len(), self.0.iter().all(passed)) {
+        let has_passed = |group: &GroupOffsets| group.get(&part).is_some_and(|&next| next > receipt.offset);
+        match (groups.len(), groups.iter().all(has_passed)) {
             (1.., true) => Consumed::Yes,
             (1, false) => Consumed::NotYet,
             _ => Consumed::CannotTell,
@@ -96,19 +161,18 @@ impl Progress {
     }
 }
 
-fn committed(connection: &Connection, groups: &[String], parts: &[Part]) -> Result<Vec<Committed>, SourceError> {
-    groups.iter().map(|group| connection.committed(group, parts)).collect()
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::Span;
 
-fn find_readers(connection: &Connection, topic: &str) -> Result<Readers, SourceError> {
-    let parts = connection.listing()?.parts(topic);
-    let mut names = Vec::new();
-    for group in connection.groups()? {
-        // A group that cannot be asked may be a reader, and passing it over would hide it from the plan.
-        if !connection.committed(&group.name, &parts)?.is_empty() {
-            names.push(group.name);
-        }
+    #[test]
+    fn a_copy_whose_offset_is_unknown_is_not_taken_as_consumed() {
+        let progress = Progress(vec![[(("orders".to_owned(), 0), 5)].into()]);
+        let audience = Audience { topic: "orders".into(), group: None, is_origin: true };
+        let consumed = |offset| {
+            progress.consumed(&Receipt { audience: audience.clone(), partition: 0, offset, chain: Span::ZERO })
+        };
+        assert_eq!([4, 5, -1001].map(consumed), [Consumed::Yes, Consumed::NotYet, Consumed::CannotTell]);
     }
-    names.sort();
-    Ok(Readers { names, parts, found: Instant::now() })
 }

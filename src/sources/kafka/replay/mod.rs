@@ -1,27 +1,29 @@
 //! Replays records by publishing copies. The originals stay in their topic, and the ledger remembers them as resolved.
 
 mod groups;
+mod intents;
 mod outcome;
 mod publisher;
 mod send;
 mod survey;
 mod tokens;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use async_trait::async_trait;
 
 use self::groups::Groups;
+use self::intents::Intents;
 use self::outcome::Judge;
 use self::publisher::Publisher;
-use self::send::Intents;
 use self::tokens::{Locator, Receipt};
-use super::connection::{Client, Listing};
+use super::connection::{Client, Listing, Ranges};
 use super::dialect::Dialect;
 use super::letter::Letter;
 use super::names;
 use super::native::End;
+use super::record::Record;
 use super::shared::{Shared, partition_key};
 use super::snapshot::{Layout, Snapshot};
 use super::worker::Worker;
@@ -64,7 +66,7 @@ impl TopicReplayer {
         shared.lock().restore(&saved)?;
         Ok(Self {
             client: Some(Client::connect(source.kafka.consumer(&source.replay_endpoint()?)).await?),
-            intents: Intents::restore(queue, &saved),
+            intents: Intents::restore(queue, &saved)?,
             judge: Judge::new(source.kafka.settle),
             source: source.clone(),
             shared: shared.clone(),
@@ -108,19 +110,42 @@ impl TopicReplayer {
         }
     }
 
-    /// The item's record, if it is still to be dealt with.
-    fn locate(&self, item: &Item, layout: &Layout) -> Result<Locator, &'static str> {
-        let locator = Locator::parse(&item.locator, &layout.id).ok_or(GONE)?;
-        let bounds = layout.bounds.get(&locator.partition).ok_or(GONE)?;
-        if self.shared.lock().resolved(&self.key(layout, locator.partition)).contains(locator.offset) {
-            Err(RESOLVED)
-        } else if !bounds.offsets.contains(&locator.offset) {
-            Err(GONE)
-        } else if locator.offset < bounds.passed {
-            Err("a replay group has taken it")
-        } else {
-            Ok(locator)
+    /// Reads the record of each item. It is `None` where the topic no longer holds the very record that was planned.
+    async fn fetch(&self, items: &[Item], layout: &Layout) -> Result<Vec<Option<Record<'static>>>, SourceError> {
+        let locators: Vec<_> = items.iter().map(|item| Locator::parse(&item.locator, &layout.id)).collect();
+        let mut ranges = Ranges::new();
+        for &Locator { partition, offset, .. } in locators.iter().flatten() {
+            if layout.bounds.get(&partition).is_some_and(|bounds| bounds.offsets.contains(&offset)) {
+                let range = ranges.entry((self.queue.clone(), partition)).or_insert(offset..offset);
+                *range = range.start.min(offset)..range.end.max(offset + 1);
+            }
         }
+        let reading = self.client()?.call(move |connection| {
+            let positions: HashMap<_, _> = locators.into_iter().zip(0..).collect();
+            let mut records = HashMap::new();
+            connection.read(ranges, |record| {
+                if let Some(&position) = positions.get(&Some(Locator::of(&record))) {
+                    records.insert(position, record.into_owned());
+                }
+                Ok(())
+            })?;
+            Ok(records)
+        });
+        let mut records = reading.await?;
+        Ok((0..items.len()).map(|position| records.remove(&position)).collect())
+    }
+
+    /// Returns what `fetch` found for the item, if that dead letter is still to be dealt with.
+    fn require_unresolved<T>(&self, item: &Item, fetched: Option<T>, layout: &Layout) -> Result<T, Delivery> {
+        let locator = Locator::parse(&item.locator, &layout.id).ok_or_else(|| skipped(GONE))?;
+        if self.shared.lock().resolved(&self.key(layout, locator.partition)).contains(locator.offset) {
+            return Err(skipped(RESOLVED));
+        }
+        let fetched = fetched.ok_or_else(|| skipped(GONE))?;
+        if layout.bounds.get(&locator.partition).is_some_and(|bounds| locator.offset < bounds.passed) {
+            return Err(skipped("a replay group has taken it"));
+        }
+        Ok(fetched)
     }
 
     fn key(&self, layout: &Layout, partition: i32) -> String {
@@ -140,6 +165,10 @@ fn skipped(reason: &str) -> Delivery {
     Delivery::Skipped { reason: reason.into() }
 }
 
+fn left(reason: &str) -> Delivery {
+    Delivery::Left { reason: reason.into() }
+}
+
 #[async_trait]
 impl Replayer for TopicReplayer {
     async fn survey(&mut self, selector: &mut dyn Selector) -> Result<Survey, SourceError> {
@@ -147,7 +176,7 @@ impl Replayer for TopicReplayer {
     }
 
     async fn send(&mut self, items: &[Item]) -> Result<Vec<Delivery>, SourceError> {
-        self.send_once(items).await
+        self.send_batch(items).await
     }
 
     async fn infer(&mut self, pending: &[Pending]) -> Result<Vec<Option<Outcome>>, SourceError> {
@@ -155,7 +184,7 @@ impl Replayer for TopicReplayer {
         let receipts: Vec<_> = pending.iter().map(|it| Receipt::parse(&it.receipt)).collect();
         let mut offsets = BTreeMap::new();
         for audience in receipts.iter().flatten().map(|receipt| &receipt.audience).collect::<BTreeSet<_>>() {
-            offsets.insert(audience, self.groups.offsets(client, &self.feed, audience).await?);
+            offsets.insert(audience, self.groups.progress(client, &self.feed, audience).await?);
         }
         let shared = self.shared.lock();
         let now = Time::now();
@@ -178,11 +207,13 @@ impl Replayer for TopicReplayer {
 
     async fn dismiss(&mut self, items: &[Item]) -> Result<Vec<Delivery>, SourceError> {
         let (_, layout) = self.snapshot().await?;
-        let dismiss = |item: &Item| match self.locate(item, &layout) {
-            Err(reason) if !(item.resent && reason == RESOLVED) => skipped(reason),
+        // An offset alone does not prove that it is the planned record: a broker that lost data gives offsets out again.
+        let records = self.fetch(items, &layout).await?;
+        let dismiss = |(item, record): (&Item, _)| match self.require_unresolved(item, record, &layout) {
+            Err(delivery) if !(item.resent && delivery == skipped(RESOLVED)) => delivery,
             _ => Delivery::Done { receipt: String::new() },
         };
-        let deliveries: Vec<_> = items.iter().map(dismiss).collect();
+        let deliveries: Vec<_> = items.iter().zip(records).map(dismiss).collect();
         self.resolve(items, &deliveries, &layout).await?;
         Ok(deliveries)
     }

@@ -53,8 +53,8 @@ impl Publisher {
 
     /// Sends each record to its `topic`, and its `partition` unless that is negative, with a fresh timestamp.
     /// After an error any of them may have landed, and the publisher must not be used again.
-    pub fn publish(&self, records: &[Record<'_>]) -> Result<Vec<Landing>, SourceError> {
-        let mut results = self.attempt(&records.iter().collect::<Vec<_>>())?;
+    pub fn publish(&self, records: &[&Record<'_>]) -> Result<Vec<Landing>, SourceError> {
+        let mut results = self.attempt(records)?;
         let landing = |(record, result): (&Record<'_>, &mut Result<_, _>)| {
             // The broker refuses a whole batch for one bad record.
             if records.len() > 1 && result.is_err_and(|code| refusal(code).is_some()) {
@@ -69,7 +69,7 @@ impl Publisher {
                 _ => Err(SourceError::Unavailable(format!("cannot publish to {topic}: {code}"))),
             })
         };
-        records.iter().zip(&mut results).map(landing).collect()
+        records.iter().copied().zip(&mut results).map(landing).collect()
     }
 
     fn attempt(&self, records: &[&Record<'_>]) -> Result<Vec<Attempt>, SourceError> {

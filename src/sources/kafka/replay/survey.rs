@@ -1,10 +1,12 @@
 //! Shows a plan what a dead letter topic holds.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::TopicReplayer;
+use super::groups::Recipients;
 use super::tokens::Locator;
-use crate::model::Time;
+use crate::model::{Recent, Time};
+use crate::sources::kafka::connection::Listing;
 use crate::sources::kafka::letter::{Context, Letter};
 use crate::sources::kafka::record::Record;
 use crate::sources::kafka::watch::saved_timeline;
@@ -12,6 +14,8 @@ use crate::sources::{Candidate, Selector, SourceError, Survey};
 
 /// More failing groups than this for one topic are treated as unknown ones.
 const MAX_GROUPS: usize = 100;
+/// How many records back a second publish of a failure is recognised. Each 100,000 take about 5 MiB.
+const DUPLICATE_WINDOW: usize = 200_000;
 
 impl TopicReplayer {
     pub(super) async fn look_over(&mut self, selector: &mut dyn Selector) -> Result<Survey, SourceError> {
@@ -28,13 +32,13 @@ impl TopicReplayer {
         }
         drop(saved);
         let first_delays = snapshot.first_delays();
-        let mut seen = HashSet::new();
+        let mut seen = Recent::new(DUPLICATE_WINDOW);
         // For each topic that gets its own records back, the groups that they failed in.
         let (mut failed_in, mut any_taken) = (BTreeMap::<String, BTreeSet<Option<String>>>::new(), false);
         let each = |record: &Record<'_>| {
             let letter = Letter::read(record);
             let identity = self.feed.identity(letter.coordinates());
-            let is_first = seen.insert(identity);
+            let is_first = seen.insert(identity.0, ());
             let is_resolved = record.offset < layout.bounds[&record.partition].passed
                 || self.shared.lock().resolved(&self.key(&layout, record.partition)).contains(record.offset);
             if is_resolved {
@@ -71,44 +75,59 @@ impl TopicReplayer {
 
         let mut survey = Survey { inferred: true, ..Survey::default() };
         if any_taken {
-            self.describe(&mut survey, failed_in).await?;
+            self.describe(&mut survey, failed_in, &snapshot.listing).await?;
         }
         Ok(survey)
     }
 
+    /// Adds to the survey who else would get the records, and what a replay on Kafka guarantees.
     async fn describe(
-        &mut self,
+        &self,
         survey: &mut Survey,
         failed_in: BTreeMap<String, BTreeSet<Option<String>>>,
+        listing: &Listing,
     ) -> Result<(), SourceError> {
-        let client = self.client.as_ref().ok_or(SourceError::Stopping)?;
+        let targets: BTreeSet<_> = failed_in.keys().chain(&self.target).collect();
+        let parts: Vec<_> = targets.iter().flat_map(|topic| listing.parts(topic)).collect();
+        let mut recipients = self.client()?.call(move |connection| Recipients::find(connection, &parts)).await?;
         let mut others = BTreeSet::new();
-        for topic in failed_in.keys().chain(&self.target).collect::<BTreeSet<_>>() {
-            let readers = self.groups.readers(client, topic).await?.names;
+        for topic in targets {
+            let readers = recipients.readers.remove(topic).unwrap_or_default();
             if readers.is_empty() {
                 survey.notes.push(format!(
-                    "No group that the replay user may describe has offsets on {topic}: outcomes stay unknown until one has."
+                    "No consumer group that the replay user may describe reads {topic}. Outcomes stay unknown until one does."
                 ));
             } else if !failed_in.contains_key(topic) {
-                survey.notes.push(format!("{topic} is read by {}.", readers.join(", ")));
+                survey.notes.push(format!("{topic} is read by {}.", comma_separated(&readers)));
             }
-            // A record that names no group failed in the only one, if there is only one.
-            let is_its_own =
-                |failed: &Option<String>, reader| failed.as_ref().map_or(readers.len() == 1, |it| it == reader);
-            let is_other =
-                |reader| failed_in.get(topic).into_iter().flatten().any(|failed| !is_its_own(failed, reader));
-            others.extend(readers.iter().filter(|reader| is_other(*reader)).cloned());
+            for failed_group in failed_in.get(topic).into_iter().flatten() {
+                // A record that names no group failed in the topic's only reader, if it has just one.
+                let only_reader = if readers.len() == 1 { readers.first() } else { None };
+                let own_group = failed_group.as_ref().or(only_reader);
+                let groups = readers.iter().chain(&recipients.share_groups);
+                others.extend(groups.filter(|&group| Some(group) != own_group).cloned());
+            }
         }
         survey.other_consumers = others.into_iter().collect();
+        if !recipients.share_groups.is_empty() {
+            survey.notes.push(format!(
+                "dlqd cannot see which topics a share group reads, so these may also get the records: {}.",
+                comma_separated(&recipients.share_groups)
+            ));
+        }
         survey.notes.extend([
             format!(
                 "A replay counts as a success when its group has consumed it and it stays out of the watched dead letter topics for {}.",
                 self.source.kafka.settle.rounded()
             ),
-            "Only groups that have committed offsets, and that the replay user may describe, are listed.".into(),
-            format!("The records stay in {} until retention deletes them, but leave dlqd's depth.", self.queue),
-            "After a crash dlqd any_taken the target for what it had sent. If it cannot, one batch may arrive twice.".into(),
+            "The plan lists only the groups that the replay user may describe.".into(),
+            format!("The records stay in {} until retention deletes them, but dlqd no longer counts them in the depth.", self.queue),
+            "After a crash, dlqd reads the target to find what it had sent. If it cannot, one batch may arrive twice.".into(),
         ]);
         Ok(())
     }
+}
+
+fn comma_separated(names: &BTreeSet<String>) -> String {
+    names.iter().map(String::as_str).collect::<Vec<_>>().join(", ")
 }

@@ -10,18 +10,18 @@ use serde::{Deserialize, Serialize};
 use crate::model::{Span, Time};
 use crate::sources::kafka::letter::Moment;
 use crate::sources::kafka::offsets::Offsets;
-use crate::sources::kafka::shared::{damaged, save_all, under};
+use crate::sources::kafka::shared::{save_all, under};
 use crate::sources::kafka::snapshot::Bounds;
 use crate::sources::kafka::status::Contents;
 use crate::sources::kafka::timeline::Timeline;
-use crate::sources::{Feed, SourceError};
+use crate::sources::{Cursor, Feed, SourceError, read_cursor};
 
 /// How much older than its arrival a record's timestamp may be before the writer's clock is doubted.
 const SLACK: Span = Span::from_secs(5);
 
 /// Committed with the deaths before it, so a crash neither loses nor repeats one.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-struct Cursor {
+struct Position {
     next: i64,
     /// The records below this were there when dlqd found the partition.
     found_end: i64,
@@ -30,6 +30,19 @@ struct Cursor {
     /// After the log was cut back: up to this offset, a record no newer than this time was counted before.
     counted: Option<(i64, Time)>,
     timeline: Timeline,
+}
+
+/// The version also covers the blocks of `Partition::held`, which are saved beside the position.
+impl Cursor for Position {
+    const VERSION: u32 = 1;
+
+    fn encode(&self) -> String {
+        BASE64.encode(postcard::to_stdvec(self).unwrap_or_default())
+    }
+
+    fn decode(_version: u32, text: &str) -> Option<Self> {
+        postcard::from_bytes(&BASE64.decode(text).ok()?).ok()
+    }
 }
 
 /// Records that arrived while dlqd was not reading.
@@ -44,7 +57,7 @@ struct Gap {
 pub struct Partition {
     pub key: String,
     pub bounds: Bounds,
-    cursor: Cursor,
+    cursor: Position,
     /// The committed records that have been read and are still there.
     held: Offsets,
     gap: Gap,
@@ -61,24 +74,32 @@ pub enum Arrival {
 impl Partition {
     pub fn found(key: String, bounds: &Bounds, backlog_until: Time) -> Self {
         let Range { start, end } = bounds.offsets;
-        let cursor = Cursor { next: start, found_end: end, backlog_until, ..Cursor::default() };
+        let cursor = Position { next: start, found_end: end, backlog_until, ..Position::default() };
         Self { key, bounds: bounds.clone(), cursor, unsaved: true, ..Self::default() }
     }
 
+    /// Reads the partition from the ledger. `None` if it was never saved, or is damaged.
     pub fn restore(key: String, saved: &BTreeMap<String, String>) -> Result<Option<Self>, SourceError> {
-        let Some(cursor) = saved.get(&format!("cursor/{key}")) else { return Ok(None) };
-        let cursor = BASE64.decode(cursor).ok().and_then(|bytes| postcard::from_bytes(&bytes).ok());
-        let mut partition = Self { cursor: cursor.ok_or_else(|| damaged(&key))?, ..Self::default() };
+        let Some(text) = saved.get(&format!("cursor/{key}")) else { return Ok(None) };
+        let Some(cursor) = read_cursor(&format!("the position in the partition {key}"), text)? else { return Ok(None) };
+        let mut held = Offsets::default();
         for (index, block) in under(saved, &format!("held/{key}")) {
-            partition.held.restore(index, block).ok_or_else(|| damaged(&key))?;
+            if held.restore(index, block).is_none() {
+                tracing::error!("the ledger's list of the records in the partition {key} is damaged: reading it again");
+                return Ok(None);
+            }
         }
-        Ok(Some(Self { key, ..partition }))
+        Ok(Some(Self { key, cursor, held, ..Self::default() }))
+    }
+
+    /// Whether the ledger has a position for the partition, readable or not.
+    pub fn was_saved(key: &str, saved: &BTreeMap<String, String>) -> bool {
+        saved.contains_key(&format!("cursor/{key}"))
     }
 
     pub fn save(&mut self, feed: &mut Feed) {
         if std::mem::take(&mut self.unsaved) {
-            let cursor = postcard::to_stdvec(&self.cursor).unwrap_or_default();
-            feed.save(format!("cursor/{}", self.key), BASE64.encode(cursor));
+            feed.save_cursor(format!("cursor/{}", self.key), &self.cursor);
             save_all(feed, self.held.take_changes(&format!("held/{}", self.key)));
         }
     }
@@ -119,7 +140,7 @@ impl Partition {
         horizon: Time,
         now: Time,
     ) -> (Arrival, Moment) {
-        let Cursor { found_end, backlog_until, counted, .. } = self.cursor;
+        let Position { found_end, backlog_until, counted, .. } = self.cursor;
         let is_old = backlog_until == Time::MAX || stamped.is_some_and(|it| it.exact && it.at + SLACK < backlog_until);
         let as_stamped = stamped.unwrap_or(Moment { at: now, exact: false });
         let (arrival, died) = if counted.is_some_and(|(end, newest)| offset < end && stamp <= newest) {
@@ -183,7 +204,7 @@ impl Partition {
         let lost = self.drop_records(resolved, Offsets::NONE, end..i64::MAX);
         self.held.remove(Offsets::NONE, 0..end);
         let counted = Some((end, self.cursor.timeline.newest_stamp));
-        self.cursor = Cursor { next: start, counted, ..Cursor::default() };
+        self.cursor = Position { next: start, counted, ..Position::default() };
         lost
     }
 

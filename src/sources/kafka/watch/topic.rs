@@ -8,10 +8,10 @@ use serde::{Deserialize, Serialize};
 use super::lanes::Lane;
 use super::partition::Partition;
 use crate::model::{Inflow, QueueState, Span, Time};
-use crate::sources::kafka::shared::{State, damaged, partition_key, under};
+use crate::sources::kafka::shared::{State, partition_key, under};
 use crate::sources::kafka::snapshot::Layout;
 use crate::sources::kafka::status::Contents;
-use crate::sources::{Feed, SourceError};
+use crate::sources::{Cursor, Feed, SourceError, read_cursor};
 
 /// Java's producers abort a transaction after a minute by default.
 const LONG_TRANSACTION: Span = Span::from_secs(90);
@@ -30,6 +30,18 @@ pub struct Memory {
     pub unread_since: Option<Time>,
     /// A topic can vanish from a listing and come back, so its cursors are kept for a while.
     pub gone_since: Option<Time>,
+}
+
+impl Cursor for Memory {
+    const VERSION: u32 = 1;
+
+    fn encode(&self) -> String {
+        serde_json::to_string(self).unwrap_or_default()
+    }
+
+    fn decode(_version: u32, text: &str) -> Option<Self> {
+        serde_json::from_str(text).ok()
+    }
 }
 
 pub struct Topic {
@@ -87,16 +99,24 @@ impl Topic {
     }
 
     pub fn restore_all(saved: &BTreeMap<String, String>) -> Result<Vec<Self>, SourceError> {
-        let restore = |(name, memory): (&str, &str)| {
-            let mut topic = Self::new(name, serde_json::from_str(memory).map_err(|_| damaged(name))?);
-            for index in 0..topic.memory.partitions {
-                let partition = Partition::restore(partition_key(name, &topic.memory.id, index), saved)?;
-                topic.slots.extend(partition.map(|partition| (index, Slot::new(partition))));
+        let mut topics = Vec::new();
+        for (name, text) in under(saved, "topic/") {
+            let Some(memory) = read_cursor::<Memory>(&format!("the topic {name}"), text)? else { continue };
+            let mut topic = Self::new(name, memory.clone());
+            for index in 0..memory.partitions {
+                let key = partition_key(name, &memory.id, index);
+                let was_saved = Partition::was_saved(&key, saved);
+                match Partition::restore(key, saved)? {
+                    Some(partition) => _ = topic.slots.insert(index, Slot::new(partition)),
+                    // A damaged partition is read again as backlog, so that its deaths do not count twice.
+                    None if was_saved => topic.memory.first_look = topic.memory.first_look.max(index + 1),
+                    None => {}
+                }
             }
-            topic.saved = Some(topic.memory.clone());
-            Ok(topic)
-        };
-        under(saved, "topic/").map(restore).collect()
+            topic.saved = Some(memory);
+            topics.push(topic);
+        }
+        Ok(topics)
     }
 
     pub fn erase(self, feed: &mut Feed, shared: &mut State) {
@@ -124,7 +144,7 @@ impl Topic {
         }
         self.slots.values_mut().for_each(|slot| slot.partition.save(feed));
         if self.saved.as_ref() != Some(&self.memory) {
-            feed.save(format!("topic/{}", self.name), serde_json::to_string(&self.memory).unwrap_or_default());
+            feed.save_cursor(format!("topic/{}", self.name), &self.memory);
             self.saved = Some(self.memory.clone());
         }
     }
@@ -150,7 +170,7 @@ impl Topic {
             contents = contents.plus(*known.get_or_insert_with(count));
         }
         let mut state = contents.state(&self.name, &self.layout, self.memory.bare);
-        if self.slots.len() < self.layout.partitions as usize {
+        if self.slots.is_empty() || self.slots.len() < self.layout.partitions as usize {
             state.depth = None;
         }
         if let Some(problem) = problem {
