@@ -1,4 +1,4 @@
-//! The source's settings, and the librdkafka properties that follow from them.
+//! The settings of a Kafka source, and the librdkafka properties that follow from them.
 
 use std::collections::BTreeMap;
 
@@ -12,9 +12,10 @@ use crate::model::{Globs, Secret, Span};
 use crate::sources::{Endpoint, SourceConfig, SourceError};
 
 const DEFAULT_PORT: u16 = 9092;
+/// The shortest `refresh`. Each refresh asks for the metadata of the whole cluster, so a shorter one would load it.
 const MIN_REFRESH: Span = Span::from_millis(100);
 
-/// Properties that keep watching harmless, counts right and replays whole, with their aliases.
+/// The properties that a user may not set, with their aliases. They keep watching harmless, and counts and replays right.
 const RESERVED: &[&str] = &[
     "acks",
     "allow.auto.create.topics",
@@ -66,7 +67,7 @@ impl Default for KafkaConfig {
     }
 }
 
-/// The source's config with the URL's options folded in, checked.
+/// Checks the source's config, and returns it with the URL's options moved into its `kafka` table.
 pub fn resolve(source: &SourceConfig) -> Result<SourceConfig, SourceError> {
     let wrong = |problem: String| Err(SourceError::Config(problem));
     let endpoint = source.endpoint()?;
@@ -108,7 +109,7 @@ pub fn resolve(source: &SourceConfig) -> Result<SourceConfig, SourceError> {
     Ok(source)
 }
 
-/// librdkafka's own message would quote the value, which may be a secret.
+/// Checks one librdkafka property. The error is dlqd's own, because librdkafka's would quote a value that may be secret.
 fn check_property(key: &str, value: &Secret) -> Result<(), SourceError> {
     // librdkafka also takes a topic's property with this prefix.
     let problem = if RESERVED.contains(&key.strip_prefix("topic.").unwrap_or(key)) {
@@ -124,9 +125,10 @@ fn check_property(key: &str, value: &Secret) -> Result<(), SourceError> {
 }
 
 impl KafkaConfig {
+    /// The properties of a consumer that reads dead letters.
     pub fn consumer(&self, endpoint: &Endpoint) -> ClientConfig {
-        // A fetch is unpacked whole, and stack traces compress thirtyfold, so its size bounds the memory.
-        // The broker still returns a larger record, alone.
+        // A larger fetch is faster over a slow link. But it is decompressed whole, and stack traces grow thirty times,
+        // so its size sets the memory. The broker still returns a record that is larger than this, on its own.
         let tuning = [
             ("fetch.max.bytes", "1048576"),
             ("queued.max.messages.kbytes", "4096"),
@@ -146,12 +148,14 @@ impl KafkaConfig {
         self.client(endpoint, &tuning, &safety)
     }
 
+    /// The properties of the producer that publishes replays.
     pub fn producer(&self, endpoint: &Endpoint) -> ClientConfig {
         // Keys go where Java's producer would put them, and the topic alone limits a record's size.
         let tuning = [("partitioner", "murmur2_random"), ("message.max.bytes", "100000000"), ("batch.size", "16384")];
         self.client(endpoint, &tuning, &[("enable.idempotence", "true"), ("message.timeout.ms", "30000")])
     }
 
+    /// The properties that every client shares. The user may override `tuning`, but not `safety`.
     fn client(&self, endpoint: &Endpoint, tuning: &[(&str, &str)], safety: &[(&str, &str)]) -> ClientConfig {
         let mut client = ClientConfig::new();
         client.set_log_level(RDKafkaLogLevel::Emerg);
@@ -160,8 +164,10 @@ impl KafkaConfig {
             client.set(key, value);
         }
         let files = [("ca", &endpoint.tls.ca), ("certificate", &endpoint.tls.cert), ("key", &endpoint.tls.key)];
-        for (kind, path) in files.iter().filter_map(|(kind, path)| Some((kind, path.as_ref()?))) {
-            client.set(format!("ssl.{kind}.location"), path.to_string_lossy());
+        for (kind, path) in files {
+            if let Some(path) = path {
+                client.set(format!("ssl.{kind}.location"), path.to_string_lossy());
+            }
         }
         for (key, value) in &self.properties {
             client.set(if key == "sasl.mechanisms" { "sasl.mechanism" } else { key }, value.expose());

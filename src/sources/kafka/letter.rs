@@ -7,7 +7,7 @@ use memchr::memmem;
 use serde::Serialize;
 use siphasher::sip::SipHasher13;
 
-use super::dialect::{Dialect, REPLAY_COUNT, REPLAY_ID, Story};
+use super::dialect::{Dialect, FailureHeaders, REPLAY_COUNT, REPLAY_ID};
 use super::record::Record;
 use crate::intake::DeadLetter;
 use crate::model::{Failure, Identity, Span, Time};
@@ -22,7 +22,7 @@ const MAX_CHAIN: Span = Span::from_mins(10);
 
 /// When a record died.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Moment {
+pub struct DeathTime {
     pub at: Time,
     pub exact: bool,
 }
@@ -30,15 +30,15 @@ pub struct Moment {
 /// A record with its headers read.
 pub struct Letter<'a> {
     pub record: &'a Record<'a>,
-    pub story: Story<'a>,
+    pub failure: FailureHeaders<'a>,
 }
 
 /// What the record alone cannot say.
 pub struct Context<'a> {
     pub source: &'a SourceConfig,
-    /// See `Snapshot::first_delays`.
+    /// See `ClusterSnapshot::first_delays`.
     pub first_delays: &'a BTreeMap<String, Span>,
-    pub died: Moment,
+    pub died: DeathTime,
     pub identity: Option<Identity>,
     pub backlog: bool,
 }
@@ -49,33 +49,33 @@ fn plausible(millis: i64, now: Time) -> Option<Time> {
 
 impl<'a> Letter<'a> {
     pub fn read(record: &'a Record<'a>) -> Self {
-        Self { record, story: Story::of(record) }
+        Self { record, failure: FailureHeaders::of(record) }
     }
 
     /// The record's timestamp, unless it is absurd. It is exact if it is known to be that of the death,
     /// and otherwise the earliest that the death can have been.
-    pub fn stamped(&self, now: Time) -> Option<Moment> {
-        let exact = self.record.stamped_by_broker || self.story.dialect.is_some_and(|it| !it.keeps_timestamp());
-        plausible(self.record.stamp, now).map(|at| Moment { at, exact })
+    pub fn stamped(&self, now: Time) -> Option<DeathTime> {
+        let exact = self.record.stamped_by_broker || self.failure.dialect.is_some_and(|it| !it.keeps_timestamp());
+        plausible(self.record.stamp, now).map(|at| DeathTime { at, exact })
     }
 
     /// The best guess for a record that dlqd did not see arrive.
-    pub fn found(&self, now: Time) -> Moment {
-        self.stamped(now).unwrap_or(Moment { at: now, exact: false })
+    pub fn found(&self, now: Time) -> DeathTime {
+        self.stamped(now).unwrap_or(DeathTime { at: now, exact: false })
     }
 
     /// The same for two publishes of one failure, and for nothing else.
     pub fn coordinates(&self) -> impl Serialize + '_ {
         let record = self.record;
-        let story = &self.story;
-        let origin = story.topic.zip(story.partition).zip(story.offset);
+        let failure = &self.failure;
+        let origin = failure.topic.zip(failure.partition).zip(failure.offset);
         let own = origin.is_none().then_some((record.partition, record.offset, record.stamp));
         // A recreated topic reuses its offsets.
         let hash = |bytes: &Option<Cow<'_, [u8]>>| bytes.as_deref().map(|bytes| SipHasher13::new().hash(bytes));
-        let content = story.published.is_none().then(|| (hash(&record.key), hash(&record.value)));
+        let content = failure.published.is_none().then(|| (hash(&record.key), hash(&record.value)));
         // Without a group, only the error tells apart two applications that share the topic.
-        let who = story.group.as_deref().or(story.class.as_deref());
-        (&*record.topic, origin, own, story.published, content, who, story.attempts, self.replay_id())
+        let who = failure.group.as_deref().or(failure.class.as_deref());
+        (&*record.topic, origin, own, failure.published, content, who, failure.attempts, self.replay_id())
     }
 
     pub fn replay_id(&self) -> Option<Cow<'a, str>> {
@@ -88,16 +88,16 @@ impl<'a> Letter<'a> {
 
     /// How long the record spent in retry topics, at most.
     pub fn retry_chain(&self) -> Span {
-        let Self { record, story } = self;
+        let Self { record, failure } = self;
         let since = |millis: Option<i64>| Some(Span::from_millis(record.stamp.saturating_sub(millis?)));
-        match (story.dialect, since(story.first_retry)) {
-            (Some(Dialect::SmallRyeRetry), _) => since(story.first_failed),
-            (Some(Dialect::SpringRetry), _) if story.attempts == Some(1) => None,
+        match (failure.dialect, since(failure.first_retry)) {
+            (Some(Dialect::SmallRyeRetry), _) => since(failure.first_failed),
+            (Some(Dialect::SpringRetry), _) if failure.attempts == Some(1) => None,
             // The first delay is not recorded, but it is no longer than the later ones.
-            (Some(Dialect::SpringRetry), Some(rest)) if story.attempts > Some(2) => {
+            (Some(Dialect::SpringRetry), Some(rest)) if failure.attempts > Some(2) => {
                 Some(Span::from_millis(rest.millis().saturating_mul(2)))
             }
-            (Some(Dialect::SpringRetry), _) => since(story.published),
+            (Some(Dialect::SpringRetry), _) => since(failure.published),
             _ => None,
         }
         .map_or(Span::ZERO, |chain| chain.min(MAX_CHAIN))
@@ -105,32 +105,32 @@ impl<'a> Letter<'a> {
 
     pub fn show<R>(&self, context: &Context<'_>, to: impl FnOnce(&DeadLetter<'_>) -> R) -> R {
         let record = self.record;
-        let story = &self.story;
+        let failure = &self.failure;
         let Context { source, died, .. } = context;
         let header = |name: &str| record.header(name);
         let payload = Payload::new(record.value.as_deref().unwrap_or_default(), &header);
         let job_type = source.job_type.as_ref().and_then(|it| payload.get(it)).or_else(|| self.job_type(&payload));
         let version = source.version.as_ref().and_then(|lookup| payload.get(lookup));
 
-        let kept_stamp = story.dialect.is_some_and(Dialect::keeps_timestamp) && !record.stamped_by_broker;
-        let delay = || context.first_delays.get(story.topic?);
-        let first_failed = story.first_failed.or_else(|| Some(story.first_retry? - delay()?.millis()));
+        let kept_stamp = failure.dialect.is_some_and(Dialect::keeps_timestamp) && !record.stamped_by_broker;
+        let delay = || context.first_delays.get(failure.topic?);
+        let first_failed = failure.first_failed.or_else(|| Some(failure.first_retry? - delay()?.millis()));
         // How long it took to die is known only if the time of death is.
         let earlier = |millis: Option<i64>| plausible(millis?, died.at).filter(|_| died.exact);
         to(&DeadLetter {
             queue: &record.topic,
-            origin: story.topic,
+            origin: failure.topic,
             at: died.at,
             id: Some(&format!("{}@{}", record.partition, record.offset)),
             identity: context.identity,
-            job_type: job_type.as_deref().or(story.topic),
+            job_type: job_type.as_deref().or(failure.topic),
             failure: Failure {
-                class: story.class.as_deref(),
-                message: story.message.as_deref(),
-                stack: story.stack.as_deref(),
+                class: failure.class.as_deref(),
+                message: failure.message.as_deref(),
+                stack: failure.stack.as_deref(),
             },
-            attempts: story.attempts,
-            enqueued_at: earlier(story.published.or(kept_stamp.then_some(record.stamp))),
+            attempts: failure.attempts,
+            enqueued_at: earlier(failure.published.or(kept_stamp.then_some(record.stamp))),
             first_failed_at: earlier(first_failed),
             version: version.as_deref(),
             fields: &payload.kept(&source.keep),
@@ -144,7 +144,7 @@ impl<'a> Letter<'a> {
         let in_body = |key: &str| payload.json().get(key)?.as_str().map(Cow::Borrowed);
         let is_event = || record.header("content-type").is_some_and(|it| it.starts_with("application/cloudevents"));
         let is_job = || {
-            matches!(self.story.dialect, None | Some(Dialect::Karafka))
+            matches!(self.failure.dialect, None | Some(Dialect::Karafka))
                 && record.value.as_deref().is_some_and(|body| memmem::find(body, b"\"job_class\"").is_some())
         };
         (record.header("ce_type"))
@@ -168,7 +168,7 @@ mod tests {
     #[test]
     fn the_job_type_comes_from_the_first_place_that_has_one() {
         let source = SourceConfig { job_type: Some("kind".to_owned().into()), ..SourceConfig::default() };
-        let died = Moment { at: Time::now(), exact: true };
+        let died = DeathTime { at: Time::now(), exact: true };
         let context = Context { source: &source, first_delays: &BTreeMap::new(), died, identity: None, backlog: false };
         let structured = ("content-type", "application/cloudevents+json");
         for (headers, body, expected) in [

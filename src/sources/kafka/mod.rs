@@ -1,4 +1,8 @@
-//! Kafka's dead letter topics, read by a consumer that is in no group and so can move none.
+//! The Kafka source: it watches, scans, audits and replays dead letter topics.
+//!
+//! dlqd reads with a consumer that is in no group, so it cannot move a group's offsets. `connection` talks to the
+//! cluster, `snapshot` describes its topics, and `letter` reads one record. `watch`, `scan`, `audit` and `replay` do the
+//! four jobs.
 
 mod audit;
 mod config;
@@ -14,9 +18,9 @@ mod scan;
 mod shared;
 mod snapshot;
 mod status;
+mod thread;
 mod timeline;
 mod watch;
-mod worker;
 
 use std::sync::Arc;
 
@@ -24,14 +28,14 @@ use async_trait::async_trait;
 use tokio_util::sync::CancellationToken;
 
 pub use self::config::KafkaConfig;
-use self::connection::Client;
-use self::shared::Shared;
+use self::connection::ClusterClient;
+use self::shared::SharedState;
 use super::{Feed, Inventory, Reach, Replayer, Source, SourceConfig, SourceError};
 use crate::model::{Finding, Name};
 
 struct Kafka {
     source: Arc<SourceConfig>,
-    shared: Arc<Shared>,
+    shared: Arc<SharedState>,
 }
 
 pub fn open(_name: &Name, config: &SourceConfig) -> Result<Arc<dyn Source>, SourceError> {
@@ -39,8 +43,8 @@ pub fn open(_name: &Name, config: &SourceConfig) -> Result<Arc<dyn Source>, Sour
 }
 
 impl Kafka {
-    async fn connect(&self) -> Result<Client, SourceError> {
-        Client::connect(self.source.kafka.consumer(&self.source.endpoint()?)).await
+    async fn connect(&self) -> Result<ClusterClient, SourceError> {
+        ClusterClient::connect(self.source.kafka.consumer(&self.source.endpoint()?)).await
     }
 }
 

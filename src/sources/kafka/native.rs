@@ -1,10 +1,10 @@
-//! The parts of librdkafka that the `rdkafka` crate leaves out. All of dlqd's `unsafe` is here.
+//! Safe wrappers for the parts of librdkafka that the `rdkafka` crate leaves out. All of dlqd's `unsafe` code is here.
 //!
-//! The crate has no topic ids, batched offsets or other groups' offsets. It reads only as a member of a group,
-//! does not say which topic an error is about, and panics on a header name that is not UTF-8.
+//! The crate cannot get topic ids, the offsets of many partitions at once, or another group's offsets. It reads only as a
+//! member of a group. It does not say which topic an error is about, and it panics on a header name that is not UTF-8.
 //!
-//! Two rules make this sound. librdkafka copies the arguments of a call before it returns. Whatever it
-//! returns from an event lives as long as the event, which cannot outlive its handle.
+//! Two rules make the code sound. First, librdkafka copies the arguments of a call before the call returns. Second, what
+//! it returns from an event lives as long as the event, and an event cannot outlive its consumer.
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -22,20 +22,22 @@ use rdkafka::{Offset, TopicPartitionList};
 use super::connection::GroupActivity;
 use super::record::{Header, Record};
 
-/// A consumer in no group, so it cannot commit. Records, errors and answers all arrive through `poll`.
-pub struct Handle {
+/// A consumer that is in no group, so it cannot commit. Records, errors and answers all arrive through `poll`.
+pub struct NativeConsumer {
     queue: *mut rd_kafka_queue_t,
     fetching: HashMap<(String, i32), *mut rd_kafka_topic_t>,
     pub consumer: BaseConsumer,
 }
 
-/// Never `DescribeCluster`: librdkafka aborts the process when a broker that is starting up answers it with no brokers.
-pub enum Request<'a> {
+/// A question to the cluster.
+///
+/// Do not add `DescribeCluster`: librdkafka aborts the process when a starting broker answers it with no brokers.
+pub enum AdminRequest<'a> {
     TopicIds {
         names: &'a [&'a str],
         broker: i32,
     },
-    Offsets(&'a TopicPartitionList, End),
+    Offsets(&'a TopicPartitionList, LogEnd),
     /// A group's offsets. Without `partitions`, all that it has.
     Committed {
         group: &'a str,
@@ -58,44 +60,49 @@ pub enum ConfigOwner {
     Broker,
 }
 
-/// Where a partition is taken to end.
+/// Which offset counts as the end of a partition.
 #[derive(Clone, Copy, PartialEq)]
-pub enum End {
+pub enum LogEnd {
     /// Before the first open transaction, which is as far as can be read.
     Stable,
+    /// After the last record, whether or not its transaction has ended.
     Written,
 }
 
-pub struct Event<'a>(*mut rd_kafka_event_t, PhantomData<&'a Handle>);
+/// Something that librdkafka reports: a record, an error, or the answer to a request.
+pub struct NativeEvent<'a>(*mut rd_kafka_event_t, PhantomData<&'a NativeConsumer>);
 
-pub enum Kind {
+pub enum EventKind {
     Record,
     Error,
     Log,
     Answer,
 }
 
-pub struct Place {
+/// What librdkafka reports about one partition: an offset, or an error.
+pub struct PartitionReport {
     pub topic: String,
     pub partition: i32,
     pub offset: i64,
     pub code: Code,
 }
 
-pub type Settings = BTreeMap<String, String>;
+/// The settings of a topic or a broker, by name.
+pub type ConfigEntries = BTreeMap<String, String>;
 
-impl Handle {
+impl NativeConsumer {
     pub fn new(consumer: BaseConsumer) -> Self {
         let queue = unsafe { rd_kafka_queue_get_main(consumer.client().native_ptr()) };
         Self { queue, fetching: HashMap::new(), consumer }
     }
 
-    /// False when librdkafka refuses the topic's name or the offset.
+    /// Starts to read a partition at `from`. Returns false when librdkafka refuses the topic's name or the offset.
     pub fn fetch(&mut self, topic: &str, partition: i32, from: Offset) -> bool {
         self.stop(topic, partition);
         let Some(offset) = from.to_raw() else { return false };
         unsafe {
-            let native = rd_kafka_topic_new(self.consumer.client().native_ptr(), c(topic).as_ptr(), ptr::null_mut());
+            let native =
+                rd_kafka_topic_new(self.consumer.client().native_ptr(), c_string(topic).as_ptr(), ptr::null_mut());
             if native.is_null() {
                 return false;
             }
@@ -104,7 +111,7 @@ impl Handle {
         }
     }
 
-    /// Also discards what was fetched ahead.
+    /// Stops reading a partition, and discards the records that were fetched ahead.
     pub fn stop(&mut self, topic: &str, partition: i32) {
         if let Some(native) = self.fetching.remove(&(topic.to_owned(), partition)) {
             unsafe {
@@ -124,13 +131,13 @@ impl Handle {
         !self.fetching.is_empty()
     }
 
-    pub fn poll(&self, wait: Duration) -> Option<Event<'_>> {
+    pub fn poll(&self, wait: Duration) -> Option<NativeEvent<'_>> {
         let event = unsafe { rd_kafka_queue_poll(self.queue, wait.as_millis() as i32) };
-        (!event.is_null()).then(|| Event(event, PhantomData))
+        (!event.is_null()).then(|| NativeEvent(event, PhantomData))
     }
 
-    /// Exactly one `Kind::Answer` follows, at the latest after `timeout`. It carries `number`.
-    pub fn request(&self, request: &Request<'_>, number: usize, timeout: Duration) {
+    /// Sends a request. Exactly one answer with the same `number` follows, at the latest after `timeout`.
+    pub fn request(&self, request: &AdminRequest<'_>, number: usize, timeout: Duration) {
         let client = self.consumer.client().native_ptr();
         let queue = self.queue;
         unsafe {
@@ -138,44 +145,44 @@ impl Handle {
             rd_kafka_AdminOptions_set_request_timeout(options, timeout.as_millis() as i32, ptr::null_mut(), 0);
             rd_kafka_AdminOptions_set_opaque(options, ptr::without_provenance_mut(number));
             // librdkafka would wait for the controller, which some clusters do not name.
-            if let Request::TopicIds { broker, .. } | Request::Configs { broker, .. } = *request {
+            if let AdminRequest::TopicIds { broker, .. } | AdminRequest::Configs { broker, .. } = *request {
                 rd_kafka_AdminOptions_set_broker(options, broker, ptr::null_mut(), 0);
             }
             match *request {
-                Request::TopicIds { names, .. } => {
-                    let names: Vec<_> = names.iter().map(|name| c(name)).collect();
+                AdminRequest::TopicIds { names, .. } => {
+                    let names: Vec<_> = names.iter().map(|name| c_string(name)).collect();
                     let mut pointers: Vec<_> = names.iter().map(|name| name.as_ptr()).collect();
                     let topics = rd_kafka_TopicCollection_of_topic_names(pointers.as_mut_ptr(), pointers.len());
                     rd_kafka_DescribeTopics(client, topics, options, queue);
                     rd_kafka_TopicCollection_destroy(topics);
                 }
-                Request::Offsets(partitions, end) => {
-                    if end == End::Stable {
+                AdminRequest::Offsets(partitions, end) => {
+                    if end == LogEnd::Stable {
                         let level = rd_kafka_IsolationLevel_t::RD_KAFKA_ISOLATION_LEVEL_READ_COMMITTED;
                         rd_kafka_AdminOptions_set_isolation_level(options, level);
                     }
                     rd_kafka_ListOffsets(client, partitions.ptr(), options, queue);
                 }
-                Request::Committed { group, partitions } => {
+                AdminRequest::Committed { group, partitions } => {
                     let partitions = partitions.map_or(ptr::null_mut(), TopicPartitionList::ptr);
-                    let mut wanted = rd_kafka_ListConsumerGroupOffsets_new(c(group).as_ptr(), partitions);
+                    let mut wanted = rd_kafka_ListConsumerGroupOffsets_new(c_string(group).as_ptr(), partitions);
                     rd_kafka_ListConsumerGroupOffsets(client, &mut wanted, 1, options, queue);
                     rd_kafka_ListConsumerGroupOffsets_destroy(wanted);
                 }
-                Request::Members(groups) => {
-                    let names: Vec<_> = groups.iter().map(|name| c(name)).collect();
+                AdminRequest::Members(groups) => {
+                    let names: Vec<_> = groups.iter().map(|name| c_string(name)).collect();
                     let mut pointers: Vec<_> = names.iter().map(|name| name.as_ptr()).collect();
                     rd_kafka_DescribeConsumerGroups(client, pointers.as_mut_ptr(), pointers.len(), options, queue);
                 }
-                Request::Configs { owner, names, keys, .. } => {
+                AdminRequest::Configs { owner, names, keys, .. } => {
                     let kind = match owner {
                         ConfigOwner::Topic => rd_kafka_ResourceType_t::RD_KAFKA_RESOURCE_TOPIC,
                         ConfigOwner::Broker => rd_kafka_ResourceType_t::RD_KAFKA_RESOURCE_BROKER,
                     };
-                    let resources = names.iter().map(|name| rd_kafka_ConfigResource_new(kind, c(name).as_ptr()));
+                    let resources = names.iter().map(|name| rd_kafka_ConfigResource_new(kind, c_string(name).as_ptr()));
                     let mut resources: Vec<_> = resources.filter(|resource| !resource.is_null()).collect();
                     for (&resource, key) in resources.iter().flat_map(|it| keys.iter().map(move |key| (it, key))) {
-                        rd_kafka_ConfigResource_set_config(resource, c(key).as_ptr(), c"".as_ptr());
+                        rd_kafka_ConfigResource_set_config(resource, c_string(key).as_ptr(), c"".as_ptr());
                     }
                     rd_kafka_DescribeConfigs(client, resources.as_mut_ptr(), resources.len(), options, queue);
                     rd_kafka_ConfigResource_destroy_array(resources.as_mut_ptr(), resources.len());
@@ -186,7 +193,7 @@ impl Handle {
     }
 }
 
-impl Drop for Handle {
+impl Drop for NativeConsumer {
     /// The consumer, dropped after this, waits for every topic and queue to be released.
     fn drop(&mut self) {
         self.stop_all();
@@ -194,13 +201,13 @@ impl Drop for Handle {
     }
 }
 
-impl Event<'_> {
-    pub fn kind(&self) -> Kind {
+impl NativeEvent<'_> {
+    pub fn kind(&self) -> EventKind {
         match unsafe { rd_kafka_event_type(self.0) } {
-            RD_KAFKA_EVENT_FETCH => Kind::Record,
-            RD_KAFKA_EVENT_ERROR => Kind::Error,
-            RD_KAFKA_EVENT_LOG | RD_KAFKA_EVENT_STATS | RD_KAFKA_EVENT_OAUTHBEARER_TOKEN_REFRESH => Kind::Log,
-            _ => Kind::Answer,
+            RD_KAFKA_EVENT_FETCH => EventKind::Record,
+            RD_KAFKA_EVENT_ERROR => EventKind::Error,
+            RD_KAFKA_EVENT_LOG | RD_KAFKA_EVENT_STATS | RD_KAFKA_EVENT_OAUTHBEARER_TOKEN_REFRESH => EventKind::Log,
+            _ => EventKind::Answer,
         }
     }
 
@@ -218,7 +225,7 @@ impl Event<'_> {
     }
 
     /// The partition that an error is about.
-    pub fn place(&self) -> Option<Place> {
+    pub fn place(&self) -> Option<PartitionReport> {
         unsafe {
             let native = rd_kafka_event_topic_partition(self.0);
             let found = place(native.as_ref()?);
@@ -227,7 +234,7 @@ impl Event<'_> {
         }
     }
 
-    /// Gives the record once.
+    /// The event's record, if it has one. A second call returns `None`.
     pub fn record(&self) -> Option<Record<'_>> {
         use rd_kafka_timestamp_type_t::{RD_KAFKA_TIMESTAMP_LOG_APPEND_TIME, RD_KAFKA_TIMESTAMP_NOT_AVAILABLE};
         unsafe {
@@ -275,14 +282,14 @@ impl Event<'_> {
         }
     }
 
-    pub fn offsets(&self) -> Vec<Place> {
+    pub fn offsets(&self) -> Vec<PartitionReport> {
         unsafe {
             let infos = items(rd_kafka_event_ListOffsets_result(self.0), rd_kafka_ListOffsets_result_infos);
             infos.iter().map(|&info| place(&*rd_kafka_ListOffsetsResultInfo_topic_partition(info))).collect()
         }
     }
 
-    pub fn committed(&self) -> Result<Vec<Place>, Code> {
+    pub fn committed(&self) -> Result<Vec<PartitionReport>, Code> {
         let mut places = Vec::new();
         unsafe {
             let result = rd_kafka_event_ListConsumerGroupOffsets_result(self.0);
@@ -304,7 +311,7 @@ impl Event<'_> {
         }
     }
 
-    pub fn configs(&self) -> Vec<(String, Result<Settings, Code>)> {
+    pub fn configs(&self) -> Vec<(String, Result<ConfigEntries, Code>)> {
         unsafe {
             let setting = |&entry: &*const rd_kafka_ConfigEntry_t| {
                 (text(rd_kafka_ConfigEntry_name(entry)).into(), text(rd_kafka_ConfigEntry_value(entry)).into())
@@ -322,13 +329,13 @@ impl Event<'_> {
     }
 }
 
-impl Drop for Event<'_> {
+impl Drop for NativeEvent<'_> {
     fn drop(&mut self) {
         unsafe { rd_kafka_event_destroy(self.0) }
     }
 }
 
-/// Headers to publish, whatever bytes their names hold.
+/// Builds the headers of a record to publish. Their names may hold any bytes.
 pub fn headers(headers: &[Header<'_>]) -> OwnedHeaders {
     let owned = OwnedHeaders::new_with_capacity(headers.len());
     // A `BorrowedHeaders` is an empty type at the address of the native list, which `owned` alone holds.
@@ -340,8 +347,8 @@ pub fn headers(headers: &[Header<'_>]) -> OwnedHeaders {
     owned
 }
 
-/// No topic or group has a NUL in its name, so one that does becomes a name that the broker does not know.
-fn c(name: &str) -> CString {
+/// A name as a C string. No topic or group has a NUL in its name, so such a name becomes one that no broker knows.
+fn c_string(name: &str) -> CString {
     CString::new(name).unwrap_or_else(|_| c"?".into())
 }
 
@@ -353,7 +360,7 @@ unsafe fn bytes<'a>(start: *const c_void, size: usize) -> Option<Cow<'a, [u8]>> 
     (!start.is_null()).then(|| unsafe { slice::from_raw_parts(start.cast(), size) }.into())
 }
 
-/// An event of another kind has a null `owner`, and so no items.
+/// The list that librdkafka's function `list` gives for `owner`. It is empty when `owner` is null.
 unsafe fn items<'a, O, T>(owner: *const O, list: unsafe extern "C" fn(*const O, *mut usize) -> *mut T) -> &'a [T] {
     let mut count = 0;
     let start = if owner.is_null() { ptr::null_mut() } else { unsafe { list(owner, &mut count) } };
@@ -386,12 +393,12 @@ unsafe fn activity(group: *const rd_kafka_ConsumerGroupDescription_t) -> GroupAc
     }
 }
 
-unsafe fn places_in(list: *const rd_kafka_topic_partition_list_t) -> Vec<Place> {
+unsafe fn places_in(list: *const rd_kafka_topic_partition_list_t) -> Vec<PartitionReport> {
     let Some(list) = (unsafe { list.as_ref() }) else { return Vec::new() };
     (0..list.cnt as usize).map(|index| unsafe { place(&*list.elems.add(index)) }).collect()
 }
 
-unsafe fn place(native: &rd_kafka_topic_partition_t) -> Place {
+unsafe fn place(native: &rd_kafka_topic_partition_t) -> PartitionReport {
     let topic = unsafe { text(native.topic) }.into_owned();
-    Place { topic, partition: native.partition, offset: native.offset, code: native.err.into() }
+    PartitionReport { topic, partition: native.partition, offset: native.offset, code: native.err.into() }
 }

@@ -1,4 +1,6 @@
-//! A set of offsets in one partition: a bit for each, and next to nothing for an unbroken run.
+//! A set of offsets in one partition, such as those of the records that were replayed.
+//!
+//! It is a bitmap in blocks of 4,096 offsets. A block that is full or empty takes almost no memory.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -6,6 +8,7 @@ use std::ops::Range;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD_NO_PAD as BASE64;
 
+/// The size of a block. Larger blocks need fewer rows in the ledger, but each change writes more bytes.
 const WORDS: usize = 64;
 const BLOCK: i64 = 64 * WORDS as i64;
 const EMPTY: &Words = &[0; WORDS];
@@ -13,15 +16,16 @@ const FULL: &Words = &[u64::MAX; WORDS];
 
 type Words = [u64; WORDS];
 
-/// Saved a block at a time, so that a change writes only its own blocks.
+/// A set of offsets. It is saved one block at a time, so that a change writes only its own blocks.
 #[derive(Clone, Debug, Default)]
-pub struct Offsets {
-    /// `None` is a full block. An empty one is absent.
+pub struct OffsetSet {
+    /// The blocks by their number. `None` is a full block, and an empty block is left out.
     blocks: BTreeMap<i64, Option<Box<Words>>>,
+    /// The blocks that have changed since `take_changes`.
     changed: BTreeSet<i64>,
 }
 
-impl Offsets {
+impl OffsetSet {
     pub const NONE: &Self = &Self { blocks: BTreeMap::new(), changed: BTreeSet::new() };
 
     pub fn insert(&mut self, offset: i64) {
@@ -32,13 +36,13 @@ impl Offsets {
         self.words(offset / BLOCK)[(offset % BLOCK / 64) as usize] >> (offset % 64) & 1 == 1
     }
 
-    /// How many in `range` are not in `except`, and the first of them.
-    pub fn tally(&self, except: &Self, range: Range<i64>) -> (u64, Option<i64>) {
+    /// Counts the offsets in `range` that are not in `except`. Also returns the first of them.
+    pub fn count_except(&self, except: &Self, range: Range<i64>) -> (u64, Option<i64>) {
         let mut count = 0;
         let mut first = None;
         for &index in self.blocks.range(range.start / BLOCK..).map(|(index, _)| index) {
-            for (slot, (own, other)) in self.words(index).iter().zip(except.words(index)).enumerate() {
-                let base = index * BLOCK + 64 * slot as i64;
+            for (position, (own, other)) in self.words(index).iter().zip(except.words(index)).enumerate() {
+                let base = index * BLOCK + 64 * position as i64;
                 let word = own & !other & mask(base, &range);
                 count += u64::from(word.count_ones());
                 if word != 0 && first.is_none() {
@@ -49,7 +53,7 @@ impl Offsets {
         (count, first)
     }
 
-    /// Removes those in `range` that are not in `except`.
+    /// Removes the offsets in `range` that are not in `except`.
     pub fn remove(&mut self, except: &Self, range: Range<i64>) {
         if range.is_empty() {
             return;
@@ -57,8 +61,8 @@ impl Offsets {
         let touched = self.blocks.range(range.start / BLOCK..=(range.end - 1) / BLOCK);
         for index in touched.map(|(&index, _)| index).collect::<Vec<_>>() {
             let mut kept = *self.words(index);
-            for (slot, (word, other)) in kept.iter_mut().zip(except.words(index)).enumerate() {
-                *word &= other | !mask(index * BLOCK + 64 * slot as i64, &range);
+            for (position, (word, other)) in kept.iter_mut().zip(except.words(index)).enumerate() {
+                *word &= other | !mask(index * BLOCK + 64 * position as i64, &range);
             }
             if kept != *self.words(index) {
                 self.edit(index, |words| *words = kept);
@@ -76,7 +80,7 @@ impl Offsets {
         changed.map(|index| (format!("{prefix}{index}"), self.blocks.get(&index).map(encode))).collect()
     }
 
-    /// Adds a block that `take_changes` gave.
+    /// Adds a block that `take_changes` gave. Returns `None` if its text is damaged.
     pub fn restore(&mut self, index: &str, saved: &str) -> Option<()> {
         let index = index.parse().ok()?;
         let bytes = BASE64.decode(saved).ok()?;
@@ -130,9 +134,11 @@ mod tests {
         prop::collection::vec(run, 0..4).prop_map(|runs| runs.into_iter().flatten().collect())
     }
 
-    fn set(offsets: &BTreeSet<i64>) -> Offsets {
-        let mut set = Offsets::default();
-        offsets.iter().for_each(|&offset| set.insert(offset));
+    fn set(offsets: &BTreeSet<i64>) -> OffsetSet {
+        let mut set = OffsetSet::default();
+        for &offset in offsets {
+            set.insert(offset);
+        }
         set
     }
 
@@ -145,14 +151,16 @@ mod tests {
             let except = set(&other);
             let range = start..start + length;
             let open: BTreeSet<_> = own.difference(&other).copied().filter(|offset| range.contains(offset)).collect();
-            prop_assert_eq!(offsets.tally(&except, range.clone()), (open.len() as u64, open.first().copied()));
+            prop_assert_eq!(offsets.count_except(&except, range.clone()), (open.len() as u64, open.first().copied()));
 
             let mut saved: BTreeMap<_, _> = offsets.take_changes("").into_iter().collect();
             offsets.remove(&except, range);
             saved.extend(offsets.take_changes(""));
-            let mut restored = Offsets::default();
+            let mut restored = OffsetSet::default();
             for (index, block) in saved {
-                block.inspect(|block| restored.restore(&index, block).unwrap());
+                if let Some(block) = block {
+                    restored.restore(&index, &block).unwrap();
+                }
             }
             prop_assert!((0..5 * BLOCK).filter(|&offset| restored.contains(offset)).eq(own.difference(&open).copied()));
         }

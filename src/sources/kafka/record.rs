@@ -1,4 +1,4 @@
-//! A record as the broker holds it.
+//! One Kafka record, as the broker holds it.
 
 use std::borrow::Cow;
 
@@ -6,20 +6,21 @@ use bstr::ByteSlice;
 
 use crate::model::Time;
 
-/// Unmasked: never store or log it.
+/// A record with its key, value and headers. It is unmasked: never store or log it.
 #[derive(Clone, Default)]
 pub struct Record<'a> {
     pub topic: Cow<'a, str>,
     pub partition: i32,
     pub offset: i64,
-    /// Epoch milliseconds as the producer gave them, however absurd.
+    /// The timestamp in epoch milliseconds. A producer can set any value, so it may be absurd.
     pub stamp: i64,
+    /// True when the topic has `LogAppendTime`, so the timestamp is the time of arrival.
     pub stamped_by_broker: bool,
     pub key: Option<Cow<'a, [u8]>>,
     pub value: Option<Cow<'a, [u8]>>,
-    /// In order. Names repeat.
+    /// The headers in their order. A name may be repeated.
     pub headers: Vec<Header<'a>>,
-    /// librdkafka could not parse the headers.
+    /// True when librdkafka could not parse the headers.
     pub headers_lost: bool,
 }
 
@@ -30,7 +31,7 @@ pub struct Header<'a> {
 }
 
 impl Record<'_> {
-    /// The last header of that name.
+    /// The value of the last header with this name.
     pub fn header(&self, name: &str) -> Option<Cow<'_, str>> {
         self.headers
             .iter()
@@ -40,7 +41,7 @@ impl Record<'_> {
             .map(ByteSlice::to_str_lossy)
     }
 
-    /// What retention counts from. Without a timestamp, the broker goes by when it wrote the file.
+    /// The time from which retention counts. Without a timestamp, the broker uses the time at which it wrote the record.
     pub fn retained_from(&self, now: Time) -> Time {
         if self.stamp > 0 { Time::from_millis(self.stamp).min(now) } else { now }
     }

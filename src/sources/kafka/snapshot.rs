@@ -1,67 +1,76 @@
-//! The dead letter topics of a cluster at one moment, without their records.
+//! The dead letter topics of a cluster at one moment: their partitions, offsets and retention, but not their records.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::connection::{Client, Connection, Listing, MissingSettings, Part, Ranges};
+use super::connection::{
+    ClusterClient, ClusterConnection, ClusterListing, MissingSettings, OffsetRanges, TopicPartition,
+};
 use super::names;
-use super::native::{End, Settings};
+use super::native::{ConfigEntries, LogEnd};
 use crate::model::{Span, Time};
 use crate::sources::{SourceConfig, SourceError};
 
-pub struct Snapshot {
-    /// From before the first question, so every record that existed then is within the bounds.
+pub struct ClusterSnapshot {
+    /// The time just before the first request. Every record that existed then is within the bounds.
     pub at: Time,
+    /// The same moment on the monotonic clock.
     pub began: Instant,
-    pub listing: Listing,
-    pub topics: BTreeMap<String, Layout>,
+    /// Every topic of the cluster.
+    pub listing: ClusterListing,
+    /// The dead letter topics.
+    pub topics: BTreeMap<String, TopicLayout>,
 }
 
+/// One dead letter topic.
 #[derive(Clone, Default)]
-pub struct Layout {
-    /// Changes when the topic is recreated.
+pub struct TopicLayout {
+    /// The topic's id, which changes when the topic is recreated.
     pub id: String,
     pub partitions: i32,
-    /// Lacks a partition that has no leader.
-    pub bounds: BTreeMap<i32, Bounds>,
+    /// The offsets of each partition. A partition that has no leader is left out.
+    pub bounds: BTreeMap<i32, PartitionBounds>,
     /// `None` when the topic's settings are not known.
-    pub cleanup: Option<Cleanup>,
+    pub cleanup: Option<CleanupPolicy>,
     /// Why `cleanup` is `None`, if it is.
     pub missing_settings: MissingSettings,
 }
 
+/// The offsets of one partition.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Bounds {
+pub struct PartitionBounds {
+    /// From the first record that is retained to the end.
     pub offsets: Range<i64>,
-    /// The furthest that a replay group has committed.
+    /// The highest offset that one of the user's replay groups has committed.
     pub passed: i64,
 }
 
-impl Bounds {
+impl PartitionBounds {
     /// The first offset that is retained and that no replay group has passed.
     pub fn floor(&self) -> i64 {
         self.offsets.start.max(self.passed)
     }
 }
 
+/// How the broker deletes the records of a topic.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Cleanup {
+pub struct CleanupPolicy {
     pub compacts: bool,
-    /// `None` when age deletes nothing.
+    /// How long a record is kept. `None` when age deletes nothing.
     pub retention: Option<Span>,
 }
 
-impl Cleanup {
+impl CleanupPolicy {
     pub const KEYS: [&str; 2] = ["cleanup.policy", "retention.ms"];
 
     /// Whether the settings say enough. A missing one must not be taken to mean that nothing is deleted.
-    pub fn is_known(settings: &Settings) -> bool {
+    pub fn is_known(settings: &ConfigEntries) -> bool {
         Self::KEYS.iter().all(|&key| settings.contains_key(key))
     }
 
-    pub fn of(settings: &Settings) -> Self {
+    pub fn of(settings: &ConfigEntries) -> Self {
         let does = |action| settings.get("cleanup.policy").is_some_and(|policy| policy.contains(action));
         let millis = settings.get("retention.ms").and_then(|millis| millis.parse().ok());
         let retention = millis.filter(|millis| (0..i64::MAX).contains(millis) && does("delete"));
@@ -69,42 +78,51 @@ impl Cleanup {
     }
 }
 
-impl Client {
-    /// Of every watched topic, or of `only` that one.
+impl ClusterClient {
+    /// Takes a snapshot of every watched topic, or only of the topic `only`.
     pub async fn snapshot(
         &self,
         source: &Arc<SourceConfig>,
         only: Option<&str>,
-        end: End,
-    ) -> Result<Snapshot, SourceError> {
+        end: LogEnd,
+    ) -> Result<ClusterSnapshot, SourceError> {
         let source = source.clone();
         let only = only.map(str::to_owned);
-        self.call(move |connection| Snapshot::take(connection, &source, only.as_deref(), end)).await
+        self.call(move |connection| ClusterSnapshot::take(connection, &source, only.as_deref(), end)).await
     }
 }
 
-impl Snapshot {
-    fn take(connection: &Connection, source: &SourceConfig, only: Option<&str>, end: End) -> Result<Self, SourceError> {
+impl ClusterSnapshot {
+    fn take(
+        connection: &ClusterConnection,
+        source: &SourceConfig,
+        only: Option<&str>,
+        end: LogEnd,
+    ) -> Result<Self, SourceError> {
         let at = Time::now();
         let began = Instant::now();
         let listing = connection.listing()?;
         let wanted = |name: &&str| only.is_none_or(|only| only == *name) && names::is_watched(source, name);
         let names: Vec<_> = listing.topics.keys().map(String::as_str).filter(wanted).collect();
-        let parts: Vec<Part> = names.iter().flat_map(|name| listing.parts(name)).collect();
-        let details = connection.describe(&listing, &names, end, &Cleanup::KEYS)?;
-        let replay_groups = connection.committed(&source.kafka.replay_groups, &parts)?;
+        let topic_partitions: Vec<TopicPartition> =
+            names.iter().flat_map(|name| listing.topic_partitions(name)).collect();
+        let details = connection.describe(&listing, &names, end, &CleanupPolicy::KEYS)?;
+        let replay_groups = connection.committed(&source.kafka.replay_groups, &topic_partitions)?;
 
         let mut topics = BTreeMap::new();
         for (name, id) in details.ids {
             let Some(shape) = listing.topics.get(&name) else { continue };
-            let mut layout = Layout { id, partitions: shape.partitions, ..Layout::default() };
-            for part in listing.parts(&name) {
-                let Some(offsets) = details.offsets.get(&part).cloned() else { continue };
-                let passed = replay_groups.iter().filter_map(|group| group.get(&part).copied()).max().unwrap_or(0);
-                layout.bounds.insert(part.1, Bounds { offsets, passed });
+            let mut layout = TopicLayout { id, partitions: shape.partitions, ..TopicLayout::default() };
+            for topic_partition in listing.topic_partitions(&name) {
+                let Some(offsets) = details.offsets.get(&topic_partition).cloned() else { continue };
+                let passed =
+                    replay_groups.iter().filter_map(|group| group.get(&topic_partition).copied()).max().unwrap_or(0);
+                layout.bounds.insert(topic_partition.1, PartitionBounds { offsets, passed });
             }
             match details.settings.get(&name) {
-                Some(Ok(settings)) if Cleanup::is_known(settings) => layout.cleanup = Some(Cleanup::of(settings)),
+                Some(Ok(settings)) if CleanupPolicy::is_known(settings) => {
+                    layout.cleanup = Some(CleanupPolicy::of(settings))
+                }
                 Some(Err(reason)) => layout.missing_settings = *reason,
                 _ => {}
             }
@@ -114,8 +132,8 @@ impl Snapshot {
     }
 
     /// The offsets that `pick` chooses in each partition.
-    pub fn ranges(&self, pick: impl Fn(&Layout, &Bounds) -> Range<i64>) -> Ranges {
-        let mut ranges = Ranges::new();
+    pub fn ranges(&self, pick: impl Fn(&TopicLayout, &PartitionBounds) -> Range<i64>) -> OffsetRanges {
+        let mut ranges = OffsetRanges::new();
         for (name, layout) in &self.topics {
             ranges.extend(layout.bounds.iter().map(|(&index, bounds)| ((name.clone(), index), pick(layout, bounds))));
         }
@@ -130,7 +148,9 @@ impl Snapshot {
         }
     }
 
-    /// Spring names a retry topic after its delay, unless it numbers them from 0. By original topic.
+    /// The delay before the first retry, for each topic that has Spring's retry topics.
+    ///
+    /// Spring names a retry topic after its delay, unless it numbers the retry topics from 0.
     pub fn first_delays(&self) -> BTreeMap<String, Span> {
         let mut delays = BTreeMap::<String, Span>::new();
         for (origin, number) in self.listing.topics.keys().filter_map(|name| names::retry(name)) {
@@ -142,7 +162,8 @@ impl Snapshot {
     }
 }
 
-impl Layout {
+impl TopicLayout {
+    /// Whether the offsets of every partition are known.
     pub fn is_whole(&self) -> bool {
         self.partitions > 0 && self.bounds.len() >= self.partitions as usize
     }

@@ -1,20 +1,20 @@
 //! Adds partitions up to what dlqd reports of a topic.
 
-use super::letter::Moment;
-use super::snapshot::Layout;
+use super::letter::DeathTime;
+use super::snapshot::TopicLayout;
 use crate::model::{QueueState, Time};
 
 /// The unresolved records of a partition or a topic.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Contents {
+pub struct UnresolvedRecords {
     pub depth: u64,
     /// Some offsets are unread, and are taken for a record each.
     pub estimated: bool,
-    pub oldest: Option<Moment>,
+    pub oldest: Option<DeathTime>,
     pub retained_from: Option<Time>,
 }
 
-impl Contents {
+impl UnresolvedRecords {
     pub fn plus(self, other: Self) -> Self {
         Self {
             depth: self.depth + other.depth,
@@ -25,7 +25,7 @@ impl Contents {
     }
 
     /// `bare` says that the latest record had no framework's headers.
-    pub fn state(self, topic: &str, layout: &Layout, bare: bool) -> QueueState {
+    pub fn state(self, topic: &str, layout: &TopicLayout, bare: bool) -> QueueState {
         let retention = layout.cleanup.and_then(|cleanup| cleanup.retention);
         let advice = [
             bare.then(|| {
@@ -45,6 +45,7 @@ impl Contents {
             sees: if bare { "every dead letter, without its cause" } else { "every dead letter, with its cause" }
                 .into(),
             advice: advice.into_iter().flatten().reduce(|first: String, second| format!("{first}; {second}")),
+            catches_up: true,
             ..QueueState::default()
         }
     }

@@ -1,3 +1,5 @@
+//! `dlqd audit` on a real broker: it passes a sound set-up, and finds each setting that loses dead letters.
+
 use std::collections::BTreeSet;
 
 use super::SOUND;

@@ -1,4 +1,4 @@
-//! A real Kafka broker, and the test's own hands on it.
+//! Starts a real Kafka broker, and lets a test create topics, write records and read them back.
 
 use std::fs::{self, File};
 use std::process::Command;
@@ -14,7 +14,7 @@ use rdkafka::{ClientConfig, Offset, TopicPartitionList};
 use tempfile::TempDir;
 use tokio::sync::OnceCell;
 
-use super::records::{Record, Strict, flush, produce};
+use super::records::{FailOnRefusal, Record, flush, produce};
 use crate::support::{Certificates, PATIENCE, Process, eventually, free_port, tool};
 
 /// The users of SASL PLAIN. Each one's password is its name and `-secret`.
@@ -29,7 +29,7 @@ pub fn java(folder: &TempDir, args: &[String]) -> Process {
 }
 
 pub struct Broker {
-    /// Anyone may do anything here.
+    /// The listener without authentication, on which anyone may do anything.
     pub address: String,
     process: Option<Process>,
     args: Vec<String>,
@@ -37,7 +37,7 @@ pub struct Broker {
 }
 
 /// The shared broker's other listeners. Users have only the permissions that a test gives them.
-pub struct Doors {
+pub struct SecureListeners {
     pub sasl: String,
     pub sasl_tls: String,
     /// Asks for a client certificate.
@@ -45,21 +45,21 @@ pub struct Doors {
     pub certificates: Certificates,
 }
 
-static SHARED: OnceCell<(Broker, Doors)> = OnceCell::const_new();
+static SHARED: OnceCell<(Broker, SecureListeners)> = OnceCell::const_new();
 
 fn loopback() -> String {
     format!("127.0.0.1:{}", free_port())
 }
 
-impl Doors {
+impl SecureListeners {
     pub async fn shared() -> &'static Self {
         &SHARED.get_or_init(Self::start).await.1
     }
 
     async fn start() -> (Broker, Self) {
-        let doors =
+        let listeners =
             Self { sasl: loopback(), sasl_tls: loopback(), mutual_tls: loopback(), certificates: Certificates::new() };
-        let Self { sasl, sasl_tls, mutual_tls, certificates: Certificates { ca, cert, key, .. } } = &doors;
+        let Self { sasl, sasl_tls, mutual_tls, certificates: Certificates { ca, cert, key, .. } } = &listeners;
         let plain = free_port();
         let controller = free_port();
         let store = key.with_file_name("store.pem");
@@ -80,16 +80,16 @@ impl Doors {
                 settings += &format!("listener.name.{listener}.{mechanism}.sasl.jaas.config={login}\n");
             }
         }
-        (Broker::start(plain, controller, settings).await, doors)
+        (Broker::start(plain, controller, settings).await, listeners)
     }
 }
 
 impl Broker {
     pub async fn shared() -> &'static Self {
-        &SHARED.get_or_init(Doors::start).await.0
+        &SHARED.get_or_init(SecureListeners::start).await.0
     }
 
-    /// For a test that harms its broker, or looks at all of it.
+    /// A broker of its own, for a test that harms it or looks at the whole cluster.
     pub async fn private() -> Self {
         Self::start(free_port(), free_port(), String::new()).await
     }
@@ -159,7 +159,7 @@ impl Broker {
         config.set("fetch.wait.max.ms", "10").create().unwrap()
     }
 
-    pub fn producer(&self, settings: &[(&str, &str)]) -> BaseProducer<Strict> {
+    pub fn producer(&self, settings: &[(&str, &str)]) -> BaseProducer<FailOnRefusal> {
         let mut config = self.config();
         config.set("message.max.bytes", "50000000").set("enable.idempotence", "true");
         config.extend(settings.iter().map(|&(key, value)| (key.to_owned(), value.to_owned())));

@@ -1,4 +1,4 @@
-//! Counts stay right through everything that makes offsets differ from dead letters.
+//! The counts stay right when offsets and dead letters differ: transactions, retention, compaction and recreated topics.
 
 use std::ffi::OsStr;
 use std::io::Write;
@@ -9,7 +9,7 @@ use rdkafka::producer::Producer;
 
 use super::broker::Broker;
 use super::records::{HOUR, Record, deaths, flush, now, produce};
-use super::{dead_letter_topic, events, expect, millis, watching};
+use super::{dead_letter_topic, events, expect_counts, millis, watching};
 use crate::support::{Daemon, PATIENCE, dlqd, eventually, unique};
 
 async fn oldest_hours(daemon: &Daemon) -> Option<f64> {
@@ -23,14 +23,14 @@ async fn what_is_there_first_is_backlog_and_a_later_topic_is_inflow() {
     broker.send(&topic, deaths(0..500).map(|record| record.stamped(now() - 5 * HOUR)));
     let mut daemon = watching(&broker.url(&format!("{topic}*"))).await;
     broker.send(&topic, deaths(500..503).map(|record| record.on(1)));
-    expect(&daemon, 3, 503).await;
+    expect_counts(&daemon, 3, 503).await;
     assert_eq!(oldest_hours(&daemon).await, Some(5.0));
 
     daemon.kill();
     broker.create(&format!("{topic}2"), 1, &[]).await;
     broker.send(&format!("{topic}2"), deaths(0..4));
     daemon.restart().await;
-    expect(&daemon, 7, 507).await;
+    expect_counts(&daemon, 7, 507).await;
     events(&daemon, "backlog_read", 2).await;
 }
 
@@ -44,7 +44,7 @@ async fn every_codec_is_read() {
         produce(&producer, &topic, deaths(first..first + 20));
         flush(&producer);
     }
-    expect(&daemon, 80, 80).await;
+    expect_counts(&daemon, 80, 80).await;
 }
 
 #[tokio::test]
@@ -66,14 +66,14 @@ async fn only_committed_records_count() {
 
     let daemon = watching(&broker.url(&topic)).await;
     events(&daemon, "backlog_read", 1).await;
-    expect(&daemon, 0, 3).await;
+    expect_counts(&daemon, 0, 3).await;
     dlqd(&["scan", &broker.url(&topic)]).await.ok();
     producer.commit_transaction(PATIENCE).unwrap();
-    expect(&daemon, 2, 5).await;
+    expect_counts(&daemon, 2, 5).await;
     begin(10..20);
     producer.abort_transaction(PATIENCE).unwrap();
     broker.send(&topic, deaths(20..21));
-    expect(&daemon, 3, 6).await;
+    expect_counts(&daemon, 3, 6).await;
 }
 
 #[tokio::test]
@@ -82,11 +82,11 @@ async fn a_second_publish_is_not_a_second_death_but_another_group_is() {
     let (broker, topic) = dead_letter_topic(1, &[]).await;
     let mut daemon = watching(&broker.url(&topic)).await;
     broker.send(&topic, deaths(0..5));
-    expect(&daemon, 5, 5).await;
+    expect_counts(&daemon, 5, 5).await;
     daemon.restart().await;
     let of_other = deaths(0..1).map(|record| record.header("kafka_dlt-original-consumer-group", "others"));
     broker.send(&topic, deaths(2..5).chain(of_other).chain([Record::of("same"), Record::of("same")]));
-    expect(&daemon, 8, 11).await;
+    expect_counts(&daemon, 8, 11).await;
 }
 
 #[tokio::test]
@@ -103,14 +103,14 @@ async fn retention_is_loss_and_what_it_took_unread_is_missed() {
     })
     .await;
     broker.delete_before(&topic, 4).await;
-    expect(&daemon, 0, 6).await;
+    expect_counts(&daemon, 0, 6).await;
     assert_eq!(oldest_hours(&daemon).await, Some(0.0));
 
     daemon.kill();
     broker.send(&topic, deaths(10..20));
     broker.delete_before(&topic, 17).await;
     daemon.restart().await;
-    expect(&daemon, 3, 3).await;
+    expect_counts(&daemon, 3, 3).await;
     daemon.wait_for_metric("dlqd_missed_events_total", &[], 7.0).await;
     let expired = events(&daemon, "expired", 2).await;
     assert_eq!([&expired[0]["count"], &expired[1]["count"]], [4, 6]);
@@ -125,10 +125,10 @@ async fn compaction_lowers_the_depth_but_not_the_inflow() {
     let old =
         deaths(0..10).zip(["a", "b"].iter().cycle()).map(|(record, key)| record.keyed(*key).stamped(now() - HOUR));
     broker.send(&topic, old);
-    expect(&daemon, 10, 10).await;
+    expect_counts(&daemon, 10, 10).await;
     // The active segment is never compacted, and this record closes it.
     broker.send(&topic, deaths(10..11).map(|record| record.keyed("c")));
-    expect(&daemon, 11, 3).await;
+    expect_counts(&daemon, 11, 3).await;
 }
 
 #[tokio::test]
@@ -139,7 +139,7 @@ async fn added_partitions_and_a_recreated_topic_are_read_from_their_start() {
     broker.send(&topic, deaths(0..5));
     broker.grow(&topic, 2).await;
     broker.send(&topic, deaths(5..8).map(|record| record.on(1)));
-    expect(&daemon, 8, 8).await;
+    expect_counts(&daemon, 8, 8).await;
 
     // Paused, dlqd first sees the new topic when it is already longer than the old one.
     daemon.signal("STOP");
@@ -147,7 +147,7 @@ async fn added_partitions_and_a_recreated_topic_are_read_from_their_start() {
     broker.create(&topic, 1, &[]).await;
     broker.send(&topic, (0..20).map(|number| Record::of(format!("{number}"))));
     daemon.signal("CONT");
-    expect(&daemon, 28, 20).await;
+    expect_counts(&daemon, 28, 20).await;
 
     broker.delete(&topic).await;
     eventually("the topic to be gone", || async {
@@ -165,7 +165,7 @@ async fn depth_and_age_follow_a_replay_group_both_ways() {
     let daemon = watching(&format!("{}&replay_groups={group}", broker.url(&topic))).await;
     for (offset, oldest) in [(2, Some(5.0)), (4, None), (1, Some(7.0))] {
         broker.commit(&group, &topic, offset).await;
-        expect(&daemon, 0, 4 - offset as usize).await;
+        expect_counts(&daemon, 0, 4 - offset as usize).await;
         assert_eq!(oldest_hours(&daemon).await, oldest);
     }
 }
@@ -181,7 +181,7 @@ async fn absurd_and_original_timestamps_do_not_date_a_death() {
     let daemon = watching(&broker.url(&topic)).await;
     broker.send(&topic, deaths(0..4).zip(stamps).map(|(record, stamp)| record.stamped(stamp)));
     broker.send(&topic, (0..).zip(stamps).map(|(offset, stamp)| Record::connect("orders", offset, stamp)));
-    expect(&daemon, 8, 9).await;
+    expect_counts(&daemon, 8, 9).await;
     for death in events(&daemon, "dead_letter", 9).await {
         assert!((since..=now()).contains(&millis(&death["at"])), "{death}");
     }
@@ -204,7 +204,7 @@ async fn malformed_records_are_counted_and_leak_nothing() {
     let config =
         format!("[sources.main]\nurl = {:?}\nkeep.order = \"order.id\"\nversion = \"header:v\"", broker.url(&topic));
     let daemon = Daemon::start(&[], &config).await;
-    expect(&daemon, 0, 0).await;
+    expect_counts(&daemon, 0, 0).await;
     let secret = "ann@example.com";
     let mut nulls = Record::spring("orders", 0);
     nulls.headers.iter_mut().for_each(|(_, value)| *value = None);
@@ -217,7 +217,7 @@ async fn malformed_records_are_counted_and_leak_nothing() {
     let kept = Record::of(format!(r#"{{"order": {{"id": "o-17"}}, "by": "{secret}"}}"#)).header("v", "2.1");
     broker.send(&topic, [nulls, binary, crowded, huge, nested, Record::default(), kept]);
     send_with_header(broker, &topic, b"\xff\xfe=\xff");
-    expect(&daemon, 8, 8).await;
+    expect_counts(&daemon, 8, 8).await;
     let kept = &events(&daemon, "dead_letter", 8).await[6];
     assert_eq!((&kept["fields"]["order"], &kept["version"]), (&"o-17".into(), &"2.1".into()));
     daemon.assert_nowhere(secret).await;

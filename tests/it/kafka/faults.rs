@@ -4,8 +4,8 @@ use rdkafka::ClientConfig;
 use rdkafka::mocking::MockCluster;
 
 use super::broker::Broker;
-use super::records::{Record, Strict, deaths, flush, produce};
-use super::{dead_letter_topic, expect, watching};
+use super::records::{FailOnRefusal, Record, deaths, flush, produce};
+use super::{dead_letter_topic, expect_counts, watching};
 use crate::support::dlqd;
 
 /// One test, because a broker of its own costs seconds of CPU each time that it starts.
@@ -20,7 +20,7 @@ async fn watching_changes_nothing_and_outlasts_a_hang_and_a_restart() {
     let url = format!("kafka://{}?refresh=300ms", broker.address);
     let before = broker.state();
     let mut daemon = watching(&url).await;
-    expect(&daemon, 0, 6).await;
+    expect_counts(&daemon, 0, 6).await;
     daemon.stop().await;
     for command in ["scan", "audit"] {
         let output = dlqd(&[command, &format!("{url}&topics=orders-dlt,absent-dlt")]).await;
@@ -35,13 +35,13 @@ async fn watching_changes_nothing_and_outlasts_a_hang_and_a_restart() {
     daemon.wait_for_metric("dlqd_source_up", &[], 0.0).await;
     broker.signal("CONT");
     broker.send("orders-dlt", deaths(2..5));
-    expect(&daemon, 3, 9).await;
+    expect_counts(&daemon, 3, 9).await;
 
     broker.kill();
     daemon.wait_for_metric("dlqd_source_up", &[], 0.0).await;
     broker.restart().await;
     broker.send("orders-dlt", deaths(5..9));
-    expect(&daemon, 7, 13).await;
+    expect_counts(&daemon, 7, 13).await;
 }
 
 /// librdkafka's own mock broker has no DescribeConfigs, like some hosted services.
@@ -52,10 +52,11 @@ async fn a_broker_that_does_not_report_settings_is_watched_but_not_passed_by_the
     let url = format!("kafka://{}?refresh=300ms", cluster.bootstrap_servers());
     let daemon = watching(&url).await;
     let mut config = ClientConfig::new();
-    let producer = config.set("bootstrap.servers", cluster.bootstrap_servers()).create_with_context(Strict).unwrap();
+    let producer =
+        config.set("bootstrap.servers", cluster.bootstrap_servers()).create_with_context(FailOnRefusal).unwrap();
     produce(&producer, "orders-dlt", deaths(0..3));
     flush(&producer);
-    expect(&daemon, 3, 3).await;
+    expect_counts(&daemon, 3, 3).await;
 
     let reason = "does not report the settings of the topic orders-dlt";
     assert!(daemon.text("/v1/status").await.contains(reason));
@@ -75,7 +76,7 @@ async fn kill_under_load(kills: usize) {
         daemon.restart().await;
         flush(&producer);
     }
-    expect(&daemon, kills * 1500, kills * 1500).await;
+    expect_counts(&daemon, kills * 1500, kills * 1500).await;
 }
 
 #[tokio::test]
@@ -124,7 +125,7 @@ mod long {
         broker.send(&topic, deaths(1..3));
         daemon.wait_for_log("a transaction that is still open").await;
         producer.abort_transaction(PATIENCE).unwrap();
-        expect(&daemon, 2, 2).await;
+        expect_counts(&daemon, 2, 2).await;
     }
 
     #[tokio::test]
@@ -134,11 +135,11 @@ mod long {
         broker.create("orders-dlt", 1, &[]).await;
         let daemon = watching(&broker.url("orders-dlt")).await;
         broker.send("orders-dlt", deaths(0..10));
-        expect(&daemon, 10, 10).await;
+        expect_counts(&daemon, 10, 10).await;
         broker.lose_data();
         broker.restart().await;
         broker.create("orders-dlt", 1, &[]).await;
         broker.send("orders-dlt", deaths(10..14));
-        expect(&daemon, 14, 4).await;
+        expect_counts(&daemon, 14, 4).await;
     }
 }

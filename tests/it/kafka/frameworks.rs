@@ -1,11 +1,11 @@
-//! Counts equal the truth for what each real framework writes.
+//! dlqd's counts and causes are right for the dead letters that real Spring Kafka, Connect and Streams write.
 
 use serde_json::Value;
 
 use super::apps::{app, job};
 use super::broker::Broker;
 use super::records::{HOUR, Record, now};
-use super::{events, expect, millis, watching};
+use super::{events, expect_counts, millis, watching};
 use crate::support::{Daemon, dlqd, unique};
 
 /// A new topic, its dead letter topic, and a daemon on whatever starts with their name.
@@ -28,7 +28,7 @@ fn jobs() -> impl Iterator<Item = Record> {
 }
 
 async fn six_deaths(daemon: &Daemon, topic: &str, since: i64) -> Vec<Value> {
-    expect(daemon, 6, 6).await;
+    expect_counts(daemon, 6, 6).await;
     let deaths = events(daemon, "dead_letter", 6).await;
     for death in &deaths {
         assert_eq!((&death["origin"], &death["job_type"]), (&topic.into(), &topic.into()), "{death}");

@@ -98,7 +98,8 @@ async fn watching(url: &str) -> Daemon {
     daemon
 }
 
-async fn expect(daemon: &Daemon, inflow: usize, depth: usize) {
+/// Waits until the daemon shows this total inflow and this depth.
+async fn expect_counts(daemon: &Daemon, inflow: usize, depth: usize) {
     daemon.wait_for_metric("dlqd_depth", &[], depth as f64).await;
     eventually(&format!("an inflow of {inflow}"), || async {
         let counted = daemon.metrics().await.sum("dlqd_dead_letters_total", &[]).unwrap_or(0.0);

@@ -74,11 +74,11 @@ pub fn deaths(offsets: std::ops::Range<i64>) -> impl Iterator<Item = Record> {
 
 /// Fails the test when the broker refuses a record.
 #[derive(Default)]
-pub struct Strict;
+pub struct FailOnRefusal;
 
-impl ClientContext for Strict {}
+impl ClientContext for FailOnRefusal {}
 
-impl ProducerContext for Strict {
+impl ProducerContext for FailOnRefusal {
     type DeliveryOpaque = ();
 
     fn delivery(&self, result: &DeliveryResult<'_>, (): ()) {
@@ -91,7 +91,7 @@ impl ProducerContext for Strict {
     }
 }
 
-pub fn produce(producer: &BaseProducer<Strict>, topic: &str, records: impl IntoIterator<Item = Record>) {
+pub fn produce(producer: &BaseProducer<FailOnRefusal>, topic: &str, records: impl IntoIterator<Item = Record>) {
     for record in records {
         let add = |list: OwnedHeaders, (key, value): &(String, Option<Vec<u8>>)| {
             list.insert(Header { key, value: value.as_ref() })
@@ -108,7 +108,7 @@ pub fn produce(producer: &BaseProducer<Strict>, topic: &str, records: impl IntoI
     }
 }
 
-pub fn flush(producer: &BaseProducer<Strict>) {
+pub fn flush(producer: &BaseProducer<FailOnRefusal>) {
     let began = std::time::Instant::now();
     while producer.in_flight_count() > 0 {
         assert!(began.elapsed() < PATIENCE, "records were not delivered");

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::apps::{app, job};
 use super::broker::{Broker, java};
 use super::records::{HOUR, Record, now};
-use super::{events, expect};
+use super::{events, expect_counts};
 use crate::support::{Daemon, eventually, unique};
 
 /// A topic, its dead letter topic, and a daemon that may replay it.
@@ -16,7 +16,7 @@ async fn set_up() -> (&'static Broker, String, String, Daemon) {
     broker.create(&topic, 1, &[]).await;
     broker.create(&queue, 1, &[]).await;
     let daemon = Daemon::start(&[&format!("{}&replay=on&settle=300ms", broker.url(&queue))], "").await;
-    expect(&daemon, 0, 0).await;
+    expect_counts(&daemon, 0, 0).await;
     (broker, topic, queue, daemon)
 }
 
@@ -30,11 +30,11 @@ async fn a_replay_goes_through_the_retry_topics_again_and_succeeds_after_the_fix
     let (broker, topic, queue, mut daemon) = set_up().await;
     app(&["retry-topics", &topic, &topic]).await;
     broker.send(&topic, ["a", "b", "c"].map(|key| job(key, Some("the price list is empty"))));
-    expect(&daemon, 3, 3).await;
+    expect_counts(&daemon, 3, 3).await;
 
     daemon.cli(&["replay", "--queue", &queue, "--yes"]).await;
     assert_eq!(outcomes(&events(&daemon, "replay", 3).await, "failed"), 3);
-    expect(&daemon, 6, 3).await;
+    expect_counts(&daemon, 6, 3).await;
     assert_eq!(app(&["fix", &topic]).await.failures, 18);
 
     let runs = daemon.get("/v1/replays").await;
@@ -44,7 +44,7 @@ async fn a_replay_goes_through_the_retry_topics_again_and_succeeds_after_the_fix
     assert_eq!(app(&["stop", &topic]).await.succeeded, ["a", "b", "c"]);
     daemon.restart().await;
     broker.send(&queue, [Record::of("later")]);
-    expect(&daemon, 7, 1).await;
+    expect_counts(&daemon, 7, 1).await;
 }
 
 #[tokio::test]
@@ -54,7 +54,7 @@ async fn a_bystander_group_must_be_accepted_and_its_progress_is_not_success() {
     let bystander = format!("{topic}-audit");
     broker.commit(&bystander, &topic, 100).await;
     broker.send(&queue, [Record::spring(&topic, 0)]);
-    expect(&daemon, 1, 1).await;
+    expect_counts(&daemon, 1, 1).await;
 
     let refused = daemon.cli(&["replay", "--queue", &queue, "--yes"]).await;
     assert!(refused.code != 0 && refused.stderr.contains(&bystander), "{refused:?}");
@@ -69,9 +69,9 @@ async fn a_bystander_group_must_be_accepted_and_its_progress_is_not_success() {
 async fn a_selection_by_time_goes_by_the_death_and_not_by_an_original_timestamp() {
     let (broker, topic, queue, daemon) = set_up().await;
     broker.send(&queue, (0..2).map(|offset| Record::connect(&topic, offset, now() - 5 * HOUR)));
-    expect(&daemon, 2, 2).await;
+    expect_counts(&daemon, 2, 2).await;
     daemon.cli(&["replay", "--queue", &queue, "--since", "1h", "--limit", "1", "--dismiss", "--yes"]).await.ok();
-    expect(&daemon, 2, 1).await;
+    expect_counts(&daemon, 2, 1).await;
     assert_eq!(broker.written(&topic, 1), 0);
 }
 
@@ -88,7 +88,7 @@ async fn share_groups_and_groups_that_never_commit_must_be_accepted() {
     let folder = tempfile::TempDir::new().unwrap();
     let _listener = java(&folder, &["Listener".into(), broker.address.clone(), "orders".into()]);
     let daemon = Daemon::start(&[&format!("{}&replay=on", broker.url("orders-dlt"))], "").await;
-    expect(&daemon, 0, 1).await;
+    expect_counts(&daemon, 0, 1).await;
 
     eventually("the three groups to be in the plan", || async {
         daemon.cli(&["replay", "--queue", "orders-dlt"]).await;

@@ -1,17 +1,19 @@
+//! TLS, SASL and permissions on a real broker. Each refusal must name its cause, and never a password.
+
 use super::apps::app;
-use super::broker::Doors;
+use super::broker::SecureListeners;
 use super::records::deaths;
-use super::{dead_letter_topic, expect, watching};
+use super::{dead_letter_topic, expect_counts, watching};
 use crate::support::{Daemon, dlqd, eventually};
 
 #[tokio::test]
 #[ignore = "needs Kafka"]
 async fn tls_and_every_sasl_mechanism_connect() {
     let (broker, topic) = dead_letter_topic(1, &[]).await;
-    let doors = Doors::shared().await;
+    let listeners = SecureListeners::shared().await;
     broker.send(&topic, deaths(0..3));
-    let Doors { sasl, sasl_tls, mutual_tls, certificates } = doors;
-    let ca = doors.certificates.ca.display();
+    let SecureListeners { sasl, sasl_tls, mutual_tls, certificates } = listeners;
+    let ca = listeners.certificates.ca.display();
     for url in [
         format!("kafka://plain:plain-secret@{sasl}?"),
         format!("kafka://scram:scram-secret@{sasl}?sasl.mechanism=SCRAM-SHA-256"),
@@ -26,14 +28,14 @@ async fn tls_and_every_sasl_mechanism_connect() {
         certificates.cert, certificates.key
     );
     let mut daemon = Daemon::start(&[], &config).await;
-    expect(&daemon, 0, 3).await;
+    expect_counts(&daemon, 0, 3).await;
     daemon.stop().await;
 }
 
 #[tokio::test]
 #[ignore = "needs Kafka"]
 async fn a_refusal_names_its_cause_and_no_password() {
-    let Doors { sasl, sasl_tls, .. } = Doors::shared().await;
+    let SecureListeners { sasl, sasl_tls, .. } = SecureListeners::shared().await;
     for (url, cause) in [
         (format!("kafka://plain:hunter2@{sasl}"), "refused the credentials"),
         (format!("kafka://scram:hunter2@{sasl}?sasl.mechanism=SCRAM-SHA-512"), "refused the credentials"),
@@ -48,8 +50,8 @@ async fn a_refusal_names_its_cause_and_no_password() {
 #[ignore = "needs Kafka"]
 async fn each_missing_permission_is_named_and_the_documented_ones_are_enough() {
     let (broker, topic) = dead_letter_topic(1, &[]).await;
-    let doors = Doors::shared().await;
-    let url = format!("kafka://watcher:watcher-secret@{}?topics={topic}&refresh=300ms", doors.sasl);
+    let listeners = SecureListeners::shared().await;
+    let url = format!("kafka://watcher:watcher-secret@{}?topics={topic}&refresh=300ms", listeners.sasl);
     let fails_for = async |command: &str, url: &str, lack: String| {
         eventually(&lack, || async {
             let output = dlqd(&[command, url]).await;
@@ -68,6 +70,6 @@ async fn each_missing_permission_is_named_and_the_documented_ones_are_enough() {
     daemon.wait_for_log(&lacks_read).await;
     broker.send(&topic, deaths(2..5));
     app(&["allow", &topic, "topic", "watcher", "read,describe_configs"]).await;
-    expect(&daemon, 3, 5).await;
+    expect_counts(&daemon, 3, 5).await;
     daemon.assert_nowhere("watcher-secret").await;
 }

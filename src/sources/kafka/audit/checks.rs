@@ -1,14 +1,14 @@
-//! The settings that lose dead letters, each with its fix.
+//! The audit's checks. Each finds a setting that loses dead letters, and says how to fix it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::model::{Finding, Span};
 use crate::sources::SourceConfig;
-use crate::sources::kafka::connection::Listing;
+use crate::sources::kafka::connection::ClusterListing;
 use crate::sources::kafka::dialect::Dialect;
 use crate::sources::kafka::names;
-use crate::sources::kafka::native::Settings;
-use crate::sources::kafka::snapshot::Cleanup;
+use crate::sources::kafka::native::ConfigEntries;
+use crate::sources::kafka::snapshot::CleanupPolicy;
 
 pub const TOPIC_KEYS: &[&str] = &[
     "cleanup.policy",
@@ -21,33 +21,37 @@ pub const TOPIC_KEYS: &[&str] = &[
     "unclean.leader.election.enable",
 ];
 
-/// What a deep Java stack trace and the other error headers add to a record.
+/// How many bytes a deep Java stack trace and the other error headers add to a record.
 const HEADER_ROOM: i64 = 32 << 10;
 
-pub struct Cluster {
-    pub listing: Listing,
-    /// Of the dead letter topics and their origins.
-    pub settings: BTreeMap<String, Settings>,
-    pub dead: BTreeMap<String, Sample>,
+/// What the audit has learnt about a cluster.
+pub struct ClusterFacts {
+    pub listing: ClusterListing,
+    /// The settings of the dead letter topics and of their origins.
+    pub settings: BTreeMap<String, ConfigEntries>,
+    /// The dead letter topics.
+    pub dead: BTreeMap<String, TopicSample>,
+    /// How long the brokers keep the offsets of a group that has no member.
     pub offsets_retention: Span,
 }
 
 /// What a dead letter topic's latest records, and its name, show.
 #[derive(Default)]
-pub struct Sample {
+pub struct TopicSample {
     pub records: usize,
     pub dialects: BTreeSet<Dialect>,
     pub origins: BTreeSet<String>,
-    /// Replay groups with offsets here and no member.
+    /// The replay groups that have offsets in the topic, and no member.
     pub idle_groups: BTreeSet<String>,
 }
 
-struct Report<'a> {
+/// Collects the findings about one topic.
+struct TopicFindings<'a> {
     topic: &'a str,
     findings: &'a mut Vec<Finding>,
 }
 
-impl Report<'_> {
+impl TopicFindings<'_> {
     fn loss(&mut self, check: &str, problem: String, fix: String) -> &mut Finding {
         self.findings.push_mut(Finding {
             queue: self.topic.into(),
@@ -62,25 +66,24 @@ impl Report<'_> {
         self.loss(check, problem, fix).advice_only = true;
     }
 
+    /// Reports a loss that one changed topic setting would prevent.
     fn setting(&mut self, check: &str, problem: String, setting: &str) {
         let command = "kafka-configs.sh --bootstrap-server BROKER --alter --entity-type topics";
         self.loss(check, problem, format!("{command} --entity-name {} --add-config {setting}", self.topic));
     }
 }
 
-/// `None` also for Kafka's two ways to say "no limit".
-fn limit(settings: &Settings, key: &str) -> Option<i64> {
+/// A numeric limit. `None` when it is not set, or is one of Kafka's two values for "no limit".
+fn limit(settings: &ConfigEntries, key: &str) -> Option<i64> {
     settings.get(key)?.parse().ok().filter(|number| (0..i64::MAX).contains(number))
 }
 
-impl Cluster {
+impl ClusterFacts {
     pub fn findings(&self, source: &SourceConfig) -> Vec<Finding> {
         let mut findings = Vec::new();
         for (topic, sample) in &self.dead {
-            let (Some(settings), report) = (self.settings.get(topic), &mut Report { topic, findings: &mut findings })
-            else {
-                continue;
-            };
+            let Some(settings) = self.settings.get(topic) else { continue };
+            let report = &mut TopicFindings { topic, findings: &mut findings };
             self.check_storage(report, settings);
             self.check_writers(report, settings, sample);
             self.check_readers(report, settings, sample);
@@ -92,8 +95,8 @@ impl Cluster {
         findings
     }
 
-    fn check_storage(&self, report: &mut Report<'_>, settings: &Settings) {
-        if Cleanup::of(settings).compacts {
+    fn check_storage(&self, report: &mut TopicFindings<'_>, settings: &ConfigEntries) {
+        if CleanupPolicy::of(settings).compacts {
             let problem = "cleanup.policy has compact: a dead letter erases the earlier ones with its key, and one without a key is rejected";
             report.setting("compacted", problem.into(), "cleanup.policy=delete");
         }
@@ -106,7 +109,7 @@ impl Cluster {
         let topic = report.topic;
         let replicas = self.listing.topics.get(topic).map_or(0, |shape| shape.replicas);
         if replicas == 1 && brokers > 1 {
-            let problem = "the replication factor is 1: the dead letters go with one broker's disk, and none can be written while it is down";
+            let problem = "the replication factor is 1: if one broker loses its disk the dead letters are lost, and while it is down none can be written";
             let fix =
                 format!("give each partition of {topic} {} replicas with kafka-reassign-partitions.sh", brokers.min(3));
             report.loss("single_replica", problem.into(), fix);
@@ -117,7 +120,7 @@ impl Cluster {
         }
     }
 
-    fn check_writers(&self, report: &mut Report<'_>, settings: &Settings, sample: &Sample) {
+    fn check_writers(&self, report: &mut TopicFindings<'_>, settings: &ConfigEntries, sample: &TopicSample) {
         let keeps_stamps = settings.get("message.timestamp.type").is_some_and(|clock| clock == "CreateTime");
         if let Some(writer) = sample.dialects.iter().find(|dialect| dialect.keeps_timestamp() && keeps_stamps) {
             let oldest_allowed = ["message.timestamp.before.max.ms", "message.timestamp.difference.max.ms"]
@@ -127,9 +130,9 @@ impl Cluster {
                 Some((key, age)) => {
                     Some(format!("{key} rejects the dead letter of a record older than {}", age.rounded()))
                 }
-                None => {
-                    Cleanup::of(settings).retention.map(|_| "an old record can expire minutes after it dies".into())
-                }
+                None => CleanupPolicy::of(settings)
+                    .retention
+                    .map(|_| "an old record can expire minutes after it dies".into()),
             };
             if let Some(effect) = effect {
                 let problem = format!(
@@ -156,12 +159,15 @@ impl Cluster {
         }
     }
 
-    fn check_readers(&self, report: &mut Report<'_>, settings: &Settings, sample: &Sample) {
-        let outlasts = Cleanup::of(settings).retention.is_none_or(|retention| retention > self.offsets_retention);
-        for group in sample.idle_groups.iter().filter(|_| outlasts) {
+    fn check_readers(&self, report: &mut TopicFindings<'_>, settings: &ConfigEntries, sample: &TopicSample) {
+        let outlasts = CleanupPolicy::of(settings).retention.is_none_or(|retention| retention > self.offsets_retention);
+        if !outlasts {
+            return;
+        }
+        for group in &sample.idle_groups {
             let kept = self.offsets_retention.rounded();
             let problem = format!(
-                "the replay group {group} has no member: after {kept} idle Kafka forgets its offsets, and it repeats or skips what the topic holds"
+                "the replay group {group} has no member: after {kept} without one, Kafka forgets its offsets, and the group then repeats or skips dead letters"
             );
             let fix =
                 format!("run {group} more often than every {kept}, or raise the brokers' offsets.retention.minutes");
@@ -169,7 +175,13 @@ impl Cluster {
         }
     }
 
-    fn check_against_origin(&self, report: &mut Report<'_>, settings: &Settings, sample: &Sample, origin: &str) {
+    fn check_against_origin(
+        &self,
+        report: &mut TopicFindings<'_>,
+        settings: &ConfigEntries,
+        sample: &TopicSample,
+        origin: &str,
+    ) {
         let topic = report.topic;
         let [own, needed] = [topic, origin].map(|name| self.listing.topics.get(name).map_or(0, |it| it.partitions));
         let wrote = |dialect| sample.dialects.contains(&dialect);
@@ -196,7 +208,7 @@ impl Cluster {
             return report.advice("origin_unchecked", problem, fix);
         };
         // A topic that is kept for ever still has the record, whenever its dead letter goes.
-        if let Some((own, theirs)) = Cleanup::of(settings).retention.zip(Cleanup::of(of_origin).retention)
+        if let Some((own, theirs)) = CleanupPolicy::of(settings).retention.zip(CleanupPolicy::of(of_origin).retention)
             && own <= theirs
         {
             let problem = format!(
@@ -217,6 +229,7 @@ impl Cluster {
         }
     }
 
+    /// Finds dead letter topics that should exist and do not.
     fn check_missing(&self, source: &SourceConfig, findings: &mut Vec<Finding>) {
         let topics = &self.listing.topics;
         let named = source.kafka.topics.patterns().filter(|name| names::is_legal(name) && !topics.contains_key(name));
@@ -235,10 +248,10 @@ impl Cluster {
         }
         for (topic, why) in missing.iter().filter(|(topic, _)| names::is_watched(source, topic)) {
             let problem = format!(
-                "{why}, but the topic does not exist or is hidden from this user: what fails for good is dropped or blocks its partition"
+                "{why}, but the topic does not exist or is hidden from this user: a record that fails its last retry is dropped, or blocks its partition"
             );
             let fix = format!("kafka-topics.sh --bootstrap-server BROKER --create --topic {topic}");
-            Report { topic, findings }.loss("missing_topic", problem, fix);
+            TopicFindings { topic, findings }.loss("missing_topic", problem, fix);
         }
     }
 }
@@ -246,23 +259,23 @@ impl Cluster {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::sources::kafka::connection::Shape;
+    use crate::sources::kafka::connection::TopicShape;
 
     /// `a` and its sound dead letter topic, on three brokers.
-    fn checks(change: impl FnOnce(&mut Cluster)) -> Vec<String> {
-        let shape = Shape { partitions: 3, led: Vec::new(), replicas: 3 };
+    fn checks(change: impl FnOnce(&mut ClusterFacts)) -> Vec<String> {
+        let shape = TopicShape { partitions: 3, led: Vec::new(), replicas: 3 };
         let settings = |retention: &str, size: &str| {
             let pairs = [("cleanup.policy", "delete"), ("retention.ms", retention), ("max.message.bytes", size)];
             pairs.map(|(key, value)| (key.to_owned(), value.to_owned())).into()
         };
-        let sample = Sample {
+        let sample = TopicSample {
             records: 1,
             dialects: [Dialect::Spring].into(),
             origins: ["a".into()].into(),
-            ..Sample::default()
+            ..TopicSample::default()
         };
-        let mut cluster = Cluster {
-            listing: Listing {
+        let mut cluster = ClusterFacts {
+            listing: ClusterListing {
                 brokers: vec![1, 2, 3],
                 topics: ["a", "a-dlt"].map(|it| (it.into(), shape.clone())).into(),
             },
@@ -276,7 +289,7 @@ mod tests {
 
     #[test]
     fn one_replica_is_a_finding_where_there_could_be_more() {
-        let single = |cluster: &mut Cluster| cluster.listing.topics.get_mut("a-dlt").unwrap().replicas = 1;
+        let single = |cluster: &mut ClusterFacts| cluster.listing.topics.get_mut("a-dlt").unwrap().replicas = 1;
         assert_eq!(checks(|_| ()), [""; 0]);
         assert_eq!(checks(single), ["single_replica"]);
         let alone = checks(|cluster| {
@@ -289,7 +302,7 @@ mod tests {
     #[test]
     fn retry_topics_need_some_dead_letter_topic() {
         let with = |topics: &[&str]| {
-            checks(|cluster| cluster.listing.topics.extend(topics.iter().map(|&it| (it.into(), Shape::default()))))
+            checks(|cluster| cluster.listing.topics.extend(topics.iter().map(|&it| (it.into(), TopicShape::default()))))
         };
         assert_eq!(with(&["b", "b-retry-0", "b-retry-1", "bb", "bb-dlt"]), ["missing_topic"]);
         assert_eq!(with(&["b", "b-retry-0", "b-timeout-dlt"]), [""; 0]);

@@ -1,43 +1,48 @@
-//! Gathers what the checks need: settings, and the headers of each topic's latest records.
+//! The audit of a Kafka cluster. This file gathers the topics' settings and latest records, and `checks` judges them.
 
 mod checks;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use self::checks::{Cluster, Sample, TOPIC_KEYS};
-use super::connection::{Client, Connection, GroupActivity, MissingSettings};
-use super::dialect::Story;
+use self::checks::{ClusterFacts, TOPIC_KEYS, TopicSample};
+use super::connection::{ClusterClient, ClusterConnection, GroupActivity, MissingSettings};
+use super::dialect::FailureHeaders;
 use super::names;
-use super::native::{ConfigOwner, End};
-use super::snapshot::{Cleanup, Snapshot};
+use super::native::{ConfigOwner, LogEnd};
+use super::snapshot::{CleanupPolicy, ClusterSnapshot};
 use crate::model::{Finding, Span};
 use crate::sources::{SourceConfig, SourceError};
 
-/// How many offsets are read from the end of each partition.
+/// How many offsets are read from the end of each partition. More would find rarer writers, and take longer.
 const SAMPLE: i64 = 20;
 const OFFSETS_RETENTION: &str = "offsets.retention.minutes";
 /// Kafka's default, for a user who may not see the broker's settings.
 const USUAL_OFFSETS_RETENTION: Span = Span::from_days(7);
 
-pub async fn audit(client: &Client, source: &Arc<SourceConfig>) -> Result<Vec<Finding>, SourceError> {
-    let snapshot = client.snapshot(source, None, End::Stable).await?;
+pub async fn audit(client: &ClusterClient, source: &Arc<SourceConfig>) -> Result<Vec<Finding>, SourceError> {
+    let snapshot = client.snapshot(source, None, LogEnd::Stable).await?;
     let source = source.clone();
     client.call(move |connection| Ok(gather(connection, &source, snapshot)?.findings(&source))).await
 }
 
-fn gather(connection: &mut Connection, source: &SourceConfig, snapshot: Snapshot) -> Result<Cluster, SourceError> {
+fn gather(
+    connection: &mut ClusterConnection,
+    source: &SourceConfig,
+    snapshot: ClusterSnapshot,
+) -> Result<ClusterFacts, SourceError> {
     if let Some((topic, layout)) = snapshot.topics.iter().find(|(_, layout)| layout.cleanup.is_none()) {
         return Err(layout.missing_settings.error(topic));
     }
-    let mut dead: BTreeMap<_, _> = snapshot.topics.keys().map(|topic| (topic.clone(), Sample::default())).collect();
+    let mut dead: BTreeMap<_, _> =
+        snapshot.topics.keys().map(|topic| (topic.clone(), TopicSample::default())).collect();
     let latest = snapshot.ranges(|_, bounds| bounds.offsets.start.max(bounds.offsets.end - SAMPLE)..bounds.offsets.end);
     connection.read(latest, |record| {
-        let story = Story::of(&record);
+        let failure = FailureHeaders::of(&record);
         let sample = dead.entry(record.topic.to_string()).or_default();
         sample.records += 1;
-        sample.dialects.extend(story.dialect);
-        sample.origins.extend(story.topic.map(str::to_owned));
+        sample.dialects.extend(failure.dialect);
+        sample.origins.extend(failure.topic.map(str::to_owned));
         Ok(())
     })?;
     for (topic, sample) in &mut dead {
@@ -53,7 +58,7 @@ fn gather(connection: &mut Connection, source: &SourceConfig, snapshot: Snapshot
     let mut settings = BTreeMap::new();
     for (topic, answer) in connection.configs(&snapshot.listing, ConfigOwner::Topic, &visible, TOPIC_KEYS)? {
         let known =
-            answer.and_then(|it| if Cleanup::is_known(&it) { Ok(it) } else { Err(MissingSettings::NotReported) });
+            answer.and_then(|it| if CleanupPolicy::is_known(&it) { Ok(it) } else { Err(MissingSettings::NotReported) });
         match known {
             Ok(known) => _ = settings.insert(topic, known),
             Err(reason) if dead.contains_key(&topic) => return Err(reason.error(&topic)),
@@ -61,7 +66,8 @@ fn gather(connection: &mut Connection, source: &SourceConfig, snapshot: Snapshot
         }
     }
 
-    let mut cluster = Cluster { listing: snapshot.listing, settings, dead, offsets_retention: USUAL_OFFSETS_RETENTION };
+    let mut cluster =
+        ClusterFacts { listing: snapshot.listing, settings, dead, offsets_retention: USUAL_OFFSETS_RETENTION };
     if !source.kafka.replay_groups.is_empty() {
         add_replay_groups(connection, source, &mut cluster)?;
     }
@@ -69,13 +75,18 @@ fn gather(connection: &mut Connection, source: &SourceConfig, snapshot: Snapshot
 }
 
 /// Finds the replay groups that have no member, and how long the brokers keep the offsets of such a group.
-fn add_replay_groups(connection: &Connection, source: &SourceConfig, cluster: &mut Cluster) -> Result<(), SourceError> {
+fn add_replay_groups(
+    connection: &ClusterConnection,
+    source: &SourceConfig,
+    cluster: &mut ClusterFacts,
+) -> Result<(), SourceError> {
     let mut groups = connection.groups()?;
     groups.retain(|group| source.kafka.replay_groups.contains(group));
     let activity = connection.activity(&groups)?;
     groups.retain(|group| activity.get(group) == Some(&GroupActivity::NoMembers));
-    let parts: Vec<_> = cluster.dead.keys().flat_map(|topic| cluster.listing.parts(topic)).collect();
-    for (group, offsets) in groups.iter().zip(connection.committed(&groups, &parts)?) {
+    let topic_partitions: Vec<_> =
+        cluster.dead.keys().flat_map(|topic| cluster.listing.topic_partitions(topic)).collect();
+    for (group, offsets) in groups.iter().zip(connection.committed(&groups, &topic_partitions)?) {
         for (topic, _) in offsets.into_keys() {
             cluster.dead.entry(topic).or_default().idle_groups.insert(group.clone());
         }

@@ -6,15 +6,15 @@ use rdkafka::Offset;
 use rdkafka::consumer::Consumer;
 use rdkafka::error::RDKafkaErrorCode as Code;
 
-use super::{Connection, Part, TIMEOUT, denied, known_offsets, partition_list};
+use super::{ClusterConnection, TIMEOUT, TopicPartition, denied, known_offsets, partition_list};
 use crate::sources::SourceError;
-use crate::sources::kafka::native::{Event, Request};
+use crate::sources::kafka::native::{AdminRequest, NativeEvent};
 
 /// How many groups are asked about together. More save round trips, but all must answer within one timeout.
 const GROUPS_AT_ONCE: usize = 500;
 
 /// The offsets that one group has committed.
-pub type GroupOffsets = BTreeMap<Part, i64>;
+pub type GroupOffsets = BTreeMap<TopicPartition, i64>;
 
 /// What the members of a group are reading now.
 #[derive(Debug, PartialEq)]
@@ -26,7 +26,7 @@ pub enum GroupActivity {
     Hidden,
 }
 
-impl Connection {
+impl ClusterConnection {
     /// The names of the groups that may read topics, and that the user may describe.
     pub fn groups(&self) -> Result<Vec<String>, SourceError> {
         let list = self.handle.consumer.fetch_group_list(None, TIMEOUT);
@@ -42,19 +42,23 @@ impl Connection {
         let doing = "describing groups";
         let mut activity = BTreeMap::new();
         for groups in groups.chunks(GROUPS_AT_ONCE) {
-            let answers = self.ask_all(doing, &[Request::Members(groups)])?;
+            let answers = self.ask_all(doing, &[AdminRequest::Members(groups)])?;
             self.require_success(doing, &answers[0])?;
             activity.extend(answers[0].group_activity());
         }
         Ok(activity)
     }
 
-    /// What each group has committed in `parts`, in the order of `groups`.
-    pub fn committed(&self, groups: &[String], parts: &[Part]) -> Result<Vec<GroupOffsets>, SourceError> {
-        if parts.is_empty() {
+    /// What each group has committed in `topic_partitions`, in the order of `groups`.
+    pub fn committed(
+        &self,
+        groups: &[String],
+        topic_partitions: &[TopicPartition],
+    ) -> Result<Vec<GroupOffsets>, SourceError> {
+        if topic_partitions.is_empty() {
             return Ok(vec![GroupOffsets::new(); groups.len()]);
         }
-        self.committed_in(groups, Some(parts))
+        self.committed_in(groups, Some(topic_partitions))
     }
 
     /// What each group has committed in any topic, in the order of `groups`.
@@ -62,12 +66,16 @@ impl Connection {
         self.committed_in(groups, None)
     }
 
-    fn committed_in(&self, groups: &[String], parts: Option<&[Part]>) -> Result<Vec<GroupOffsets>, SourceError> {
-        let partitions = parts.map(|parts| partition_list(parts, Offset::Invalid));
+    fn committed_in(
+        &self,
+        groups: &[String],
+        topic_partitions: Option<&[TopicPartition]>,
+    ) -> Result<Vec<GroupOffsets>, SourceError> {
+        let partitions = topic_partitions.map(|topic_partitions| partition_list(topic_partitions, Offset::Invalid));
         let mut offsets = Vec::new();
         for groups in groups.chunks(GROUPS_AT_ONCE) {
             let requests: Vec<_> =
-                groups.iter().map(|group| Request::Committed { group, partitions: partitions.as_ref() }).collect();
+                groups.iter().map(|group| AdminRequest::Committed { group, partitions: partitions.as_ref() }).collect();
             for (group, answer) in groups.iter().zip(self.ask_all("reading the offsets of groups", &requests)?) {
                 offsets.push(self.offsets_in(group, &answer)?);
             }
@@ -75,7 +83,7 @@ impl Connection {
         Ok(offsets)
     }
 
-    fn offsets_in(&self, group: &str, answer: &Event<'_>) -> Result<GroupOffsets, SourceError> {
+    fn offsets_in(&self, group: &str, answer: &NativeEvent<'_>) -> Result<GroupOffsets, SourceError> {
         let committed = if answer.code() == Code::NoError { answer.committed() } else { Err(answer.code()) };
         match committed {
             Ok(places) => Ok(known_offsets(places)),

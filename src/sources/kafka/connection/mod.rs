@@ -16,9 +16,11 @@ use rdkafka::{ClientConfig, Offset, TopicPartitionList};
 use tokio_util::sync::CancellationToken;
 
 pub use self::groups::{GroupActivity, GroupOffsets};
-pub use self::topics::{Listing, MissingSettings, Shape};
-use super::native::{Event, Handle, Kind, Place, Request};
-use super::worker::Worker;
+#[cfg(test)]
+pub use self::topics::TopicShape;
+pub use self::topics::{ClusterListing, MissingSettings};
+use super::native::{AdminRequest, EventKind, NativeConsumer, NativeEvent, PartitionReport};
+use super::thread::BlockingThread;
 use crate::sources::SourceError;
 
 /// How long a request may take. A shorter time finds a dead broker sooner, but gives up on a busy one.
@@ -29,24 +31,24 @@ const CONNECT_GRACE: Duration = Duration::from_secs(2);
 pub const TICK: Duration = Duration::from_millis(100);
 
 /// A topic's name, and the number of one of its partitions.
-pub type Part = (String, i32);
+pub type TopicPartition = (String, i32);
 
 /// A range of offsets for each of some partitions.
-pub type Ranges = BTreeMap<Part, Range<i64>>;
+pub type OffsetRanges = BTreeMap<TopicPartition, Range<i64>>;
 
 /// A connection on a thread of its own, for async callers.
-pub type Client = Worker<Connection>;
+pub type ClusterClient = BlockingThread<ClusterConnection>;
 
-pub struct Connection {
-    handle: Handle,
+pub struct ClusterConnection {
+    handle: NativeConsumer,
     /// The brokers' addresses, for error messages.
     servers: String,
     cancel: CancellationToken,
 }
 
 /// Creates a librdkafka consumer.
-pub fn handle(config: &ClientConfig) -> Result<Handle, SourceError> {
-    config.create().map(Handle::new).map_err(refused_settings)
+pub fn handle(config: &ClientConfig) -> Result<NativeConsumer, SourceError> {
+    config.create().map(NativeConsumer::new).map_err(refused_settings)
 }
 
 /// The error for settings from which librdkafka cannot create a client.
@@ -64,30 +66,30 @@ pub fn denied(operation: &str, resource: &str, name: &str) -> SourceError {
 }
 
 /// The error for a partition that cannot be read.
-pub fn unreadable(Place { topic, partition, code, .. }: &Place) -> SourceError {
+pub fn unreadable(PartitionReport { topic, partition, code, .. }: &PartitionReport) -> SourceError {
     match code {
         Code::TopicAuthorizationFailed => denied("Read", "topic", topic),
         _ => SourceError::Unavailable(format!("cannot read partition {partition} of {topic}: {code}")),
     }
 }
 
-impl Client {
+impl ClusterClient {
     pub async fn connect(mut config: ClientConfig) -> Result<Self, SourceError> {
         // This client reads only records that exist already. A fetch that waited for more would delay its next request.
         config.set("fetch.wait.max.ms", "5");
         Self::start(move |cancel| {
             let servers = config.get("bootstrap.servers").unwrap_or_default().to_owned();
-            Ok(Connection { handle: handle(&config)?, servers, cancel })
+            Ok(ClusterConnection { handle: handle(&config)?, servers, cancel })
         })
         .await
     }
 }
 
-impl Connection {
+impl ClusterConnection {
     /// Sends the requests together, so that they share their round trips. The answers are in the same order.
     ///
     /// An error closes the connection, because answers may still come and would be taken for those of a later call.
-    fn ask_all(&self, doing: &str, requests: &[Request<'_>]) -> Result<Vec<Event<'_>>, SourceError> {
+    fn ask_all(&self, doing: &str, requests: &[AdminRequest<'_>]) -> Result<Vec<NativeEvent<'_>>, SourceError> {
         self.check_cancelled()?;
         let began = Instant::now();
         let mut last_error = None;
@@ -101,19 +103,20 @@ impl Connection {
             let Some(event) = self.handle.poll(TICK) else { continue };
             let gives_up = match event.kind() {
                 // Settings are optional, so a broker that never answers for them can still be watched.
-                Kind::Answer => {
-                    let is_optional = matches!(requests.get(event.request_number()), Some(Request::Configs { .. }));
+                EventKind::Answer => {
+                    let is_optional =
+                        matches!(requests.get(event.request_number()), Some(AdminRequest::Configs { .. }));
                     event.code() == Code::OperationTimedOut && !is_optional
                 }
-                Kind::Error => event.code() == Code::AllBrokersDown && began.elapsed() >= CONNECT_GRACE,
-                Kind::Record | Kind::Log => false,
+                EventKind::Error => event.code() == Code::AllBrokersDown && began.elapsed() >= CONNECT_GRACE,
+                EventKind::Record | EventKind::Log => false,
             };
             if gives_up {
                 self.cancel.cancel();
                 return Err(self.failed(doing, last_error.unwrap_or_else(|| event.reason())));
             }
             match event.kind() {
-                Kind::Answer => _ = answers.insert(event.request_number(), event),
+                EventKind::Answer => _ = answers.insert(event.request_number(), event),
                 _ => self.note_error(&event, &mut last_error)?,
             }
         }
@@ -121,7 +124,7 @@ impl Connection {
     }
 
     /// Fails if the answer says that its whole request failed.
-    fn require_success(&self, doing: &str, answer: &Event<'_>) -> Result<(), SourceError> {
+    fn require_success(&self, doing: &str, answer: &NativeEvent<'_>) -> Result<(), SourceError> {
         if answer.code() == Code::NoError { Ok(()) } else { Err(self.failed(doing, answer.reason())) }
     }
 
@@ -136,13 +139,13 @@ impl Connection {
     }
 
     /// Remembers an error, which may explain a later timeout. Refused credentials end the connection at once.
-    fn note_error(&self, event: &Event<'_>, last_error: &mut Option<String>) -> Result<(), SourceError> {
+    fn note_error(&self, event: &NativeEvent<'_>, last_error: &mut Option<String>) -> Result<(), SourceError> {
         match (event.kind(), event.code()) {
-            (Kind::Error, Code::Authentication | Code::SaslAuthenticationFailed) => {
+            (EventKind::Error, Code::Authentication | Code::SaslAuthenticationFailed) => {
                 self.cancel.cancel();
                 return Err(SourceError::Denied(format!("Kafka refused the credentials: {}", event.reason())));
             }
-            (Kind::Error, code) if code != Code::AllBrokersDown => *last_error = Some(event.reason()),
+            (EventKind::Error, code) if code != Code::AllBrokersDown => *last_error = Some(event.reason()),
             _ => {}
         }
         Ok(())
@@ -158,16 +161,16 @@ impl Connection {
 }
 
 /// The partitions as librdkafka takes them, each with the same offset.
-fn partition_list(parts: &[Part], offset: Offset) -> TopicPartitionList {
-    let mut list = TopicPartitionList::with_capacity(parts.len());
-    for (topic, partition) in parts {
+fn partition_list(topic_partitions: &[TopicPartition], offset: Offset) -> TopicPartitionList {
+    let mut list = TopicPartitionList::with_capacity(topic_partitions.len());
+    for (topic, partition) in topic_partitions {
         _ = list.add_partition(topic, *partition).set_offset(offset);
     }
     list
 }
 
 /// The offsets in an answer. A partition that has an error or no offset is left out.
-fn known_offsets(places: Vec<Place>) -> BTreeMap<Part, i64> {
+fn known_offsets(places: Vec<PartitionReport>) -> BTreeMap<TopicPartition, i64> {
     let known = places.into_iter().filter(|place| place.code == Code::NoError && place.offset >= 0);
     known.map(|place| ((place.topic, place.partition), place.offset)).collect()
 }

@@ -9,9 +9,9 @@ use rdkafka::consumer::Consumer;
 use rdkafka::error::RDKafkaErrorCode as Code;
 use tokio::sync::mpsc;
 
-use super::{Client, Connection, Part, Ranges, TICK, TIMEOUT, unreadable};
+use super::{ClusterClient, ClusterConnection, OffsetRanges, TICK, TIMEOUT, TopicPartition, unreadable};
 use crate::sources::SourceError;
-use crate::sources::kafka::native::Kind;
+use crate::sources::kafka::native::EventKind;
 use crate::sources::kafka::record::Record;
 
 /// A read fails when nothing comes for this long. It is long enough for a partition to get a new leader.
@@ -35,9 +35,9 @@ enum ReadEvent {
     OutOfRange,
 }
 
-impl Client {
-    /// Like `Connection::read`, for a caller whose `each` cannot move to another thread.
-    pub async fn stream(&self, ranges: Ranges, mut each: impl FnMut(&Record<'_>)) -> Result<(), SourceError> {
+impl ClusterClient {
+    /// Like `ClusterConnection::read`, for a caller whose `each` cannot move to another thread.
+    pub async fn stream(&self, ranges: OffsetRanges, mut each: impl FnMut(&Record<'_>)) -> Result<(), SourceError> {
         let (sender, mut batches) = mpsc::channel(2);
         let reading = self.call(move |connection| {
             let mut batch = Vec::new();
@@ -62,26 +62,29 @@ impl Client {
     }
 }
 
-impl Connection {
+impl ClusterConnection {
     /// Calls `each` with the committed records in the ranges, in order within each partition.
     pub fn read(
         &mut self,
-        ranges: Ranges,
+        ranges: OffsetRanges,
         mut each: impl FnMut(Record<'_>) -> Result<(), SourceError>,
     ) -> Result<(), SourceError> {
         let wanted = ranges.into_iter().filter(|(_, range)| !range.is_empty());
-        let unread =
-            wanted.map(|(part, range)| (part, Remainder { start: Offset::Offset(range.start), end: range.end }));
+        let unread = wanted.map(|(topic_partition, range)| {
+            (topic_partition, Remainder { start: Offset::Offset(range.start), end: range.end })
+        });
         self.read_all(unread.collect(), &mut each)
     }
 
     /// Fails unless the user may read the partitions.
-    pub fn try_reading(&mut self, parts: Vec<Part>) -> Result<(), SourceError> {
-        let unread = parts.into_iter().map(|part| (part, Remainder { start: Offset::End, end: 0 }));
+    pub fn try_reading(&mut self, topic_partitions: Vec<TopicPartition>) -> Result<(), SourceError> {
+        let unread = topic_partitions
+            .into_iter()
+            .map(|topic_partition| (topic_partition, Remainder { start: Offset::End, end: 0 }));
         self.read_all(unread.collect(), &mut |_| Ok(()))
     }
 
-    fn read_all(&mut self, unread: BTreeMap<Part, Remainder>, each: OnRecord<'_>) -> Result<(), SourceError> {
+    fn read_all(&mut self, unread: BTreeMap<TopicPartition, Remainder>, each: OnRecord<'_>) -> Result<(), SourceError> {
         for ((topic, partition), remainder) in &unread {
             self.handle.fetch(topic, *partition, remainder.start);
         }
@@ -92,15 +95,15 @@ impl Connection {
 
     fn poll_until_read(
         &mut self,
-        mut unread: BTreeMap<Part, Remainder>,
+        mut unread: BTreeMap<TopicPartition, Remainder>,
         each: OnRecord<'_>,
     ) -> Result<(), SourceError> {
         let mut last_event = Instant::now();
         // It is reused, so that a record costs no allocation.
-        let mut part = Part::default();
+        let mut topic_partition = TopicPartition::default();
         while let Some((topic, _)) = unread.keys().next() {
             self.check_cancelled()?;
-            let Some(event) = self.next_event(&unread, &mut part, each)? else {
+            let Some(event) = self.next_event(&unread, &mut topic_partition, each)? else {
                 if last_event.elapsed() > READ_TIMEOUT {
                     return Err(self.failed(&format!("reading {topic}"), "timed out"));
                 }
@@ -110,38 +113,38 @@ impl Connection {
             let is_finished = match event {
                 ReadEvent::Continues => false,
                 ReadEvent::Finished => true,
-                ReadEvent::OutOfRange => match unread.get_mut(&part) {
-                    Some(remainder) => !self.skip_deleted(&part, remainder)?,
+                ReadEvent::OutOfRange => match unread.get_mut(&topic_partition) {
+                    Some(remainder) => !self.skip_deleted(&topic_partition, remainder)?,
                     None => false,
                 },
             };
             if is_finished {
-                self.handle.stop(&part.0, part.1);
-                unread.remove(&part);
+                self.handle.stop(&topic_partition.0, topic_partition.1);
+                unread.remove(&topic_partition);
             }
         }
         Ok(())
     }
 
-    /// Waits briefly for an event about a partition, and writes that partition to `part`.
+    /// Waits briefly for an event about a partition, and writes that partition to `topic_partition`.
     fn next_event(
         &self,
-        unread: &BTreeMap<Part, Remainder>,
-        part: &mut Part,
+        unread: &BTreeMap<TopicPartition, Remainder>,
+        topic_partition: &mut TopicPartition,
         each: OnRecord<'_>,
     ) -> Result<Option<ReadEvent>, SourceError> {
         let Some(event) = self.handle.poll(TICK) else { return Ok(None) };
         if let Some(record) = event.record() {
-            (*record.topic).clone_into(&mut part.0);
-            part.1 = record.partition;
-            let end = unread.get(part).map_or(0, |remainder| remainder.end);
+            (*record.topic).clone_into(&mut topic_partition.0);
+            topic_partition.1 = record.partition;
+            let end = unread.get(topic_partition).map_or(0, |remainder| remainder.end);
             let offset = record.offset;
             if offset < end {
                 each(record)?;
             }
             return Ok(Some(if offset + 1 >= end { ReadEvent::Finished } else { ReadEvent::Continues }));
         }
-        if !matches!(event.kind(), Kind::Error) {
+        if !matches!(event.kind(), EventKind::Error) {
             return Ok(None);
         }
         let Some(place) = event.place() else { return Ok(None) };
@@ -150,13 +153,17 @@ impl Connection {
             Code::AutoOffsetReset => ReadEvent::OutOfRange,
             _ => return Err(unreadable(&place)),
         };
-        *part = (place.topic, place.partition);
+        *topic_partition = (place.topic, place.partition);
         Ok(Some(meaning))
     }
 
     /// Goes on from the log's new start, if retention deleted the records that were next.
     /// Returns false if instead the log has become shorter, so that nothing is left to read.
-    fn skip_deleted(&mut self, (topic, partition): &Part, remainder: &mut Remainder) -> Result<bool, SourceError> {
+    fn skip_deleted(
+        &mut self,
+        (topic, partition): &TopicPartition,
+        remainder: &mut Remainder,
+    ) -> Result<bool, SourceError> {
         // `bounds` cannot be used here, because it would discard the records that were fetched ahead.
         let watermarks = self.handle.consumer.fetch_watermarks(topic, *partition, TIMEOUT);
         let (first, _) = watermarks.map_err(|error| self.failed(&format!("reading {topic}"), error))?;

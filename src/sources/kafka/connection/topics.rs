@@ -8,19 +8,21 @@ use rdkafka::consumer::Consumer;
 use rdkafka::error::RDKafkaErrorCode as Code;
 use rdkafka::metadata::Metadata;
 
-use super::{CONNECT_GRACE, Connection, Part, Ranges, TIMEOUT, denied, known_offsets, partition_list};
+use super::{
+    CONNECT_GRACE, ClusterConnection, OffsetRanges, TIMEOUT, TopicPartition, denied, known_offsets, partition_list,
+};
 use crate::sources::SourceError;
-use crate::sources::kafka::native::{ConfigOwner, End, Event, Request, Settings};
+use crate::sources::kafka::native::{AdminRequest, ConfigEntries, ConfigOwner, LogEnd, NativeEvent};
 
 /// The brokers of a cluster, and the topics that the user may see.
-pub struct Listing {
+pub struct ClusterListing {
     pub brokers: Vec<i32>,
-    pub topics: BTreeMap<String, Shape>,
+    pub topics: BTreeMap<String, TopicShape>,
 }
 
 /// The partitions and replicas of one topic.
 #[derive(Clone, Debug, Default)]
-pub struct Shape {
+pub struct TopicShape {
     pub partitions: i32,
     /// The partitions that have a leader now.
     pub led: Vec<i32>,
@@ -28,16 +30,16 @@ pub struct Shape {
     pub replicas: usize,
 }
 
-/// The answers of `Connection::describe`.
+/// The answers of `ClusterConnection::describe`.
 pub struct TopicDetails {
     /// Each topic's id. A topic that has just been deleted is left out.
     pub ids: BTreeMap<String, String>,
-    pub offsets: Ranges,
+    pub offsets: OffsetRanges,
     pub settings: SettingsByName,
 }
 
 /// For each topic or broker that was asked about, its settings or why they are missing.
-pub type SettingsByName = BTreeMap<String, Result<Settings, MissingSettings>>;
+pub type SettingsByName = BTreeMap<String, Result<ConfigEntries, MissingSettings>>;
 
 /// Why a topic's settings are not known.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -59,34 +61,34 @@ impl MissingSettings {
     }
 }
 
-impl Listing {
+impl ClusterListing {
     /// The broker to ask when any of them can answer.
     pub fn any_broker(&self) -> i32 {
         self.brokers.first().copied().unwrap_or_default()
     }
 
     /// The topic's partitions that have a leader.
-    pub fn parts(&self, topic: &str) -> Vec<Part> {
+    pub fn topic_partitions(&self, topic: &str) -> Vec<TopicPartition> {
         let Some(shape) = self.topics.get(topic) else { return Vec::new() };
         shape.led.iter().map(|&partition| (topic.to_owned(), partition)).collect()
     }
 }
 
-impl Connection {
+impl ClusterConnection {
     /// Lists every topic. The request names no topic, so it cannot create one.
-    pub fn listing(&self) -> Result<Listing, SourceError> {
+    pub fn listing(&self) -> Result<ClusterListing, SourceError> {
         let metadata = self.metadata()?;
         let mut topics = BTreeMap::new();
         for topic in metadata.topics() {
             let partitions = topic.partitions();
-            let shape = Shape {
+            let shape = TopicShape {
                 partitions: partitions.len() as i32,
                 led: partitions.iter().filter(|it| it.leader() >= 0).map(|it| it.id()).collect(),
                 replicas: partitions.iter().map(|it| it.replicas().len()).min().unwrap_or(0),
             };
             topics.insert(topic.name().to_owned(), shape);
         }
-        Ok(Listing { brokers: metadata.brokers().iter().map(|broker| broker.id()).collect(), topics })
+        Ok(ClusterListing { brokers: metadata.brokers().iter().map(|broker| broker.id()).collect(), topics })
     }
 
     /// librdkafka's call says only that it timed out. So the wait is split, with a look for the reason after each part.
@@ -112,23 +114,24 @@ impl Connection {
     /// Asks at once for the ids of `topics`, their settings named in `keys`, and their offsets.
     pub fn describe(
         &self,
-        listing: &Listing,
+        listing: &ClusterListing,
         topics: &[&str],
-        end: End,
+        end: LogEnd,
         keys: &[&str],
     ) -> Result<TopicDetails, SourceError> {
         let mut ids = BTreeMap::new();
         if topics.is_empty() {
-            return Ok(TopicDetails { ids, offsets: Ranges::new(), settings: SettingsByName::new() });
+            return Ok(TopicDetails { ids, offsets: OffsetRanges::new(), settings: SettingsByName::new() });
         }
         let doing = "describing topics";
         let broker = listing.any_broker();
-        let parts: &Vec<Part> = &topics.iter().flat_map(|topic| listing.parts(topic)).collect();
+        let topic_partitions: &Vec<TopicPartition> =
+            &topics.iter().flat_map(|topic| listing.topic_partitions(topic)).collect();
         let requests = [
-            Request::TopicIds { names: topics, broker },
-            Request::Offsets(&partition_list(parts, Offset::Beginning), end),
-            Request::Offsets(&partition_list(parts, Offset::End), end),
-            Request::Configs { owner: ConfigOwner::Topic, names: topics, keys, broker },
+            AdminRequest::TopicIds { names: topics, broker },
+            AdminRequest::Offsets(&partition_list(topic_partitions, Offset::Beginning), end),
+            AdminRequest::Offsets(&partition_list(topic_partitions, Offset::End), end),
+            AdminRequest::Configs { owner: ConfigOwner::Topic, names: topics, keys, broker },
         ];
         let answers = self.ask_all(doing, &requests)?;
         self.require_success(doing, &answers[0])?;
@@ -144,10 +147,10 @@ impl Connection {
     }
 
     /// Each partition's offsets, from the first to the end. A partition that does not answer is left out.
-    pub fn bounds(&self, parts: &[Part], end: End) -> Result<Ranges, SourceError> {
+    pub fn bounds(&self, topic_partitions: &[TopicPartition], end: LogEnd) -> Result<OffsetRanges, SourceError> {
         let requests = [
-            Request::Offsets(&partition_list(parts, Offset::Beginning), end),
-            Request::Offsets(&partition_list(parts, Offset::End), end),
+            AdminRequest::Offsets(&partition_list(topic_partitions, Offset::Beginning), end),
+            AdminRequest::Offsets(&partition_list(topic_partitions, Offset::End), end),
         ];
         let answers = self.ask_all("listing offsets", &requests)?;
         self.ranges_between(&answers[0], &answers[1])
@@ -156,7 +159,7 @@ impl Connection {
     /// The settings named in `keys`, of some topics or brokers.
     pub fn configs(
         &self,
-        listing: &Listing,
+        listing: &ClusterListing,
         owner: ConfigOwner,
         names: &[&str],
         keys: &[&str],
@@ -164,27 +167,27 @@ impl Connection {
         if names.is_empty() {
             return Ok(SettingsByName::new());
         }
-        let request = Request::Configs { owner, names, keys, broker: listing.any_broker() };
+        let request = AdminRequest::Configs { owner, names, keys, broker: listing.any_broker() };
         let answers = self.ask_all("reading settings", &[request])?;
         Ok(settings_in(&answers[0], names))
     }
 
-    fn ranges_between(&self, starts: &Event<'_>, ends: &Event<'_>) -> Result<Ranges, SourceError> {
+    fn ranges_between(&self, starts: &NativeEvent<'_>, ends: &NativeEvent<'_>) -> Result<OffsetRanges, SourceError> {
         self.require_success("listing offsets", starts)?;
         self.require_success("listing offsets", ends)?;
         let ends = known_offsets(ends.offsets());
-        let mut ranges = Ranges::new();
-        for (part, start) in known_offsets(starts.offsets()) {
-            if let Some(&end) = ends.get(&part) {
+        let mut ranges = OffsetRanges::new();
+        for (topic_partition, start) in known_offsets(starts.offsets()) {
+            if let Some(&end) = ends.get(&topic_partition) {
                 // The two requests run side by side, so the start can be the newer answer.
-                ranges.insert(part, start..end.max(start));
+                ranges.insert(topic_partition, start..end.max(start));
             }
         }
         Ok(ranges)
     }
 }
 
-fn settings_in(answer: &Event<'_>, names: &[&str]) -> SettingsByName {
+fn settings_in(answer: &NativeEvent<'_>, names: &[&str]) -> SettingsByName {
     let missing = |code| match code {
         Code::TopicAuthorizationFailed | Code::ClusterAuthorizationFailed => MissingSettings::Denied,
         _ => MissingSettings::NotReported,

@@ -129,7 +129,7 @@ impl Dialect {
 
 /// What the headers tell of the latest failure. Unmasked: never store or log it.
 #[derive(Default)]
-pub struct Story<'a> {
+pub struct FailureHeaders<'a> {
     pub dialect: Option<Dialect>,
     /// A legal topic name.
     pub topic: Option<&'a str>,
@@ -150,7 +150,7 @@ pub struct Story<'a> {
     pub key: Option<Option<&'a [u8]>>,
 }
 
-impl<'a> Story<'a> {
+impl<'a> FailureHeaders<'a> {
     pub fn of(record: &'a Record<'_>) -> Self {
         let known = |header: &'a Header<'_>| {
             recognise(&header.name).map(|(dialect, field)| (dialect, field, header.value.as_deref()))
@@ -173,7 +173,7 @@ impl<'a> Story<'a> {
             number.filter(|&number| number >= 0)
         };
 
-        let mut story = Self {
+        let mut failure = Self {
             dialect: Some(dialect),
             topic: origin(Topic).and_then(|name| str::from_utf8(name).ok()).filter(|name| names::is_legal(name)),
             partition: origin(Partition).and_then(number).and_then(|number| number.try_into().ok()),
@@ -191,30 +191,32 @@ impl<'a> Story<'a> {
         match dialect {
             Dialect::SpringRetry => {
                 // The header numbers the next attempt. Each failure adds a backoff, unless Spring keeps only the last.
-                story.attempts = story.attempts.and_then(|next| next.checked_sub(1));
-                let whole = story.attempts == u32::try_from(all(Backoff).count()).ok();
+                failure.attempts = failure.attempts.and_then(|next| next.checked_sub(1));
+                let whole = failure.attempts == u32::try_from(all(Backoff).count()).ok();
                 let first = origin(Backoff).and_then(number).filter(|_| whole);
-                *(if story.attempts == Some(1) { &mut story.first_failed } else { &mut story.first_retry }) = first;
+                *(if failure.attempts == Some(1) { &mut failure.first_failed } else { &mut failure.first_retry }) =
+                    first;
             }
             Dialect::CloudStream => {
                 let after_origin =
                     |origin| record.topic.strip_prefix("error.")?.strip_prefix(origin)?.strip_prefix('.');
-                story.group = story.topic.and_then(after_origin).map(Cow::Borrowed);
+                failure.group = failure.topic.and_then(after_origin).map(Cow::Borrowed);
             }
-            Dialect::Connect => story.group = story.group.map(|connector| format!("connect-{connector}").into()),
+            Dialect::Connect => failure.group = failure.group.map(|connector| format!("connect-{connector}").into()),
             // Some releases write the exception's message after its class.
             Dialect::Streams => {
-                story.class = newest(Class).and_then(|it| it.split(|&b| b == b':').next()).map(ByteSlice::to_str_lossy)
+                failure.class =
+                    newest(Class).and_then(|it| it.split(|&b| b == b':').next()).map(ByteSlice::to_str_lossy)
             }
             // Before it wrote `original_key`, Karafka put the partition in the key's place and lost the key.
-            Dialect::Karafka if story.key.is_none() && record.header("original_partition").is_some() => {
+            Dialect::Karafka if failure.key.is_none() && record.header("original_partition").is_some() => {
                 if record.key.as_deref() == origin(Partition) {
-                    story.key = Some(None);
+                    failure.key = Some(None);
                 }
             }
             _ => {}
         }
-        story
+        failure
     }
 
     /// Whether the header is a trace of dead-lettering or replay, and so not the user's.

@@ -9,17 +9,17 @@ fn record(topic: &'static str, headers: &[(&str, &[u8])]) -> Record<'static> {
 }
 
 fn summary(record: &Record<'_>) -> String {
-    let story = Story::of(record);
+    let failure = FailureHeaders::of(record);
     let number = |number: Option<i64>| number.map(|number| Cow::Owned(number.to_string()));
-    let partition = number(story.partition.map(i64::from));
-    let attempts = number(story.attempts.map(i64::from));
+    let partition = number(failure.partition.map(i64::from));
+    let attempts = number(failure.attempts.map(i64::from));
     let parts = [
-        story.topic.map(Cow::from),
+        failure.topic.map(Cow::from),
         partition,
-        number(story.offset),
-        story.group,
-        story.class,
-        story.message,
+        number(failure.offset),
+        failure.group,
+        failure.class,
+        failure.message,
         attempts,
     ];
     parts.map(|part| part.unwrap_or("-".into())).join(" ")
@@ -59,7 +59,7 @@ fn retry_topics_have_short_timestamps_and_borrow_the_group_header() {
         ],
     );
     assert_eq!(summary(&record), "a - - billing BadKey - 2");
-    assert_eq!(Story::of(&record).first_retry, Some(1_800_000_001_000));
+    assert_eq!(FailureHeaders::of(&record).first_retry, Some(1_800_000_001_000));
 }
 
 #[test]
@@ -105,7 +105,7 @@ fn smallrye_puts_the_newest_first() {
 #[test]
 fn a_lone_source_topic_header_is_the_users() {
     let own = record("dlq", &[("source_topic", b"a")]);
-    assert!(Story::of(&own).dialect.is_none() && !Story::of(&own).owns(&own.headers[0]));
+    assert!(FailureHeaders::of(&own).dialect.is_none() && !FailureHeaders::of(&own).owns(&own.headers[0]));
     let karafka = record("dlq", &[("source_topic", b"a"), ("source_partition", b"1"), ("source_offset", b"2")]);
     assert_eq!(summary(&karafka), "a 1 2 - - - -");
 }
@@ -139,12 +139,12 @@ proptest! {
     #[test]
     fn any_headers_give_sane_values_and_strip_clean(headers in prop::collection::vec(any_header(), 0..30)) {
         let record = Record { topic: "error.a.b".into(), headers, ..Record::default() };
-        let story = Story::of(&record);
-        prop_assert!(story.topic.is_none_or(names::is_legal));
-        let numbers = [story.partition.map(i64::from), story.offset, story.published, story.first_retry];
+        let failure = FailureHeaders::of(&record);
+        prop_assert!(failure.topic.is_none_or(names::is_legal));
+        let numbers = [failure.partition.map(i64::from), failure.offset, failure.published, failure.first_retry];
         prop_assert!(numbers.into_iter().flatten().all(|number| number >= 0));
-        let headers = record.headers.iter().filter(|header| !story.owns(header)).cloned().collect();
-        let left = Story::of(&Record { headers, ..Record::default() }).dialect;
+        let headers = record.headers.iter().filter(|header| !failure.owns(header)).cloned().collect();
+        let left = FailureHeaders::of(&Record { headers, ..Record::default() }).dialect;
         prop_assert!(matches!(left, None | Some(Dialect::Karafka)));
     }
 
@@ -159,8 +159,8 @@ proptest! {
         headers.push(Header::new("kafka_dlt-original-partition", partition.to_be_bytes()));
         headers.push(Header::new("kafka_dlt-original-offset", offset.to_be_bytes()));
         let record = Record { headers, ..Record::default() };
-        let story = Story::of(&record);
-        prop_assert_eq!((story.dialect, story.partition, story.offset), (Some(Dialect::Spring), Some(partition), Some(offset)));
+        let failure = FailureHeaders::of(&record);
+        prop_assert_eq!((failure.dialect, failure.partition, failure.offset), (Some(Dialect::Spring), Some(partition), Some(offset)));
     }
 
     #[test]

@@ -1,57 +1,62 @@
-//! Replays records by publishing copies. The originals stay in their topic, and the ledger remembers them as resolved.
+//! Replays the records of a dead letter topic by publishing copies of them.
+//!
+//! Kafka cannot delete single records. So the originals stay in their topic, and the ledger marks them as resolved.
+//! `survey` reads the topic for a plan, `send` publishes a batch, and `groups` and `outcome` judge what became of it.
 
 mod groups;
 mod intents;
+mod locator;
 mod outcome;
 mod publisher;
 mod send;
 mod survey;
-mod tokens;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use self::groups::Groups;
-use self::intents::Intents;
-use self::outcome::Judge;
-use self::publisher::Publisher;
-use self::tokens::{Locator, Receipt};
-use super::connection::{Client, Listing, Ranges};
+use self::groups::FollowedGroups;
+use self::intents::SendIntents;
+use self::locator::{CopyReceipt, RecordLocator};
+use self::outcome::OutcomeJudge;
+use self::publisher::CopyPublisher;
+use super::connection::{ClusterClient, ClusterListing, OffsetRanges};
 use super::dialect::Dialect;
 use super::letter::Letter;
 use super::names;
-use super::native::End;
+use super::native::LogEnd;
 use super::record::Record;
-use super::shared::{Shared, partition_key};
-use super::snapshot::{Layout, Snapshot};
-use super::worker::Worker;
+use super::shared::{SharedState, partition_key};
+use super::snapshot::{ClusterSnapshot, TopicLayout};
+use super::thread::BlockingThread;
 use crate::model::{Outcome, Time};
 use crate::sources::{Delivery, Feed, Item, Pending, Replayer, Selector, SourceConfig, SourceError, Survey};
 
 const GONE: &str = "it is no longer in the topic";
 const RESOLVED: &str = "it was already replayed or dismissed";
 
+/// The replayer of one dead letter topic.
 pub struct TopicReplayer {
     source: Arc<SourceConfig>,
-    shared: Arc<Shared>,
+    shared: Arc<SharedState>,
     feed: Feed,
     queue: String,
+    /// The topic that the user chose. Without one, each record goes to its origin.
     target: Option<String>,
-    /// `None` once closed.
-    client: Option<Client>,
-    /// Started by the first send, so that a plan has no producer.
-    publisher: Option<Worker<Publisher>>,
-    intents: Intents,
-    groups: Groups,
-    judge: Judge,
+    /// The connection. It is `None` after `close`.
+    client: Option<ClusterClient>,
+    /// The producer. The first send starts it, so that a plan needs none.
+    publisher: Option<BlockingThread<CopyPublisher>>,
+    intents: SendIntents,
+    groups: FollowedGroups,
+    judge: OutcomeJudge,
 }
 
 impl TopicReplayer {
     pub async fn open(
         source: &Arc<SourceConfig>,
-        shared: &Arc<Shared>,
+        shared: &Arc<SharedState>,
         queue: &str,
         target: Option<&str>,
         feed: Feed,
@@ -65,25 +70,25 @@ impl TopicReplayer {
         let saved = feed.saved().await?;
         shared.lock().restore(&saved)?;
         Ok(Self {
-            client: Some(Client::connect(source.kafka.consumer(&source.replay_endpoint()?)).await?),
-            intents: Intents::restore(queue, &saved)?,
-            judge: Judge::new(source.kafka.settle),
+            client: Some(ClusterClient::connect(source.kafka.consumer(&source.replay_endpoint()?)).await?),
+            intents: SendIntents::restore(queue, &saved)?,
+            judge: OutcomeJudge::new(source.kafka.settle),
             source: source.clone(),
             shared: shared.clone(),
             feed,
             queue: queue.to_owned(),
             target: target.map(str::to_owned),
             publisher: None,
-            groups: Groups::default(),
+            groups: FollowedGroups::default(),
         })
     }
 
-    fn client(&self) -> Result<&Client, SourceError> {
+    fn client(&self) -> Result<&ClusterClient, SourceError> {
         self.client.as_ref().ok_or(SourceError::Stopping)
     }
 
-    async fn snapshot(&self) -> Result<(Snapshot, Layout), SourceError> {
-        let snapshot = self.client()?.snapshot(&self.source, Some(&self.queue), End::Stable).await?;
+    async fn snapshot(&self) -> Result<(ClusterSnapshot, TopicLayout), SourceError> {
+        let snapshot = self.client()?.snapshot(&self.source, Some(&self.queue), LogEnd::Stable).await?;
         snapshot.require_whole()?;
         let unknown =
             || SourceError::Refused(format!("{} is not a dead letter topic that this user can see", self.queue));
@@ -92,15 +97,15 @@ impl TopicReplayer {
     }
 
     /// The topic that the record would go to, or why there is none.
-    fn route<'a>(&'a self, letter: &Letter<'a>, listing: &Listing) -> Result<&'a str, &'static str> {
-        let Letter { record, story } = letter;
+    fn route<'a>(&'a self, letter: &Letter<'a>, listing: &ClusterListing) -> Result<&'a str, &'static str> {
+        let Letter { record, failure } = letter;
         if record.headers_lost {
             return Err("its headers cannot be read");
         }
-        if story.dialect == Some(Dialect::ShareGroup) && record.value.is_none() {
+        if failure.dialect == Some(Dialect::ShareGroup) && record.value.is_none() {
             return Err("the share group did not copy its payload");
         }
-        match self.target.as_deref().or(story.topic) {
+        match self.target.as_deref().or(failure.topic) {
             None => Err("it does not name its original topic: give a target"),
             Some(topic) if topic == self.queue => Err("it names the dead letter topic as its origin: give a target"),
             Some(topic) if topic.starts_with("__") || !listing.topics.contains_key(topic) => {
@@ -111,10 +116,10 @@ impl TopicReplayer {
     }
 
     /// Reads the record of each item. It is `None` where the topic no longer holds the very record that was planned.
-    async fn fetch(&self, items: &[Item], layout: &Layout) -> Result<Vec<Option<Record<'static>>>, SourceError> {
-        let locators: Vec<_> = items.iter().map(|item| Locator::parse(&item.locator, &layout.id)).collect();
-        let mut ranges = Ranges::new();
-        for &Locator { partition, offset, .. } in locators.iter().flatten() {
+    async fn fetch(&self, items: &[Item], layout: &TopicLayout) -> Result<Vec<Option<Record<'static>>>, SourceError> {
+        let locators: Vec<_> = items.iter().map(|item| RecordLocator::parse(&item.locator, &layout.id)).collect();
+        let mut ranges = OffsetRanges::new();
+        for &RecordLocator { partition, offset, .. } in locators.iter().flatten() {
             if layout.bounds.get(&partition).is_some_and(|bounds| bounds.offsets.contains(&offset)) {
                 let range = ranges.entry((self.queue.clone(), partition)).or_insert(offset..offset);
                 *range = range.start.min(offset)..range.end.max(offset + 1);
@@ -124,7 +129,7 @@ impl TopicReplayer {
             let positions: HashMap<_, _> = locators.into_iter().zip(0..).collect();
             let mut records = HashMap::new();
             connection.read(ranges, |record| {
-                if let Some(&position) = positions.get(&Some(Locator::of(&record))) {
+                if let Some(&position) = positions.get(&Some(RecordLocator::of(&record))) {
                     records.insert(position, record.into_owned());
                 }
                 Ok(())
@@ -136,8 +141,8 @@ impl TopicReplayer {
     }
 
     /// Returns what `fetch` found for the item, if that dead letter is still to be dealt with.
-    fn require_unresolved<T>(&self, item: &Item, fetched: Option<T>, layout: &Layout) -> Result<T, Delivery> {
-        let locator = Locator::parse(&item.locator, &layout.id).ok_or_else(|| skipped(GONE))?;
+    fn require_unresolved<T>(&self, item: &Item, fetched: Option<T>, layout: &TopicLayout) -> Result<T, Delivery> {
+        let locator = RecordLocator::parse(&item.locator, &layout.id).ok_or_else(|| skipped(GONE))?;
         if self.shared.lock().resolved(&self.key(layout, locator.partition)).contains(locator.offset) {
             return Err(skipped(RESOLVED));
         }
@@ -148,14 +153,19 @@ impl TopicReplayer {
         Ok(fetched)
     }
 
-    fn key(&self, layout: &Layout, partition: i32) -> String {
+    fn key(&self, layout: &TopicLayout, partition: i32) -> String {
         partition_key(&self.queue, &layout.id, partition)
     }
 
-    /// Takes the items that are done out of the depth, durably.
-    async fn resolve(&mut self, items: &[Item], deliveries: &[Delivery], layout: &Layout) -> Result<(), SourceError> {
+    /// Marks the items that are done as resolved, and commits that.
+    async fn resolve(
+        &mut self,
+        items: &[Item],
+        deliveries: &[Delivery],
+        layout: &TopicLayout,
+    ) -> Result<(), SourceError> {
         let done = items.iter().zip(deliveries).filter(|(_, delivery)| matches!(delivery, Delivery::Done { .. }));
-        let locators = done.filter_map(|(item, _)| Locator::parse(&item.locator, &layout.id));
+        let locators = done.filter_map(|(item, _)| RecordLocator::parse(&item.locator, &layout.id));
         let records: Vec<_> = locators.map(|it| (self.key(layout, it.partition), it.offset)).collect();
         self.shared.resolve(&mut self.feed, &records).await
     }
@@ -172,7 +182,7 @@ fn left(reason: &str) -> Delivery {
 #[async_trait]
 impl Replayer for TopicReplayer {
     async fn survey(&mut self, selector: &mut dyn Selector) -> Result<Survey, SourceError> {
-        self.look_over(selector).await
+        self.offer_candidates(selector).await
     }
 
     async fn send(&mut self, items: &[Item]) -> Result<Vec<Delivery>, SourceError> {
@@ -181,7 +191,7 @@ impl Replayer for TopicReplayer {
 
     async fn infer(&mut self, pending: &[Pending]) -> Result<Vec<Option<Outcome>>, SourceError> {
         let client = self.client.as_ref().ok_or(SourceError::Stopping)?;
-        let receipts: Vec<_> = pending.iter().map(|it| Receipt::parse(&it.receipt)).collect();
+        let receipts: Vec<_> = pending.iter().map(|it| CopyReceipt::parse(&it.receipt)).collect();
         let mut offsets = BTreeMap::new();
         for audience in receipts.iter().flatten().map(|receipt| &receipt.audience).collect::<BTreeSet<_>>() {
             offsets.insert(audience, self.groups.progress(client, &self.feed, audience).await?);
@@ -189,7 +199,7 @@ impl Replayer for TopicReplayer {
         let shared = self.shared.lock();
         let now = Time::now();
         let seen_until = if shared.unread.contains(&self.queue) { Time::EPOCH } else { shared.horizon };
-        let judge = |(pending, receipt): (&Pending, &Option<Receipt>)| match receipt {
+        let judge = |(pending, receipt): (&Pending, &Option<CopyReceipt>)| match receipt {
             _ if shared.has_failed(&pending.replay_id) => None,
             None => Some(Outcome::Unknown),
             Some(receipt) => {

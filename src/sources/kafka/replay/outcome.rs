@@ -1,4 +1,6 @@
-//! Kafka records no success. A replay has succeeded when it was consumed, and then did not come back.
+//! Judges the outcome of a replayed record.
+//!
+//! Kafka does not record success. dlqd infers it when the record was consumed and then did not come back as a dead letter.
 
 use std::collections::HashMap;
 
@@ -6,21 +8,26 @@ use super::groups::Consumed;
 use crate::model::{Outcome, Span, Time};
 use crate::sources::Pending;
 
-/// How many settle times to wait for a sign of the consumer, when it is not known which one to follow.
+/// How many settle times to wait before an outcome is unknown, when no single group can be followed.
+/// A longer wait lets slow groups catch up, but holds up the next stage.
 const PATIENCE: i64 = 10;
 
-pub struct Judge {
+pub struct OutcomeJudge {
+    /// How long a consumed record must stay out of the dead letter topics.
     settle: Span,
     /// When each replay was first seen to be consumed.
     consumed_at: HashMap<String, Time>,
 }
 
-impl Judge {
+impl OutcomeJudge {
     pub fn new(settle: Span) -> Self {
         Self { settle, consumed_at: HashMap::new() }
     }
 
-    /// `seen_until` is how far the watcher has read: a failure before it would have been reported.
+    /// Returns the outcome, or `None` while it is too early to say.
+    ///
+    /// `chain` is how long the record's retries took last time. `seen_until` is how far the watcher has read, so a failure
+    /// before that time would have been reported.
     pub fn judge(
         &mut self,
         pending: &Pending,
@@ -31,17 +38,21 @@ impl Judge {
     ) -> Option<Outcome> {
         // A group commits when it hands a record to the first retry topic, long before the last.
         let wait = self.settle.millis().saturating_add(chain.millis());
-        let (from, wait, outcome) = match consumed {
+        let (deadline, outcome) = match consumed {
             Consumed::NotYet => return None,
             Consumed::Yes => {
-                (*self.consumed_at.entry(pending.replay_id.clone()).or_insert(now), wait, Outcome::Succeeded)
+                let consumed_at = *self.consumed_at.entry(pending.replay_id.clone()).or_insert(now);
+                (consumed_at + Span::from_millis(wait), Outcome::Succeeded)
             }
-            Consumed::CannotTell => (pending.sent_at, wait.saturating_mul(PATIENCE), Outcome::Unknown),
+            Consumed::CannotTell => {
+                (pending.sent_at + Span::from_millis(wait.saturating_mul(PATIENCE)), Outcome::Unknown)
+            }
         };
-        (seen_until >= from + Span::from_millis(wait)).then(|| {
-            self.consumed_at.remove(&pending.replay_id);
-            outcome
-        })
+        if seen_until < deadline {
+            return None;
+        }
+        self.consumed_at.remove(&pending.replay_id);
+        Some(outcome)
     }
 }
 
@@ -52,7 +63,7 @@ mod tests {
     fn verdicts<const N: usize>(chain: i64, steps: [(Consumed, i64, i64); N]) -> [Option<Outcome>; N] {
         let second = |second: i64| Time::from_millis(second * 1000);
         let pending = Pending { replay_id: "a".into(), receipt: String::new(), sent_at: second(0) };
-        let mut judge = Judge::new(Span::from_secs(30));
+        let mut judge = OutcomeJudge::new(Span::from_secs(30));
         let chain = Span::from_secs(chain);
         steps.map(|(consumed, seen, now)| judge.judge(&pending, chain, consumed, second(seen), second(now)))
     }

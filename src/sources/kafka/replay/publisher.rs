@@ -1,4 +1,4 @@
-//! An idempotent producer that says what became of each record.
+//! Publishes the copies of a replay with an idempotent producer, and reports the broker's answer for each.
 
 use std::sync::mpsc;
 use std::time::Duration;
@@ -13,22 +13,24 @@ use crate::sources::kafka::connection::{denied, refused_settings};
 use crate::sources::kafka::native;
 use crate::sources::kafka::record::Record;
 
-/// `poll` always takes this long.
+/// How long one `poll` of the producer takes. It always waits this long, so a longer time would delay each batch.
 const POLL: Duration = Duration::from_millis(2);
 
-/// The partition and offset of the copy, or why the topic will never take it.
+/// The partition and offset at which a copy was written, or why the topic will never take it.
 pub type Landing = Result<(i32, i64), &'static str>;
 
-type Attempt = Result<(i32, i64), Code>;
-type Report = (usize, Attempt);
+/// The result of one try to publish a record: its partition and offset, or an error.
+type PublishAttempt = Result<(i32, i64), Code>;
+type DeliveryReport = (usize, PublishAttempt);
 
-pub struct Publisher {
+pub struct CopyPublisher {
     producer: BaseProducer<Reporter>,
-    reports: mpsc::Receiver<Report>,
+    reports: mpsc::Receiver<DeliveryReport>,
     cancel: CancellationToken,
 }
 
-struct Reporter(mpsc::Sender<Report>);
+/// Passes each of librdkafka's delivery reports on, with the index of its record.
+struct Reporter(mpsc::Sender<DeliveryReport>);
 
 impl ClientContext for Reporter {}
 
@@ -45,7 +47,7 @@ fn code(error: &KafkaError) -> Code {
     error.rdkafka_error_code().unwrap_or(Code::Unknown)
 }
 
-impl Publisher {
+impl CopyPublisher {
     pub fn new(config: &ClientConfig, cancel: CancellationToken) -> Result<Self, SourceError> {
         let (sender, reports) = mpsc::channel();
         Ok(Self { producer: config.create_with_context(Reporter(sender)).map_err(refused_settings)?, reports, cancel })
@@ -72,9 +74,9 @@ impl Publisher {
         records.iter().copied().zip(&mut results).map(landing).collect()
     }
 
-    fn attempt(&self, records: &[&Record<'_>]) -> Result<Vec<Attempt>, SourceError> {
+    fn attempt(&self, records: &[&Record<'_>]) -> Result<Vec<PublishAttempt>, SourceError> {
         let mut results = vec![Err(Code::Unknown); records.len()];
-        let mut awaited = 0;
+        let mut awaited = 0usize;
         for (index, record) in records.iter().enumerate() {
             let copy = BaseRecord::<[u8], [u8], _> {
                 topic: &record.topic,
@@ -98,17 +100,20 @@ impl Publisher {
             self.producer.poll(POLL);
             for (index, result) in self.reports.try_iter() {
                 results[index] = result;
-                awaited = awaited - 1;
+                awaited -= 1;
             }
         }
         // A fatal error, such as being refused a producer id, shows in the reports only as a purge.
         if let Some((fatal, _)) = self.producer.client().fatal_error() {
-            results.iter_mut().for_each(|result| *result = result.map_err(|_| fatal));
+            for result in &mut results {
+                *result = result.map_err(|_| fatal);
+            }
         }
         Ok(results)
     }
 }
 
+/// The reason to show, if the error means that the topic will never take the record.
 fn refusal(code: Code) -> Option<&'static str> {
     match code {
         Code::MessageSizeTooLarge | Code::MessageBatchTooLarge => Some("it is larger than the target topic allows"),

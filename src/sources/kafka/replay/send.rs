@@ -5,23 +5,23 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use super::intents::Intent;
-use super::publisher::Publisher;
-use super::tokens::{Audience, Receipt};
+use super::intents::SendIntent;
+use super::locator::{CopyAudience, CopyReceipt};
+use super::publisher::CopyPublisher;
 use super::{TopicReplayer, left};
 use crate::model::{Span, Time};
-use crate::sources::kafka::connection::{Listing, Part};
+use crate::sources::kafka::connection::{ClusterListing, TopicPartition};
 use crate::sources::kafka::dialect::{REPLAY_COUNT, REPLAY_ID};
 use crate::sources::kafka::letter::Letter;
-use crate::sources::kafka::native::End;
+use crate::sources::kafka::native::LogEnd;
 use crate::sources::kafka::record::{Header, Record};
-use crate::sources::kafka::worker::Worker;
+use crate::sources::kafka::thread::BlockingThread;
 use crate::sources::{Delivery, Item, SourceError};
 
 /// What the target topics show of an earlier attempt to send a batch.
 enum EarlierCopies {
     /// Where each copy is, by replay id.
-    Found(HashMap<String, (Part, i64)>),
+    Found(HashMap<String, (TopicPartition, i64)>),
     /// The replay user may not read the targets.
     Unreadable,
 }
@@ -32,7 +32,7 @@ struct OutgoingCopy {
     index: usize,
     record: Record<'static>,
     /// The partition and offset are filled in when the broker confirms the copy.
-    receipt: Receipt,
+    receipt: CopyReceipt,
 }
 
 impl TopicReplayer {
@@ -67,11 +67,11 @@ impl TopicReplayer {
         }
 
         if !outgoing.is_empty() {
-            for (part, end) in self.target_ends(&outgoing, listing).await? {
-                ends.entry(part).or_insert(end);
+            for (topic_partition, end) in self.target_ends(&outgoing, listing).await? {
+                ends.entry(topic_partition).or_insert(end);
             }
             self.intents.save(&mut self.feed, intent(items, &deliveries, &ends));
-            self.feed.commit().await?;
+            self.feed.commit_durably().await?;
             self.publish(outgoing, &mut deliveries).await?;
         }
         self.intents.save(&mut self.feed, intent(items, &deliveries, &ends));
@@ -86,15 +86,20 @@ impl TopicReplayer {
         }
         let EarlierCopies::Found(copies) = earlier else { return None };
         let ((topic, partition), offset) = copies.get(&item.replay_id)?;
-        Some(Receipt { partition: *partition, offset: *offset, ..self.receipt(topic, letter) }.text())
+        Some(CopyReceipt { partition: *partition, offset: *offset, ..self.receipt(topic, letter) }.text())
     }
 
     /// Where each partition of the copies' topics ends now.
-    async fn target_ends(&self, copies: &[OutgoingCopy], listing: &Listing) -> Result<Vec<(Part, i64)>, SourceError> {
+    async fn target_ends(
+        &self,
+        copies: &[OutgoingCopy],
+        listing: &ClusterListing,
+    ) -> Result<Vec<(TopicPartition, i64)>, SourceError> {
         let topics: BTreeSet<_> = copies.iter().map(|copy| &copy.record.topic).collect();
-        let parts: Vec<_> = topics.into_iter().flat_map(|topic| listing.parts(topic)).collect();
-        let bounds = self.client()?.call(move |connection| connection.bounds(&parts, End::Stable)).await?;
-        Ok(bounds.into_iter().map(|(part, offsets)| (part, offsets.end)).collect())
+        let topic_partitions: Vec<_> = topics.into_iter().flat_map(|topic| listing.topic_partitions(topic)).collect();
+        let bounds =
+            self.client()?.call(move |connection| connection.bounds(&topic_partitions, LogEnd::Stable)).await?;
+        Ok(bounds.into_iter().map(|(topic_partition, offsets)| (topic_partition, offsets.end)).collect())
     }
 
     /// Publishes the copies, and writes the broker's answer for each to `deliveries`.
@@ -103,7 +108,7 @@ impl TopicReplayer {
             Some(publisher) => publisher,
             None => {
                 let config = self.source.kafka.producer(&self.source.replay_endpoint()?);
-                Worker::start(move |cancel| Publisher::new(&config, cancel)).await?
+                BlockingThread::start(move |cancel| CopyPublisher::new(&config, cancel)).await?
             }
         };
         let published = self.publisher.insert(publisher).call(move |publisher| {
@@ -113,7 +118,7 @@ impl TopicReplayer {
         for (copy, landing) in published.await? {
             deliveries[copy.index] = match landing {
                 Ok((partition, offset)) => {
-                    Delivery::Done { receipt: Receipt { partition, offset, ..copy.receipt }.text() }
+                    Delivery::Done { receipt: CopyReceipt { partition, offset, ..copy.receipt }.text() }
                 }
                 Err(reason) => left(reason),
             };
@@ -125,8 +130,8 @@ impl TopicReplayer {
     async fn find_copies(
         &self,
         items: &[Item],
-        ends: &BTreeMap<Part, i64>,
-        listing: &Listing,
+        ends: &BTreeMap<TopicPartition, i64>,
+        listing: &ClusterListing,
     ) -> Result<EarlierCopies, SourceError> {
         let unconfirmed = items.iter().filter(|item| self.intents.receipt(item).is_none());
         let replay_ids: BTreeSet<_> = unconfirmed.map(|item| item.replay_id.clone()).collect();
@@ -134,19 +139,20 @@ impl TopicReplayer {
             return Ok(EarlierCopies::Found(HashMap::new()));
         }
         let ends = ends.clone();
-        let parts: Vec<_> = ends.keys().filter(|(topic, _)| listing.topics.contains_key(topic)).cloned().collect();
+        let topic_partitions: Vec<_> =
+            ends.keys().filter(|(topic, _)| listing.topics.contains_key(topic)).cloned().collect();
         let found = self.client()?.call(move |connection| {
-            let mut ranges = connection.bounds(&parts, End::Stable)?;
-            for (part, range) in &mut ranges {
-                range.start = range.start.max(ends[part]);
+            let mut ranges = connection.bounds(&topic_partitions, LogEnd::Stable)?;
+            for (topic_partition, range) in &mut ranges {
+                range.start = range.start.max(ends[topic_partition]);
             }
             let mut found = HashMap::new();
             connection.read(ranges, |record| {
                 if let Some(id) = record.header(REPLAY_ID)
                     && replay_ids.contains(&*id)
                 {
-                    let part = (record.topic.to_string(), record.partition);
-                    found.insert(id.into_owned(), (part, record.offset));
+                    let topic_partition = (record.topic.to_string(), record.partition);
+                    found.insert(id.into_owned(), (topic_partition, record.offset));
                 }
                 Ok(())
             })?;
@@ -163,40 +169,45 @@ impl TopicReplayer {
     }
 
     /// The record as it was before it failed, addressed to its target.
-    fn copy(&self, item: &Item, letter: &Letter<'_>, listing: &Listing) -> Result<Record<'static>, &'static str> {
-        let Letter { record, story } = letter;
+    fn copy(
+        &self,
+        item: &Item,
+        letter: &Letter<'_>,
+        listing: &ClusterListing,
+    ) -> Result<Record<'static>, &'static str> {
+        let Letter { record, failure } = letter;
         let topic = self.route(letter, listing)?;
         let partitions = listing.topics.get(topic).map_or(0, |shape| shape.partitions);
-        let partition = story.partition.filter(|&partition| story.topic == Some(topic) && partition < partitions);
+        let partition = failure.partition.filter(|&partition| failure.topic == Some(topic) && partition < partitions);
         let mut copy = Record { topic: topic.into(), partition: partition.unwrap_or(-1), ..(*record).clone() };
-        if let Some(key) = story.key {
+        if let Some(key) = failure.key {
             copy.key = key.map(Into::into);
         }
-        copy.headers.retain(|header| !story.owns(header));
+        copy.headers.retain(|header| !failure.owns(header));
         copy.headers.push(Header::new(REPLAY_ID, &*item.replay_id));
         copy.headers.push(Header::new(REPLAY_COUNT, letter.replays().saturating_add(1).to_string()));
         Ok(copy.into_owned())
     }
 
     /// The receipt for a copy in `topic`, still without its partition and offset.
-    fn receipt(&self, topic: &str, letter: Option<&Letter<'_>>) -> Receipt {
-        let story = letter.map(|letter| &letter.story);
-        let group = story.and_then(|story| story.group.as_deref()).map(|name| self.feed.identity(name).0);
+    fn receipt(&self, topic: &str, letter: Option<&Letter<'_>>) -> CopyReceipt {
+        let failure = letter.map(|letter| &letter.failure);
+        let group = failure.and_then(|failure| failure.group.as_deref()).map(|name| self.feed.identity(name).0);
         let audience =
-            Audience { topic: topic.to_owned(), group, is_origin: story.and_then(|it| it.topic) == Some(topic) };
-        Receipt { audience, partition: 0, offset: 0, chain: letter.map_or(Span::ZERO, Letter::retry_chain) }
+            CopyAudience { topic: topic.to_owned(), group, is_origin: failure.and_then(|it| it.topic) == Some(topic) };
+        CopyReceipt { audience, partition: 0, offset: 0, chain: letter.map_or(Span::ZERO, Letter::retry_chain) }
     }
 }
 
 /// The intent for a batch, with the receipts of the items that are done so far.
-fn intent(items: &[Item], deliveries: &[Delivery], ends: &BTreeMap<Part, i64>) -> Intent {
+fn intent(items: &[Item], deliveries: &[Delivery], ends: &BTreeMap<TopicPartition, i64>) -> SendIntent {
     let mut receipts = BTreeMap::new();
     for (item, delivery) in items.iter().zip(deliveries) {
         if let Delivery::Done { receipt } = delivery {
             receipts.insert(item.replay_id.clone(), receipt.clone());
         }
     }
-    Intent {
+    SendIntent {
         at: Time::now(),
         replay_ids: items.iter().map(|item| item.replay_id.clone()).collect(),
         ends: ends.clone().into_iter().collect(),

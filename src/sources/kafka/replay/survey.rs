@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::TopicReplayer;
 use super::groups::Recipients;
-use super::tokens::Locator;
+use super::locator::RecordLocator;
 use crate::model::{Recent, Time};
-use crate::sources::kafka::connection::Listing;
+use crate::sources::kafka::connection::ClusterListing;
 use crate::sources::kafka::letter::{Context, Letter};
 use crate::sources::kafka::record::Record;
 use crate::sources::kafka::watch::saved_timeline;
@@ -18,7 +18,7 @@ const MAX_GROUPS: usize = 100;
 const DUPLICATE_WINDOW: usize = 200_000;
 
 impl TopicReplayer {
-    pub(super) async fn look_over(&mut self, selector: &mut dyn Selector) -> Result<Survey, SourceError> {
+    pub(super) async fn offer_candidates(&mut self, selector: &mut dyn Selector) -> Result<Survey, SourceError> {
         let (snapshot, layout) = self.snapshot().await?;
         if let Some(target) = self.target.as_ref().filter(|target| !snapshot.listing.topics.contains_key(*target)) {
             return Err(SourceError::Refused(format!(
@@ -47,7 +47,7 @@ impl TopicReplayer {
             let route = self.route(&letter, &snapshot.listing);
             let obstacle =
                 if is_first { route.err() } else { Some("it is a second publish of an earlier dead letter") };
-            let locator = Locator::of(record).text(&layout.id);
+            let locator = RecordLocator::of(record).text(&layout.id);
             let target = route.unwrap_or_default();
             // A selection by time means when it died, which for some records only the watcher knows.
             let now = Time::now();
@@ -64,9 +64,9 @@ impl TopicReplayer {
             });
             if taken && obstacle.is_none() {
                 any_taken = true;
-                if letter.story.topic == Some(target) {
+                if letter.failure.topic == Some(target) {
                     let groups = failed_in.entry(target.to_owned()).or_default();
-                    groups.insert(letter.story.group.filter(|_| groups.len() < MAX_GROUPS).map(|it| it.into_owned()));
+                    groups.insert(letter.failure.group.filter(|_| groups.len() < MAX_GROUPS).map(|it| it.into_owned()));
                 }
             }
         };
@@ -85,11 +85,12 @@ impl TopicReplayer {
         &self,
         survey: &mut Survey,
         failed_in: BTreeMap<String, BTreeSet<Option<String>>>,
-        listing: &Listing,
+        listing: &ClusterListing,
     ) -> Result<(), SourceError> {
         let targets: BTreeSet<_> = failed_in.keys().chain(&self.target).collect();
-        let parts: Vec<_> = targets.iter().flat_map(|topic| listing.parts(topic)).collect();
-        let mut recipients = self.client()?.call(move |connection| Recipients::find(connection, &parts)).await?;
+        let topic_partitions: Vec<_> = targets.iter().flat_map(|topic| listing.topic_partitions(topic)).collect();
+        let mut recipients =
+            self.client()?.call(move |connection| Recipients::find(connection, &topic_partitions)).await?;
         let mut others = BTreeSet::new();
         for topic in targets {
             let readers = recipients.readers.remove(topic).unwrap_or_default();

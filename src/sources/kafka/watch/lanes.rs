@@ -1,10 +1,13 @@
-//! Two consumers, so that a live death never queues behind a backlog.
+//! The watcher's two consumers, called lanes.
+//!
+//! Partitions with a long backlog are read in the catch-up lane, and all others in the live lane. So a new dead letter never
+//! waits behind a backlog.
 
 use rdkafka::{ClientConfig, Offset};
 
 use crate::sources::SourceError;
 use crate::sources::kafka::connection::handle;
-use crate::sources::kafka::native::Handle;
+use crate::sources::kafka::native::NativeConsumer;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Lane {
@@ -12,10 +15,10 @@ pub enum Lane {
     CatchUp,
 }
 
-/// A lane has a consumer, with its threads and buffers, only while it has partitions.
+/// The consumer of each lane. A lane has one, with its threads and buffers, only while it has partitions to read.
 pub struct Lanes {
     config: ClientConfig,
-    handles: [Option<Handle>; 2],
+    handles: [Option<NativeConsumer>; 2],
 }
 
 impl Lanes {
@@ -23,7 +26,7 @@ impl Lanes {
         Self { config, handles: [None, None] }
     }
 
-    pub fn get(&self, lane: Lane) -> Option<&Handle> {
+    pub fn get(&self, lane: Lane) -> Option<&NativeConsumer> {
         self.handles[lane as usize].as_ref()
     }
 
@@ -34,18 +37,23 @@ impl Lanes {
             Some(consumer) => consumer,
             vacant => vacant.insert(handle(&self.config)?),
         };
-        let started = consumer.fetch(topic, partition, Offset::Offset(offset));
-        started.then_some(()).ok_or_else(|| SourceError::Unavailable(format!("cannot start reading {topic}")))
+        if !consumer.fetch(topic, partition, Offset::Offset(offset)) {
+            return Err(SourceError::Unavailable(format!("cannot start reading {topic}")));
+        }
+        Ok(())
     }
 
     pub fn stop(&mut self, topic: &str, partition: i32) {
-        for place in &mut self.handles {
-            place.iter_mut().for_each(|consumer| consumer.stop(topic, partition));
-            place.take_if(|consumer| !consumer.is_fetching());
+        for lane in &mut self.handles {
+            let Some(consumer) = lane else { continue };
+            consumer.stop(topic, partition);
+            if !consumer.is_fetching() {
+                *lane = None;
+            }
         }
     }
 
-    /// A consumer remembers a topic's id and partitions, so a change to either takes new ones.
+    /// Drops both consumers. A consumer remembers each topic's id and partitions, so it must be replaced when they change.
     pub fn clear(&mut self) {
         self.handles = [None, None];
     }

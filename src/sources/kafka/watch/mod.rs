@@ -1,7 +1,7 @@
-//! Follows the dead letter topics.
+//! Watches the dead letter topics, and reports each new record.
 //!
-//! One thread, the `Reader`, reads records and owns all state. Beside it, one loop sends it snapshots of the
-//! cluster, which also prove that the brokers answer, and another recounts the topics that are compacted.
+//! One thread, the `RecordReader`, reads the records and owns all state. Two loops send it updates. One takes snapshots of the
+//! cluster, which also prove that the brokers answer. The other counts the records of compacted topics again.
 
 mod lanes;
 mod partition;
@@ -23,51 +23,54 @@ use tokio_util::sync::CancellationToken;
 
 use self::lanes::Lanes;
 pub use self::partition::saved_timeline;
-use self::reader::Reader;
-use self::tracker::Tracker;
-use super::connection::{Client, Part};
-use super::native::End;
-use super::offsets::Offsets;
-use super::shared::Shared;
-use super::snapshot::Snapshot;
-use super::worker::Worker;
+use self::reader::RecordReader;
+use self::tracker::TopicTracker;
+use super::connection::{ClusterClient, TopicPartition};
+use super::native::LogEnd;
+use super::offsets::OffsetSet;
+use super::shared::SharedState;
+use super::snapshot::ClusterSnapshot;
+use super::thread::BlockingThread;
 use crate::sources::{Feed, SourceConfig, SourceError};
 
+/// How often compacted topics are counted again: about once a minute by default. Each count reads the whole topic.
 const REFRESHES_PER_RECOUNT: u32 = 12;
-/// Recounting takes at most one part in this many of the time.
+/// The pause after a count is at least this many times as long as the count, so that a large topic does not load the broker.
 const RECOUNT_SHARE: u32 = 30;
 
-enum Update {
-    Snapshot(Arc<Snapshot>),
-    /// Which offsets of `range` compaction has left.
+/// What the two loops send to the reader.
+enum ReaderUpdate {
+    Snapshot(Arc<ClusterSnapshot>),
+    /// The offsets in `range` that compaction has left. `id` is the id of the topic.
     Recount {
-        part: Part,
+        topic_partition: TopicPartition,
         id: String,
         range: Range<i64>,
-        left: Offsets,
+        left: OffsetSet,
     },
 }
 
 pub async fn watch(
     source: &Arc<SourceConfig>,
-    shared: &Arc<Shared>,
+    shared: &Arc<SharedState>,
     feed: &mut Feed,
     stop: &CancellationToken,
 ) -> Result<(), SourceError> {
     let config = source.kafka.consumer(&source.endpoint()?);
-    let tracker = Tracker::restore(source.clone(), shared.clone(), feed.fork(), &feed.saved().await?)?;
+    let tracker = TopicTracker::restore(source.clone(), shared.clone(), feed.fork(), &feed.saved().await?)?;
     let (updates, inbox) = mpsc::channel();
     let lanes = config.clone();
     let runtime = runtime::Handle::current();
-    let reader = Worker::start(move |cancel| Ok(Reader::new(tracker, Lanes::new(lanes), runtime, cancel))).await?;
-    let client = Client::connect(config.clone()).await?;
+    let reader =
+        BlockingThread::start(move |cancel| Ok(RecordReader::new(tracker, Lanes::new(lanes), runtime, cancel))).await?;
+    let client = ClusterClient::connect(config.clone()).await?;
     let (latest, snapshots) = watch::channel(None);
     let refresh = async {
         loop {
-            let snapshot = Arc::new(client.snapshot(source, None, End::Written).await?);
+            let snapshot = Arc::new(client.snapshot(source, None, LogEnd::Written).await?);
             feed.up();
             feed.commit().await?;
-            _ = updates.send(Update::Snapshot(snapshot.clone()));
+            _ = updates.send(ReaderUpdate::Snapshot(snapshot.clone()));
             latest.send_replace(Some(snapshot));
             sleep(source.kafka.refresh.duration()).await;
         }
@@ -83,12 +86,12 @@ pub async fn watch(
     ended
 }
 
-/// Compaction removes records without moving any offset, so only reading a topic again shows it.
+/// Reads the compacted topics again and again. Compaction removes records without moving an offset, so only that shows it.
 async fn recount(
     source: &SourceConfig,
     config: &ClientConfig,
-    snapshots: watch::Receiver<Option<Arc<Snapshot>>>,
-    updates: &mpsc::Sender<Update>,
+    snapshots: watch::Receiver<Option<Arc<ClusterSnapshot>>>,
+    updates: &mpsc::Sender<ReaderUpdate>,
 ) -> Result<Infallible, SourceError> {
     let interval = source.kafka.refresh.duration().saturating_mul(REFRESHES_PER_RECOUNT);
     let mut pause = interval;
@@ -104,11 +107,14 @@ async fn recount(
         if ranges.is_empty() {
             continue;
         }
-        let (client, mut by_topic) = (Client::connect(config.clone()).await?, BTreeMap::<_, Vec<_>>::new());
-        ranges.into_iter().for_each(|(part, range)| by_topic.entry(part.0.clone()).or_default().push((part, range)));
+        let client = ClusterClient::connect(config.clone()).await?;
+        let mut by_topic = BTreeMap::<_, Vec<_>>::new();
+        for (topic_partition, range) in ranges {
+            by_topic.entry(topic_partition.0.clone()).or_default().push((topic_partition, range));
+        }
         for (topic, ranges) in by_topic {
             let read = client.call(move |connection| {
-                let mut found = BTreeMap::<i32, (Offsets, i64)>::new();
+                let mut found = BTreeMap::<i32, (OffsetSet, i64)>::new();
                 connection.read(ranges.into_iter().collect(), |record| {
                     let (left, end) = found.entry(record.partition).or_default();
                     left.insert(record.offset);
@@ -117,11 +123,11 @@ async fn recount(
                 })?;
                 Ok(found)
             });
-            // The reader meets the same trouble with a topic, and reports it.
+            // An error is ignored here, because the reader gets the same one and reports it.
             for (partition, (left, end)) in read.await.unwrap_or_default() {
-                let part = (topic.clone(), partition);
+                let topic_partition = (topic.clone(), partition);
                 let id = snapshot.topics[&topic].id.clone();
-                _ = updates.send(Update::Recount { part, id, range: 0..end, left });
+                _ = updates.send(ReaderUpdate::Recount { topic_partition, id, range: 0..end, left });
             }
         }
         client.close().await;

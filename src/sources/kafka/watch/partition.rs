@@ -1,4 +1,6 @@
-//! What the watcher knows of one partition.
+//! What the watcher knows about one partition: how far it has read, which records are there, and when each died.
+//!
+//! It also decides whether a record is backlog, which was there before dlqd looked, or inflow, which can raise an alert.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -8,32 +10,34 @@ use base64::engine::general_purpose::STANDARD_NO_PAD as BASE64;
 use serde::{Deserialize, Serialize};
 
 use crate::model::{Span, Time};
-use crate::sources::kafka::letter::Moment;
-use crate::sources::kafka::offsets::Offsets;
+use crate::sources::kafka::letter::DeathTime;
+use crate::sources::kafka::offsets::OffsetSet;
 use crate::sources::kafka::shared::{save_all, under};
-use crate::sources::kafka::snapshot::Bounds;
-use crate::sources::kafka::status::Contents;
-use crate::sources::kafka::timeline::Timeline;
+use crate::sources::kafka::snapshot::PartitionBounds;
+use crate::sources::kafka::status::UnresolvedRecords;
+use crate::sources::kafka::timeline::DeathTimeline;
 use crate::sources::{Cursor, Feed, SourceError, read_cursor};
 
-/// How much older than its arrival a record's timestamp may be before the writer's clock is doubted.
+/// How much older than its arrival a record's timestamp may be. Beyond that, the writer's clock is doubted.
+/// It allows for a producer's batching and retries. A longer time would let a slow clock hide a burst.
 const SLACK: Span = Span::from_secs(5);
 
-/// Committed with the deaths before it, so a crash neither loses nor repeats one.
+/// How far a partition has been read. It is committed with the deaths before it, so a crash neither loses nor repeats one.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-struct Position {
+struct ReadPosition {
+    /// The offset to read next.
     next: i64,
-    /// The records below this were there when dlqd found the partition.
+    /// The records below this offset were there when dlqd found the partition.
     found_end: i64,
-    /// Of those, the ones that died before this are backlog.
+    /// Those of them that died before this time are backlog.
     backlog_until: Time,
-    /// After the log was cut back: up to this offset, a record no newer than this time was counted before.
+    /// Set after the broker lost the end of the log. Below this offset, a record no newer than this time was already counted.
     counted: Option<(i64, Time)>,
-    timeline: Timeline,
+    timeline: DeathTimeline,
 }
 
-/// The version also covers the blocks of `Partition::held`, which are saved beside the position.
-impl Cursor for Position {
+/// The version also covers the blocks of `PartitionState::held`, which are saved beside the position.
+impl Cursor for ReadPosition {
     const VERSION: u32 = 1;
 
     fn encode(&self) -> String {
@@ -45,36 +49,41 @@ impl Cursor for Position {
     }
 }
 
-/// Records that arrived while dlqd was not reading.
+/// The records that arrived while dlqd was not reading, and the times between which they arrived.
 #[derive(Clone, Debug, Default)]
-struct Gap {
+struct UnwatchedRange {
     offsets: Range<i64>,
     from: Time,
     to: Time,
 }
 
 #[derive(Debug, Default)]
-pub struct Partition {
+pub struct PartitionState {
+    /// The partition's name in the ledger.
     pub key: String,
-    pub bounds: Bounds,
-    cursor: Position,
+    pub bounds: PartitionBounds,
+    cursor: ReadPosition,
     /// The committed records that have been read and are still there.
-    held: Offsets,
-    gap: Gap,
+    held: OffsetSet,
+    gap: UnwatchedRange,
+    /// True when it has changed since it was last saved.
     unsaved: bool,
 }
 
+/// How a record that was just read counts.
 #[derive(Debug, PartialEq)]
-pub enum Arrival {
+pub enum RecordArrival {
     Backlog,
     Inflow,
+    /// It was counted before the broker lost the end of the log.
     Counted,
 }
 
-impl Partition {
-    pub fn found(key: String, bounds: &Bounds, backlog_until: Time) -> Self {
+impl PartitionState {
+    /// A partition that dlqd sees for the first time.
+    pub fn found(key: String, bounds: &PartitionBounds, backlog_until: Time) -> Self {
         let Range { start, end } = bounds.offsets;
-        let cursor = Position { next: start, found_end: end, backlog_until, ..Position::default() };
+        let cursor = ReadPosition { next: start, found_end: end, backlog_until, ..ReadPosition::default() };
         Self { key, bounds: bounds.clone(), cursor, unsaved: true, ..Self::default() }
     }
 
@@ -82,7 +91,7 @@ impl Partition {
     pub fn restore(key: String, saved: &BTreeMap<String, String>) -> Result<Option<Self>, SourceError> {
         let Some(text) = saved.get(&format!("cursor/{key}")) else { return Ok(None) };
         let Some(cursor) = read_cursor(&format!("the position in the partition {key}"), text)? else { return Ok(None) };
-        let mut held = Offsets::default();
+        let mut held = OffsetSet::default();
         for (index, block) in under(saved, &format!("held/{key}")) {
             if held.restore(index, block).is_none() {
                 tracing::error!("the ledger's list of the records in the partition {key} is damaged: reading it again");
@@ -105,7 +114,7 @@ impl Partition {
     }
 
     pub fn erase(mut self, feed: &mut Feed) {
-        self.held.remove(Offsets::NONE, 0..i64::MAX);
+        self.held.remove(OffsetSet::NONE, 0..i64::MAX);
         feed.forget(format!("cursor/{}", self.key));
         save_all(feed, self.held.take_changes(&format!("held/{}", self.key)));
     }
@@ -126,32 +135,35 @@ impl Partition {
         self.cursor.next < self.gap.offsets.end
     }
 
-    /// Reading starts again. What waits arrived between the two times.
+    /// Notes that reading starts again. The unread records arrived between the two times.
     pub fn resume(&mut self, from: Time, to: Time) {
-        self.gap = Gap { offsets: self.cursor.next..self.bounds.offsets.end, from: from.min(to), to };
+        self.gap = UnwatchedRange { offsets: self.cursor.next..self.bounds.offsets.end, from: from.min(to), to };
     }
 
-    /// Takes in the next record. `horizon` is a time at which a record beyond the gap did not exist yet.
+    /// Takes in the next record, and says how it counts and when it died.
+    ///
+    /// `stamped` is the time of death that the record gives, and `stamp` the time from which its retention counts.
+    /// `horizon` is a time at which no record beyond the gap existed yet.
     pub fn read(
         &mut self,
         offset: i64,
-        stamped: Option<Moment>,
+        stamped: Option<DeathTime>,
         stamp: Time,
         horizon: Time,
         now: Time,
-    ) -> (Arrival, Moment) {
-        let Position { found_end, backlog_until, counted, .. } = self.cursor;
+    ) -> (RecordArrival, DeathTime) {
+        let ReadPosition { found_end, backlog_until, counted, .. } = self.cursor;
         let is_old = backlog_until == Time::MAX || stamped.is_some_and(|it| it.exact && it.at + SLACK < backlog_until);
-        let as_stamped = stamped.unwrap_or(Moment { at: now, exact: false });
+        let as_stamped = stamped.unwrap_or(DeathTime { at: now, exact: false });
         let (arrival, died) = if counted.is_some_and(|(end, newest)| offset < end && stamp <= newest) {
-            (Arrival::Counted, as_stamped)
+            (RecordArrival::Counted, as_stamped)
         } else if offset < found_end && is_old {
-            (Arrival::Backlog, as_stamped)
+            (RecordArrival::Backlog, as_stamped)
         } else if offset < self.gap.offsets.end {
-            (Arrival::Inflow, self.gap.place(offset, stamped))
+            (RecordArrival::Inflow, self.gap.place(offset, stamped))
         } else {
             let believed = stamped.filter(|it| it.exact && it.at + SLACK >= horizon.max(self.gap.to).min(now));
-            (Arrival::Inflow, believed.unwrap_or(Moment { at: now, exact: true }))
+            (RecordArrival::Inflow, believed.unwrap_or(DeathTime { at: now, exact: true }))
         };
         self.held.insert(offset);
         self.cursor.timeline.add(offset, died, stamp, now);
@@ -160,12 +172,12 @@ impl Partition {
         (arrival, died)
     }
 
-    /// Call it on each record that counts. True for the first one after the log was cut back.
+    /// Returns true once, for the first new record after the broker lost the end of the log. Call it for each record that counts.
     pub fn take_rewritten(&mut self) -> bool {
         self.cursor.counted.take().is_some()
     }
 
-    /// There is no committed record before `offset`. What an open transaction hides will be inflow.
+    /// Notes that every committed record before `offset` has been read. What an open transaction still hides will be inflow.
     pub fn reached_end(&mut self, offset: i64) {
         self.unsaved |= offset > self.cursor.next || self.has_backlog();
         self.cursor.next = self.cursor.next.max(offset);
@@ -173,14 +185,15 @@ impl Partition {
         self.gap.offsets.end = self.gap.offsets.end.min(self.cursor.next);
     }
 
-    /// Takes new bounds. Returns how many unresolved records retention took, and how many offsets it took unread.
-    pub fn trim(&mut self, bounds: &Bounds, resolved: &Offsets) -> (u64, u64) {
+    /// Takes the bounds of a new snapshot.
+    /// Returns how many unresolved records retention has deleted, and how many offsets it deleted before they were read.
+    pub fn trim(&mut self, bounds: &PartitionBounds, resolved: &OffsetSet) -> (u64, u64) {
         let start = bounds.offsets.start;
         let moved = start != std::mem::replace(&mut self.bounds, bounds.clone()).offsets.start;
         if !moved && start <= self.cursor.next {
             return (0, 0);
         }
-        let expired = self.drop_records(resolved, Offsets::NONE, 0..start);
+        let expired = self.drop_records(resolved, OffsetSet::NONE, 0..start);
         self.cursor.timeline.forget_before(start);
         let backlog_end = if self.cursor.backlog_until == Time::MAX { self.cursor.found_end } else { 0 };
         let missed = (start - self.cursor.next.max(backlog_end)).max(0);
@@ -189,53 +202,53 @@ impl Partition {
     }
 
     /// Drops the records in `range` that are not in `except`, and returns how many of them were unresolved.
-    pub fn drop_records(&mut self, resolved: &Offsets, except: &Offsets, range: Range<i64>) -> u64 {
-        let unresolved = |held: &Offsets| held.tally(resolved, self.bounds.passed..range.end).0;
+    pub fn drop_records(&mut self, resolved: &OffsetSet, except: &OffsetSet, range: Range<i64>) -> u64 {
+        let unresolved = |held: &OffsetSet| held.count_except(resolved, self.bounds.passed..range.end).0;
         let before = unresolved(&self.held);
         self.held.remove(except, range.clone());
         self.unsaved = true;
         before - unresolved(&self.held)
     }
 
-    /// The broker has lost the end of the log, or all of it, and gives its offsets to new records.
+    /// Starts again, because the broker has lost the end of the log and gives its offsets to new records.
     /// Returns how many unresolved records are known to be lost.
-    pub fn rewind(&mut self, resolved: &Offsets) -> u64 {
+    pub fn rewind(&mut self, resolved: &OffsetSet) -> u64 {
         let Range { start, end } = self.bounds.offsets;
-        let lost = self.drop_records(resolved, Offsets::NONE, end..i64::MAX);
-        self.held.remove(Offsets::NONE, 0..end);
+        let lost = self.drop_records(resolved, OffsetSet::NONE, end..i64::MAX);
+        self.held.remove(OffsetSet::NONE, 0..end);
         let counted = Some((end, self.cursor.timeline.newest_stamp));
-        self.cursor = Position { next: start, counted, ..Position::default() };
+        self.cursor = ReadPosition { next: start, counted, ..ReadPosition::default() };
         lost
     }
 
-    /// `behind` says that offsets wait to be read for some other reason than a gap.
-    pub fn contents(&self, resolved: &Offsets, behind: bool) -> Contents {
-        let (read, first) = self.held.tally(resolved, self.bounds.floor()..i64::MAX);
+    /// The unresolved records. `behind` says that the partition is not read live, so its unread offsets count as records.
+    pub fn contents(&self, resolved: &OffsetSet, behind: bool) -> UnresolvedRecords {
+        let (read, first) = self.held.count_except(resolved, self.bounds.floor()..i64::MAX);
         let unread =
             if behind || self.is_in_gap() { self.bounds.offsets.end - self.next().max(self.bounds.floor()) } else { 0 };
         let (oldest, retained_from) = first.and_then(|offset| self.cursor.timeline.at(offset)).unzip();
-        Contents { depth: read + unread.max(0) as u64, estimated: unread > 0, oldest, retained_from }
+        UnresolvedRecords { depth: read + unread.max(0) as u64, estimated: unread > 0, oldest, retained_from }
     }
 
     /// When the first retained record died.
-    pub fn earliest(&self) -> Option<Moment> {
-        let first = self.held.tally(Offsets::NONE, 0..i64::MAX).1?;
+    pub fn earliest(&self) -> Option<DeathTime> {
+        let first = self.held.count_except(OffsetSet::NONE, 0..i64::MAX).1?;
         self.cursor.timeline.at(first).map(|(died, _)| died)
     }
 }
 
-/// When the watcher saw a partition's records die. Empty if it has not read the partition.
-pub fn saved_timeline(key: String, saved: &BTreeMap<String, String>) -> Result<Timeline, SourceError> {
-    Ok(Partition::restore(key, saved)?.unwrap_or_default().cursor.timeline)
+/// The times at which the watcher saw a partition's records die. It is empty if the partition has not been read.
+pub fn saved_timeline(key: String, saved: &BTreeMap<String, String>) -> Result<DeathTimeline, SourceError> {
+    Ok(PartitionState::restore(key, saved)?.unwrap_or_default().cursor.timeline)
 }
 
-impl Gap {
-    /// Deaths without a usable time are spread over the gap, so that catching up is not a burst.
-    fn place(&self, offset: i64, stamped: Option<Moment>) -> Moment {
+impl UnwatchedRange {
+    /// Dates a record in the gap. Records without a usable time are spread over it, so that catching up does not look like a burst.
+    fn place(&self, offset: i64, stamped: Option<DeathTime>) -> DeathTime {
         stamped.filter(|it| it.exact || it.at >= self.from).unwrap_or_else(|| {
             let share = (offset + 1 - self.offsets.start) as f64 / (self.offsets.end - self.offsets.start) as f64;
             let into = Span::from_millis(((self.to - self.from).millis() as f64 * share) as i64);
-            Moment { at: self.from + into, exact: self.to - self.from <= SLACK }
+            DeathTime { at: self.from + into, exact: self.to - self.from <= SLACK }
         })
     }
 }
@@ -248,16 +261,16 @@ mod tests {
         Time::from_millis(1_800_000_000_000) + Span::from_mins(minute)
     }
 
-    fn bounds(offsets: Range<i64>) -> Bounds {
-        Bounds { offsets, passed: 0 }
+    fn bounds(offsets: Range<i64>) -> PartitionBounds {
+        PartitionBounds { offsets, passed: 0 }
     }
 
-    fn stamp(at: i64, exact: bool) -> Option<Moment> {
-        Some(Moment { at: minute(at), exact })
+    fn stamp(at: i64, exact: bool) -> Option<DeathTime> {
+        Some(DeathTime { at: minute(at), exact })
     }
 
     /// Reads a record at minute 100, with everything known up to minute 99.
-    fn read(partition: &mut Partition, offset: i64, stamped: Option<Moment>) -> (Arrival, Time) {
+    fn read(partition: &mut PartitionState, offset: i64, stamped: Option<DeathTime>) -> (RecordArrival, Time) {
         let stamp = stamped.map_or(minute(100), |it| it.at);
         let (arrival, died) = partition.read(offset, stamped, stamp, minute(99), minute(100));
         (arrival, died.at)
@@ -265,19 +278,19 @@ mod tests {
 
     #[test]
     fn a_live_death_is_dated_by_arrival_unless_its_timestamp_fits() {
-        let mut partition = Partition::found(String::new(), &bounds(0..1), Time::MAX);
-        assert_eq!(read(&mut partition, 0, stamp(5, true)), (Arrival::Backlog, minute(5)));
+        let mut partition = PartitionState::found(String::new(), &bounds(0..1), Time::MAX);
+        assert_eq!(read(&mut partition, 0, stamp(5, true)), (RecordArrival::Backlog, minute(5)));
         for (offset, (stamped, died)) in
             (1..).zip([(stamp(99, true), 99), (stamp(50, true), 100), (stamp(99, false), 100), (None, 100)])
         {
-            assert_eq!(read(&mut partition, offset, stamped), (Arrival::Inflow, minute(died)));
+            assert_eq!(read(&mut partition, offset, stamped), (RecordArrival::Inflow, minute(died)));
         }
     }
 
     #[test]
     fn deaths_without_a_time_are_spread_over_a_pause() {
-        let mut partition = Partition::found(String::new(), &bounds(0..0), Time::MAX);
-        partition.trim(&bounds(0..4), Offsets::NONE);
+        let mut partition = PartitionState::found(String::new(), &bounds(0..0), Time::MAX);
+        partition.trim(&bounds(0..4), OffsetSet::NONE);
         partition.resume(minute(60), minute(100));
         let stamps = [stamp(1, false), None, stamp(61, false), stamp(62, true)];
         let times: Vec<_> = (0..).zip(stamps).map(|(offset, it)| read(&mut partition, offset, it).1).collect();
@@ -286,34 +299,34 @@ mod tests {
 
     #[test]
     fn a_topic_that_only_became_visible_brings_its_past_as_backlog() {
-        let mut partition = Partition::found(String::new(), &bounds(0..3), minute(99));
+        let mut partition = PartitionState::found(String::new(), &bounds(0..3), minute(99));
         let stamps = [stamp(5, true), stamp(5, false), stamp(99, true)];
         let arrivals: Vec<_> = (0..).zip(stamps).map(|(offset, it)| read(&mut partition, offset, it).0).collect();
-        assert_eq!(arrivals, [Arrival::Backlog, Arrival::Inflow, Arrival::Inflow]);
+        assert_eq!(arrivals, [RecordArrival::Backlog, RecordArrival::Inflow, RecordArrival::Inflow]);
     }
 
     #[test]
     fn retention_loses_only_what_was_unresolved_or_unread() {
-        let mut partition = Partition::found(String::new(), &bounds(0..0), Time::MAX);
+        let mut partition = PartitionState::found(String::new(), &bounds(0..0), Time::MAX);
         for offset in [0, 2, 4, 6] {
             read(&mut partition, offset, None);
         }
-        let mut resolved = Offsets::default();
+        let mut resolved = OffsetSet::default();
         resolved.insert(4);
-        assert_eq!(partition.trim(&Bounds { offsets: 10..12, passed: 1 }, &resolved), (2, 3));
+        assert_eq!(partition.trim(&PartitionBounds { offsets: 10..12, passed: 1 }, &resolved), (2, 3));
         assert_eq!((partition.next(), partition.contents(&resolved, false).depth), (10, 0));
     }
 
     #[test]
     fn a_log_that_was_cut_back_is_read_again_and_only_new_records_count() {
-        let mut partition = Partition::found(String::new(), &bounds(0..5), Time::MAX);
+        let mut partition = PartitionState::found(String::new(), &bounds(0..5), Time::MAX);
         for offset in 0..5 {
             read(&mut partition, offset, stamp(offset, true));
         }
-        partition.trim(&bounds(0..2), Offsets::NONE);
-        assert_eq!(partition.rewind(Offsets::NONE), 3);
-        assert_eq!(read(&mut partition, 0, stamp(0, true)).0, Arrival::Counted);
-        assert_eq!(read(&mut partition, 1, stamp(99, true)).0, Arrival::Inflow);
-        assert_eq!(partition.contents(Offsets::NONE, false).depth, 2);
+        partition.trim(&bounds(0..2), OffsetSet::NONE);
+        assert_eq!(partition.rewind(OffsetSet::NONE), 3);
+        assert_eq!(read(&mut partition, 0, stamp(0, true)).0, RecordArrival::Counted);
+        assert_eq!(read(&mut partition, 1, stamp(99, true)).0, RecordArrival::Inflow);
+        assert_eq!(partition.contents(OffsetSet::NONE, false).depth, 2);
     }
 }

@@ -1,6 +1,5 @@
-//! The watcher's thread: polls the lanes, and commits one batch while it fills the next.
+//! The watcher's thread. It polls both consumers, hands their records to the tracker, and commits one batch while it fills the next.
 
-use std::mem;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
@@ -8,54 +7,62 @@ use tokio::runtime;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
-use super::Update;
+use super::ReaderUpdate;
 use super::lanes::{Lane, Lanes};
-use super::tracker::Tracker;
+use super::tracker::TopicTracker;
 use crate::model::{Span, Time};
 use crate::sources::SourceError;
 use crate::sources::kafka::connection::TICK;
-use crate::sources::kafka::native::Kind;
+use crate::sources::kafka::native::EventKind;
 
+/// How many deaths one commit holds. Larger batches catch up faster, but other sources wait behind each.
 const MAX_BATCH: usize = 2000;
-/// How many records one lane may deliver before the other has its turn.
+/// How many records one lane may deliver before the other has its turn. More would delay live records during a catch-up.
 const TURN: usize = 250;
-/// A batch that is not full waits this long after the last one, so that a trickle is not an fsync a record.
+/// The least time between two commits that are not full. It delays an alert by that much, and saves a disk write for each record.
 const MIN_COMMIT_INTERVAL: Duration = Duration::from_millis(50);
+/// How long to wait for a record while other work is due.
 const SHORT_WAIT: Duration = Duration::from_millis(10);
-/// A suspended machine or a stuck ledger, after which waiting records have not just arrived.
+/// A pause this long means a suspended machine or a stuck ledger. The records that wait after it did not just arrive.
 const LONG_PAUSE: Span = Span::from_secs(15);
 
-pub struct Reader {
-    tracker: Tracker,
+pub struct RecordReader {
+    tracker: TopicTracker,
     lanes: Lanes,
     runtime: runtime::Handle,
     cancel: CancellationToken,
+    /// The commit that is under way.
     commit: Option<JoinHandle<Result<(), SourceError>>>,
     committed: Instant,
-    /// By the wall clock, which goes on during a suspension.
+    /// When the loop last ran. It is by the wall clock, which goes on while the machine is suspended.
     awake: Time,
 }
 
-impl Reader {
-    pub fn new(tracker: Tracker, lanes: Lanes, runtime: runtime::Handle, cancel: CancellationToken) -> Self {
+impl RecordReader {
+    pub fn new(tracker: TopicTracker, lanes: Lanes, runtime: runtime::Handle, cancel: CancellationToken) -> Self {
         Self { tracker, lanes, runtime, cancel, commit: None, committed: Instant::now(), awake: Time::now() }
     }
 
-    pub fn run(&mut self, updates: &Receiver<Update>) -> Result<(), SourceError> {
+    pub fn run(&mut self, updates: &Receiver<ReaderUpdate>) -> Result<(), SourceError> {
         let ended = self.follow(updates);
         ended.and(self.finish_commit())
     }
 
-    fn follow(&mut self, updates: &Receiver<Update>) -> Result<(), SourceError> {
+    fn follow(&mut self, updates: &Receiver<ReaderUpdate>) -> Result<(), SourceError> {
         while !self.cancel.is_cancelled() {
-            if Time::now() - mem::replace(&mut self.awake, Time::now()) > LONG_PAUSE {
+            let now = Time::now();
+            if now - self.awake > LONG_PAUSE {
                 self.tracker.on_pause(&mut self.lanes);
             }
-            let [live, catching_up] = [Lane::Live, Lane::CatchUp].map(|lane| self.lanes.get(lane).is_some());
+            self.awake = now;
+            let live = self.lanes.get(Lane::Live).is_some();
+            let catching_up = self.lanes.get(Lane::CatchUp).is_some();
             let wait = if catching_up || self.tracker.has_news() { SHORT_WAIT } else { TICK };
             match updates.recv_timeout(if live || catching_up { Duration::ZERO } else { wait }) {
-                Ok(Update::Snapshot(snapshot)) => self.tracker.on_snapshot(&snapshot, &mut self.lanes)?,
-                Ok(Update::Recount { part, id, range, left }) => self.tracker.on_recount(&part, &id, range, &left),
+                Ok(ReaderUpdate::Snapshot(snapshot)) => self.tracker.on_snapshot(&snapshot, &mut self.lanes)?,
+                Ok(ReaderUpdate::Recount { topic_partition, id, range, left }) => {
+                    self.tracker.on_recount(&topic_partition, &id, range, &left)
+                }
                 Err(_) => {}
             }
             let busy = self.read(Lane::Live, if catching_up { Duration::ZERO } else { wait })?;
@@ -74,7 +81,7 @@ impl Reader {
         Ok(())
     }
 
-    /// Gives the lane one turn, and says whether it had anything.
+    /// Gives the lane one turn. Returns true if it delivered anything.
     fn read(&mut self, lane: Lane, wait: Duration) -> Result<bool, SourceError> {
         let Some(handle) = self.lanes.get(lane) else { return Ok(false) };
         let mut count = 0;
@@ -90,10 +97,14 @@ impl Reader {
             }
             count += 1;
             match event.kind() {
-                Kind::Record => event.record().into_iter().for_each(|it| self.tracker.on_record(&it, now)),
-                // Trouble with a whole broker is for librdkafka to retry, and for the snapshots to report.
-                Kind::Error => notice = event.place(),
-                Kind::Log | Kind::Answer => {}
+                EventKind::Record => {
+                    if let Some(record) = event.record() {
+                        self.tracker.on_record(&record, now);
+                    }
+                }
+                // An error about a whole broker names no partition. librdkafka retries, and the snapshots report it.
+                EventKind::Error => notice = event.place(),
+                EventKind::Log | EventKind::Answer => {}
             }
         }
         if let Some(place) = notice {

@@ -1,4 +1,4 @@
-//! What the watcher knows of one topic.
+//! What the watcher knows about one dead letter topic, and the state that it reports for the topic.
 
 use std::collections::BTreeMap;
 use std::time::Instant;
@@ -6,33 +6,34 @@ use std::time::Instant;
 use serde::{Deserialize, Serialize};
 
 use super::lanes::Lane;
-use super::partition::Partition;
+use super::partition::PartitionState;
 use crate::model::{Inflow, QueueState, Span, Time};
-use crate::sources::kafka::shared::{State, partition_key, under};
-use crate::sources::kafka::snapshot::Layout;
-use crate::sources::kafka::status::Contents;
+use crate::sources::kafka::shared::{ReplayFacts, partition_key, under};
+use crate::sources::kafka::snapshot::TopicLayout;
+use crate::sources::kafka::status::UnresolvedRecords;
 use crate::sources::{Cursor, Feed, SourceError, read_cursor};
 
-/// Java's producers abort a transaction after a minute by default.
+/// A transaction that is open for this long is reported. Java's producers abort theirs after a minute by default.
 const LONG_TRANSACTION: Span = Span::from_secs(90);
 
-/// The part of a topic that outlives a restart, beside its partitions.
+/// What the ledger keeps about a topic, apart from its partitions.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Memory {
+pub struct SavedTopic {
     pub id: String,
     pub partitions: i32,
-    /// How many partitions it had at dlqd's first look at the cluster. What they held then is backlog.
+    /// How many partitions the topic had when dlqd first looked at the cluster. What they held then is backlog.
     pub first_look: i32,
+    /// True once the end of the backlog has been reported.
     pub backlog_read: bool,
     /// The latest record had no framework's headers.
     pub bare: bool,
-    /// Since when some of it could not be read.
+    /// Since when a part of the topic cannot be read.
     pub unread_since: Option<Time>,
-    /// A topic can vanish from a listing and come back, so its cursors are kept for a while.
+    /// Since when the topic is missing from the listing. It may come back, so its positions are kept for a while.
     pub gone_since: Option<Time>,
 }
 
-impl Cursor for Memory {
+impl Cursor for SavedTopic {
     const VERSION: u32 = 1;
 
     fn encode(&self) -> String {
@@ -44,35 +45,39 @@ impl Cursor for Memory {
     }
 }
 
-pub struct Topic {
+pub struct WatchedTopic {
     pub name: String,
-    pub memory: Memory,
-    pub layout: Layout,
-    pub slots: BTreeMap<i32, Slot>,
+    pub memory: SavedTopic,
+    pub layout: TopicLayout,
+    pub watched: BTreeMap<i32, WatchedPartition>,
+    /// True when something may have changed since the last `flush`.
     pub changed: bool,
-    saved: Option<Memory>,
+    /// What was last saved and reported, so that only changes are sent.
+    saved: Option<SavedTopic>,
     reported: Option<QueueState>,
 }
 
-/// A partition, and how its reading goes.
-pub struct Slot {
-    pub partition: Partition,
+/// A partition, and the state of its reading.
+pub struct WatchedPartition {
+    pub partition: PartitionState,
+    /// The lane in which it is being read.
     pub lane: Option<Lane>,
-    /// When it last left the lanes. Only a later snapshot can explain why.
+    /// When its reading last stopped. Only a later snapshot can explain why.
     pub stopped: Option<Instant>,
-    /// It was being read until the lanes were cleared, so it may be ahead of the snapshot.
+    /// True if it was being read until the consumers were replaced. It may then be ahead of the snapshot.
     pub reopened: bool,
-    /// Why it cannot be read, until it can.
+    /// Why it cannot be read now.
     pub problem: Option<String>,
-    /// The offset to reach before the horizon moves.
+    /// The offset that it must reach before the tracker's horizon can move.
     pub goal: i64,
-    /// Since when it has stood at the end of its committed records with more behind them.
+    /// The offset at which an open transaction holds it up, and since when.
     pub blocked: Option<(i64, Time)>,
-    pub contents: Option<Contents>,
+    /// Its unresolved records. `None` when they must be counted again.
+    pub contents: Option<UnresolvedRecords>,
 }
 
-impl Slot {
-    pub fn new(partition: Partition) -> Self {
+impl WatchedPartition {
+    pub fn new(partition: PartitionState) -> Self {
         Self {
             partition,
             lane: None,
@@ -92,22 +97,29 @@ impl Slot {
     }
 }
 
-impl Topic {
-    pub fn new(name: &str, memory: Memory) -> Self {
-        let (layout, slots) = Default::default();
-        Self { name: name.to_owned(), memory, layout, slots, changed: true, saved: None, reported: None }
+impl WatchedTopic {
+    pub fn new(name: &str, memory: SavedTopic) -> Self {
+        Self {
+            name: name.to_owned(),
+            memory,
+            layout: TopicLayout::default(),
+            watched: BTreeMap::new(),
+            changed: true,
+            saved: None,
+            reported: None,
+        }
     }
 
     pub fn restore_all(saved: &BTreeMap<String, String>) -> Result<Vec<Self>, SourceError> {
         let mut topics = Vec::new();
         for (name, text) in under(saved, "topic/") {
-            let Some(memory) = read_cursor::<Memory>(&format!("the topic {name}"), text)? else { continue };
+            let Some(memory) = read_cursor::<SavedTopic>(&format!("the topic {name}"), text)? else { continue };
             let mut topic = Self::new(name, memory.clone());
             for index in 0..memory.partitions {
                 let key = partition_key(name, &memory.id, index);
-                let was_saved = Partition::was_saved(&key, saved);
-                match Partition::restore(key, saved)? {
-                    Some(partition) => _ = topic.slots.insert(index, Slot::new(partition)),
+                let was_saved = PartitionState::was_saved(&key, saved);
+                match PartitionState::restore(key, saved)? {
+                    Some(partition) => _ = topic.watched.insert(index, WatchedPartition::new(partition)),
                     // A damaged partition is read again as backlog, so that its deaths do not count twice.
                     None if was_saved => topic.memory.first_look = topic.memory.first_look.max(index + 1),
                     None => {}
@@ -119,21 +131,23 @@ impl Topic {
         Ok(topics)
     }
 
-    pub fn erase(self, feed: &mut Feed, shared: &mut State) {
+    /// Deletes the topic from the ledger.
+    pub fn erase(self, feed: &mut Feed, shared: &mut ReplayFacts) {
         feed.forget(format!("topic/{}", self.name));
-        for slot in self.slots.into_values() {
-            shared.forget(feed, &slot.partition.key, 0..i64::MAX);
-            slot.partition.erase(feed);
+        for watched_partition in self.watched.into_values() {
+            shared.forget(feed, &watched_partition.partition.key, 0..i64::MAX);
+            watched_partition.partition.erase(feed);
         }
     }
 
+    /// Why a part of the topic cannot be read now.
     pub fn problem(&self) -> Option<String> {
         let leaderless = || (!self.layout.is_whole()).then(|| format!("a partition of {} has no leader", self.name));
-        self.slots.values().find_map(|slot| slot.problem.clone()).or_else(leaderless)
+        self.watched.values().find_map(|watched_partition| watched_partition.problem.clone()).or_else(leaderless)
     }
 
     /// Adds what has changed to the feed's batch.
-    pub fn flush(&mut self, feed: &mut Feed, shared: &State, horizon: Time) {
+    pub fn flush(&mut self, feed: &mut Feed, shared: &ReplayFacts, horizon: Time) {
         if !std::mem::take(&mut self.changed) {
             return;
         }
@@ -142,35 +156,42 @@ impl Topic {
         } else {
             self.report(feed, shared, horizon);
         }
-        self.slots.values_mut().for_each(|slot| slot.partition.save(feed));
+        for watched_partition in self.watched.values_mut() {
+            watched_partition.partition.save(feed);
+        }
         if self.saved.as_ref() != Some(&self.memory) {
             feed.save_cursor(format!("topic/{}", self.name), &self.memory);
             self.saved = Some(self.memory.clone());
         }
     }
 
-    fn report(&mut self, feed: &mut Feed, shared: &State, horizon: Time) {
+    fn report(&mut self, feed: &mut Feed, shared: &ReplayFacts, horizon: Time) {
         let problem = self.problem();
-        let partitions = || self.slots.values().map(|slot| &slot.partition);
-        let blocked_since = self.slots.values().filter_map(|slot| slot.blocked).map(|(_, since)| since).min();
+        let partitions = || self.watched.values().map(|watched_partition| &watched_partition.partition);
+        let blocked_since = self
+            .watched
+            .values()
+            .filter_map(|watched_partition| watched_partition.blocked)
+            .map(|(_, since)| since)
+            .min();
         let blocked = blocked_since.is_some_and(|since| Time::now() - since > LONG_TRANSACTION);
         if problem.is_some() || blocked {
             self.memory.unread_since.get_or_insert(horizon);
-        } else if !partitions().any(Partition::is_in_gap) {
+        } else if !partitions().any(PartitionState::is_in_gap) {
             self.memory.unread_since = None;
         }
-        if !self.memory.backlog_read && problem.is_none() && !partitions().any(Partition::has_backlog) {
+        if !self.memory.backlog_read && problem.is_none() && !partitions().any(PartitionState::has_backlog) {
             self.memory.backlog_read = true;
             feed.backlog_read(&self.name, self.complete_since(feed.first_watched()));
         }
 
-        let mut contents = Contents { estimated: problem.is_some(), ..Contents::default() };
-        for Slot { partition, lane, contents: known, .. } in self.slots.values_mut() {
+        let mut contents = UnresolvedRecords { estimated: problem.is_some(), ..UnresolvedRecords::default() };
+        for WatchedPartition { partition, lane, contents: known, .. } in self.watched.values_mut() {
             let count = || partition.contents(shared.resolved(&partition.key), *lane != Some(Lane::Live));
             contents = contents.plus(*known.get_or_insert_with(count));
         }
         let mut state = contents.state(&self.name, &self.layout, self.memory.bare);
-        if self.slots.is_empty() || self.slots.len() < self.layout.partitions as usize {
+        if self.watched.is_empty() || self.watched.len() < self.layout.partitions as usize {
             state.depth = None;
         }
         if let Some(problem) = problem {
@@ -181,7 +202,7 @@ impl Topic {
             state.inflow = Inflow::LowerBound;
             state.depth_estimated = true;
             state.sees = "nothing after a transaction that is still open".into();
-            state.advice = Some("end it, or find it with kafka-transactions.sh find-hanging".into());
+            state.advice = Some("end the transaction. kafka-transactions.sh find-hanging can find it".into());
         }
         if self.reported.as_ref() != Some(&state) {
             feed.queue(state.clone());
@@ -189,18 +210,18 @@ impl Topic {
         }
     }
 
-    /// Since when the records that are left are all that there were.
+    /// The time since which the topic still holds every record that it got. `None` if that cannot be known.
     fn complete_since(&self, first_watched: Time) -> Option<Time> {
         if self.memory.first_look == 0 {
             return Some(first_watched);
         }
-        let partitions = || self.slots.values().map(|slot| &slot.partition);
-        let undated = partitions().filter_map(Partition::earliest).any(|died| !died.exact);
+        let partitions = || self.watched.values().map(|watched_partition| &watched_partition.partition);
+        let undated = partitions().filter_map(PartitionState::earliest).any(|died| !died.exact);
         if undated || self.layout.cleanup.is_some_and(|cleanup| cleanup.compacts) {
             return None;
         }
         let trimmed = partitions().filter(|partition| partition.bounds.offsets.start > 0);
         let since = trimmed.map(|partition| partition.earliest().map_or(first_watched, |died| died.at)).max();
-        since.or_else(|| partitions().filter_map(Partition::earliest).map(|died| died.at).min())
+        since.or_else(|| partitions().filter_map(PartitionState::earliest).map(|died| died.at).min())
     }
 }

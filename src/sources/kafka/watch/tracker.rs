@@ -1,4 +1,6 @@
-//! Turns records and snapshots into facts, and decides which partition is read in which lane.
+//! The watcher's logic. It turns records and snapshots into facts for the ledger, and chooses the lane of each partition.
+//!
+//! It also keeps the horizon: the time up to which every dead letter has been read. A replay needs it to infer success.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
@@ -9,49 +11,55 @@ use foldhash::{HashMap, HashSet};
 use rdkafka::error::RDKafkaErrorCode as Code;
 
 use super::lanes::{Lane, Lanes};
-use super::partition::{Arrival, Partition};
-use super::topic::{Memory, Slot, Topic};
+use super::partition::{PartitionState, RecordArrival};
+use super::topic::{SavedTopic, WatchedPartition, WatchedTopic};
 use crate::model::{Outcome, Span, Time, clip};
-use crate::sources::kafka::connection::{Part, unreadable};
+use crate::sources::kafka::connection::{TopicPartition, unreadable};
 use crate::sources::kafka::letter::{Context, Letter};
-use crate::sources::kafka::native::Place;
-use crate::sources::kafka::offsets::Offsets;
+use crate::sources::kafka::native::PartitionReport;
+use crate::sources::kafka::offsets::OffsetSet;
 use crate::sources::kafka::record::Record;
-use crate::sources::kafka::shared::{Shared, partition_key};
-use crate::sources::kafka::snapshot::{Layout, Snapshot};
+use crate::sources::kafka::shared::{PlainText, SharedState, partition_key};
+use crate::sources::kafka::snapshot::{ClusterSnapshot, TopicLayout};
 use crate::sources::{Feed, ReplayEnded, SourceConfig, SourceError};
 
-/// A partition starts in the catch-up lane when it is this many offsets behind.
+/// A partition starts in the catch-up lane when it is more offsets behind than this. Fewer are read in a moment.
 const START_LAG: i64 = 200;
-/// A flood is moved out of the live lane when it is this many offsets behind.
+/// A live partition moves to the catch-up lane when it is more offsets behind than this, so that it does not delay the others.
 const FLOOD_LAG: i64 = 20_000;
+/// How long the positions in a missing topic are kept. A lost permission looks like a deleted topic, and may be given back.
 const KEEP_GONE: Span = Span::from_days(30);
-/// A quiet source saves its horizon this seldom.
+/// How often a quiet source saves its horizon. Saving more often would date records after a crash more closely.
 const SAVE_HORIZON: Span = Span::from_secs(30);
+/// A replay id comes from a header, so its length must be limited. dlqd's own ids are far shorter.
 const MAX_REPLAY_ID_BYTES: usize = 128;
 
-pub struct Tracker {
+pub struct TopicTracker {
     source: Arc<SourceConfig>,
-    shared: Arc<Shared>,
+    shared: Arc<SharedState>,
     feed: Feed,
-    topics: HashMap<String, Topic>,
+    topics: HashMap<String, WatchedTopic>,
+    /// The delay before the first retry, by the name of the original topic.
     first_delays: BTreeMap<String, Span>,
-    /// Set until the first snapshot, if dlqd has not yet looked at this cluster with these filters.
+    /// A hash of the address and the filters, if dlqd has not used them before. What the first snapshot finds is then backlog.
     new_view: Option<String>,
-    /// Every record that existed at this time has been read, but for topics with a problem.
+    /// Every record that existed at this time has been read, except in topics that cannot be read.
     horizon: Time,
     saved_horizon: Time,
     /// What the horizon becomes when every partition reaches its goal.
     next_horizon: Option<Time>,
+    /// The ids of the replays that came back since the last commit.
     failed_replays: HashSet<String>,
+    /// The revision of the resolved offsets that the depths were counted with. It is `u64::MAX` until the first commit.
     revision: u64,
+    /// True when something has happened since the last commit.
     news: bool,
 }
 
-impl Tracker {
+impl TopicTracker {
     pub fn restore(
         source: Arc<SourceConfig>,
-        shared: Arc<Shared>,
+        shared: Arc<SharedState>,
         feed: Feed,
         saved: &BTreeMap<String, String>,
     ) -> Result<Self, SourceError> {
@@ -59,10 +67,10 @@ impl Tracker {
         let filters = [&source.kafka.topics, &source.include, &source.exclude].map(ToString::to_string);
         let endpoint = source.endpoint()?;
         let view = feed.identity((&endpoint.hosts, &endpoint.username, filters)).0.to_string();
-        let horizon = saved.get("horizon").and_then(|time| time.parse().ok()).unwrap_or_else(Time::now);
+        let horizon = PlainText::read(saved, "horizon")?.and_then(|time| time.parse().ok()).unwrap_or_else(Time::now);
         Ok(Self {
-            topics: Topic::restore_all(saved)?.into_iter().map(|topic| (topic.name.clone(), topic)).collect(),
-            new_view: (saved.get("view") != Some(&view)).then_some(view),
+            topics: WatchedTopic::restore_all(saved)?.into_iter().map(|topic| (topic.name.clone(), topic)).collect(),
+            new_view: (PlainText::read(saved, "view")?.as_ref() != Some(&view)).then_some(view),
             first_delays: BTreeMap::new(),
             horizon,
             saved_horizon: Time::EPOCH,
@@ -80,33 +88,38 @@ impl Tracker {
         self.feed.pending()
     }
 
-    /// Whether there may be something to commit. Nothing is before the first snapshot.
+    /// Whether there may be something to commit. There is nothing before the first snapshot.
     pub fn has_news(&self) -> bool {
         self.news || (self.revision != u64::MAX && self.revision != self.shared.lock().revision)
     }
 
     pub fn on_record(&mut self, record: &Record<'_>, now: Time) {
         let Some(topic) = self.topics.get_mut(&*record.topic) else { return };
-        let Some(slot) = topic.slots.get_mut(&record.partition) else { return };
-        if record.offset < slot.partition.next() {
+        let Some(watched_partition) = topic.watched.get_mut(&record.partition) else { return };
+        if record.offset < watched_partition.partition.next() {
             return;
         }
         let letter = Letter::read(record);
-        let (arrival, died) =
-            slot.partition.read(record.offset, letter.stamped(now), record.retained_from(now), self.horizon, now);
-        slot.problem = None;
-        slot.blocked = None;
-        slot.contents = None;
-        topic.memory.bare = letter.story.dialect.is_none();
+        let (arrival, died) = watched_partition.partition.read(
+            record.offset,
+            letter.stamped(now),
+            record.retained_from(now),
+            self.horizon,
+            now,
+        );
+        watched_partition.problem = None;
+        watched_partition.blocked = None;
+        watched_partition.contents = None;
+        topic.memory.bare = letter.failure.dialect.is_none();
         topic.changed = true;
         self.news = true;
-        if arrival == Arrival::Counted {
+        if arrival == RecordArrival::Counted {
             return;
         }
-        if slot.partition.take_rewritten() {
-            self.shared.lock().forget(&mut self.feed, &slot.partition.key, record.offset..i64::MAX);
+        if watched_partition.partition.take_rewritten() {
+            self.shared.lock().forget(&mut self.feed, &watched_partition.partition.key, record.offset..i64::MAX);
         }
-        let backlog = arrival == Arrival::Backlog;
+        let backlog = arrival == RecordArrival::Backlog;
         let identity = Some(self.feed.identity(letter.coordinates()));
         let context = Context { source: &self.source, first_delays: &self.first_delays, died, identity, backlog };
         letter.show(&context, |dead| {
@@ -126,88 +139,104 @@ impl Tracker {
         });
     }
 
-    /// A partition's end, or an error in reading it.
-    pub fn on_notice(&mut self, place: &Place, lanes: &mut Lanes) -> Result<(), SourceError> {
+    /// Handles the end of a partition, or an error in reading it.
+    pub fn on_notice(&mut self, place: &PartitionReport, lanes: &mut Lanes) -> Result<(), SourceError> {
         let Some(topic) = self.topics.get_mut(&place.topic) else { return Ok(()) };
-        let Some(slot) = topic.slots.get_mut(&place.partition) else { return Ok(()) };
-        slot.contents = None;
+        let Some(watched_partition) = topic.watched.get_mut(&place.partition) else { return Ok(()) };
+        watched_partition.contents = None;
         topic.changed = true;
         self.news = true;
         if place.code == Code::PartitionEOF {
-            slot.problem = None;
-            slot.partition.reached_end(place.offset);
-            if slot.lane.replace(Lane::Live) != Some(Lane::Live) {
-                lanes.start(Lane::Live, &place.topic, place.partition, slot.partition.next())?;
+            watched_partition.problem = None;
+            watched_partition.partition.reached_end(place.offset);
+            if watched_partition.lane != Some(Lane::Live) {
+                watched_partition.lane = Some(Lane::Live);
+                lanes.start(Lane::Live, &place.topic, place.partition, watched_partition.partition.next())?;
             }
             return Ok(());
         }
         lanes.stop(&place.topic, place.partition);
-        slot.stop();
-        // The next snapshot shows whether retention, deletion or a new topic is behind these.
+        watched_partition.stop();
+        // These three errors come from retention, or from a deleted or recreated topic. The next snapshot shows which.
         if !matches!(place.code, Code::AutoOffsetReset | Code::UnknownPartition | Code::UnknownTopicOrPartition) {
             let problem = unreadable(place).to_string();
             let known = topic.memory.unread_since.is_some() || topic.problem().is_some();
             if !known {
                 tracing::error!("{problem}");
             }
-            topic.slots.entry(place.partition).and_modify(|slot| slot.problem = Some(problem));
+            topic
+                .watched
+                .entry(place.partition)
+                .and_modify(|watched_partition| watched_partition.problem = Some(problem));
         }
         Ok(())
     }
 
-    /// dlqd stood still. The next snapshot starts the lanes again, and what arrived meanwhile is then a gap.
+    /// Stops all reading after dlqd itself stood still. The next snapshot starts it again, and dates the waiting records.
     pub fn on_pause(&mut self, lanes: &mut Lanes) {
         lanes.clear();
-        self.topics.values_mut().flat_map(|topic| topic.slots.values_mut()).for_each(Slot::stop);
+        for watched_partition in self.topics.values_mut().flat_map(|topic| topic.watched.values_mut()) {
+            watched_partition.stop();
+        }
     }
 
-    pub fn on_recount(&mut self, (name, index): &Part, id: &str, range: Range<i64>, left: &Offsets) {
+    /// Drops the records in `range` that compaction has removed. `left` holds the others.
+    pub fn on_recount(&mut self, (name, index): &TopicPartition, id: &str, range: Range<i64>, left: &OffsetSet) {
         let Some(topic) = self.topics.get_mut(name).filter(|topic| topic.memory.id == id) else { return };
-        let Some(slot) = topic.slots.get_mut(index) else { return };
-        let lost = slot.partition.drop_records(self.shared.lock().resolved(&slot.partition.key), left, range);
+        let Some(watched_partition) = topic.watched.get_mut(index) else { return };
+        let lost = watched_partition.partition.drop_records(
+            self.shared.lock().resolved(&watched_partition.partition.key),
+            left,
+            range,
+        );
         if lost > 0 {
             self.feed.expired(name, lost);
         }
-        slot.contents = None;
+        watched_partition.contents = None;
         topic.changed = true;
         self.news = true;
     }
 
-    pub fn on_snapshot(&mut self, snapshot: &Snapshot, lanes: &mut Lanes) -> Result<(), SourceError> {
-        let first_look = self.new_view.take().map(|view| self.feed.save("view", view)).is_some();
-        let reshaped = |topic: &Topic| {
+    pub fn on_snapshot(&mut self, snapshot: &ClusterSnapshot, lanes: &mut Lanes) -> Result<(), SourceError> {
+        let first_look = self.new_view.is_some();
+        if let Some(view) = self.new_view.take() {
+            self.feed.save_cursor("view", &PlainText(view));
+        }
+        let reshaped = |topic: &WatchedTopic| {
             let layout = snapshot.topics.get(&topic.name);
-            topic.slots.values().any(|slot| slot.lane.is_some())
+            topic.watched.values().any(|watched_partition| watched_partition.lane.is_some())
                 && layout.is_none_or(|it| (&it.id, it.partitions) != (&topic.layout.id, topic.layout.partitions))
         };
         if self.topics.values().any(reshaped) {
             lanes.clear();
-            for slot in self.topics.values_mut().flat_map(|topic| topic.slots.values_mut()) {
-                slot.reopened = slot.lane.take().is_some();
+            for watched_partition in self.topics.values_mut().flat_map(|topic| topic.watched.values_mut()) {
+                watched_partition.reopened = watched_partition.lane.is_some();
+                watched_partition.lane = None;
             }
         }
-        self.let_go(snapshot);
+        self.drop_missing_topics(snapshot);
         for (name, layout) in &snapshot.topics {
             let mut topic = self.topics.remove(name).unwrap_or_else(|| {
                 let first_look = if first_look { layout.partitions } else { 0 };
-                Topic::new(name, Memory { id: layout.id.clone(), first_look, ..Memory::default() })
+                WatchedTopic::new(name, SavedTopic { id: layout.id.clone(), first_look, ..SavedTopic::default() })
             });
             self.update(&mut topic, layout, snapshot, lanes)?;
             self.topics.insert(name.clone(), topic);
         }
         if self.next_horizon.is_none() {
             self.next_horizon = Some(snapshot.at);
-            let slots = self.topics.values_mut().flat_map(|topic| topic.slots.values_mut());
-            slots.for_each(|slot| slot.goal = slot.partition.bounds.offsets.end);
+            for watched_partition in self.topics.values_mut().flat_map(|topic| topic.watched.values_mut()) {
+                watched_partition.goal = watched_partition.partition.bounds.offsets.end;
+            }
         }
         self.first_delays = snapshot.first_delays();
         self.news = true;
         Ok(())
     }
 
-    /// Deals with the topics that were deleted or recreated.
-    fn let_go(&mut self, snapshot: &Snapshot) {
-        let is_over = |name: &String, topic: &mut Topic| match snapshot.topics.get(name) {
+    /// Forgets the topics that were recreated, and reports those that were deleted.
+    fn drop_missing_topics(&mut self, snapshot: &ClusterSnapshot) {
+        let is_over = |name: &String, topic: &mut WatchedTopic| match snapshot.topics.get(name) {
             Some(layout) => layout.id != topic.memory.id,
             None => topic.memory.gone_since.is_some_and(|since| snapshot.at - since > KEEP_GONE),
         };
@@ -224,27 +253,32 @@ impl Tracker {
         }
     }
 
+    /// Brings one topic up to date with a snapshot, and starts or moves the reading of its partitions.
     fn update(
         &mut self,
-        topic: &mut Topic,
-        layout: &Layout,
-        snapshot: &Snapshot,
+        topic: &mut WatchedTopic,
+        layout: &TopicLayout,
+        snapshot: &ClusterSnapshot,
         lanes: &mut Lanes,
     ) -> Result<(), SourceError> {
-        let Topic { name, memory, slots, .. } = topic;
+        let WatchedTopic { name, memory, watched, .. } = topic;
         memory.gone_since = None;
         memory.partitions = memory.partitions.max(layout.partitions);
         let since = memory.unread_since.unwrap_or(self.horizon);
         let mut expired = 0;
         let mut missed = 0;
         for (&index, bounds) in &layout.bounds {
-            let slot = slots.entry(index).or_insert_with(|| {
+            let watched_partition = watched.entry(index).or_insert_with(|| {
                 let backlog_until = if index < memory.first_look { Time::MAX } else { since };
-                Slot::new(Partition::found(partition_key(name, &layout.id, index), bounds, backlog_until))
+                WatchedPartition::new(PartitionState::found(
+                    partition_key(name, &layout.id, index),
+                    bounds,
+                    backlog_until,
+                ))
             });
-            let partition = &mut slot.partition;
-            let before = slot.lane;
-            let reopened = mem::take(&mut slot.reopened);
+            let partition = &mut watched_partition.partition;
+            let before = watched_partition.lane;
+            let reopened = mem::take(&mut watched_partition.reopened);
             let was_at = partition.next();
             let had_bounds = partition.bounds == *bounds;
             let mut shared = self.shared.lock();
@@ -255,7 +289,8 @@ impl Tracker {
                 shared.forget(&mut self.feed, &partition.key, 0..bounds.offsets.start);
             }
             // Only a snapshot from after the last read can show that the log is shorter than it was.
-            let may_start = before.is_none() && slot.stopped.is_none_or(|stopped| stopped < snapshot.began);
+            let may_start =
+                before.is_none() && watched_partition.stopped.is_none_or(|stopped| stopped < snapshot.began);
             if may_start && !reopened && partition.next() > bounds.offsets.end {
                 expired += partition.rewind(shared.resolved(&partition.key));
                 shared.forget(&mut self.feed, &partition.key, bounds.offsets.end..i64::MAX);
@@ -263,8 +298,8 @@ impl Tracker {
             drop(shared);
 
             let stuck = partition.lag() > 0 && before == Some(Lane::Live);
-            let unmoved = slot.blocked.filter(|&(offset, _)| offset == partition.next());
-            slot.blocked = stuck.then(|| unmoved.unwrap_or((partition.next(), snapshot.at)));
+            let unmoved = watched_partition.blocked.filter(|&(offset, _)| offset == partition.next());
+            watched_partition.blocked = stuck.then(|| unmoved.unwrap_or((partition.next(), snapshot.at)));
             let flooded = stuck && unmoved.is_none() && partition.lag() > FLOOD_LAG;
             if may_start {
                 partition.resume(since, snapshot.at);
@@ -272,10 +307,10 @@ impl Tracker {
             if may_start || flooded || (before.is_some() && partition.next() != was_at) {
                 let lane = if partition.lag() > START_LAG { Lane::CatchUp } else { Lane::Live };
                 lanes.start(lane, name, index, partition.next())?;
-                slot.lane = Some(lane);
+                watched_partition.lane = Some(lane);
             }
-            if !had_bounds || slot.lane != before {
-                slot.contents = None;
+            if !had_bounds || watched_partition.lane != before {
+                watched_partition.contents = None;
             }
         }
         if expired > 0 {
@@ -289,19 +324,25 @@ impl Tracker {
         Ok(())
     }
 
-    /// Takes the batch, with the cursors and states that go with it.
+    /// Adds the positions and the topics' states to the batch, and starts to commit it.
     pub fn start_commit(&mut self) -> impl Future<Output = Result<(), SourceError>> + Send + use<> {
         let shared = self.shared.lock();
-        let resolved_more = mem::replace(&mut self.revision, shared.revision) != shared.revision;
+        let resolved_more = self.revision != shared.revision;
+        self.revision = shared.revision;
         let mut unread = BTreeSet::new();
         let mut reached = true;
         for topic in self.topics.values_mut() {
             if resolved_more {
                 topic.changed = true;
-                topic.slots.values_mut().for_each(|slot| slot.contents = None);
+                for watched_partition in topic.watched.values_mut() {
+                    watched_partition.contents = None;
+                }
             }
             topic.flush(&mut self.feed, &shared, self.horizon);
-            let is_short = topic.slots.values().any(|slot| slot.partition.next() < slot.goal);
+            let is_short = topic
+                .watched
+                .values()
+                .any(|watched_partition| watched_partition.partition.next() < watched_partition.goal);
             if topic.memory.unread_since.is_some() {
                 unread.insert(topic.name.clone());
             } else {
@@ -309,10 +350,12 @@ impl Tracker {
             }
         }
         drop(shared);
-        self.horizon = self.next_horizon.take_if(|_| reached).unwrap_or(self.horizon);
+        if reached && let Some(next) = self.next_horizon.take() {
+            self.horizon = next;
+        }
         let moved = (self.horizon - self.saved_horizon).max(self.saved_horizon - self.horizon);
         if moved > Span::ZERO && (moved >= SAVE_HORIZON || self.feed.pending() > 0) {
-            self.feed.save("horizon", self.horizon.to_string());
+            self.feed.save_cursor("horizon", &PlainText(self.horizon.to_string()));
             self.saved_horizon = self.horizon;
         }
         self.news = false;
@@ -323,7 +366,9 @@ impl Tracker {
         async move {
             commit.await?;
             let mut shared = shared.lock();
-            failed.into_iter().for_each(|replay_id| shared.note_failed(replay_id));
+            for replay_id in failed {
+                shared.note_failed(replay_id);
+            }
             shared.horizon = horizon;
             shared.unread = unread;
             Ok(())

@@ -1,20 +1,22 @@
-//! The texts that a run stores for the replayer. They hold coordinates only.
+//! The two texts that a replay run stores for each record: where its dead letter is, and where its copy went.
+//!
+//! They hold only positions, so no user's data reaches the ledger through them.
 
 use serde::{Deserialize, Serialize};
 
 use crate::model::Span;
 use crate::sources::kafka::record::Record;
 
-/// A record of the dead letter topic.
+/// The position of a record in the dead letter topic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Locator {
+pub struct RecordLocator {
     pub partition: i32,
     pub offset: i64,
-    /// Tells it from a later record at the same offset, after the broker lost data.
+    /// The record's timestamp. It tells the record from a later one at the same offset, after a broker lost data.
     stamp: i64,
 }
 
-impl Locator {
+impl RecordLocator {
     pub fn of(record: &Record<'_>) -> Self {
         Self { partition: record.partition, offset: record.offset, stamp: record.stamp }
     }
@@ -23,7 +25,7 @@ impl Locator {
         format!("{topic_id}:{}:{}:{}", self.partition, self.offset, self.stamp)
     }
 
-    /// `None` when it is of an earlier topic of the same name.
+    /// Reads a locator. Returns `None` if it is for an earlier topic that had the same name.
     pub fn parse(text: &str, topic_id: &str) -> Option<Self> {
         let mut numbers = text.strip_prefix(topic_id)?.strip_prefix(':')?.split(':').map(str::parse::<i64>);
         let mut next = || numbers.next()?.ok();
@@ -31,29 +33,30 @@ impl Locator {
     }
 }
 
-/// Where a copy landed, and who must consume it.
+/// Where a copy was written, and who must consume it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Receipt {
-    pub audience: Audience,
+pub struct CopyReceipt {
+    pub audience: CopyAudience,
     pub partition: i32,
     pub offset: i64,
     /// How long the record's retry topics took last time.
     pub chain: Span,
 }
 
+/// The topic that a copy went to, and the group that should consume it.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Audience {
+pub struct CopyAudience {
     pub topic: String,
-    /// The group that failed, as a keyed hash, since a header could hold anything.
+    /// The group that failed. It is a keyed hash, because a header could hold anything.
     pub group: Option<u64>,
-    /// The record failed on this very topic.
+    /// True when the record failed on this same topic.
     pub is_origin: bool,
 }
 
-impl Receipt {
-    /// As arrays, since a run holds thousands.
+impl CopyReceipt {
+    /// The receipt as JSON arrays. They are shorter than objects, and a run holds thousands of receipts.
     pub fn text(&self) -> String {
-        let Self { audience: Audience { topic, group, is_origin }, partition, offset, chain } = self;
+        let Self { audience: CopyAudience { topic, group, is_origin }, partition, offset, chain } = self;
         serde_json::json!([[topic, group, is_origin], partition, offset, chain]).to_string()
     }
 

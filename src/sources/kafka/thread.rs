@@ -1,4 +1,4 @@
-//! Keeps librdkafka's blocking calls, which include creating and dropping a client, on a thread of their own.
+//! Runs librdkafka's blocking calls on a thread of their own. Creating and dropping a client block too.
 
 use std::sync::mpsc;
 use std::thread;
@@ -8,20 +8,21 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::sources::SourceError;
 
-type Job<T> = Box<dyn FnOnce(&mut T) + Send>;
+type ThreadTask<T> = Box<dyn FnOnce(&mut T) + Send>;
 
 /// A thread that owns a `T`. Dropping the worker cancels the token that the `T` was built with.
-pub struct Worker<T> {
-    jobs: mpsc::Sender<Job<T>>,
+pub struct BlockingThread<T> {
+    jobs: mpsc::Sender<ThreadTask<T>>,
     ended: oneshot::Receiver<()>,
     cancel: DropGuard,
 }
 
-impl<T: 'static> Worker<T> {
+impl<T: 'static> BlockingThread<T> {
+    /// Starts the thread, and builds its `T` there.
     pub async fn start(
         build: impl FnOnce(CancellationToken) -> Result<T, SourceError> + Send + 'static,
     ) -> Result<Self, SourceError> {
-        let (jobs, inbox) = mpsc::channel::<Job<T>>();
+        let (jobs, inbox) = mpsc::channel::<ThreadTask<T>>();
         let (built, ready) = oneshot::channel();
         let (ending, ended) = oneshot::channel();
         let token = CancellationToken::new();
@@ -30,7 +31,9 @@ impl<T: 'static> Worker<T> {
             match build(token) {
                 Ok(mut owned) => {
                     _ = built.send(Ok(()));
-                    inbox.into_iter().for_each(|job| job(&mut owned));
+                    for job in inbox {
+                        job(&mut owned);
+                    }
                 }
                 Err(error) => _ = built.send(Err(error)),
             }
@@ -42,7 +45,7 @@ impl<T: 'static> Worker<T> {
         Ok(Self { jobs, ended, cancel })
     }
 
-    /// The job starts now, not when the future is polled.
+    /// Runs `job` on the thread. It starts now, not when the future is polled.
     pub fn call<R, F>(&self, job: F) -> impl Future<Output = Result<R, SourceError>> + Send + use<T, R, F>
     where
         R: Send + 'static,
@@ -53,9 +56,10 @@ impl<T: 'static> Worker<T> {
         async { answered.await.map_err(|_| lost())? }
     }
 
-    /// Waits for the client to be gone: OpenSSL cleans up at exit, and must not be in use then.
+    /// Ends the thread and waits for it. OpenSSL cleans up when the process exits, and no client may use it then.
     pub async fn close(self) {
-        drop((self.cancel, self.jobs));
+        drop(self.cancel);
+        drop(self.jobs);
         _ = self.ended.await;
     }
 }
