@@ -15,7 +15,7 @@ use async_trait::async_trait;
 use serde_json::Value;
 
 use self::apps::{app, job};
-use self::broker::Broker;
+pub use self::broker::Broker;
 use crate::contract::{Job, Rig};
 use crate::support::{Daemon, eventually, unique};
 

@@ -29,6 +29,8 @@ mod rig;
 mod site;
 mod watching;
 
+pub use broker::Release;
 pub use rig::RabbitRig;
+pub use site::Site;
 
 crate::contract::suite!(RabbitRig, duplicates_per_crash = 20);

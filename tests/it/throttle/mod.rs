@@ -1,7 +1,7 @@
-//! Backpressure from outside: the routes, the command, the manual's examples, and real BullMQ producers.
+//! Backpressure from outside: the routes, the command, and the clients with real producers and brokers.
 
 mod api;
-mod examples;
+mod clients;
 mod producers;
 
 use serde_json::Value;

@@ -69,7 +69,10 @@ async fn a_bad_deploy_reaches_slack_the_metrics_the_producers_and_the_throttle_w
     daemon.wait_for_metric("dlqd_alerts_firing", &[], 0.0).await;
 
     let charge = settle(&daemon, &app).await;
-    assert!(charge["held"].as_u64() > Some(0), "{charge}");
+    assert!(charge["held"].as_u64() > Some(0) && charge["refused"] == 0, "{charge}");
+    let held = charge["held"].as_f64().unwrap();
+    daemon.wait_for_metric("dlqd_throttle_jobs_total", &[("outcome", "deferred")], held).await;
+    daemon.wait_for_metric("dlqd_throttle_deferred_jobs", &[], 0.0).await;
     leases(&daemon, 0).await;
 }
 
