@@ -34,7 +34,7 @@ use self::trace::{ParsedFailure, Trace};
 use crate::model::{Cause, Failure, clip};
 
 /// The version of the grouping code. Raise it with any change that gives some error another cause id.
-const METHOD_VERSION: u32 = 2;
+const METHOD_VERSION: u32 = 3;
 /// The length at which a stored message is cut. Every dead letter has one, so this sets the ledger's growth.
 const MAX_ERROR_BYTES: usize = 1024;
 /// How much of a masked message grouping reads. More would cost time, and is mostly echoed data.

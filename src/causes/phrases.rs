@@ -33,6 +33,12 @@ impl Phrases {
         self.iter().map(String::as_bytes).any(|phrase| phrase.first() == text.first() && text.starts_with(phrase))
     }
 
+    /// Returns the rest of `text`, if it starts with one of the phrases.
+    pub fn strip_from<'a>(&self, text: &'a str) -> Option<&'a str> {
+        let mut candidates = self.iter().filter(|phrase| phrase.as_bytes().first() == text.as_bytes().first());
+        candidates.find_map(|phrase| text.strip_prefix(phrase.as_str()))
+    }
+
     /// Returns whether `text` ends with one of the phrases.
     pub fn any_ends(&self, text: impl AsRef<[u8]>) -> bool {
         self.iter().any(|phrase| text.as_ref().ends_with(phrase.as_bytes()))

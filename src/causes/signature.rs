@@ -6,10 +6,10 @@
 use siphasher::sip::SipHasher13;
 
 use super::mask::{Masker, TextKind};
-use super::nature;
+use super::nature::{self, Judgement};
 use super::template::{GAP, MAX_TEMPLATE_BYTES, PHRASES};
 use super::trace::StackFrame;
-use crate::model::{Cause, Nature, clip};
+use crate::model::{Cause, Nature, NatureBasis, clip};
 
 /// The length at which a title is cut. It still fits in a Slack message and a table's row.
 const MAX_TITLE_CHARS: usize = 200;
@@ -37,8 +37,9 @@ impl CauseSignature<'_> {
     pub fn write_key(&self, key: &mut Vec<u8>) {
         let code = |nature: Option<Nature>| nature.map_or(0, |nature| nature as u8 + 1);
         let (function, file) = self.frame.map_or(("", ""), |frame| (frame.function, frame.file));
+        let naming = self.frame.map_or(0, |frame| frame.naming as u8 + 1);
         key.clear();
-        key.extend([code(self.declared), code(self.nature), self.frame.is_some().into(), self.title.is_some().into()]);
+        key.extend([code(self.declared), code(self.nature), naming, self.title.is_some().into()]);
         for part in [self.class, self.text, function, file, self.title.unwrap_or_default()] {
             key.extend_from_slice(part.as_bytes());
             // No UTF-8 text has this byte.
@@ -48,12 +49,16 @@ impl CauseSignature<'_> {
 
     pub fn cause(&self, masker: &Masker) -> Cause {
         let template = self.summary().unwrap_or(self.text);
-        let nature = self.nature.or(self.declared).unwrap_or_else(|| nature::infer(self.class, template));
+        let Judgement { nature, basis: nature_basis } = match self.nature {
+            Some(nature) => Judgement { nature, basis: Some(NatureBasis::Rule) },
+            None => nature::judge(self.class, template, self.declared),
+        };
         if let Some(title) = self.title {
             return Cause {
                 id: id(&["rule", title]).into(),
                 title: shortened(title),
                 nature,
+                nature_basis,
                 class: None,
                 function: None,
             };
@@ -63,9 +68,9 @@ impl CauseSignature<'_> {
         let class = short(masked(self.class));
         // The frame is masked before it is shortened, because a part of a secret no longer looks like one.
         let (function, file) = self.frame.map(|frame| (masked(frame.function), masked(frame.file))).unwrap_or_default();
-        let frame = StackFrame { function: &function, file: &file };
-        let name = short(frame.name());
-        let place = short(frame.place());
+        let frame = self.frame.map(|frame| StackFrame { function: &function, file: &file, ..frame });
+        let name = short(frame.map(|frame| frame.name()).unwrap_or_default());
+        let place = short(frame.map(|frame| frame.place()).unwrap_or_default());
         // Every error of Node is an `Error`, whether or not the broker recorded that class.
         let distinctive_class = if class == "Error" { "" } else { &class };
         let (words, message) = distinct_clauses(template);
@@ -81,7 +86,14 @@ impl CauseSignature<'_> {
         if let Some(function) = &function {
             title = format!("{title} in {function}");
         }
-        Cause { id: id.into(), title, nature, class: Some(class).filter(|class| !class.is_empty()), function }
+        Cause {
+            id: id.into(),
+            title,
+            nature,
+            nature_basis,
+            class: Some(class).filter(|class| !class.is_empty()),
+            function,
+        }
     }
 
     /// Returns a fixed text for a parser's message, whose wording depends on where the input went wrong.

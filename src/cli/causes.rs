@@ -9,7 +9,7 @@ use super::output::{percent, print_json, print_line, print_table, shorten};
 use crate::engine::CauseFilter;
 use crate::http::{CauseDetail, Causes};
 use crate::measures::CauseView;
-use crate::model::{Name, Time};
+use crate::model::{Name, NatureBasis, Time};
 
 #[derive(clap::Args)]
 pub struct CausesArgs {
@@ -71,12 +71,14 @@ pub fn print_causes(causes: &[CauseView]) -> io::Result<()> {
             cause.last_hour.to_string(),
             format!("{} ago", (now - cause.last_seen).rounded()),
             cause.nature.as_str().into(),
+            cause.nature_basis.map_or("-", NatureBasis::as_str).into(),
+            cause.replays.success_rate.map_or("-".into(), percent),
             if cause.places.len() > 1 { format!("{first} +{}", cause.places.len() - 1) } else { first.into() },
             shorten(&cause.title, 110),
         ]
     };
     print_table(
-        ["CAUSE", "COUNT", "SHARE", "LAST HOUR", "LAST SEEN", "NATURE", "JOB TYPE", "TITLE"],
+        ["CAUSE", "COUNT", "SHARE", "LAST HOUR", "LAST SEEN", "NATURE", "BASIS", "REPLAY SUCCESS", "JOB TYPE", "TITLE"],
         causes.iter().map(row),
     )
 }
@@ -90,6 +92,9 @@ fn print_detail(CauseDetail { cause, samples }: &CauseDetail) -> io::Result<()> 
     print_line(&cause.title)?;
     for (name, value) in [
         ("Nature", Some(cause.nature.as_str().into())),
+        ("Based on", cause.nature_basis.map(|basis| basis.description().into())),
+        ("Replays", cause.replay_summary()),
+        ("Advice", Some(cause.retry_advice())),
         ("Function", cause.function.clone()),
         ("First seen", Some(cause.first_seen.to_string())),
         ("First version", cause.first_version.as_deref().map(Into::into)),

@@ -14,7 +14,7 @@ use super::output::{plain, print_line, print_table};
 use crate::causes::{Classified, Classifier};
 use crate::config::Config;
 use crate::intake::{EventFile, Kind, Line, LineError};
-use crate::model::{Cause, CauseId, Nature, clip};
+use crate::model::{Cause, CauseId, Nature, NatureBasis, clip};
 
 /// The length at which an id or an error is cut in a row, so that the row fits a wide terminal.
 const MAX_CELL_BYTES: usize = 160;
@@ -37,6 +37,7 @@ struct ClassifiedLine<'a> {
     cause: &'a str,
     cause_title: &'a str,
     nature: Nature,
+    nature_basis: Option<NatureBasis>,
     error: &'a str,
     stack: Option<String>,
 }
@@ -79,6 +80,7 @@ fn write_json(line: &Line<'_>, classifier: &mut Classifier, out: &mut impl Write
         cause: &cause.id,
         cause_title: &cause.title,
         nature: cause.nature,
+        nature_basis: cause.nature_basis,
         error: &error,
         stack,
     };

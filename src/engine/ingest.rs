@@ -111,10 +111,14 @@ impl Engine {
         match &event.fact {
             Fact::DeadLetter(death) => self.count_death(source, death, event.at),
             Fact::Replay { queue, job_type, outcome, replay_id, .. } => {
+                let job_type = job_type.clone().unwrap_or_else(|| UNKNOWN.into());
                 if let Some(replay_id) = replay_id {
+                    // A run forgets the cause of a dead letter once it has the outcome.
+                    if let Some(cause) = self.replays.cause_of(replay_id) {
+                        self.totals.replay_of_cause(source, queue, &job_type, cause, *outcome);
+                    }
                     self.replays.on_outcome(replay_id, *outcome);
                 }
-                let job_type = job_type.clone().unwrap_or_else(|| UNKNOWN.into());
                 self.totals.replay(source, queue, &job_type, *outcome, now);
             }
             Fact::Throughput { queue, job_type: Some(job_type), .. } => {

@@ -16,6 +16,7 @@ mod duplicates;
 mod handle;
 mod ingest;
 mod push;
+mod regroup;
 mod restore;
 mod sources;
 mod status;

@@ -126,6 +126,7 @@ impl Engine {
         let before: Option<String> = self.ledger.read().record(Record::Setting, setting::GROUPING)?;
         if before.is_some_and(|before| before != grouping) {
             self.note(&push, Fact::Regrouped);
+            self.carry_over_to_new_causes()?;
         }
         self.ledger.writes.put(Record::Setting, setting::GROUPING, &grouping);
         Ok(())

@@ -9,7 +9,7 @@ use serde::{Deserialize, Deserializer, de};
 use serde_json::value::RawValue;
 
 use super::{DeadLetter, Intake, MAX_NAME_BYTES};
-use crate::model::{Cause, Deploy, Event, Fact, Failure, Globs, Nature, Outcome, PUSH, Time};
+use crate::model::{Cause, Deploy, Event, Fact, Failure, Globs, Nature, NatureBasis, Outcome, PUSH, Time};
 
 pub const MAX_LINE_BYTES: usize = 1 << 20;
 const MAX_DEPLOY_QUEUES: usize = 1000;
@@ -91,6 +91,7 @@ struct Exported<'a> {
     cause_title: Option<String>,
     #[serde(default)]
     nature: Nature,
+    nature_basis: Option<NatureBasis>,
     cause_class: Option<String>,
     cause_function: Option<String>,
 }
@@ -156,9 +157,10 @@ impl<'a> Line<'a> {
         let fact = match (self.kind, text(&added.cause), added.cause_title) {
             (Kind::DeadLetter, Some(id), Some(title)) => {
                 let nature = added.nature;
+                let nature_basis = added.nature_basis;
                 let class = added.cause_class;
                 let function = added.cause_function;
-                let cause = Arc::new(Cause { id: intake.name(id), title, nature, class, function });
+                let cause = Arc::new(Cause { id: intake.name(id), title, nature, nature_basis, class, function });
                 let letter =
                     DeadLetter { origin: text(&added.origin), backlog: added.backlog, ..self.dead_letter(at)? };
                 let mut death = intake.death_of(&letter, cause, text(&self.error).unwrap_or_default().to_owned());

@@ -6,9 +6,16 @@ use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::view::ratio;
+use super::queue::add_outcomes;
+use super::view::{Replays, ratio};
 use super::{JobTypeTotals, QueueTotals, Series};
-use crate::model::{CauseId, Name, Nature, Time};
+use crate::model::spelling::{count, counted};
+use crate::model::{CauseId, Name, Nature, NatureBasis, Time};
+
+/// How many replays with a known outcome outrank the nature in the advice. Fewer could be chance, or one odd job.
+const MIN_REPLAYS_FOR_ADVICE: u64 = 3;
+/// The share of replays that must agree for the advice to be definite. It allows for one odd job in five.
+const CLEAR_MAJORITY: f64 = 0.8;
 
 /// The figures of one cause.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -16,6 +23,10 @@ pub struct CauseView {
     pub cause: CauseId,
     pub title: String,
     pub nature: Nature,
+    /// What the nature is based on. It is absent when nothing speaks for a nature, or when that was not recorded.
+    pub nature_basis: Option<NatureBasis>,
+    /// The outcomes when dlqd replayed dead letters of this cause. Replays by other tools are not included.
+    pub replays: Replays,
     /// The class of the root exception.
     pub class: Option<String>,
     /// The innermost function of the application.
@@ -81,12 +92,38 @@ impl CauseView {
         ranked.iter().take(limit).filter_map(|(_, group)| Self::new(group, grand_total, now)).collect()
     }
 
+    /// Says in whole sentences whether a retry is likely to help. Measured replays outrank the nature, which is a guess.
+    pub fn retry_advice(&self) -> String {
+        let is_measured = self.replays.succeeded + self.replays.failed >= MIN_REPLAYS_FOR_ADVICE;
+        match (self.replays.success_rate, self.replay_summary()) {
+            (Some(rate), Some(summary)) if is_measured && rate >= CLEAR_MAJORITY => {
+                format!("{summary}, so a retry is likely to succeed.")
+            }
+            (Some(rate), Some(summary)) if is_measured && 1.0 - rate >= CLEAR_MAJORITY => {
+                format!("{summary}, so a retry is likely to fail until the cause is fixed.")
+            }
+            (_, Some(summary)) if is_measured => format!("{summary}, so a retry may succeed or fail."),
+            _ => match self.nature_basis {
+                Some(basis) => format!("{} This is based on {}.", self.nature.meaning(), basis.description()),
+                None => self.nature.meaning().into(),
+            },
+        }
+    }
+
+    /// Returns a text such as "4 of 5 replays succeeded". `None` when no replay has a known outcome.
+    pub fn replay_summary(&self) -> Option<String> {
+        let known = self.replays.succeeded + self.replays.failed;
+        (known > 0).then(|| format!("{} of {} succeeded", count(self.replays.succeeded), counted(known, "replay")))
+    }
+
     fn new(group: &CauseGroup<'_>, grand_total: u64, now: Time) -> Option<Self> {
         let all_series = || group.members.iter().map(|(_, _, series)| *series);
         let earliest = all_series().min_by_key(|series| series.first_seen)?;
         let latest = all_series().max_by_key(|series| series.last_seen)?;
         let mut places = Vec::new();
+        let mut replays = [0; 3];
         for (queue, job, series) in &group.members {
+            add_outcomes(&mut replays, series.replays);
             places.push(Place {
                 source: queue.source.clone(),
                 queue: queue.queue.clone(),
@@ -100,6 +137,8 @@ impl CauseView {
             cause: latest.cause.id.clone(),
             title: latest.cause.title.clone(),
             nature: latest.cause.nature,
+            nature_basis: latest.cause.nature_basis,
+            replays: Replays::new(replays),
             class: latest.cause.class.clone(),
             function: latest.cause.function.clone(),
             dead_letters: all_series().map(|series| series.dead_letters).sum(),

@@ -39,7 +39,14 @@ pub const OTHER_CAUSES_TITLE: &str = "Other causes, beyond the cap on labels";
 
 static OTHER_CAUSE: LazyLock<Arc<Cause>> = LazyLock::new(|| {
     let title = OTHER_CAUSES_TITLE.into();
-    Arc::new(Cause { id: OTHER.into(), title, nature: Nature::Unknown, class: None, function: None })
+    Arc::new(Cause {
+        id: OTHER.into(),
+        title,
+        nature: Nature::Unknown,
+        nature_basis: None,
+        class: None,
+        function: None,
+    })
 });
 
 /// Decides under which job type and cause each death is counted, and creates their totals.

@@ -110,6 +110,9 @@ pub struct Series {
     pub first_seen: Time,
     pub last_seen: Time,
     pub first_version: Option<Name>,
+    /// The number of dlqd's own replays with each outcome, in the order of `Outcome::ALL`.
+    #[serde(default)]
+    pub replays: [u64; 3],
     /// The start and the count of each minute of the last hour that had a death, oldest first.
     #[serde(skip)]
     minutes: VecDeque<(Time, u64)>,
@@ -176,9 +179,7 @@ impl JobTypeTotals {
 
     /// Adds the replays and times of `other` to these, but not its series.
     pub fn add_replays_and_times(&mut self, other: &Self) {
-        for (count, added) in self.replays.iter_mut().zip(other.replays) {
-            *count += added;
-        }
+        add_outcomes(&mut self.replays, other.replays);
         self.since_first_failure.merge(&other.since_first_failure);
         self.since_enqueue.merge(&other.since_enqueue);
         self.changed = true;
@@ -197,6 +198,7 @@ impl Series {
             first_seen: Time::MAX,
             last_seen: Time::EPOCH,
             first_version: None,
+            replays: [0; 3],
             minutes: VecDeque::new(),
             changed: true,
         }
@@ -235,12 +237,20 @@ impl Series {
     pub(super) fn merge(&mut self, other: &Self, now: Time) {
         self.dead_letters += other.dead_letters;
         self.backlog += other.backlog;
+        add_outcomes(&mut self.replays, other.replays);
         self.first_seen = self.first_seen.min(other.first_seen);
         self.last_seen = self.last_seen.max(other.last_seen);
         for (minute, count) in &other.minutes {
             self.add_to_last_hour(*minute, *count, now);
         }
         self.changed = true;
+    }
+}
+
+/// Adds counts of replays to others, outcome by outcome.
+pub(super) fn add_outcomes(counts: &mut [u64; 3], added: [u64; 3]) {
+    for (count, added) in counts.iter_mut().zip(added) {
+        *count += added;
     }
 }
 

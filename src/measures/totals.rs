@@ -212,6 +212,15 @@ impl Totals {
         job.changed = true;
     }
 
+    /// Counts the outcome of a replay for the cause that its dead letter had, if that cause has a series here.
+    pub fn replay_of_cause(&mut self, source: &Name, queue: &Name, job_type: &Name, cause: &str, outcome: Outcome) {
+        let index = self.index_for_change(source, queue);
+        if let Some(series) = self.queues[index].job_types.get_mut(job_type).and_then(|job| job.causes.get_mut(cause)) {
+            series.replays[outcome as usize] += 1;
+            series.changed = true;
+        }
+    }
+
     /// Adds a job type that has not failed, at zero. Prometheus then sees its first dead letter as a rise.
     pub fn add_healthy_job_type(&mut self, source: &Name, queue: &Name, job_type: &Name) {
         if let Some(index) = self.index_of(source, queue) {

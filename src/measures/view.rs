@@ -163,7 +163,7 @@ impl QueueView {
             last_hour_complete,
             per_minute: if last_hour > 0 { per_minute } else { Vec::new() },
             repeat_cause_ratio: if queue.inflow == Inflow::Exact { ratio(queue.repeats, dead_letters) } else { None },
-            replays: Replays::new(&all_jobs),
+            replays: Replays::new(all_jobs.replays),
             time_to_dlq: TimeToDlq::new(&all_jobs),
             missed_events: queue.missed,
             expired: queue.known_expired(),
@@ -190,15 +190,14 @@ impl JobTypeView {
             backlog: job.causes.values().map(|series| series.backlog).sum(),
             last_hour: job.causes.values().map(|series| series.last_hour(now)).sum(),
             last_hour_complete,
-            replays: Replays::new(job),
+            replays: Replays::new(job.replays),
             time_to_dlq: TimeToDlq::new(job),
         }
     }
 }
 
 impl Replays {
-    fn new(job: &JobTypeTotals) -> Self {
-        let [succeeded, failed, unknown] = job.replays;
+    pub(super) fn new([succeeded, failed, unknown]: [u64; 3]) -> Self {
         Self { succeeded, failed, unknown, success_rate: ratio(succeeded, succeeded + failed) }
     }
 }

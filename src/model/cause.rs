@@ -27,6 +27,9 @@ pub struct Cause {
     #[serde(rename = "cause_title")]
     pub title: String,
     pub nature: Nature,
+    /// What the nature is based on. `None` when nothing speaks for one, and for a cause stored before dlqd recorded this.
+    #[serde(default, with = "only_in_text_formats")]
+    pub nature_basis: Option<NatureBasis>,
     /// The class of the root exception, which is the one that the others wrap.
     #[serde(rename = "cause_class")]
     pub class: Option<String>,
@@ -63,5 +66,77 @@ impl Nature {
             Self::Persistent => "persistent",
             Self::Unknown => "unknown",
         }
+    }
+
+    /// What the nature means for a retry, as a sentence.
+    pub fn meaning(self) -> &'static str {
+        match self {
+            Self::Transient => "An unchanged retry may succeed.",
+            Self::Persistent => "A retry will fail until the code or the data is fixed.",
+            Self::Unknown => "dlqd cannot tell whether a retry would help.",
+        }
+    }
+}
+
+/// What the nature of a cause is based on, from the most certain to the least.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum NatureBasis {
+    /// A rule in the user's config.
+    Rule,
+    /// A class that declares its nature, such as `RetryableError`.
+    Declared,
+    /// A status or an error code, such as 503 or `ECONNRESET`.
+    Code,
+    /// The class of the exception, such as `NullPointerException`.
+    Class,
+    /// Only the wording of the message.
+    Wording,
+}
+
+impl NatureBasis {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Rule => "rule",
+            Self::Declared => "declared",
+            Self::Code => "code",
+            Self::Class => "class",
+            Self::Wording => "wording",
+        }
+    }
+
+    /// The basis in words for people. It fits after "based on".
+    pub fn description(self) -> &'static str {
+        match self {
+            Self::Rule => "a rule in your config",
+            Self::Declared => "a class that declares it",
+            Self::Code => "a status or error code",
+            Self::Class => "the class of the exception",
+            Self::Wording => "the wording alone",
+        }
+    }
+}
+
+/// Stores a field in JSON, and leaves it out of binary formats.
+///
+/// The detector's checkpoint is binary and holds a cause's fields by position, so a new field there would make every
+/// stored checkpoint unreadable.
+mod only_in_text_formats {
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    pub fn serialize<T: Serialize, S: Serializer>(value: &T, serializer: S) -> Result<S::Ok, S::Error> {
+        if serializer.is_human_readable() { value.serialize(serializer) } else { serializer.serialize_unit() }
+    }
+
+    pub fn deserialize<'de, T, D>(deserializer: D) -> Result<T, D::Error>
+    where
+        T: Deserialize<'de> + Default,
+        D: Deserializer<'de>,
+    {
+        if deserializer.is_human_readable() {
+            return T::deserialize(deserializer);
+        }
+        <()>::deserialize(deserializer)?;
+        Ok(T::default())
     }
 }

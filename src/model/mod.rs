@@ -18,7 +18,7 @@ mod text;
 mod time;
 
 pub use alert::{Alert, AlertState, Evidence, Rule, Severity};
-pub use cause::{Cause, CauseId, Failure, Nature};
+pub use cause::{Cause, CauseId, Failure, Nature, NatureBasis};
 pub use event::{Death, Deploy, Event, Fact, Identity, Outcome, Sample, SourceStatus};
 pub use glob::Globs;
 pub use name::Name;

@@ -114,7 +114,7 @@ fn answers(alert: &Alert, context: &AlertContext<'_>) -> Markup {
             dt { "Why" }
             @if let Some((id, title)) = alert.cause.as_ref().zip(alert.cause_title.as_ref()) {
                 dd.answer { a href=(Link::cause(id)) { (title) } }
-                dd { @if let Some(nature) = alert.nature { (format::nature(nature)) " " (format::nature_meaning(nature)) } }
+                dd { @if let Some(nature) = alert.nature { (format::nature(nature)) " " (cause.map_or(nature.meaning().into(), CauseView::retry_advice)) } }
             } @else if let Some(commonest) = context.causes.first() {
                 dd.answer { a href=(Link::cause(&commonest.cause)) { (commonest.title) } }
                 dd { "The alert names no single cause. This is the commonest here." }

@@ -61,7 +61,7 @@ pub async fn page(
         span { (cause.cause) }
     };
     let about = html! {
-        span { (cause_table::status(&cause, now)) " " (format::nature(cause.nature)) " " (format::nature_meaning(cause.nature)) }
+        span { (cause_table::status(&cause, now)) " " (format::nature(cause.nature)) " " (cause.retry_advice()) }
     };
     let actions = html! {
         @if cause.resolved_at.is_none_or(|at| cause.last_seen > at) {
@@ -117,12 +117,17 @@ fn figures(cause: &CauseView, timeline: &Timeline, now: Time) -> Markup {
         Some(version) => html! { code { (version) } },
         None => format::unknown("Its first dead letter had no version, and no deploy had been announced"),
     };
+    let replay_success = match cause.replays.success_rate {
+        Some(rate) => html! { (format::percent(rate)) },
+        None => format::unknown("dlqd has not seen the outcome of a replay of this cause"),
+    };
     html! { dl #figures .card.figures {
         (format::figure("Dead letters", format::count(cause.dead_letters + cause.backlog), html! {
             (format::count(cause.last_hour)) " in the last hour"
         }))
         (format::figure("First seen", format::ago(cause.first_seen, now), format::moment(cause.first_seen)))
         (format::figure("Last seen", format::ago(cause.last_seen, now), format::moment(cause.last_seen)))
+        (format::figure("Replay success", replay_success, html! { (cause.replay_summary().unwrap_or_default()) }))
         (format::figure("First version", version, html! { @if let Some(view) = deploy {
             (format::age(cause.first_seen - view.at)) " after " (timeline::deploy_name(view))
         } }))

@@ -76,7 +76,11 @@ fn name(cause: &CauseView, detail: String, now: Time) -> Markup {
         div.line {
             (status(cause, now))
             (format::nature(cause.nature))
-            small { (detail) " · last " (format::ago(cause.last_seen, now)) }
+            small {
+                @if let Some(basis) = cause.nature_basis { "based on " (basis.description()) " · " }
+                @if let Some(summary) = cause.replay_summary() { (summary) " · " }
+                (detail) " · last " (format::ago(cause.last_seen, now))
+            }
         }
     }
 }

@@ -70,17 +70,9 @@ pub fn success_rate(replays: &Replays) -> Markup {
 }
 
 pub fn nature(nature: Nature) -> Markup {
-    html! { span class={ "tag " (nature.as_str()) } title=(nature_meaning(nature)) {
+    html! { span class={ "tag " (nature.as_str()) } title=(nature.meaning()) {
         @if nature == Nature::Unknown { "nature " } (nature.as_str())
     } }
-}
-
-pub fn nature_meaning(nature: Nature) -> &'static str {
-    match nature {
-        Nature::Transient => "An unchanged retry may succeed.",
-        Nature::Persistent => "A retry will fail until the code or the data is fixed.",
-        Nature::Unknown => "dlqd cannot tell whether a retry would help.",
-    }
 }
 
 /// A link that someone else supplied. Anything but a web address stays text.

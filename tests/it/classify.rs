@@ -60,8 +60,8 @@ async fn reads_a_file_as_people_save_it_and_passes_over_other_events() {
     assert!(results.iter_mut().all(|result| result.as_object_mut().unwrap().remove("cause").is_some()));
     let stack = "Error: token=<secret>\n    at send (/a.js:1:2)";
     let expected = [
-        json!({"id": "to:<email>", "cause_title": "no mailbox … in send", "nature": "persistent", "error": "no mailbox 17", "stack": stack}),
-        json!({"id": "7", "cause_title": "No error recorded", "nature": "unknown", "error": "", "stack": null}),
+        json!({"id": "to:<email>", "cause_title": "no mailbox … in send", "nature": "persistent", "nature_basis": "wording", "error": "no mailbox 17", "stack": stack}),
+        json!({"id": "7", "cause_title": "No error recorded", "nature": "unknown", "nature_basis": null, "error": "", "stack": null}),
     ];
     assert_eq!(results, expected);
 }

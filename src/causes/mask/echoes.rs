@@ -25,6 +25,8 @@ pub enum Echo {
     Enclosed,
     /// A job's data or arguments, after a key such as `payload`.
     Payload,
+    /// Elixir: `not found in: %Order{…}` and `exited in: GenServer.call(…)`
+    Term,
     /// Spring AMQP: `(Body:'…' MessageProperties`
     AmqpBody,
     /// A statement with its values filled in.
@@ -66,6 +68,11 @@ pub fn find(text: &[u8], key: Range<usize>, echo: Echo) -> Option<MaskedSpan> {
             (_, start) if byte(text, start) == b'(' => return None,
             (_, start) => enclosed(start)?,
         },
+        Echo::Term => {
+            let start = after(": ")?;
+            let is_name = |byte: u8| byte.is_ascii_alphanumeric() || b"%._:".contains(&byte);
+            values::bracketed(text, skip(within(text, start, 128), start, is_name))?
+        }
         Echo::AmqpBody => closed_by(text, between("(", ":'")?, &["' MessageProperties"], "'"),
         Echo::SqlValues => sql::inserted_rows(text, key.clone())?,
         Echo::RecordValue => values::until_last(text, between(", ", " = ")?, ")"),

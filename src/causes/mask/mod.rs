@@ -7,6 +7,7 @@
 //! short way ahead or masks what it has read, so the time grows in proportion to the text.
 
 mod addresses;
+mod arguments;
 mod commands;
 mod echoes;
 mod escapes;
@@ -107,8 +108,10 @@ impl Masker {
     /// Returns the masked text, cut to `max_bytes`.
     pub fn mask<'a>(&self, text: &'a str, text_kind: TextKind, max_bytes: usize) -> Cow<'a, str> {
         let mut found = Vec::new();
-        // The user's patterns change how much text stays visible, so with them the scanner must read all of it.
-        let enough = if self.keep.is_empty() && self.hide.is_empty() { max_bytes } else { usize::MAX };
+        arguments::find(text.as_bytes(), &mut found);
+        // Arguments and the user's patterns change how much text stays visible, so then the scanner must read all of it.
+        let can_stop_early = found.is_empty() && self.keep.is_empty() && self.hide.is_empty();
+        let enough = if can_stop_early { max_bytes } else { usize::MAX };
         scan(text.as_bytes(), text_kind, enough, MAX_DECODINGS, &mut found);
         found.sort_by_key(|found| found.range.start);
         self.apply_patterns(text, &mut found);

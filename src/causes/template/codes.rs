@@ -38,8 +38,9 @@ impl TemplateWriter<'_> {
         let is_labelled =
             self.left.separator == Separator::Space && word.eq_ignore_ascii_case("error") && !self.counts_something();
         // A database's "23505: duplicate key" or "(1062, …".
-        let is_heading = self.opens_message() && matches!(self.shape_ahead(1), Some(TokenShape::Mark(b':' | b',')));
-        is_labelled && digits.len() >= 2 || is_heading && (4..=5).contains(&digits.len())
+        let is_heading = matches!(self.shape_ahead(1), Some(TokenShape::Mark(b':' | b',')));
+        is_labelled && (digits.len() >= 2 || is_heading)
+            || is_heading && self.opens_message() && (4..=5).contains(&digits.len())
     }
 
     /// Returns whether the words around a number from 300 to 599 show that it is an HTTP or SMTP status.

@@ -3,6 +3,7 @@
 //! Such a word may be a name in the program (`order_id`, `lines.0.price`), which tells causes apart and is kept. Or it
 //! may be a value (`ORD-17`, `acme-corp`), which becomes a gap. Hosts and paths are passed on to `places.rs`.
 
+use super::places::is_path;
 use super::token::{MessageToken, TokenShape};
 use super::words::is_double_name;
 use super::{GAP, TemplateWriter};
@@ -26,7 +27,7 @@ impl TemplateWriter<'_> {
             return self.skip_to(line_end(self.text.as_bytes(), token.end));
         }
         let has_port = word.contains(':') && !word.contains("::") || word.starts_with("::");
-        if word.contains(['/', '\\']) || has_port || self.is_host_or_file(word, &self.text[token.end..]) {
+        if is_path(word) || has_port || self.is_host_or_file(word, &self.text[token.end..]) {
             return self.place(word, 1);
         }
         if is_double_name(word)
@@ -55,10 +56,9 @@ impl TemplateWriter<'_> {
             return true;
         }
         if has_digit(word) {
-            // Only a path into the payload, such as `lines.0.price`, is more than an id.
-            let is_path =
-                word.contains('.') && word.starts_with(char::is_alphabetic) && word.ends_with(char::is_alphabetic);
-            return !is_path || is_slug;
+            // Only a field such as `lines.0.price`, or a function such as `Job.run/1`, is more than an id.
+            let ends_as_name = word.ends_with(char::is_alphabetic) || word.contains('/');
+            return !(word.contains('.') && word.starts_with(char::is_alphabetic) && ends_as_name) || is_slug;
         }
         if has_fault(word) {
             return false;

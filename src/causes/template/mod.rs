@@ -139,7 +139,7 @@ struct PastQuotation {
 impl<'a> TemplateWriter<'a> {
     /// Handles the current token, and moves past it.
     fn step(&mut self) {
-        if let Some(count) = self.refused_tail() {
+        if let Some(count) = self.refused_tail().or_else(|| self.spaced_file_name()) {
             return self.write_gap(count);
         }
         let token = self.tokens[self.at];

@@ -18,6 +18,7 @@ pub struct TemplatePhrases {
     pub usual_statuses: Vec<u32>,
     pub after_status: Phrases,
     pub data_folders: Phrases,
+    pub file_words: Phrases,
     pub said_of_names: Phrases,
     pub complaints: Phrases,
     pub lookup_results: Phrases,

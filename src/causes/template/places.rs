@@ -6,8 +6,12 @@
 
 use super::codes::is_port;
 use super::compound::parts;
+use super::token::MessageToken;
 use super::{PHRASES, TemplateWriter};
 use crate::causes::lexicon::{self, Roles};
+
+/// The most words in a file's name. More would take in the error's own words.
+const MAX_FILE_NAME_WORDS: usize = 4;
 
 impl TemplateWriter<'_> {
     /// Writes the template of a URL, host or path, which takes up the next `count` tokens.
@@ -32,6 +36,17 @@ impl TemplateWriter<'_> {
                 self.gap_end = None;
             }
         }
+    }
+
+    /// Returns how many tokens from here are the name of a data file with spaces, as in "upload Spring prices.csv".
+    pub(super) fn spaced_file_name(&self) -> Option<usize> {
+        let is_word = |token: &&MessageToken| token.is_spaced && !token.roles.has(Roles::GRAMMAR | Roles::FAULT);
+        let has_extension = |word: &str| word.rsplit_once('.').is_some_and(|(_, end)| roles(end).has(Roles::SUFFIX));
+        let mut words = self.tokens[self.at..].iter().take(MAX_FILE_NAME_WORDS).take_while(is_word);
+        if !PHRASES.file_words.has(self.last_word()) || PHRASES.file_words.has(self.text(self.tokens[self.at])) {
+            return None;
+        }
+        words.position(|&token| has_extension(self.text(token))).filter(|&last| last > 0).map(|last| last + 1)
     }
 
     /// Returns the part of a path that tells causes apart, if it has one.
@@ -73,6 +88,16 @@ impl TemplateWriter<'_> {
         ending.has(Roles::SUFFIX | Roles::SOURCE) && !is_code && !is_ambiguous
             || matches!(self.previous(), "ENOTFOUND" | "EAI_AGAIN")
     }
+}
+
+/// Returns whether the word is a path. A name in code has slashes too: PHP's `App\Job`, or Elixir's `Job.run/1`.
+pub fn is_path(word: &str) -> bool {
+    let is_class = word.trim_start_matches('\\').split('\\').all(|part| part.starts_with(char::is_uppercase));
+    let is_code = match word.split_once('/') {
+        Some((function, arity)) => is_class && function.contains('.') && arity.len() == 1,
+        None => is_class && !word.contains('.') && !word.contains(":\\"),
+    };
+    word.contains(['/', '\\']) && !is_code
 }
 
 fn roles(word: &str) -> Roles {

@@ -5,6 +5,7 @@
 //! outer one. A URL or a path is passed on to `places.rs`.
 
 use super::compound::{has_fault, is_all_known, is_known};
+use super::places::is_path;
 use super::token::{MessageToken, TokenShape};
 use super::words::key_roles;
 use super::{LeftContext, PHRASES, PastQuotation, Separator, TemplateWriter};
@@ -91,10 +92,9 @@ impl TemplateWriter<'_> {
         let is_json = inside.starts_with(['{', '[']) && inside.contains(':');
         // `message: "…"` or `Error("…")`, but not `error "…"`.
         let is_labelled = left.is(Roles::PROSE) && (left.separator != Separator::Space || self.template.ends_with('('));
-        // Python's drivers print their arguments: `(1040, 'Too many connections')`.
-        let before_code =
-            self.template.strip_suffix(',').map(|written| written.trim_end_matches(|it: char| it.is_ascii_digit()));
-        let follows_code = before_code == Some("(");
+        // A message follows its code, as in `(1040, 'Too many connections')` or `Error 8: 'readonly database'`.
+        let before_code = self.template.trim_end_matches([',', ':']).trim_end_matches(|it: char| it.is_ascii_digit());
+        let follows_code = before_code == "(" && self.template.ends_with(',') || before_code.ends_with("rror ");
         is_json || inside.contains(' ') && (is_labelled || follows_code || !left.is(Roles::ENTITY) && self.complains(0))
     }
 
@@ -114,8 +114,7 @@ impl TemplateWriter<'_> {
         matches!(self.shape_ahead(1), Some(TokenShape::Url | TokenShape::Compound))
             && !self.left.is(Roles::LITERAL)
             && !is_pointer
-            && (inside.contains(['/', '\\'])
-                || !self.expects_name() && !is_said_of_name(rest) && self.is_host_or_file(inside, rest))
+            && (is_path(inside) || !self.expects_name() && !is_said_of_name(rest) && self.is_host_or_file(inside, rest))
     }
 
     /// Returns whether the quoted text is a name in the program or a code, and not a value.

@@ -17,6 +17,9 @@ fn titles_keep_what_tells_causes_apart() {
         dial tcp [::1]:6379: i/o timeout  =>  dial tcp […]:6379: i/o timeout
         GET https://api.example.com/v2/orders/17?x=1 returned 503  =>  GET …/orders returned 503
         order 503 has 404 lines  =>  order … has … lines
+        SQLite Error 8: 'attempt to write a readonly database'  =>  SQLite Error 8: attempt to write a readonly database
+        Class "App\Billing\Ledger" not found  =>  Class 'App\Billing\Ledger' not found
+        cannot open C:\Users\Ann\Report  =>  cannot open …
         SQLSTATE 40P01, ORA-00060, error 21211
         coupon code 1234 is used up  =>  coupon code … is used up
         tenant acme has no plan for KRW  =>  tenant … has no plan for …
@@ -34,6 +37,9 @@ fn titles_keep_what_tells_causes_apart() {
 #[test]
 fn values_do_not_split_a_cause() {
     for messages in [
+        ["Cannot read upload a17.csv: bad header", "Cannot read upload Spring price list.csv: bad header"],
+        ["(SQL: insert into `t` (`a`) values (book, Ann Lee))", "(SQL: insert into `t` (`a`) values (lamp, Joe))"],
+        ["** (KeyError) key :a not found in: %{b: 1}", "** (KeyError) key :a not found in: %{c: true, d: nil}"],
         ["1 item failed", "12 items failed"],
         ["need $1.50", "need 1,000.00 EUR"],
         ["Unknown date format: next Tuesday", "Unknown date format: unknown"],
@@ -59,6 +65,9 @@ fn values_do_not_split_a_cause() {
 #[test]
 fn near_misses_stay_apart() {
     for messages in [
+        ["cURL error 6: see the manual", "cURL error 7: see the manual"],
+        ["App\\Jobs\\Charge has been attempted too many times", "App\\Jobs\\Ship has been attempted too many times"],
+        ["function Shop.Tax.rate/1 is undefined", "function Shop.Mail.send/2 is undefined"],
         ["status code 404", "status code 410"],
         ["failed with error 21211", "failed with error 21610"],
         ["connect ECONNREFUSED 10.0.0.1:5432", "connect ECONNREFUSED 10.0.0.1:6379"],
@@ -73,43 +82,6 @@ fn near_misses_stay_apart() {
     ] {
         assert_ne!(cause(messages[0]).id, cause(messages[1]).id, "{messages:?}");
     }
-}
-
-#[test]
-fn natures() {
-    check(
-        "
-        Request failed with status code 429  =>  transient
-        Request failed with status code 501  =>  persistent
-        550 5.1.1 mailbox unavailable  =>  persistent
-        451 4.7.1 greylisted  =>  transient
-        connect ETIMEDOUT 10.0.0.1:443  =>  transient
-        SocketTimeoutException  =>  transient
-        cannot connect: password authentication failed  =>  persistent
-        column 'timeout' does not exist  =>  persistent
-        요청이 3초 후 시간 초과되었습니다  =>  transient
-        Stream closed by the peer  =>  transient
-        invoice 17 is not finalized yet  =>  transient
-        Remote host terminated the handshake  =>  transient
-        SSL SYSCALL error: EOF detected  =>  transient
-        ClosedChannelException  =>  transient
-        the accounting period is closed  =>  persistent
-        MongoServerError: E11000 duplicate key error  =>  persistent
-        MongoServerError: Document failed validation  =>  persistent
-        the partner answered with a server error  =>  transient
-        (1040, 'Too many connections')  =>  transient
-        cart is empty  =>  persistent
-        export failed  =>  unknown
-        Rejected by the consumer  =>  unknown
-        Returned more often than the delivery limit allows  =>  unknown
-        Expired before a consumer took it  =>  transient
-        Pushed out of a full queue  =>  transient
-        RetryableError: order not found  =>  transient
-        NonRetryableError: timed out  =>  persistent
-        UnrecoverableError: ECONNRESET  =>  persistent
-        ",
-        |message| cause(message).nature.as_str().into(),
-    );
 }
 
 #[test]
@@ -131,5 +103,5 @@ fn ids_change_only_with_the_method() {
         ids += &classifier.classify(&Failure { class, message, stack }).cause.id;
     }
     let digest = siphasher::sip::SipHasher13::new().hash(ids.as_bytes());
-    assert_eq!(format!("{} {digest:x}", classifier.method()), "2-7d144956 2b967fd8cea1a4de");
+    assert_eq!(format!("{} {digest:x}", classifier.method()), "3-7d144956 2b967fd8cea1a4de");
 }

@@ -200,6 +200,17 @@ fn hides_numbers_with_special_spaces_and_hyphens() {
 }
 
 #[test]
+fn hides_the_arguments_in_frames() {
+    check_masked(
+        r#"
+        #0 /app/a.php(5): Auth->login('ann', 'hunter2')␤#1 [internal function]: run(Array, 7)  =>  #0 /app/a.php(5): Auth->login(<data>)␤#1 [internal function]: run(Array, 7)
+        ** (ArgumentError) no␤    :erlang.binary_to_integer("Ann")␤    (shop 0.1.0) lib/a.ex:2: Shop.run(%{"to" => "Ann"})  =>  ** (ArgumentError) no␤    :erlang.binary_to_integer(<data>)␤    (shop 0.1.0) lib/a.ex:2: Shop.run(<data>)
+        ** (FunctionClauseError) no␤␤    # 1␤    %{"to" => "Ann"}␤␤    lib/a.ex:2: Shop.run/1  =>  ** (FunctionClauseError) no␤␤    # 1␤    <data>␤␤    lib/a.ex:2: Shop.run/1
+        "#,
+    );
+}
+
+#[test]
 fn leaves_ids_versions_and_names_of_jobs() {
     check_masked(
         "

@@ -3,6 +3,7 @@
 
 mod grouping;
 mod masking;
+mod nature;
 mod properties;
 mod rules;
 mod traces;

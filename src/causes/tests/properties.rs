@@ -13,14 +13,14 @@ pub fn fixture() -> String {
 
 /// Pieces of text that the parsers look for. They are put into real errors at random places.
 #[rustfmt::skip]
-const PIECES: [&str; 83] = [
+const PIECES: [&str; 94] = [
     "\"", "'", "`", "\\", "\\\"", "\\n", "(", ")", "[", "]", "{", "}", "<", ">", ":", "::", "=", "=>", ",", ";", ".",
     "...", "-", "_", "/", "@", "%", "%40", "%25", "+", "$", " ", "\n", "\r\n", "\t", "é", "님", "は", "“", "”", "…",
     "😀", "\u{a0}", "\0", "0", "010", "4242", "1111", "503", "DE89", "://", ")=(", "password", "token ",
     "Authorization: ", "first_name=", "payload", "values (", "Failing row contains (", "[Source: ", "input_value=",
     " is not valid JSON", "Unexpected token '", "PRIVATE KEY-----", "eyJ", "aB3dE5gH7j", "\nCaused by: ",
     "\n  [cause]: ", " ---> ", "\n    at ", "\n  File \"", "\", line 1, in ", ":in `", "\n\t/a.go:1", "<email>",
-    "select a from ", "`a` = ", "` in (", "<password>", "name=token,", "secret: |\n ", "from a to ", "\u{1b}[",
+    "select a from ", "`a` = ", "` in (", "<password>", "name=token,", "secret: |\n ", "\n#0 /a.php(1): ", "\n\nNext ", " in /a.php:1", "** (", "\n    lib/a.ex:1: ", "\n    (a) ", "panicked at ", "\n 1: a::", "\n 2: <a as b>::", "\npanic(", "exited in: ", "from a to ", "\u{1b}[",
 ];
 
 /// Returns every message and stack trace of the fixture.

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::classifier;
 use crate::causes::Classifier;
-use crate::model::{Failure, Nature};
+use crate::model::{Failure, Nature, NatureBasis};
 
 fn with(config: Value) -> Result<Classifier, String> {
     Classifier::new(&serde_json::from_value(config).unwrap()).map_err(|error| error.to_string())
@@ -27,6 +27,7 @@ fn a_title_merges_and_a_capture_group_splits() {
     let key = cause("StripeKeyError", "invalid key");
     assert_eq!((&card.id, card.title.as_str()), (&key.id, "Stripe is failing"));
     assert_eq!((card.nature, key.nature), (Nature::Transient, Nature::Persistent));
+    assert_eq!((card.nature_basis, key.nature_basis), (Some(NatureBasis::Rule), Some(NatureBasis::Class)));
     let first = cause("Error", "ENOTFOUND a.example");
     let second = cause("Error", "ENOTFOUND jane@example.com");
     assert_eq!([&first.title, &second.title], ["Cannot resolve a.example", "Cannot resolve <email>"]);

@@ -1,174 +1,133 @@
-//! One line of a trace from Node, the JVM, .NET, Ruby or Go, and whether it is the application's.
+//! One frame of a stack trace: its function and file, and whether it is the application's own code.
+//!
+//! The reader for each language makes the frames. The innermost frame of the application becomes a part of the cause,
+//! so its name must stay the same from one release of that application to the next.
 
-use super::lines;
+use super::{php, rust};
 use crate::causes::lexicon::{self, Roles};
 use crate::model::Globs;
 
-/// A longer line is generated code, or no frame at all.
+/// The length beyond which a line is generated code, or no frame at all.
 pub const MAX_FRAME_BYTES: usize = 600;
-/// .NET translates the word.
-const AT: [&str; 8] = ["at ", "bei ", "à ", "en ", "em ", "위치: ", "場所 ", "在 "];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct StackFrame<'a> {
-    /// As printed, with its package or receiver.
+    /// The function as it was printed, with its package or receiver.
     pub function: &'a str,
-    /// Empty where the function's name already says where it is.
+    /// The file. It is empty where the function's name already says where it is.
     pub file: &'a str,
+    pub naming: Naming,
 }
 
-/// The user's word on which frames are the application's.
+/// How a language writes the name of a function.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Naming {
+    /// The name stands alone, and the file says where it is: Node, Python and Ruby.
+    WithFile,
+    /// `package.Class.method`: the JVM, .NET, Go and Elixir.
+    Dotted,
+    /// `Namespace\Class->method`
+    Php,
+    /// `module::Type::method`
+    Rust,
+}
+
+/// Whose code a frame is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum FrameOwner {
+    Application,
+    /// It may be either. Such a frame is used only if no frame is surely the application's.
+    Doubtful,
+    Library,
+}
+
+impl FrameOwner {
+    pub fn library_if(is_library: bool) -> Self {
+        if is_library { Self::Library } else { Self::Application }
+    }
+}
+
+/// A frame as a reader found it, before the user's rules are applied.
+#[derive(Clone, Copy)]
+pub struct Candidate<'a> {
+    pub frame: StackFrame<'a>,
+    /// The file for the user's rules to match. It is set even where the frame's own `file` is empty.
+    pub path: &'a str,
+    /// The owner, as far as the reader can tell.
+    pub guess: FrameOwner,
+}
+
+impl<'a> Candidate<'a> {
+    pub fn new(naming: Naming, function: &'a str, path: &'a str, guess: FrameOwner) -> Self {
+        let file = if naming == Naming::WithFile { path } else { "" };
+        Self { frame: StackFrame { function, file, naming }, path, guess }
+    }
+}
+
+/// The user's `application_frames` and `library_frames`.
 #[derive(Default)]
 pub struct FrameRules {
     pub application: Globs,
     pub libraries: Globs,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum FrameOwner {
-    Application,
-    /// Under `org.`, `io.` or `net.`, where most packages are libraries.
-    Doubtful,
-    Library,
-}
-
 impl FrameRules {
-    pub fn of(&self, frame: StackFrame<'_>, guess: FrameOwner) -> FrameOwner {
-        let names = |globs: &Globs| globs.matches(frame.function) || globs.matches(frame.file);
-        if names(&self.libraries) {
+    /// Returns the frame's owner. The user's rules come before the reader's guess.
+    pub fn owner(&self, candidate: Candidate<'_>) -> FrameOwner {
+        let matches = |globs: &Globs| globs.matches(candidate.frame.function) || globs.matches(candidate.path);
+        if matches(&self.libraries) {
             FrameOwner::Library
-        } else if names(&self.application) {
+        } else if matches(&self.application) {
             FrameOwner::Application
         } else {
-            guess
+            candidate.guess
         }
+    }
+
+    /// Returns the first frame of the application, or else the first doubtful one. The innermost must come first.
+    pub fn innermost<'a>(&self, candidates: impl Iterator<Item = Candidate<'a>>) -> Option<StackFrame<'a>> {
+        let mut doubtful = None;
+        for candidate in candidates {
+            match self.owner(candidate) {
+                FrameOwner::Application => return Some(candidate.frame),
+                FrameOwner::Doubtful => doubtful = doubtful.or(Some(candidate.frame)),
+                FrameOwner::Library => {}
+            }
+        }
+        doubtful
     }
 }
 
-fn after_at(line: &str) -> Option<&str> {
-    let text = line.trim_ascii_start();
-    let call = AT.iter().find_map(|at| text.strip_prefix(at))?;
-    let ends_as_frame =
-        call.ends_with(|last: char| last.is_ascii_digit() || matches!(last, ')' | '{' | ']' | ',' | '>'));
-    // Jackson's messages go on with " at [Source: …".
-    (ends_as_frame && !call.starts_with('[') && (text.len() < line.len() || call.ends_with(')'))).then_some(call)
-}
-
-pub fn is_frame(line: &str) -> bool {
-    after_at(line).is_some() || is_go_file(line) || ruby(line).is_some() || line.starts_with("\t... ")
-}
-
-pub fn is_go_file(line: &str) -> bool {
-    line.starts_with('\t') && line.contains(".go:")
-}
-
-pub fn innermost<'a>(frames: &'a str, frame_rules: &FrameRules) -> Option<StackFrame<'a>> {
-    let mut doubtful = None;
-    let mut previous = "";
-    for (_, line) in lines(frames).filter(|(_, line)| line.len() <= MAX_FRAME_BYTES) {
-        let read = match after_at(line) {
-            Some(call) => managed(call).or_else(|| node(call)),
-            None if line.starts_with("\tSuppressed: ") => break,
-            None if is_go_file(line) => go(previous, line),
-            None => ruby(line),
-        };
-        previous = line;
-        let Some((frame, guess)) = read else { continue };
-        match frame_rules.of(frame, guess) {
-            FrameOwner::Application => return Some(frame),
-            FrameOwner::Doubtful => doubtful = doubtful.or(Some(frame)),
-            FrameOwner::Library => {}
-        }
-    }
-    doubtful
-}
-
-fn owner(is_library: bool) -> FrameOwner {
-    if is_library { FrameOwner::Library } else { FrameOwner::Application }
-}
-
-/// `module/a.b.Class.method(File.java:1)` or `A.B.Class.Method(Type name) in File.cs:line 1`.
-fn managed(call: &str) -> Option<(StackFrame<'_>, FrameOwner)> {
-    let open = memchr::memchr2(b'(', b' ', call.as_bytes()).filter(|&at| call.as_bytes()[at] == b'(')?;
-    let function = &call[memchr::memrchr(b'/', &call.as_bytes()[..open]).map_or(0, |slash| slash + 1)..open];
-    let mut dots = function.bytes().enumerate().filter(|&(_, byte)| byte == b'.').map(|(at, _)| at);
-    let first = dots.next().unwrap_or(0);
-    let second = dots.next();
-    let is_listed = |end: usize| lexicon::listed(&function.as_bytes()[..end]).has(Roles::LIBRARY);
-    let is_generated = || {
-        first == 0
-            || function.starts_with("0x")
-            || function.contains("$$")
-            || function.contains("$Proxy")
-            || function.contains("$HibernateProxy")
-    };
-    let guess = match &function[..first] {
-        _ if second.is_some_and(is_listed) || is_listed(first) || is_generated() => FrameOwner::Library,
-        "org" | "io" | "net" => FrameOwner::Doubtful,
-        _ => FrameOwner::Application,
-    };
-    Some((StackFrame { function, file: "" }, guess))
-}
-
-/// `async Type.method [as alias] (/path/file.js:1:2)` or `/path/file.js:1:2`.
-fn node(call: &str) -> Option<(StackFrame<'_>, FrameOwner)> {
-    let call = call.strip_prefix("async ").unwrap_or(call).trim_end_matches([' ', '{', ',']);
-    let open = memchr::memchr(b'(', call.as_bytes()).filter(|_| call.ends_with(')'));
-    let (function, place) =
-        open.map_or(("", call), |open| (call[..open].trim_ascii_end(), &call[open + 1..call.len() - 1]));
-    let file = place.trim_end_matches(|last: char| last.is_ascii_digit() || last == ':');
-    let is_runtime =
-        file.starts_with("node:") || file.starts_with("internal/") || file.starts_with("ext:") || file.ends_with('>');
-    let is_library = file.len() == place.len()
-        || is_runtime
-        || file.contains("node_modules")
-        || !file.contains(['/', '\\', '.'])
-        || file.contains("/.yarn/");
-    Some((StackFrame { function, file }, owner(is_library)))
-}
-
-/// ``/path/file.rb:1:in `method'``
-fn ruby(line: &str) -> Option<(StackFrame<'_>, FrameOwner)> {
-    let (place, rest) = line.contains(":in ").then(|| line.split_once(":in "))??;
-    let function = rest.strip_prefix(['`', '\''])?.split('\'').next()?;
-    let file = place
-        .trim_ascii_start()
-        .trim_start_matches("from ")
-        .trim_end_matches(|last: char| last.is_ascii_digit() || last == ':');
-    let is_library = file.contains("/gems/") || file.contains("/lib/ruby/") || file.starts_with('<');
-    Some((StackFrame { function, file }, owner(is_library)))
-}
-
-/// `host/module/package.(*Type).Method(0x1)`, and then `\t/path/file.go:1 +0x1d`.
-fn go<'a>(call: &'a str, place: &'a str) -> Option<(StackFrame<'a>, FrameOwner)> {
-    let function = if call.ends_with(')') { &call[..call.rfind('(')?] } else { call };
-    let is_library =
-        ["/pkg/mod/", "/vendor/", "/go/src/", "/libexec/src/", "@v"].iter().any(|part| place.contains(part))
-            && !place.contains("/go/src/github.com/")
-            || function == "panic"
-            || function.starts_with("runtime.")
-            || function.starts_with("runtime/");
-    Some((StackFrame { function: function.rsplit('/').next()?, file: "" }, owner(is_library)))
+/// Returns `/path/file.js` for `/path/file.js:1:2`.
+pub fn without_line_number(place: &str) -> &str {
+    place.trim_end_matches(|last: char| last.is_ascii_digit() || last == ':')
 }
 
 impl StackFrame<'_> {
-    /// The function's name without what a compiler or a caller adds to it. Empty when it has none.
+    /// Returns the function's name without what a compiler or a caller adds to it. It is empty if there is none.
     pub fn name(&self) -> String {
-        if self.file.is_empty() {
-            let parts: Vec<_> = self.function.split(['.', '+']).filter_map(written_name).collect();
-            return parts[parts.len().saturating_sub(2)..].join(".");
+        match self.naming {
+            Naming::WithFile => {
+                let function = self.function.split(" [as ").next().unwrap_or_default();
+                let last = function.rsplit([' ', '.', '#']).next().unwrap_or_default();
+                // A minifier's short names change with each build.
+                if last.starts_with('<') || last.len() < 3 { String::new() } else { last.into() }
+            }
+            Naming::Dotted => {
+                let parts: Vec<_> = self.function.split(['.', '+']).filter_map(written_name).collect();
+                parts[parts.len().saturating_sub(2)..].join(".")
+            }
+            Naming::Php => php::short_name(self.function),
+            Naming::Rust => rust::short_name(self.function),
         }
-        let function = self.function.split(" [as ").next().unwrap_or_default();
-        let last = function.rsplit([' ', '.', '#']).next().unwrap_or_default();
-        // A minifier's names change with each build.
-        if last.starts_with('<') || last.len() < 3 { String::new() } else { last.into() }
     }
 
-    /// The file's name and folder, without what changes from release to release.
+    /// Returns the file's name and folder, without the parts that change from release to release.
     pub fn place(&self) -> String {
         let mut parts = self.file.rsplit(['/', '\\']);
         let name = parts.next().unwrap_or_default();
         let stem = name.rsplit_once('.').map_or(name, |(stem, _)| stem);
+        // Bundlers put a hash in the name, as in `main.9f3c1ab.js`.
         let is_hash = |part: &&str| {
             part.len() >= 6
                 && part.contains(|c: char| c.is_ascii_digit())
@@ -193,7 +152,8 @@ impl StackFrame<'_> {
     }
 }
 
-/// `run` for Java's `lambda$run$0` or .NET's `<run>d__4`; nothing for `MoveNext`, `<>c` or Go's `func1`.
+/// Returns the name that the programmer wrote: `run` for Java's `lambda$run$0` or .NET's `<run>d__4`. Returns `None`
+/// for a generated one, such as `MoveNext` or Go's `func1`.
 fn written_name(part: &str) -> Option<&str> {
     if part == "<init>" {
         return Some("new");

@@ -1,39 +1,50 @@
-//! Tells an exception's class from its message.
+//! Splits the header of a stack trace, such as `java.io.IOException: disk full`, into the exception's class and its
+//! message. A message may itself start with a class, when one exception wraps another.
 
+use super::PHRASES;
 use crate::causes::chars::{ALNUM, byte, class, skip, skip_back, within};
 
-const MAX_CLASS_BYTES: usize = 200;
-#[rustfmt::skip]
-const ENDINGS: [&str; 10] = [
-    "Error", "Exception", "Timeout", "Failure", "Fault", "Violation", "Exceeded", "NotFound", "DoesNotExist",
-    "Throwable",
-];
+/// The length beyond which a name is not taken for a class, with its package.
+pub const MAX_CLASS_BYTES: usize = 200;
 
+/// One exception of a chain.
 #[derive(Clone, Copy, Default)]
 pub struct Exception<'a> {
-    /// Without its package. Empty when there is none.
+    /// The class without its package. It is empty when there is none.
     pub class: &'a str,
     pub message: &'a str,
 }
 
 impl<'a> Exception<'a> {
-    /// Reads a trace's header, where any name before the colon is a class.
+    /// Reads the header of a trace, in which any name before the colon is a class.
     pub fn from_header(header: &'a str) -> Self {
         Self::split(header.trim_ascii(), true).unwrap_or(Self { class: "", message: header.trim_ascii() })
     }
 
-    /// Follows the classes that wrappers spell out in their messages, as in "a.Wrapper: b.Root: text".
+    /// Returns the exception that this one names in its message, as in "a.Wrapper: b.Root: text".
     pub fn wrapped(self) -> Option<Self> {
         const NESTED: &str = "; nested exception is ";
-        // Nearly every message is ruled out by this one look.
-        if memchr::memchr(b':', self.message.as_bytes()).is_none() && self.message.contains(' ') {
+        // This quick test rejects most messages.
+        if memchr::memchr2(b':', b'*', self.message.as_bytes()).is_none() && self.message.contains(' ') {
             return None;
         }
-        let nested = || self.message.contains(NESTED).then(|| self.message.rsplit_once(NESTED))?;
-        Self::split(self.message, false).or_else(|| Self::split(nested()?.1, true))
+        if let Some(inner) = Self::split(self.message, false) {
+            return Some(inner);
+        }
+        // `contains` is much faster than a search that fails.
+        if !self.message.contains(NESTED) {
+            return None;
+        }
+        Self::split(self.message.rsplit_once(NESTED)?.1, true)
     }
 
+    /// Returns the class and the message, if the text starts with a class. Outside a header, the name must look like
+    /// one.
     fn split(text: &'a str, is_header: bool) -> Option<Self> {
+        // Elixir writes `** (Class) message`.
+        if let Some((class, message)) = text.strip_prefix("** (").and_then(|rest| rest.split_once(')')) {
+            return Some(Self { class: short_class(class), message: message.trim_ascii() });
+        }
         let near = within(text.as_bytes(), 0, MAX_CLASS_BYTES);
         let is_name = |byte: u8| class(byte) & ALNUM != 0 || matches!(byte, b'.' | b'_' | b'$' | b'\\');
         let mut end = skip(near, 0, is_name);
@@ -58,9 +69,11 @@ impl<'a> Exception<'a> {
             is_capital && end < text.len() && (text[..end].matches('.').count() > 1 || text[..end].contains("::"));
         let is_class = is_header && (is_capital || end < text.len())
             || is_qualified
-            || is_capital && ENDINGS.iter().any(|ending| class.ends_with(ending));
-        (is_class && !class.is_empty())
-            .then(|| Self { class, message: text.get(colon + 1..).unwrap_or_default().trim_ascii() })
+            || is_capital && PHRASES.class_endings.any_ends(class);
+        if !is_class || class.is_empty() {
+            return None;
+        }
+        Some(Self { class, message: text.get(colon + 1..).unwrap_or_default().trim_ascii() })
     }
 }
 
@@ -68,7 +81,7 @@ pub fn starts_with_class(text: &str) -> bool {
     text.starts_with(|first: char| first.is_ascii_uppercase()) && Exception::split(text, true).is_some()
 }
 
-/// `ValidationError` for `pydantic_core.ValidationError`: packages move, and not every source names them.
+/// Returns `ValidationError` for `pydantic_core.ValidationError`. Packages move, and not every broker records them.
 pub fn short_class(name: &str) -> &str {
     let name = name.trim_ascii();
     let start = skip_back(name.as_bytes(), name.len(), usize::MAX, |byte| {

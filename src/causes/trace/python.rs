@@ -1,7 +1,10 @@
-//! Python's tracebacks, which put the root first and each message after its frames.
+//! Reads Python's tracebacks.
+//!
+//! They are in the opposite order to most languages: the root exception comes first, the innermost frame is the last,
+//! and the message follows the frames. A fixed sentence joins each traceback to the next.
 
-use super::frame::{FrameOwner, FrameRules, MAX_FRAME_BYTES, StackFrame};
-use super::{MAX_CHAIN, Trace, lines};
+use super::frame::{Candidate, FrameOwner, FrameRules, MAX_FRAME_BYTES, Naming, StackFrame};
+use super::{MAX_CHAIN, PHRASES, Trace, lines};
 
 const CAUSED: &str = "The above exception was the direct cause of the following exception:";
 const HANDLING: &str = "During handling of the above exception, another exception occurred:";
@@ -9,20 +12,22 @@ const FIRST_OF_GROUP: &str = "+---------------- 1 ----------------";
 
 /// One exception's traceback.
 #[derive(Default)]
-struct Block<'a> {
+struct Traceback<'a> {
+    /// The class and the message.
     header: &'a str,
-    /// The innermost frame of the application, and its line of code.
+    /// The innermost frame of the application.
     frame: Option<StackFrame<'a>>,
+    /// That frame's line of code.
     source: Option<&'a str>,
     /// Whether the outermost frame, which caught it, is the application's.
     caught_by_application: bool,
     /// Whether the innermost frame is the application's own `raise`.
     raised_by_application: bool,
-    /// It was raised while the one before it was being handled, with no `from`.
+    /// Whether it was raised while the one before it was being handled, with no `from`.
     is_incidental: bool,
 }
 
-/// Exception groups draw a margin.
+/// Returns the line without its indent, and without the margin that exception groups draw.
 fn unindented(line: &str) -> &str {
     line.trim_start_matches([' ', '|'])
 }
@@ -36,73 +41,79 @@ pub fn is_traceback(header: &str, frames: &str) -> bool {
 }
 
 pub fn read<'a>(stack: &'a str, frame_rules: &FrameRules) -> Trace<'a> {
-    let group = stack.contains(FIRST_OF_GROUP).then(|| stack.rsplit_once(FIRST_OF_GROUP)).flatten();
+    // Of an exception group, the first member is taken for the root. `contains` is much faster than a search that fails.
+    let group = if stack.contains(FIRST_OF_GROUP) { stack.rsplit_once(FIRST_OF_GROUP) } else { None };
     let mut chain = Vec::new();
     if let Some((_, members)) = group {
         let end =
             lines(members).find(|(_, line)| line.trim_start().starts_with("+-")).map_or(members.len(), |(at, _)| at);
-        blocks(&members[..end], frame_rules, &mut chain);
+        read_tracebacks(&members[..end], frame_rules, &mut chain);
     }
-    blocks(group.map_or(stack, |(outer, _)| outer), frame_rules, &mut chain);
+    read_tracebacks(group.map_or(stack, |(outer, _)| outer), frame_rules, &mut chain);
     // A call that fails within the application's `except` is a fault of its own, not a wrapper.
     let stands_alone = |at: &usize| {
-        let block = &chain[*at];
-        block.is_incidental && chain[at - 1].caught_by_application && !block.raised_by_application
+        let traceback = &chain[*at];
+        traceback.is_incidental && chain[at - 1].caught_by_application && !traceback.raised_by_application
     };
     let chain = &chain[(1..chain.len()).rfind(stands_alone).unwrap_or(0)..];
-    let site = chain.iter().find(|block| block.frame.is_some());
+    let site = chain.iter().find(|traceback| traceback.frame.is_some());
     Trace {
-        headers: chain.iter().rev().map(|block| block.header).collect(),
-        frame: site.and_then(|block| block.frame),
-        source: site.and_then(|block| block.source),
+        headers: chain.iter().rev().map(|traceback| traceback.header).collect(),
+        frame: site.and_then(|traceback| traceback.frame),
+        source: site.and_then(|traceback| traceback.source),
     }
 }
 
-fn blocks<'a>(text: &'a str, frame_rules: &FrameRules, chain: &mut Vec<Block<'a>>) {
-    let mut block = Block::default();
+/// Adds each traceback in `text` to `chain`, with the root first.
+fn read_tracebacks<'a>(text: &'a str, frame_rules: &FrameRules, chain: &mut Vec<Traceback<'a>>) {
+    let mut traceback = Traceback::default();
     let mut header_start = None;
     let mut frame_indent = None;
     let mut wants_source = false;
-    let mut finish = |mut block: Block<'a>, start: Option<usize>, end: usize| {
-        block.header = text[start.unwrap_or(end)..end].trim_end_matches([' ', '|', '\n', '\r', '+', '-']);
+    let mut finish = |mut traceback: Traceback<'a>, start: Option<usize>, end: usize| {
+        traceback.header = text[start.unwrap_or(end)..end].trim_end_matches([' ', '|', '\n', '\r', '+', '-']);
         chain.truncate(MAX_CHAIN);
-        chain.push(block);
+        chain.push(traceback);
     };
     for (at, line) in lines(text) {
         let body = unindented(line);
         let indent = line.len() - body.len();
         if body == CAUSED || body == HANDLING {
-            finish(block, header_start, at);
-            block = Block { is_incidental: body == HANDLING, ..Block::default() };
+            finish(traceback, header_start, at);
+            traceback = Traceback { is_incidental: body == HANDLING, ..Traceback::default() };
             header_start = None;
             frame_indent = None;
             wants_source = false;
-        } else if let Some((frame, guess)) = frame(body) {
-            let is_own = frame_rules.of(frame, guess) == FrameOwner::Application;
-            block.caught_by_application |= is_own && frame_indent.is_none();
-            block.raised_by_application = is_own;
-            // Python 3.12 no longer gives a comprehension a frame.
-            if is_own && !frame.function.ends_with("comp>") && frame.function != "<genexpr>" {
-                block.frame = Some(frame);
+        } else if let Some(candidate) = frame(body) {
+            let frame = candidate.frame;
+            let is_application = frame_rules.owner(candidate) == FrameOwner::Application;
+            traceback.caught_by_application |= is_application && frame_indent.is_none();
+            traceback.raised_by_application = is_application;
+            // From Python 3.12 on, a comprehension has no frame. Skipping it keeps the cause the same across versions.
+            if is_application && !frame.function.ends_with("comp>") && frame.function != "<genexpr>" {
+                traceback.frame = Some(frame);
             }
-            block.source = block.source.filter(|_| !is_own);
+            if is_application {
+                traceback.source = None;
+            }
             header_start = None;
             frame_indent = Some(indent);
-            wants_source = is_own;
+            wants_source = is_application;
         } else if header_start.is_some() || body.is_empty() || body.ends_with("(most recent call last):") {
             continue;
         } else if frame_indent.is_none_or(|frame_indent| indent < frame_indent) {
             header_start = Some(at + indent);
-        } else if std::mem::take(&mut wants_source) {
-            block.source = Some(body);
-            block.raised_by_application = body.starts_with("raise");
+        } else if wants_source {
+            wants_source = false;
+            traceback.source = Some(body);
+            traceback.raised_by_application = body.starts_with("raise");
         }
     }
-    finish(block, header_start, text.len());
+    finish(traceback, header_start, text.len());
 }
 
-/// `File "/path/file.py", line 1, in function`
-fn frame(body: &str) -> Option<(StackFrame<'_>, FrameOwner)> {
+/// Reads `File "/path/file.py", line 1, in function`.
+fn frame(body: &str) -> Option<Candidate<'_>> {
     let rest = body.strip_prefix("File \"").filter(|_| body.len() <= MAX_FRAME_BYTES)?;
     let (file, rest) = rest.split_once('"')?;
     let function = rest
@@ -110,11 +121,6 @@ fn frame(body: &str) -> Option<(StackFrame<'_>, FrameOwner)> {
         .trim_start_matches(|c: char| c.is_ascii_digit())
         .strip_prefix(", in ")
         .unwrap_or("");
-    let is_library = file.starts_with('<')
-        || file.contains("-packages")
-        || file.contains("/lib/python")
-        || file.contains("/lib64/python")
-        || file.contains("\\Lib\\")
-        || !file.ends_with(".py");
-    Some((StackFrame { function, file }, if is_library { FrameOwner::Library } else { FrameOwner::Application }))
+    let is_library = file.starts_with('<') || PHRASES.python_libraries.any_in(file) || !file.ends_with(".py");
+    Some(Candidate::new(Naming::WithFile, function, file, FrameOwner::library_if(is_library)))
 }

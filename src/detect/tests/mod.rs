@@ -39,7 +39,14 @@ fn config(toml: &str) -> DetectConfig {
 }
 
 fn death(cause: &str) -> Death {
-    let cause = Cause { id: cause.into(), title: cause.into(), nature: Nature::Unknown, class: None, function: None };
+    let cause = Cause {
+        id: cause.into(),
+        title: cause.into(),
+        nature: Nature::Unknown,
+        nature_basis: None,
+        class: None,
+        function: None,
+    };
     Death {
         queue: QUEUE.into(),
         origin: None,

@@ -1,6 +1,7 @@
 //! Tests of the engine on a virtual clock, with a real ledger. This file has their fixture.
 
 mod caps;
+mod causes;
 mod extreme_events;
 mod restarts;
 mod unknowns;
