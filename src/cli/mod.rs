@@ -25,6 +25,7 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 use crate::config::Overrides;
+use crate::intake::MaskedStderr;
 use crate::{daemon, demo, net};
 
 /// More threads only cost memory: the engine has its own, and so has heavy parsing.
@@ -182,6 +183,7 @@ async fn run_async(command: CliCommand, overrides: Overrides) -> anyhow::Result<
 fn start_logging(default: Level) {
     let level = std::env::var("DLQD_LOG").ok().and_then(|level| level.parse().ok()).unwrap_or(default);
     // A log on a full disk is no reason to stop.
-    let lines = tracing_subscriber::fmt::layer().with_target(false).with_writer(io::stderr).log_internal_errors(false);
+    let lines =
+        tracing_subscriber::fmt::layer().with_target(false).with_writer(MaskedStderr).log_internal_errors(false);
     tracing_subscriber::registry().with(lines).with(Targets::new().with_target("dlqd", level)).init();
 }

@@ -39,7 +39,8 @@ struct Count {
 }
 
 impl Inventory for Count {
-    fn queue(&mut self, state: QueueState) {
+    fn queue(&mut self, mut state: QueueState) {
+        state.queue = self.intake.queue_name(&state.queue);
         let queue = self.totals.queue(&self.source, &state.queue);
         queue.set_state(state);
     }

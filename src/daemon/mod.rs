@@ -20,9 +20,9 @@ use crate::causes::Classifier;
 use crate::config::{Config, Overrides};
 use crate::engine::{Engine, EngineHandle};
 use crate::http::{self, App};
-use crate::intake::{HashKey, Intake};
+use crate::intake::{HashKey, Intake, MaskedStderr};
 use crate::model::{Name, Time};
-use crate::sources::{self, Feed, Source, SourceConfig};
+use crate::sources::{self, Feed, MaskedSource, Source, SourceConfig};
 use crate::{net, web};
 
 /// How long each kind of task gets to finish its work at a stop or reload.
@@ -203,11 +203,18 @@ impl Daemon {
         let grouping = classifier.method();
         self.engine.call(move |engine| engine.configure(applied, &brokers, &grouping)).await??;
 
+        let (queue_mask, seal_key) =
+            self.engine.call(|engine| (engine.queue_mask().clone(), engine.seal_key())).await?;
+        MaskedStderr::set_mask(queue_mask.clone());
+
         for (name, source) in opened {
+            let source = Arc::new(MaskedSource::new(source, queue_mask.clone(), seal_key));
+            let intake = Intake::with_queue_mask(classifier.clone(), queue_mask.clone());
             let asked = name.clone();
-            let intake = Intake::new(classifier.clone());
-            let first_watched = self.engine.call(move |engine| engine.first_watched(&asked)).await?;
-            let feed = Feed::new(name.clone(), Arc::new(self.engine.clone()), intake.clone(), self.key, first_watched);
+            let read =
+                move |engine: &mut Engine| (engine.journal_names().in_journal(&asked), engine.first_watched(&asked));
+            let (journal_name, first_watched) = self.engine.call(read).await?;
+            let feed = Feed::new(journal_name, Arc::new(self.engine.clone()), intake.clone(), self.key, first_watched);
             let watched = Watched { source, feed: Arc::new(feed), intake };
             self.watched.send_modify(|all| _ = all.insert(name.clone(), watched.clone()));
             let engine = self.engine.clone();

@@ -1,14 +1,16 @@
 //! What people and the daemon's tasks ask of the engine, other than to take in events.
+//!
+//! A person or a producer may name a queue by its real name. It is masked here, before it is compared or stored.
 
 use serde::{Deserialize, Serialize};
 use tracing::info;
 use utoipa::ToSchema;
 
 use super::Engine;
-use crate::alerts::{Failure, Matcher, Message, Notification, Silence};
+use crate::alerts::{Failure, Matcher, Message, Notification, ReceiverKind, Silence};
 use crate::ledger::{History, LedgerError, Record};
 use crate::measures::QueueTotals;
-use crate::model::{AlertState, CauseId, Fact, Name, PUSH, Span, Time};
+use crate::model::{AlertState, CauseId, Fact, Name, PUSH, Span, Time, printable};
 use crate::replay::{Command, PlannedItem, ReplayError, Request, Run, RunState, RunView};
 use crate::throttle::{Lease, Manual, ProducerReport, Selection, Throttle, TooMany};
 
@@ -29,9 +31,16 @@ pub struct EndedSilence {
 }
 
 impl Engine {
-    pub fn silence(&mut self, matcher: Matcher, duration: Span, by: String, reason: String) -> Silence {
-        let silence =
-            Silence { id: format!("{:08x}", fastrand::u32(..)), matcher, until: self.now + duration, by, reason };
+    /// Keeps the matching alerts from being sent for a time.
+    pub fn silence(&mut self, mut matcher: Matcher, duration: Span, by: String, reason: String) -> Silence {
+        matcher.queue = matcher.queue.map_text(|pattern| self.queue_mask.name(pattern));
+        let silence = Silence {
+            id: format!("{:08x}", fastrand::u32(..)),
+            matcher,
+            until: self.now + duration,
+            by: printable(&by).into(),
+            reason: printable(&reason).into(),
+        };
         info!("silence {} by {:?} until {}: {:?}", silence.id, silence.by, silence.until, silence.reason);
         self.outbox.silence(silence.clone(), &mut self.ledger.writes);
         silence
@@ -41,7 +50,7 @@ impl Engine {
     pub fn unsilence(&mut self, id: &str, by: &str) -> Option<Silence> {
         let silence = self.outbox.unsilence(id, &mut self.ledger.writes)?;
         info!("silence {id} ended by {by:?}");
-        let ended = EndedSilence { silence: silence.clone(), ended_at: self.now, ended_by: by.into() };
+        let ended = EndedSilence { silence: silence.clone(), ended_at: self.now, ended_by: printable(by).into() };
         self.ledger.writes.history(History::EndedSilence, id, self.now, &ended);
         Some(silence)
     }
@@ -55,56 +64,58 @@ impl Engine {
         self.ledger.writes.delete(Record::Session, id);
     }
 
-    /// False when no such cause is known.
+    /// Marks a cause as fixed, so that its return is a regression. Returns false when no such cause is known.
     pub fn resolve_cause(&mut self, cause: CauseId, by: &str) -> bool {
-        let known: foldhash::HashSet<&Name> = self
-            .totals
-            .queues(self.now)
-            .flat_map(|queue| queue.series())
-            .map(|(_, _, series)| &series.cause.id)
-            .collect();
+        let all_series = self.totals.queues(self.now).flat_map(QueueTotals::series);
+        let known: foldhash::HashSet<&CauseId> = all_series.map(|(_, _, series)| &series.cause.id).collect();
+        // Dropping the marks of causes that no longer exist keeps their number bounded.
         for (forgotten, _) in self.resolved.extract_if(.., |id, _| !known.contains(id)) {
             self.ledger.writes.delete(Record::Resolved, forgotten);
         }
         let is_known = known.contains(&cause);
         if is_known {
             info!("cause {cause} marked as resolved by {by:?}");
-            let mark = ResolvedMark { at: self.now, by: by.into() };
+            let mark = ResolvedMark { at: self.now, by: printable(by).into() };
             self.ledger.writes.history(History::ResolvedMark, &cause, self.now, &mark);
             self.note(&PUSH.into(), Fact::CauseResolved { cause });
         }
         is_known
     }
 
-    pub fn plan_replay(&mut self, request: Request, by: &str) -> Result<RunView, ReplayError> {
-        let is = |wanted: &Option<Name>, name: &Name| wanted.as_ref().is_none_or(|wanted| wanted == name);
-        let has_cause =
-            |queue: &QueueTotals| queue.series().any(|(_, _, series)| request.causes.contains(&series.cause.id));
-        let queues: Vec<_> = (self.totals.queues(self.now))
-            .filter(|queue| is(&request.source, &queue.source) && is(&request.queue, &queue.queue))
-            .filter(|queue| request.queue.is_some() || has_cause(queue))
-            .collect();
-        let problem = match (&queues[..], &request.queue) {
-            ([queue], _) if queue.source == PUSH => {
-                "dlqd has no way to reach a queue whose events are pushed to it".into()
-            }
-            ([queue], _) if !self.config.sources.get(&queue.source).is_some_and(|source| source.allows_replay()) => {
-                return Err(ReplayError::NotAllowed(queue.source.clone()));
-            }
-            ([queue], _) => {
-                return self.replays.start(queue.source.clone(), queue.queue.clone(), request, by, self.now);
-            }
-            ([], Some(queue)) => format!("dlqd watches no queue named {queue:?}; dlqd status lists them"),
-            ([], None) => "name a queue, or a cause that dlqd causes lists".into(),
-            (several, _) => {
-                let places: Vec<_> =
-                    several.iter().map(|queue| format!("{} on {}", queue.queue, queue.source)).collect();
-                format!("name the queue and the source: it could be {}", places.join(" or "))
-            }
-        };
-        Err(ReplayError::Selection(problem))
+    /// Starts to plan a replay or a dismissal. Nothing moves until the plan is approved.
+    pub fn plan_replay(&mut self, mut request: Request, by: &str) -> Result<RunView, ReplayError> {
+        request.queue = request.queue.map(|queue| self.queue_mask.name(&queue));
+        request.target = request.target.map(|target| self.queue_mask.name(&target).to_string());
+        let queue = self.queue_to_replay(&request).map_err(ReplayError::Selection)?;
+        if !self.config.sources.get(&queue.source).is_some_and(|source| source.allows_replay()) {
+            return Err(ReplayError::NotAllowed(queue.source.clone()));
+        }
+        self.replays.start(queue.source.clone(), queue.queue.clone(), request, by, self.now)
     }
 
+    /// The one queue that a request selects. The error tells the user what to change.
+    fn queue_to_replay(&self, request: &Request) -> Result<&QueueTotals, String> {
+        let is_selected = |queue: &&QueueTotals| {
+            let has_cause = || queue.series().any(|(_, _, series)| request.causes.contains(&series.cause.id));
+            request.source.as_ref().is_none_or(|source| *source == queue.source)
+                && request.queue.as_ref().map_or_else(has_cause, |name| *name == queue.queue)
+        };
+        let queues: Vec<_> = self.totals.queues(self.now).filter(is_selected).collect();
+        match (&queues[..], &request.queue) {
+            ([queue], _) if queue.source == PUSH => {
+                Err("dlqd has no way to reach a queue whose events are pushed to it".into())
+            }
+            ([queue], _) => Ok(queue),
+            ([], Some(queue)) => Err(format!("dlqd watches no queue named {queue:?}; dlqd status lists them")),
+            ([], None) => Err("name a queue, or a cause that dlqd causes lists".into()),
+            (several, _) => {
+                let places: Vec<_> = several.iter().map(|it| format!("{} on {}", it.queue, it.source)).collect();
+                Err(format!("name the queue and the source: it could be {}", places.join(" or ")))
+            }
+        }
+    }
+
+    /// Approves, pauses, resumes or cancels a replay. `groups` are the other consumers that an approval accepts.
     pub fn steer_replay(
         &mut self,
         id: &str,
@@ -130,24 +141,46 @@ impl Engine {
         }
     }
 
-    pub fn set_throttle(&mut self, manual: Manual) -> Result<Throttle, TooMany> {
+    /// Sets a throttle by hand. Its queue must already be masked.
+    pub fn set_throttle(&mut self, mut manual: Manual) -> Result<Throttle, TooMany> {
+        manual.reason = printable(&manual.reason).into();
+        for name in manual.scope.job_type.iter_mut().chain(&mut manual.scope.version) {
+            *name = printable(name).as_ref().into();
+        }
         self.throttles.set(manual, self.now)
     }
 
     /// Lifts the selected throttles. No automatic throttle takes their place during `hold_off`.
     pub fn clear_throttles(&mut self, which: &Selection, hold_off: Span, by: &str, reason: &str) -> Vec<Throttle> {
-        self.throttles.clear(which, hold_off, by, reason, self.now)
+        let which = Selection { queue: self.queue_mask.name(&which.queue), ..which.clone() };
+        self.throttles.clear(&which, hold_off, by, &printable(reason), self.now)
     }
 
-    /// Returns the leases in force, and notes that a producer asked for them.
+    /// Returns `leases_for_producers`, and notes that a producer asked for them.
     pub fn poll_leases(&mut self, producer: Option<Name>) -> Vec<Lease> {
         self.throttles.effects_mut().on_poll(producer, self.now);
-        self.throttles.leases(self.now)
+        self.leases_for_producers()
+    }
+
+    /// The leases in force, with the real names of their queues, by which producers recognise them.
+    pub fn leases_for_producers(&self) -> Vec<Lease> {
+        let mut leases = self.throttles.leases(self.now);
+        for lease in &mut leases {
+            self.unmask_lease(lease);
+        }
+        leases
     }
 
     /// Records which jobs a producer has held back.
     pub fn record_producer_report(&mut self, report: &ProducerReport) {
-        self.throttles.effects_mut().on_report(report, self.now);
+        let mut report = report.clone();
+        for throttle in &mut report.throttles {
+            throttle.scope.queue = self.queue_mask.name(&throttle.scope.queue);
+        }
+        for deferred in &mut report.deferred {
+            deferred.queue = self.queue_mask.name(&deferred.queue);
+        }
+        self.throttles.effects_mut().on_report(&report, self.now);
     }
 
     /// Records why the latest reload was refused, or `None` if it was accepted.
@@ -165,18 +198,23 @@ impl Engine {
         self.ledger.read().last_seq()
     }
 
-    /// The next notifications for a receiver, with the throttle that is in force by now.
+    /// The next notifications for a receiver, ready to send.
     pub fn waiting_notifications(&self, receiver: &str, limit: usize) -> Vec<Notification> {
         let mut notifications = self.outbox.waiting(receiver, limit);
         let leases = if notifications.is_empty() { Vec::new() } else { self.throttles.leases(self.now) };
+        let is_producer =
+            self.config.receivers.get(receiver).is_some_and(|it| it.kind == ReceiverKind::ThrottleWebhook);
         for notification in &mut notifications {
-            if let Message::Alert(data) = &mut notification.message
-                && data.alert.state != AlertState::Resolved
-            {
-                let alert = &data.alert;
-                let queue = alert.origin.as_ref().or(alert.queue.as_ref());
-                let lease = leases.iter().find(|lease| Some(&lease.queue) == queue && lease.job_type == alert.job_type);
-                data.admit = lease.map(|lease| lease.admit);
+            match &mut notification.message {
+                // The alert tells of the throttle that is in force now, which may be newer than the alert.
+                Message::Alert(data) if data.alert.state != AlertState::Resolved => {
+                    let alert = &data.alert;
+                    let queue = alert.origin.as_ref().or(alert.queue.as_ref());
+                    let lease = leases.iter().find(|it| Some(&it.queue) == queue && it.job_type == alert.job_type);
+                    data.admit = lease.map(|lease| lease.admit);
+                }
+                Message::Throttle(change) if is_producer => self.unmask_lease(&mut change.lease),
+                _ => {}
             }
         }
         notifications

@@ -8,8 +8,14 @@ use crate::model::{Alert, AlertState, spelling};
 use crate::throttle::Transition;
 
 impl Engine {
-    /// Announces alerts that have fired, changed or resolved.
-    pub(super) fn announce(&mut self, changed_alerts: Vec<Alert>) {
+    /// Announces the alerts that the detector has fired, updated or resolved.
+    pub(super) fn announce(&mut self, mut changed_alerts: Vec<Alert>) {
+        self.journal_names.rename_alerts(&mut changed_alerts);
+        self.announce_named(changed_alerts);
+    }
+
+    /// Like `announce`, for alerts that already name their source as the config does.
+    pub(super) fn announce_named(&mut self, changed_alerts: Vec<Alert>) {
         if changed_alerts.is_empty() {
             return;
         }
@@ -32,6 +38,7 @@ impl Engine {
         let changes = self.throttles.poll(self.now);
         if changes.iter().any(|change| change.transition != Transition::Renewed) {
             self.ledger.writes.put(Record::Setting, setting::THROTTLES, &self.throttles.saved());
+            self.save_throttled_names();
         }
         for change in changes {
             let lease = &change.lease;

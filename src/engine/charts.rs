@@ -274,10 +274,11 @@ impl Engine {
         if let [queue] = queues[..]
             && query.cause.is_none()
         {
+            let source = self.journal_names.in_journal(&queue.source);
             let mut start = chart.from;
             for _ in 0..chart.steps {
                 let end = start + plan.layout.step;
-                let band = self.detector.usual(&queue.source, &queue.queue, query.job_type.as_deref(), start, end);
+                let band = self.detector.usual(&source, &queue.queue, query.job_type.as_deref(), start, end);
                 chart.usual.push(band.map(|band| UsualBand { expected: band.expected, upper: band.upper }));
                 start = end;
             }

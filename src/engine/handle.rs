@@ -216,11 +216,12 @@ impl From<Stopped> for SourceError {
     }
 }
 
+/// A feed names its source by the journal name, which differs from the config's after a rename.
 #[async_trait]
 impl Store for EngineHandle {
     async fn commit(&self, source: &Name, batch: Batch) -> Result<(), SourceError> {
         let source = source.clone();
-        Ok(self.call(move |engine| _ = engine.ingest(&source, batch)).await?)
+        Ok(self.call(move |engine| _ = engine.ingest(&engine.journal_names.in_config(&source), batch)).await?)
     }
 
     fn is_durable(&self) -> bool {
@@ -229,9 +230,7 @@ impl Store for EngineHandle {
 
     async fn saved(&self, source: &Name) -> Result<BTreeMap<String, String>, SourceError> {
         let source = source.clone();
-        Ok(self
-            .call(move |engine| engine.sources.get(&source).map(|source| source.cursors.clone()).unwrap_or_default())
-            .await?)
+        Ok(self.call(move |engine| engine.cursors_of(&engine.journal_names.in_config(&source))).await?)
     }
 
     async fn known(&self, source: &Name, since: Time) -> Result<Known, SourceError> {

@@ -3,6 +3,8 @@
 //! `Engine::record` drops a duplicate. It gives any other fact to the detector, the totals and the throttle
 //! controller, and adds it to the journal. Then it announces the alerts that have changed.
 
+use std::mem;
+
 use tracing::warn;
 
 use super::status::SampleView;
@@ -53,6 +55,7 @@ impl Engine {
         batch_key: Option<Identity>,
     ) -> Receipt {
         let now = self.now;
+        let journal_name = self.journal_names.in_journal(source);
         let facts = facts.into_iter();
         let mut events = Vec::with_capacity(facts.size_hint().0);
         let mut identities = Vec::from_iter(batch_key);
@@ -73,7 +76,7 @@ impl Engine {
                 }
                 identities.push(identity);
             }
-            let event = Event { fact, at: at.unwrap_or(now).min(now), seen_at: now, source: source.clone() };
+            let mut event = Event { fact, at: at.unwrap_or(now).min(now), seen_at: now, source: journal_name.clone() };
             let is_news = match &event.fact {
                 Fact::Deploy(deploy) => self.count_deploy(deploy, event.at),
                 Fact::SourceStatus { sight, reason } => self.apply_source_status(source, *sight, reason.clone()),
@@ -83,9 +86,12 @@ impl Engine {
                 duplicates += 1;
                 continue;
             }
-            self.detect(&event, &mut changed_alerts);
+            // A renamed source keeps its first name in the journal and in the detector.
+            self.detect(source, &event, &mut changed_alerts);
+            let name_in_journal = mem::replace(&mut event.source, source.clone());
             self.count(&event);
             self.throttles.handle(&event);
+            event.source = name_in_journal;
             events.push(event);
         }
         self.ledger.writes.journal(&events, identities);
@@ -96,11 +102,11 @@ impl Engine {
 
     /// Shows an event to the detector. This comes before counting it, so that a death which raises an alert gets
     /// totals of its own even past the caps on labels.
-    fn detect(&mut self, event: &Event, changed_alerts: &mut Vec<Alert>) {
+    fn detect(&mut self, source: &Name, event: &Event, changed_alerts: &mut Vec<Alert>) {
         let known = changed_alerts.len();
         self.detector.handle(event, changed_alerts);
         for alert in &changed_alerts[known..] {
-            self.totals.add_alert(alert);
+            self.totals.add_alert(source, alert);
         }
     }
 

@@ -15,8 +15,10 @@ mod depths;
 mod duplicates;
 mod handle;
 mod ingest;
+mod privacy;
 mod push;
 mod regroup;
+mod rename;
 mod restore;
 mod sources;
 mod status;
@@ -38,7 +40,7 @@ pub use status::{AlertView, CauseFilter, Health, SampleView, Status};
 use crate::alerts::Outbox;
 use crate::config::Config;
 use crate::detect::Detector;
-use crate::intake::HashKey;
+use crate::intake::{HashKey, QueueMask, SealKey};
 use crate::ledger::Ledger;
 use crate::measures::Totals;
 use crate::model::{CauseId, Name, Time};
@@ -54,6 +56,8 @@ pub struct Engine {
     config_error: Option<String>,
     ledger: Ledger,
     key: HashKey,
+    seal_key: SealKey,
+    queue_mask: QueueMask,
     /// The time given to the latest `advance`. It is the `seen_at` of whatever is recorded next.
     now: Time,
 
@@ -66,6 +70,7 @@ pub struct Engine {
     replays: Runs,
 
     sources: BTreeMap<Name, sources::SourceState>,
+    journal_names: rename::JournalNames,
     services: BTreeMap<Name, deploys::Service>,
     /// When each cause was marked as resolved.
     resolved: BTreeMap<CauseId, Time>,
@@ -113,5 +118,6 @@ mod setting {
     /// The classifier's method, to notice when errors start to get other cause ids.
     pub const GROUPING: &str = "grouping";
     pub const THROTTLES: &str = "throttles";
+    pub const THROTTLED_NAMES: &str = "throttled_names";
     pub const REFUSED_BATCHES: &str = "refused_batches";
 }

@@ -8,6 +8,8 @@ use tracing::{info, warn};
 use utoipa::ToSchema;
 
 use super::Engine;
+use super::privacy::CursorValue;
+use crate::config::BrokerAddress;
 use crate::ledger::Record;
 use crate::measures::{AuditProgress, Gap, GapLog, GapReason};
 use crate::model::{Fact, Finding, Name, PUSH, SourceStatus, Time};
@@ -18,6 +20,12 @@ pub(super) struct SourceState {
     pub name: Name,
     /// When the source was first configured. What died earlier is backlog.
     pub first_watched: Time,
+    /// The name that the source has in the journal, where that differs. See the `rename` module.
+    #[serde(default)]
+    pub journal_name: Option<Name>,
+    /// The broker that the source was last configured to watch.
+    #[serde(default)]
+    pub address: Option<BrokerAddress>,
     #[serde(default)]
     pub gaps: GapLog,
     /// The kind of broker, such as "Kafka".
@@ -30,7 +38,7 @@ pub(super) struct SourceState {
     pub error: Option<String>,
     /// The ledger stores each cursor as a record of its own.
     #[serde(skip)]
-    pub cursors: BTreeMap<String, String>,
+    pub cursors: BTreeMap<String, CursorValue>,
     /// `None` until the first audit, and while audits fail.
     #[serde(skip)]
     pub findings: Option<Vec<Finding>>,
@@ -46,6 +54,8 @@ impl SourceState {
         Self {
             name,
             first_watched,
+            journal_name: None,
+            address: None,
             gaps: GapLog::never_watched(),
             broker: String::new(),
             status: removed(),
@@ -53,6 +63,11 @@ impl SourceState {
             cursors: BTreeMap::new(),
             findings: None,
         }
+    }
+
+    pub fn has_address(&self, address: &BrokerAddress) -> bool {
+        // A ledger may hold a source with no address. If it came from the command line, its name is its address.
+        self.address.clone().or_else(|| BrokerAddress::in_source_name(&self.name)).as_ref() == Some(address)
     }
 }
 
@@ -165,19 +180,6 @@ impl Engine {
             }
         }
         true
-    }
-
-    /// Stores a cursor with the next commit, or deletes it if `value` is `None`.
-    pub(super) fn save_cursor(&mut self, name: &Name, key: String, value: Option<String>) {
-        let Some(source) = self.sources.get_mut(name) else { return };
-        let record_key = format!("{name}\n{key}");
-        if let Some(value) = value {
-            self.ledger.writes.put(Record::Cursor, record_key, &(name, &key, &value));
-            source.cursors.insert(key, value);
-        } else {
-            self.ledger.writes.delete(Record::Cursor, record_key);
-            source.cursors.remove(&key);
-        }
     }
 
     fn shown_sources(&self) -> impl Iterator<Item = &SourceState> {

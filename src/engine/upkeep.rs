@@ -79,7 +79,9 @@ impl Engine {
         if self.upkeep.chores.fire(self.now) {
             self.journal_depths();
             self.replays.expire(self.now);
-            self.outbox.poll(self.detector.firing(), self.now, &mut self.ledger.writes);
+            let mut firing = self.detector.firing();
+            self.journal_names.rename_alerts(&mut firing);
+            self.outbox.poll(firing, self.now, &mut self.ledger.writes);
         }
     }
 

@@ -4,9 +4,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use axum::body::{Body, Bytes};
 use axum::extract::State;
-use axum::http::header::CONTENT_TYPE;
+use axum::http::header::{CONTENT_TYPE, RETRY_AFTER};
 use axum::http::{HeaderMap, StatusCode};
-use axum::response::IntoResponse;
+use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use serde::de::{SeqAccess, Visitor};
@@ -18,7 +18,7 @@ use super::access::{CanPush, CanRead};
 use super::{ApiError, App, ReceivedBody};
 use crate::causes::Classifier;
 use crate::config::Config;
-use crate::engine::Pushed;
+use crate::engine::{Engine, EngineHandle, Pushed, Receipt};
 use crate::intake::{HashKey, Intake, Line, LineError};
 use crate::ledger::LedgerError;
 use crate::model::{Event, Fact, PUSH, SourceStatus, Time};
@@ -29,6 +29,8 @@ const MAX_EVENTS: usize = 50_000;
 const MAX_ERRORS_LISTED: usize = 100;
 /// More idle intakes keep warm caches for more parallel pushes, and take more memory.
 const MAX_IDLE_INTAKES: usize = 4;
+/// The `Retry-After` of a push that could not be written. A full disk is rarely cleared sooner.
+const RETRY_AFTER_SECONDS: &str = "10";
 
 #[derive(OpenApi)]
 #[openapi(paths(push, export))]
@@ -49,8 +51,11 @@ pub struct PushReply {
     pub rejected: usize,
     /// The first hundred lines that were rejected.
     pub errors: Vec<RejectedLine>,
-    /// False while the disk is full: the events count, but a crash would lose them.
+    /// Whether the events are on disk. If not, the status is 503.
     pub durable: bool,
+    /// Why the request must be sent again. It is present only when `durable` is false.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
 }
 
 /// A line of a batch that is not a valid event.
@@ -82,13 +87,12 @@ impl BatchParser {
     }
 
     /// Returns the events of the valid lines, and a reply that lists the other lines.
-    fn parse(&self, body: &[u8], config: Arc<Config>) -> Result<(Vec<Pushed>, PushReply), ApiError> {
-        let mut intake = self.take_intake(&config)?;
+    fn parse(&self, body: &[u8], mut idle: IdleIntake) -> Result<(Vec<Pushed>, PushReply), ApiError> {
         let mut events = Vec::new();
         let mut reply = PushReply::default();
         let now = Time::now();
         for (number, bytes) in (1..).zip(lines(body)) {
-            match self.parse_line(bytes, &mut intake, now) {
+            match self.parse_line(bytes, &mut idle.intake, now) {
                 Ok(event) => events.extend(event),
                 Err(error) => {
                     reply.rejected += 1;
@@ -104,16 +108,20 @@ impl BatchParser {
                 ));
             }
         }
-        self.keep_intake(IdleIntake { intake, config });
+        self.keep_intake(idle);
         Ok((events, reply))
     }
 
-    fn take_intake(&self, config: &Arc<Config>) -> Result<Intake, ApiError> {
+    async fn take_intake(&self, engine: &EngineHandle) -> Result<IdleIntake, ApiError> {
         let idle = self.idle_intakes.lock().unwrap_or_else(PoisonError::into_inner).pop();
-        match idle {
-            Some(idle) if Arc::ptr_eq(&idle.config, config) => Ok(idle.intake),
-            _ => Ok(Intake::new(Classifier::new(&config.causes).map_err(ApiError::internal)?)),
+        if let Some(idle) = idle
+            && Arc::ptr_eq(&idle.config, &engine.config())
+        {
+            return Ok(idle);
         }
+        let (config, queue_mask) = engine.call(|engine| (engine.config().clone(), engine.queue_mask().clone())).await?;
+        let classifier = Classifier::new(&config.causes).map_err(ApiError::internal)?;
+        Ok(IdleIntake { intake: Intake::with_queue_mask(classifier, queue_mask), config })
     }
 
     fn keep_intake(&self, idle: IdleIntake) {
@@ -182,33 +190,42 @@ impl<'de> Visitor<'de> for Batch {
         (status = 207, description = "Some lines were rejected, and the rest taken", body = PushReply),
         (status = 400, description = "Every line was rejected", body = PushReply),
         (status = 413, description = "Over 16 MiB or 50,000 events. Nothing was taken"),
+        (status = 503, description = "The ledger cannot be written. Send the same request again", body = PushReply),
     ),
 )]
-async fn push(
-    _: CanPush,
-    State(app): State<App>,
-    headers: HeaderMap,
-    body: Body,
-) -> Result<impl IntoResponse, ApiError> {
+async fn push(_: CanPush, State(app): State<App>, headers: HeaderMap, body: Body) -> Result<Response, ApiError> {
     let body = ReceivedBody::read(body, MAX_BATCH_BYTES).await?;
     let parser = app.batch_parser.clone();
-    let config = app.engine.config();
+    let intake = parser.take_intake(&app.engine).await?;
+    let key = headers.get("idempotency-key").map(|key| parser.key.identity(("batch", key.as_bytes())));
     // The body is kept until the events are stored, so that the limit on bodies also limits the parsed events.
-    let parse = move || (parser.parse(&body, config), body);
-    let (parsed, _body) = tokio::task::spawn_blocking(parse).await.map_err(ApiError::internal)?;
+    let parse = move || (parser.parse(&body, intake), parser.key.hash_bytes(&body), body);
+    let (parsed, body_hash, _body) = tokio::task::spawn_blocking(parse).await.map_err(ApiError::internal)?;
     let (events, mut reply) = parsed?;
+    if events.is_empty() {
+        let status = if reply.rejected == 0 { StatusCode::OK } else { StatusCode::BAD_REQUEST };
+        return Ok((status, Json(PushReply { durable: true, ..reply })).into_response());
+    }
 
-    let status = match (events.len(), reply.rejected) {
-        (_, 0) => StatusCode::OK,
-        (0, _) => StatusCode::BAD_REQUEST,
-        _ => StatusCode::MULTI_STATUS,
+    let request = app.batch_parser.key.identity((body_hash.0, key.map(|key| key.0)));
+    let record = move |engine: &mut Engine| {
+        if engine.take_awaited_retry(request) {
+            Receipt { accepted: 0, duplicates: events.len() }
+        } else {
+            engine.push(events, key)
+        }
     };
-    let key = headers.get("idempotency-key").map(|key| app.batch_parser.key.identity(("batch", key.as_bytes())));
-    let (receipt, durable) = app.engine.call_checked(move |engine| engine.push(events, key)).await?;
+    let (receipt, durable) = app.engine.call_checked(record).await?;
     reply.accepted = receipt.accepted;
     reply.duplicates = receipt.duplicates;
     reply.durable = durable;
-    Ok((status, Json(reply)))
+    if !durable {
+        app.engine.call(move |engine| engine.await_retry(request)).await?;
+        reply.error = Some("dlqd cannot write its ledger: send the same request again later".into());
+        return Ok((StatusCode::SERVICE_UNAVAILABLE, [(RETRY_AFTER, RETRY_AFTER_SECONDS)], Json(reply)).into_response());
+    }
+    let status = if reply.rejected == 0 { StatusCode::OK } else { StatusCode::MULTI_STATUS };
+    Ok((status, Json(reply)).into_response())
 }
 
 /// The retained history, masked, as `dlqd backtest` reads it. Scope: read.
@@ -219,8 +236,10 @@ async fn push(
 async fn export(_: CanRead, State(app): State<App>) -> Result<impl IntoResponse, ApiError> {
     let (last, now) = app.engine.call(|engine| (engine.last_event_number(), engine.now())).await?;
     let last = last?;
+    let names = app.engine.call(|engine| engine.journal_names().clone()).await?;
     let pages = futures_util::stream::try_unfold(Some(0), move |after: Option<i64>| {
         let engine = app.engine.clone();
+        let names = names.clone();
         async move {
             let Some(mut after) = after else { return Ok::<_, LedgerError>(None) };
             let page = engine.read(move |ledger| {
@@ -230,7 +249,8 @@ async fn export(_: CanRead, State(app): State<App>) -> Result<impl IntoResponse,
                 let fact = Fact::SourceStatus { sight: SourceStatus::Starting, reason: None };
                 events.extend(next.is_none().then(|| Event { fact, at: now, seen_at: now, source: PUSH.into() }));
                 let mut text = Vec::new();
-                for event in &events {
+                for event in &mut events {
+                    event.source = names.in_config(&event.source);
                     serde_json::to_writer(&mut text, event)?;
                     text.push(b'\n');
                 }

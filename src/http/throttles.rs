@@ -109,6 +109,7 @@ impl NewThrottle {
             return Err(ApiError::bad_request("admit is the share of jobs to let through, from 0 to 1"));
         }
         let set = move |engine: &mut Engine| {
+            let queue = engine.queue_mask().name(&queue);
             let scope = Scope { source: source_of(engine, source, &queue)?, queue, job_type, version };
             let set = engine.set_throttle(Manual { scope, admit, duration, by, reason });
             set.map_err(|error| ApiError::new(StatusCode::CONFLICT, error))
@@ -213,7 +214,7 @@ async fn throttles(
         let changed = app.stopping.run_until_cancelled(tokio::time::timeout(wait.duration(), revisions.changed()));
         if changed.await.is_some() {
             revision = *revisions.borrow();
-            throttles = app.engine.call(|engine| engine.throttles().leases(engine.now())).await?;
+            throttles = app.engine.call(|engine| engine.leases_for_producers()).await?;
         }
     }
     let headers = [(REVISION_HEADER, revision.to_string())];

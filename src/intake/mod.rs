@@ -1,96 +1,156 @@
-//! The door: raw dead letters and event lines go in, masked events come out.
+//! Where users' text enters dlqd. Raw dead letters and event lines go in, and masked events come out.
+//!
+//! Whatever leaves this module has its personal data masked and its control characters replaced, so it is safe to
+//! store, log and show.
 
 mod file;
+mod keys;
 mod line;
+mod log;
+mod queue_mask;
+mod values;
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
-use foldhash::{HashMap, HashSet};
-use siphasher::sip::SipHasher13;
+use foldhash::HashMap;
 
 pub use file::{EventFile, FileError};
+pub use keys::{HashKey, SealKey};
 pub use line::{Kind, Line, LineError, MAX_LINE_BYTES};
+pub use log::MaskedStderr;
+pub use queue_mask::QueueMask;
 
 use crate::causes::{Classified, Classifier};
-use crate::model::{Cause, CauseId, Death, Failure, Identity, Name, Sample, Span, Time, UNKNOWN, clip};
+use crate::model::{
+    Cause, CauseId, Death, Failure, Identity, Name, Sample, Span, Time, UNKNOWN, clip, printable, printable_lines,
+};
 
+/// The longest job type, id, version or kept field. Longer ones are cut.
 const MAX_NAME_BYTES: usize = 255;
+/// The most entries in each cache. A full cache is emptied. A larger one masks less often, and takes more memory.
 const MAX_CACHED: usize = 4096;
+/// Masking a whole stack trace is slow. So only the first few deaths of a cause in a queue become samples, and after
+/// those one death in each interval.
 const FIRST_SAMPLES: u32 = 3;
 const SAMPLE_INTERVAL: Span = Span::from_mins(1);
 
-/// A dead letter as its broker shows it. Unmasked: never store or log it.
+/// A dead letter as its broker shows it. It is not masked, so never store or log it.
 #[derive(Clone, Default)]
 pub struct DeadLetter<'a> {
+    /// The dead letter queue.
     pub queue: &'a str,
     /// The queue or topic that producers write to, where that is another.
     pub origin: Option<&'a str>,
-    /// When it died, by dlqd's clock as far as the source can tell.
+    /// When it died. The source converts this to dlqd's clock as well as it can.
     pub at: Time,
     pub id: Option<&'a str>,
-    /// A repeat of a recent identity is dropped as a duplicate. Without one it always counts.
+    /// A death with the identity of a recent one is dropped as a duplicate. A death with none always counts.
     pub identity: Option<Identity>,
     pub job_type: Option<&'a str>,
     pub failure: Failure<'a>,
     pub attempts: Option<u32>,
     pub enqueued_at: Option<Time>,
     pub first_failed_at: Option<Time>,
+    /// The version of its producer or its schema.
     pub version: Option<&'a str>,
-    /// Payload fields that the user named.
+    /// The name and value of each payload field that the source's `keep` setting names.
     pub fields: &'a [(String, String)],
-    /// It died before dlqd first watched the source.
+    /// True when it died before dlqd first watched the source.
     pub backlog: bool,
 }
 
-/// The ledger's key for hashing ids, which may be personal data.
-#[derive(Clone, Copy, Default)]
-pub struct HashKey(pub [u8; 16]);
-
-impl HashKey {
-    /// Hashes coordinates such as (source, queue, job id, time). The result is stored, so it rests
-    /// on postcard's stable encoding and not on `Hash`, which may differ between compilers.
-    pub fn identity(&self, coordinates: impl serde::Serialize) -> Identity {
-        let bytes = postcard::to_extend(&coordinates, Vec::with_capacity(128)).unwrap_or_default();
-        Identity(SipHasher13::new_with_key(&self.0).hash(&bytes))
-    }
-}
-
-/// Masks and classifies. Each task keeps its own, for the caches.
+/// Masks dead letters and finds their causes. It has caches, so each task keeps its own clone.
 #[derive(Clone)]
 pub struct Intake {
     classifier: Classifier,
-    names: HashSet<Name>,
-    masked_names: HashMap<Box<str>, Name>,
-    /// For each cause and queue, how many samples were taken, and when the last one was.
-    sampled: HashMap<(CauseId, Name), (u32, Time)>,
+    queue_mask: QueueMask,
+    /// The results of `queue_name`, by real name.
+    queue_names: HashMap<Box<str>, Name>,
+    /// The results of `masked_name`, by real name.
+    other_names: HashMap<Box<str>, Name>,
+    /// By cause and queue.
+    samples_taken: HashMap<(CauseId, Name), SamplesTaken>,
+}
+
+#[derive(Clone, Default)]
+struct SamplesTaken {
+    count: u32,
+    last_at: Time,
 }
 
 impl Intake {
+    /// An intake for a command that has no ledger, and so no key for masking queue names.
     pub fn new(classifier: Classifier) -> Self {
-        Self { classifier, names: HashSet::default(), masked_names: HashMap::default(), sampled: HashMap::default() }
+        let queue_mask = QueueMask::new(classifier.clone(), HashKey::default());
+        Self::with_queue_mask(classifier, queue_mask)
+    }
+
+    pub fn with_queue_mask(classifier: Classifier, queue_mask: QueueMask) -> Self {
+        Self {
+            classifier,
+            queue_mask,
+            queue_names: HashMap::default(),
+            other_names: HashMap::default(),
+            samples_taken: HashMap::default(),
+        }
     }
 
     pub fn classifier(&mut self) -> &mut Classifier {
         &mut self.classifier
     }
 
-    pub fn death(&mut self, letter: &DeadLetter<'_>) -> Death {
-        let Classified { cause, error } = self.classifier.classify(&letter.failure);
-        self.death_of(letter, cause, error)
+    pub fn queue_mask(&self) -> &QueueMask {
+        &self.queue_mask
     }
 
-    fn death_of(&mut self, letter: &DeadLetter<'_>, cause: Arc<Cause>, error: String) -> Death {
-        let queue = self.name(letter.queue);
-        let sample = self
-            .wants_sample(&cause.id, &queue, letter.at)
-            .then(|| Sample { stack: letter.failure.stack.map(|stack| self.classifier.mask_stack(stack)) });
+    /// Masks a dead letter, and finds its cause.
+    pub fn death(&mut self, letter: &DeadLetter<'_>) -> Death {
+        let Classified { cause, error } = self.classifier.classify(&letter.failure);
+        self.death_with_cause(letter, cause, error)
+    }
+
+    /// The name under which dlqd stores and shows a queue. See [`QueueMask::name`].
+    pub fn queue_name(&mut self, real_name: &str) -> Name {
+        if let Some(name) = self.queue_names.get(real_name) {
+            return name.clone();
+        }
+        let name = self.queue_mask.name(real_name);
+        cache_name(&mut self.queue_names, real_name, &name);
+        name
+    }
+
+    /// Like `masked`, but with a cache. Use it for text that often repeats, such as a job type or a version.
+    pub fn masked_name(&mut self, text: &str) -> Name {
+        if let Some(name) = self.other_names.get(text) {
+            return name.clone();
+        }
+        let name = Name::from(self.masked(text));
+        cache_name(&mut self.other_names, text, &name);
+        name
+    }
+
+    /// Masks a short text such as an id, and cuts it to length.
+    pub fn masked(&self, text: &str) -> String {
+        // Masking comes first, because a secret that is cut short no longer looks like one.
+        clip(&printable(&self.classifier.mask(text)), MAX_NAME_BYTES).to_owned()
+    }
+
+    /// `cause` and `error` must already be masked.
+    fn death_with_cause(&mut self, letter: &DeadLetter<'_>, cause: Arc<Cause>, error: String) -> Death {
+        let queue = self.queue_name(letter.queue);
+        let mut sample = None;
+        if self.take_sample(&cause.id, &queue, letter.at) {
+            let stack = letter.failure.stack.map(|stack| into_printable_lines(self.classifier.mask_stack(stack)));
+            sample = Some(Sample { stack });
+        }
         Death {
             queue,
-            origin: letter.origin.filter(|origin| *origin != letter.queue).map(|origin| self.masked_name(origin)),
+            origin: letter.origin.filter(|origin| *origin != letter.queue).map(|origin| self.queue_name(origin)),
             job_type: self.masked_name(letter.job_type.filter(|name| !name.is_empty()).unwrap_or(UNKNOWN)),
-            cause,
+            cause: printable_cause(cause),
             id: letter.id.map(|id| self.masked(id)),
-            error,
+            error: into_printable_lines(error),
             count: 1,
             backlog: letter.backlog,
             attempts: letter.attempts,
@@ -103,54 +163,47 @@ impl Intake {
         }
     }
 
-    /// A shared copy of a queue's name, which operators chose and which is not masked.
-    pub fn name(&mut self, text: &str) -> Name {
-        if let Some(name) = self.names.get(text) {
-            return name.clone();
+    /// Returns true if this death should become a sample, and then counts it as one.
+    fn take_sample(&mut self, cause: &CauseId, queue: &Name, at: Time) -> bool {
+        if self.samples_taken.len() > MAX_CACHED {
+            self.samples_taken.clear();
         }
-        if self.names.len() >= MAX_CACHED {
-            self.names.clear();
+        let taken = self.samples_taken.entry((cause.clone(), queue.clone())).or_default();
+        let is_wanted = taken.count < FIRST_SAMPLES || at - taken.last_at >= SAMPLE_INTERVAL;
+        if is_wanted {
+            taken.count = taken.count.saturating_add(1);
+            taken.last_at = at;
         }
-        let name = Name::from(text);
-        self.names.insert(name.clone());
-        name
+        is_wanted
     }
+}
 
-    /// A shared, masked copy of a job type or version.
-    pub fn masked_name(&mut self, text: &str) -> Name {
-        if let Some(name) = self.masked_names.get(text) {
-            return name.clone();
-        }
-        let name = Name::from(self.masked(text));
-        if self.masked_names.len() >= MAX_CACHED {
-            self.masked_names.clear();
-        }
-        if text.len() <= MAX_NAME_BYTES {
-            self.masked_names.insert(text.into(), name.clone());
-        }
-        name
+fn cache_name(cache: &mut HashMap<Box<str>, Name>, real_name: &str, name: &Name) {
+    if cache.len() >= MAX_CACHED {
+        cache.clear();
     }
+    if real_name.len() <= MAX_NAME_BYTES {
+        cache.insert(real_name.into(), name.clone());
+    }
+}
 
-    /// Masks first, because a secret that is cut short no longer looks like one.
-    pub fn masked(&self, text: &str) -> String {
-        clip(&self.classifier.mask(text), MAX_NAME_BYTES).to_owned()
+fn into_printable_lines(text: String) -> String {
+    match printable_lines(&text) {
+        Cow::Borrowed(_) => text,
+        Cow::Owned(replaced) => replaced,
     }
+}
 
-    /// Masking a whole stack is costly, so only a few of each cause in each queue are kept.
-    fn wants_sample(&mut self, cause: &CauseId, queue: &Name, at: Time) -> bool {
-        let key = (cause.clone(), queue.clone());
-        if let Some((taken, last)) = self.sampled.get_mut(&key) {
-            let wanted = *taken < FIRST_SAMPLES || at - *last >= SAMPLE_INTERVAL;
-            if wanted {
-                *taken = taken.saturating_add(1);
-                *last = at;
-            }
-            return wanted;
-        }
-        if self.sampled.len() >= MAX_CACHED {
-            self.sampled.clear();
-        }
-        self.sampled.insert(key, (1, at));
-        true
+/// Returns the same shared cause, unless it has a character to replace.
+fn printable_cause(cause: Arc<Cause>) -> Arc<Cause> {
+    let is_printable = |text: &String| matches!(printable(text), Cow::Borrowed(_));
+    if is_printable(&cause.title) && cause.class.iter().chain(&cause.function).all(is_printable) {
+        return cause;
     }
+    Arc::new(Cause {
+        title: printable(&cause.title).into(),
+        class: cause.class.as_deref().map(|class| printable(class).into()),
+        function: cause.function.as_deref().map(|function| printable(function).into()),
+        ..Cause::clone(&cause)
+    })
 }

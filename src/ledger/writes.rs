@@ -109,6 +109,8 @@ pub struct Writes {
     /// The dead letters to add to each chart count.
     inflow: HashMap<InflowKey, i64>,
     history: VecDeque<HistoryRow>,
+    /// The old and the new name of each source to rename in the history.
+    renamed_sources: Vec<(Name, Name)>,
     replay_items: Vec<ReplayItemRow>,
     pub(super) has_ended_replay: bool,
 }
@@ -192,6 +194,11 @@ impl Writes {
     /// Stores a sample of a cause. Each queue keeps its own, so that a busy queue does not push out those of another.
     pub fn sample(&mut self, cause: &str, source: &str, queue: &str, at: Time, body: &impl Serialize) {
         self.history(History::Sample, &format!("{cause} {source} {queue}"), at, body);
+    }
+
+    /// Gives a source its new name in the stored alerts, throttle changes and samples.
+    pub fn rename_source_in_history(&mut self, old: &Name, new: &Name) {
+        self.renamed_sources.push((old.clone(), new.clone()));
     }
 
     /// Stores one of the dead letters in a replay's plan.
@@ -284,6 +291,10 @@ impl Writes {
                     params![kind.as_str(), subject, SAMPLES_PER_CAUSE],
                 )?;
             }
+        }
+        for (old, new) in &self.renamed_sources {
+            let sql = "UPDATE history SET body = json_set(body, '$.source', ?2) WHERE body ->> 'source' = ?1";
+            run(sql, params![&**old, &**new])?;
         }
         for ReplayItemRow { replay, position, body } in &self.replay_items {
             run("REPLACE INTO replay_items VALUES (?, ?, ?)", params![replay, position, body])?;

@@ -96,12 +96,12 @@ impl Limiter {
     }
 
     /// Gives the subject of an alert first claim on the reserve, and protects it from being merged into `other`.
-    pub fn add_alert(&mut self, alert: &Alert) {
+    pub fn add_alert(&mut self, source: &str, alert: &Alert) {
         let Some(queue) = &alert.queue else { return };
         let job_type = alert.job_type.as_deref();
-        self.alerting.insert(key(&alert.source, queue, None, None));
-        self.alerting.insert(key(&alert.source, queue, job_type, None));
-        self.alerting.insert(key(&alert.source, queue, job_type, alert.cause.as_deref()));
+        self.alerting.insert(key(source, queue, None, None));
+        self.alerting.insert(key(source, queue, job_type, None));
+        self.alerting.insert(key(source, queue, job_type, alert.cause.as_deref()));
     }
 
     pub fn is_queue_alerting(&self, source: &str, queue: &str) -> bool {

@@ -109,13 +109,13 @@ impl Totals {
     pub fn set_alerts<'a>(&mut self, firing: impl Iterator<Item = &'a Alert>) {
         self.limiter.clear_alerts();
         for alert in firing {
-            self.add_alert(alert);
+            self.add_alert(&alert.source, alert);
         }
     }
 
-    /// Adds one alert to the list that `set_alerts` gave.
-    pub fn add_alert(&mut self, alert: &Alert) {
-        self.limiter.add_alert(alert);
+    /// Adds one alert to the list that `set_alerts` gave. `source` is the name that its source has here.
+    pub fn add_alert(&mut self, source: &str, alert: &Alert) {
+        self.limiter.add_alert(source, alert);
     }
 
     /// The queues to show, in no order.
@@ -151,6 +151,36 @@ impl Totals {
             queue.changed = true;
             queue
         })
+    }
+
+    /// Moves the queues of a source to its new name.
+    pub fn rename_source(&mut self, old: &Name, new: &Name) {
+        for queue in self.queues_of(old) {
+            queue.source = new.clone();
+        }
+        if let Some(indexes) = self.indexes.remove(old) {
+            self.indexes.insert(new.clone(), indexes);
+        }
+    }
+
+    /// Passes the name and the origin of each queue through `rename`.
+    /// Returns the source and the old name of each queue whose name has changed.
+    pub fn rename_queues(&mut self, rename: impl Fn(&str) -> Name) -> Vec<(Name, Name)> {
+        let mut renamed = Vec::new();
+        for (index, queue) in self.queues.iter_mut().enumerate() {
+            let origin = queue.origin.as_deref().map(&rename);
+            queue.changed |= queue.origin != origin;
+            queue.origin = origin;
+            let indexes = self.indexes.entry(queue.source.clone()).or_default();
+            let name = rename(&queue.queue);
+            if !indexes.contains_key(&name) {
+                indexes.remove(&queue.queue);
+                indexes.insert(name.clone(), index);
+                renamed.push((queue.source.clone(), mem::replace(&mut queue.queue, name)));
+                queue.changed = true;
+            }
+        }
+        renamed
     }
 
     /// Counts a death that happened at `at`. `version` is called only if the death is the earliest of its series.

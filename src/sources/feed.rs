@@ -54,6 +54,7 @@ pub struct ReplayEnded<'a> {
 
 /// Collects what a source sees, masking it on the way in. Nothing takes effect before `commit`.
 pub struct Feed {
+    /// The source's name in the journal. It stays the same when the config renames the source.
     source: Name,
     store: Arc<dyn Store>,
     intake: Intake,
@@ -114,12 +115,13 @@ impl Feed {
 
     /// See [`Fact::BacklogRead`]. Report it once for each queue, also when there was no backlog.
     pub fn backlog_read(&mut self, queue: &str, complete_since: Option<Time>) {
-        self.push(Fact::BacklogRead { queue: queue.into(), complete_since });
+        let queue = self.intake.queue_name(queue);
+        self.push(Fact::BacklogRead { queue, complete_since });
     }
 
     pub fn replay_ended(&mut self, replay: &ReplayEnded<'_>) {
         let fact = Fact::Replay {
-            queue: self.intake.name(replay.queue),
+            queue: self.intake.queue_name(replay.queue),
             job_type: replay.job_type.map(|name| self.intake.masked_name(name)),
             id: replay.id.map(|id| self.intake.masked(id)),
             outcome: replay.outcome,
@@ -130,29 +132,34 @@ impl Feed {
 
     /// Jobs that finished, well or badly, since the last report for this job type.
     pub fn throughput(&mut self, queue: &str, job_type: Option<&str>, at: Time, count: u64) {
-        let queue = self.intake.name(queue);
+        let queue = self.intake.queue_name(queue);
         let job_type = job_type.map(|name| self.intake.masked_name(name));
         self.batch.facts.push((at, Fact::Throughput { queue, job_type, count }));
     }
 
     pub fn missed(&mut self, queue: &str, count: u64) {
-        self.push(Fact::Missed { queue: queue.into(), count });
+        let queue = self.intake.queue_name(queue);
+        self.push(Fact::Missed { queue, count });
     }
 
     pub fn expired(&mut self, queue: &str, count: u64) {
-        self.push(Fact::Expired { queue: queue.into(), count });
+        let queue = self.intake.queue_name(queue);
+        self.push(Fact::Expired { queue, count });
     }
 
     /// Report each queue once after connecting, and again when it changes.
-    pub fn queue(&mut self, state: QueueState) {
+    pub fn queue(&mut self, mut state: QueueState) {
+        state.queue = self.intake.queue_name(&state.queue);
+        state.advice = state.advice.map(|advice| self.intake.queue_mask().message(&advice));
         self.batch.queues.push(state);
     }
 
     pub fn queue_gone(&mut self, queue: &str) {
-        self.push(Fact::QueueGone { queue: queue.into() });
+        let queue = self.intake.queue_name(queue);
+        self.push(Fact::QueueGone { queue });
     }
 
-    /// Stored as given, so neither key nor value may hold a user's id or payload.
+    /// Neither key nor value may hold a user's id or payload. They may hold a queue's real name, in plain text.
     pub fn save(&mut self, key: impl Into<String>, value: impl Into<String>) {
         self.batch.saves.push((key.into(), Some(value.into())));
     }

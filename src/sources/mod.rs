@@ -6,6 +6,7 @@ mod config;
 mod cursor;
 mod feed;
 mod kafka;
+mod masked;
 mod payload;
 mod rabbitmq;
 mod replay;
@@ -18,6 +19,7 @@ use tokio_util::sync::CancellationToken;
 pub use config::{Endpoint, ReplayAccess, SourceConfig, TlsConfig};
 pub use cursor::{Cursor, read_cursor};
 pub use feed::{Batch, Feed, Known, ReplayEnded, Store};
+pub use masked::MaskedSource;
 pub use payload::{Lookup, Payload};
 pub use replay::{Candidate, Delivery, Item, Pending, Replayer, Selector, Survey};
 

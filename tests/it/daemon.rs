@@ -1,6 +1,10 @@
 //! The process: signals, its folder, and a disk that fills.
 
-use crate::events::dead_letters;
+use serde_json::json;
+
+use crate::bullmq::BullRig;
+use crate::contract::{Job, Rig};
+use crate::events::{dead_letters, post};
 use crate::support::{Daemon, Receiver, dlqd, free_port};
 
 const CRITICAL: &str = "[detect.rules.money]\njob_type = 'charge'\ncritical = true\n";
@@ -60,7 +64,11 @@ async fn on_a_full_disk_it_says_so_still_alerts_and_recovers_by_itself() {
     let mut daemon = Daemon::start(&["--webhook", &hook.url], CRITICAL).await;
     daemon.push(dead_letters("ship", "no address", 3)).await;
     daemon.limit("--fsize=16384:");
-    assert_eq!(daemon.push(dead_letters("charge", "no currency", 2)).await["durable"], false);
+    let batch = json!(dead_letters("charge", "no currency", 2)).to_string();
+    for _ in 0..2 {
+        let (status, reply) = post(&daemon, batch.clone(), None).await;
+        assert_eq!((status, &reply["durable"]), (503, &json!(false)));
+    }
     hook.wait_for("the alert", |call| call.json["data"]["rule"] == "critical").await;
     assert!(daemon.cli(&["status"]).await.ok().stdout.contains("LEDGER") && daemon.log().contains("disk full"));
     assert_eq!(daemon.metrics().await.sum("dlqd_ledger_writable", &[]), Some(0.0));
@@ -68,6 +76,61 @@ async fn on_a_full_disk_it_says_so_still_alerts_and_recovers_by_itself() {
     daemon.limit("--fsize=unlimited:");
     daemon.wait_for_metric("dlqd_ledger_writable", &[], 1.0).await;
     daemon.restart().await;
+    assert_eq!(post(&daemon, batch.clone(), None).await.0, 200);
     assert_eq!(daemon.metrics().await.sum("dlqd_dead_letters_total", &[]), Some(5.0));
     assert_eq!(daemon.text("/v1/export").await.matches("dead_letter").count(), 5);
+    assert_eq!(post(&daemon, batch, None).await.1["accepted"], 2, "once acknowledged, the same body is a new batch");
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs Redis and BullMQ"]
+async fn a_source_that_gets_another_name_is_the_same_source() {
+    let rig = BullRig::new().await;
+    let jobs = |numbers: std::ops::Range<u32>| -> Vec<Job> {
+        numbers
+            .map(|n| Job { key: format!("job-{n}"), job_type: "charge".into(), error: "no currency".into() })
+            .collect()
+    };
+    let config = |name: &str| format!("{CRITICAL}[sources.{name:?}]\nurl = '{}'", rig.url());
+    let mut daemon = Daemon::start(&[], &config(&rig.url().replacen("://", ":", 1))).await;
+    daemon.wait_for_metric("dlqd_depth", &[], 0.0).await;
+    rig.fail(&jobs(0..3)).await;
+    daemon.wait_for_metric("dlqd_alerts_firing", &[("rule", "critical")], 1.0).await;
+    daemon.wait_for_metric("dlqd_dead_letters_total", &[], 3.0).await;
+
+    daemon.kill();
+    rig.fail(&jobs(3..5)).await;
+    daemon.write_config(&config("main"));
+    daemon.restart().await;
+    daemon.wait_for_metric("dlqd_dead_letters_total", &[("source", "main")], 5.0).await;
+    daemon.write_config(&config("shop"));
+    daemon.signal("HUP");
+    daemon.wait_for_log("reloaded the config").await;
+    daemon.restart().await;
+    rig.fail(&jobs(5..6)).await;
+    daemon.wait_for_metric("dlqd_dead_letters_total", &[("source", "shop")], 6.0).await;
+    daemon.wait_for_metric("dlqd_depth", &[], 6.0).await;
+
+    let status = daemon.get("/v1/status").await;
+    assert_eq!(
+        [&status["totals"]["depth"], &status["totals"]["last_hour"], &status["queues"][0]["backlog"]],
+        [6, 6, 0]
+    );
+    for list in ["queues", "alerts"] {
+        let sources: Vec<_> = status[list].as_array().unwrap().iter().map(|item| &item["source"]).collect();
+        assert_eq!(sources, ["shop"], "{status}");
+    }
+    let cause = daemon.get(&format!("/v1/causes/{}", status["alerts"][0]["cause"].as_str().unwrap())).await;
+    let export = daemon.cli(&["export"]).await.ok().json_lines();
+    let deaths = export.iter().filter(|event| event["type"] == "dead_letter");
+    assert!(deaths.chain(cause["samples"].as_array().unwrap()).all(|event| event["source"] == "shop"));
+}
+
+#[tokio::test]
+async fn a_url_on_the_command_line_is_not_watched_again_beside_its_source_in_the_file() {
+    let port = free_port();
+    let config = format!("sources.main.url = 'redis://localhost:{port}/0'");
+    let daemon = Daemon::start(&[&format!("redis://127.0.0.1:{port}")], &config).await;
+    let sources = daemon.get("/v1/status").await["sources"].take();
+    assert_eq!((sources.as_array().unwrap().len(), &sources[0]["name"]), (1, &json!("main")));
 }

@@ -8,7 +8,7 @@ pub fn dead_letters(job_type: &str, error: &str, count: usize) -> Vec<Value> {
     vec![json!({ "type": "dead_letter", "queue": "billing", "job_type": job_type, "error": error }); count]
 }
 
-async fn post(daemon: &Daemon, body: impl Into<reqwest::Body>, key: Option<&str>) -> (u16, Value) {
+pub async fn post(daemon: &Daemon, body: impl Into<reqwest::Body>, key: Option<&str>) -> (u16, Value) {
     let request = http().post(format!("{}/v1/events", daemon.url)).body(body);
     let reply = key.iter().fold(request, |request, key| request.header("idempotency-key", *key)).send().await.unwrap();
     (reply.status().as_u16(), reply.json().await.unwrap())
@@ -53,6 +53,26 @@ async fn text_is_taken_as_its_sender_meant_it() {
     let death = export.iter().find(|event| event["type"] == "dead_letter").unwrap();
     assert_eq!([&death["id"], &death["version"]], ["123456789012345678901", "1.10"]);
     assert!(death["error"].as_str().unwrap().starts_with("cut \u{fffd}"), "{death}");
+}
+
+#[tokio::test]
+async fn a_whole_number_may_be_text_or_have_a_decimal_point() {
+    let daemon = Daemon::start(&[], "").await;
+    let line = |attempts| format!(r#"{{"type":"dead_letter","queue":"q","attempts":{attempts}}}"#);
+    let (_, reply) = post(&daemon, ["3", r#""3""#, "3.0", "2.5"].map(line).join("\n"), None).await;
+    assert_eq!(reply["errors"], json!([{ "line": 4, "error": "`attempts` must be a whole number, 0 or more" }]));
+    let export = daemon.cli(&["export"]).await.ok().json_lines();
+    assert_eq!(export.iter().filter(|event| event["attempts"] == 3).count(), 3);
+}
+
+#[tokio::test]
+async fn backtest_and_classify_read_an_array() {
+    let death = json!({ "type": "dead_letter", "queue": "q", "at": 1_700_000_000, "error": "no currency" });
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, format!("{:#}", json!([death, death]))).unwrap();
+    let path = file.path().to_str().unwrap();
+    assert!(dlqd(&["classify", path]).await.ok().stdout.contains("no currency"));
+    dlqd(&["backtest", path]).await.ok();
 }
 
 #[tokio::test]

@@ -16,6 +16,7 @@ mod kafka;
 mod ledgers;
 mod limits;
 mod monitoring;
+mod names;
 mod rabbitmq;
 mod support;
 mod throttle;

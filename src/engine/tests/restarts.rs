@@ -12,7 +12,7 @@ fn counts_and_their_cursor_survive_a_crash_together() {
     test.crash();
     let queue = test.queue();
     assert_eq!((queue.dead_letters, queue.last_hour, queue.repeat_cause_ratio), (5, 5, Some(0.8)));
-    assert_eq!(test.engine().sources["main"].cursors["cursor"], "5");
+    assert_eq!(test.engine().cursors_of(&"main".into())["cursor"], "5");
     test.deaths = 3;
     test.fail(4, "charge", "no currency");
     assert_eq!(test.queue().dead_letters, 7, "the fourth and fifth were counted before the crash");

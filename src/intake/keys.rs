@@ -1,0 +1,112 @@
+//! The two secret keys that let dlqd store something about personal data without storing the data itself.
+
+use std::io::Write;
+use std::path::Path;
+use std::{fs, io};
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use hmac::{Hmac, KeyInit, Mac};
+use sha2::Sha256;
+use siphasher::sip::SipHasher13;
+
+use crate::model::Identity;
+
+/// The file in the data folder that holds the `SealKey`.
+const SEAL_KEY_FILE: &str = "names.key";
+/// What every sealed text starts with.
+const SEALED_PREFIX: &str = "sealed:";
+const BLOCK_BYTES: usize = 32;
+
+/// The key for hashing ids, which may be personal data. The ledger holds it.
+#[derive(Clone, Copy, Default)]
+pub struct HashKey(pub [u8; 16]);
+
+impl HashKey {
+    /// Hashes coordinates such as (source, queue, job id, time).
+    pub fn identity(&self, coordinates: impl serde::Serialize) -> Identity {
+        // The result is stored, so it rests on postcard's stable encoding. `Hash` may differ between compilers.
+        let bytes = postcard::to_extend(&coordinates, Vec::with_capacity(128)).unwrap_or_default();
+        self.hash_bytes(&bytes)
+    }
+
+    pub fn hash_bytes(&self, bytes: &[u8]) -> Identity {
+        Identity(SipHasher13::new_with_key(&self.0).hash(bytes))
+    }
+}
+
+/// The key for encrypting ("sealing") a cursor or locator that holds the real name of a masked queue.
+///
+/// A source must read these back, so a hash would not do. The key has a file of its own, so that a copy of the ledger
+/// does not reveal the names. The cipher is the SIV construction, with HMAC-SHA256 as tag and as key stream.
+#[derive(Clone, Copy)]
+pub struct SealKey([u8; 32]);
+
+impl SealKey {
+    /// Reads the key from the data folder, or creates it there.
+    pub fn load_or_create(folder: &Path) -> io::Result<Self> {
+        let path = folder.join(SEAL_KEY_FILE);
+        if path.exists() {
+            let damaged = |_| io::Error::other(format!("{SEAL_KEY_FILE} is damaged: restore it, or delete it"));
+            return fs::read(&path)?.try_into().map(Self).map_err(damaged);
+        }
+        let mut key = [0; 32];
+        getrandom::fill(&mut key).expect("the system provides random bytes");
+        // Only its owner can read this file, and it gets its name once it is whole.
+        let mut file = tempfile::NamedTempFile::new_in(folder)?;
+        file.write_all(&key)?;
+        file.as_file().sync_all()?;
+        file.persist(path)?;
+        Ok(Self(key))
+    }
+
+    /// Encrypts a text. The same text always gives the same result.
+    pub fn seal(&self, text: &str) -> String {
+        let tag = self.hmac(&[b"tag", text.as_bytes()]);
+        let bytes = [&tag[..], &self.apply_key_stream(&tag, text.as_bytes())].concat();
+        format!("{SEALED_PREFIX}{}", BASE64_STANDARD.encode(bytes))
+    }
+
+    /// Decrypts a sealed text, and returns any other text as it is. Returns `None` if another key sealed it.
+    pub fn unseal(&self, stored: &str) -> Option<String> {
+        let Some(encoded) = stored.strip_prefix(SEALED_PREFIX) else { return Some(stored.to_owned()) };
+        let bytes = BASE64_STANDARD.decode(encoded).ok()?;
+        let (tag, encrypted) = bytes.split_at_checked(BLOCK_BYTES)?;
+        let text = self.apply_key_stream(tag, encrypted);
+        if self.hmac(&[b"tag", &text]) != tag {
+            return None;
+        }
+        String::from_utf8(text).ok()
+    }
+
+    /// Encrypts or decrypts: the two are the same operation.
+    fn apply_key_stream(&self, tag: &[u8], bytes: &[u8]) -> Vec<u8> {
+        let key_stream = (0u64..).flat_map(|block| self.hmac(&[b"stream", tag, &block.to_be_bytes()]));
+        bytes.iter().zip(key_stream).map(|(byte, key_byte)| byte ^ key_byte).collect()
+    }
+
+    fn hmac(&self, parts: &[&[u8]]) -> [u8; BLOCK_BYTES] {
+        let mut hmac = Hmac::<Sha256>::new_from_slice(&self.0).expect("HMAC takes a key of any length");
+        for part in parts {
+            hmac.update(part);
+        }
+        hmac.finalize().into_bytes().into()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_key_of_the_same_folder_opens_a_sealed_text() {
+        let [home, elsewhere] = [(); 2].map(|()| tempfile::TempDir::new().unwrap());
+        let key_of = |folder: &tempfile::TempDir| SealKey::load_or_create(folder.path()).unwrap();
+        let text = "cursor/mail-ann@example.com/".repeat(5);
+        let sealed = key_of(&home).seal(&text);
+        assert!(!sealed.contains("ann@"));
+        assert_eq!(key_of(&home).unseal(&sealed), Some(text));
+        assert_eq!(key_of(&elsewhere).unseal(&sealed), None);
+        assert_eq!(key_of(&elsewhere).unseal("plain").as_deref(), Some("plain"));
+    }
+}
