@@ -1,3 +1,5 @@
+//! The `[http]` table: where dlqd listens, and who may use it.
+
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
 
