@@ -8,6 +8,7 @@ use serde::Deserialize;
 
 use crate::model::Secret;
 
+/// The fewest characters in a token. A shorter one could be guessed.
 const SHORTEST_TOKEN: usize = 16;
 
 /// The `[http]` table.
@@ -18,19 +19,21 @@ pub struct HttpConfig {
     pub listen: SocketAddr,
     /// The address at which people reach the page, for links in alerts. It may have a path.
     pub public_url: Option<String>,
-    /// With none, only direct loopback requests are served. With any, every request needs one. Health and /metrics stay open.
+    /// The tokens, by name. With no token, dlqd serves only direct requests from its own machine.
+    /// With any token, every request needs one, except for the health checks and /metrics.
     pub tokens: BTreeMap<String, Token>,
 }
 
-/// One `[http.tokens.NAME]` table. The name is recorded with what its holder does.
+/// One `[http.tokens.NAME]` table. The name is recorded with each action that is taken with the token.
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Token {
-    /// At least 16 characters.
+    /// The secret itself. It needs at least 16 characters.
     pub token: Secret,
     pub scope: Scope,
 }
 
+/// What a token allows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Scope {
@@ -49,7 +52,7 @@ impl Default for HttpConfig {
 }
 
 impl HttpConfig {
-    /// Without a final slash.
+    /// The address that links to the page start with. It has no slash at the end.
     pub fn base_url(&self) -> String {
         match &self.public_url {
             Some(url) => url.trim_end_matches('/').to_owned(),
@@ -59,15 +62,13 @@ impl HttpConfig {
     }
 
     pub(super) fn validate(&self) -> Result<(), String> {
-        if self
-            .public_url
-            .as_ref()
-            .is_some_and(|url| !url::Url::parse(url).is_ok_and(|url| url.scheme().starts_with("http")))
+        if let Some(url) = &self.public_url
+            && !url::Url::parse(url).is_ok_and(|url| url.scheme().starts_with("http"))
         {
             return Err("http.public_url is not an http:// or https:// URL".into());
         }
-        let is_sound = |token: &str| token.len() >= SHORTEST_TOKEN && token.bytes().all(|byte| byte.is_ascii_graphic());
-        match self.tokens.iter().find(|(_, token)| !is_sound(token.token.expose())) {
+        let is_valid = |token: &str| token.len() >= SHORTEST_TOKEN && token.bytes().all(|byte| byte.is_ascii_graphic());
+        match self.tokens.iter().find(|(_, token)| !is_valid(token.token.expose())) {
             Some((name, _)) => Err(format!(
                 "http.tokens.{name}.token must be at least {SHORTEST_TOKEN} ASCII characters, with no space"
             )),
