@@ -1,36 +1,60 @@
-//! Reads the management API. It sends nothing but GET.
+//! A client for RabbitMQ's HTTP management API.
+//!
+//! It lists queues, exchanges, bindings and policies. Its only write is to declare a tap on a chosen node of a cluster.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::Arc;
 use std::time::Duration;
 
-use reqwest::StatusCode;
+use reqwest::{Method, StatusCode};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde_json::Value;
+use serde_json::{Value, json};
+use tokio::time::timeout;
+use url::Url;
 
-use super::settings::{Api, Settings};
-use super::topology::{Listing, Version, Vhost};
+use super::quoted;
+use super::settings::{ApiAccess, RabbitSettings};
+use super::topology::{BrokerVersion, ClusterNode, QueueInfo, Vhost, VhostListing};
 use crate::net;
 use crate::sources::SourceError;
 
-const TIMEOUT: Duration = Duration::from_secs(20);
+/// How long one request may take. The API is slow on a busy broker, and a shorter time would report it as down.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
+/// How long a cheap request waits for one address before it also tries the next.
+/// Lists are costly for the broker, so they move on only after `REQUEST_TIMEOUT`.
+const HEAD_START: Duration = Duration::from_secs(2);
+/// The largest answer that is read. It bounds memory, and has room for some hundred thousand queues.
 const MAX_ANSWER_BYTES: usize = 256 << 20;
 
 const QUEUE_COLUMNS: &str = "vhost,name,type,state,durable,auto_delete,exclusive,arguments,policy,\
-    effective_policy_definition,consumers,messages,messages_unacknowledged,messages_persistent,head_message_timestamp";
+    effective_policy_definition,node,leader,members,online,\
+    consumers,messages,messages_unacknowledged,messages_persistent,head_message_timestamp";
 const EXCHANGE_COLUMNS: &str = "vhost,name,type,durable,auto_delete,arguments,policy";
 const BINDING_COLUMNS: &str = "vhost,source,destination,destination_type,routing_key,arguments";
-const TRAFFIC_COLUMNS: &str =
-    "messages_unacknowledged,message_bytes_ready,message_stats.ack,message_stats.deliver_no_ack";
+const POLICY_COLUMNS: &str = "vhost,name,pattern,apply-to,priority,definition";
+const TRAFFIC_COLUMNS: &str = "messages_ready,messages_unacknowledged,message_bytes_ready,consumers,\
+    message_stats.ack,message_stats.deliver_no_ack";
 
 pub struct Management {
     client: reqwest::Client,
-    api: Api,
-    /// The address that answered last.
-    current: AtomicUsize,
+    api: Arc<ApiAccess>,
 }
 
+/// A queue's statistics. They are some seconds old.
+#[derive(Clone, Copy, Default)]
+pub struct QueueTraffic {
+    /// The messages that wait for a consumer.
+    pub ready: Option<u64>,
+    pub ready_bytes: u64,
+    /// The messages that consumers hold and have not acknowledged.
+    pub in_progress: u64,
+    /// A running total of the messages that consumers have finished.
+    pub finished: u64,
+    pub consumers: Option<u64>,
+}
+
+/// An entry of a list that may span vhosts.
 #[derive(Deserialize)]
 struct InVhost<T> {
     vhost: String,
@@ -38,64 +62,112 @@ struct InVhost<T> {
     item: T,
 }
 
-/// A queue's recent statistics, which lag by some seconds.
-#[derive(Clone, Copy, Default)]
-pub struct Traffic {
-    pub in_progress: u64,
-    pub ready_bytes: u64,
-    /// A running total of the messages that consumers have finished.
-    pub finished: u64,
+struct ApiRequest<'a> {
+    method: Method,
+    /// The segments after `/api`.
+    path: &'a [&'a str],
+    /// The fields to return, separated by commas.
+    columns: &'a str,
+    body: Option<Value>,
+}
+
+struct ApiAnswer {
+    /// The API's address, as a phrase for messages.
+    from: String,
+    status: StatusCode,
+    body: Vec<u8>,
 }
 
 impl Management {
-    pub fn new(api: &Api) -> Result<Self, SourceError> {
-        let client = net::client_for(api.urls[0].as_str())
+    pub fn new(api: &Arc<ApiAccess>) -> Result<Self, SourceError> {
+        let client = net::client_for(api.urls.all[0].as_str())
             .tls_backend_preconfigured((*api.tls).clone())
-            // It is reached as AMQP is, which knows no proxy.
+            // AMQP cannot use an HTTP proxy, so the broker must be directly reachable anyway.
             .no_proxy()
-            .timeout(TIMEOUT)
+            .timeout(REQUEST_TIMEOUT)
             .build()
             .map_err(|error| SourceError::Config(format!("cannot set up HTTP: {}", net::describe(error))))?;
-        Ok(Self { client, api: api.clone(), current: AtomicUsize::new(0) })
+        Ok(Self { client, api: api.clone() })
     }
 
-    /// The vhost in the URL, or every one that the user can see.
-    pub async fn vhosts(&self, settings: &Settings) -> Result<Vec<Vhost>, SourceError> {
+    /// Reads the vhost that the URL names, or every vhost that the user can see.
+    pub async fn vhosts(&self, settings: &RabbitSettings) -> Result<Vec<Vhost>, SourceError> {
         let only = settings.vhost.as_deref();
-        let overview: Value = self.get(&["overview"], "rabbitmq_version").await?;
-        let version = Version::parse(overview["rabbitmq_version"].as_str().unwrap_or_default());
-        // Queues come first, so that none is seen without the exchanges and bindings that were there before it.
+        // This cheap request also finds an address that answers, for the lists below.
+        let overview: Value = self.get(&["overview"], "rabbitmq_version", HEAD_START).await?;
+        let version = BrokerVersion::parse(overview["rabbitmq_version"].as_str().unwrap_or_default());
+        // Queues come first, so that no queue is seen without the exchanges and bindings that were made before it.
         let queues = self.list("queues", only, QUEUE_COLUMNS).await?;
-        let (exchanges, bindings, policies, operator_policies) = tokio::try_join!(
+        let (exchanges, bindings, policies, operator_policies, nodes) = tokio::try_join!(
             self.list("exchanges", only, EXCHANGE_COLUMNS),
             self.list("bindings", only, BINDING_COLUMNS),
-            self.list_if_allowed("policies", only),
-            self.list_if_allowed("operator-policies", only),
+            self.list_if_allowed("policies", only, POLICY_COLUMNS),
+            self.list_if_allowed("operator-policies", only, POLICY_COLUMNS),
+            self.list_if_allowed::<ClusterNode>("nodes", None, "name,running"),
         )?;
-        // Every vhost has exchanges, and a user without permissions on it is shown none.
-        let mut listings = BTreeMap::<String, Listing>::new();
+        // Every vhost has exchanges, but a user who has no permission on a vhost is shown none of them.
+        let mut listings = BTreeMap::<String, VhostListing>::new();
         for InVhost { vhost, item } in exchanges {
-            listings.entry(vhost).or_default().exchanges.push(item);
+            let listing = listings.entry(vhost).or_insert_with(|| VhostListing::on_nodes(&nodes));
+            listing.exchanges.push(item);
         }
         if listings.is_empty() {
             return Err(self.no_permission(only));
         }
-        share_out(queues, &mut listings, |listing| &mut listing.queues);
-        share_out(bindings, &mut listings, |listing| &mut listing.bindings);
-        share_out(policies, &mut listings, |listing| &mut listing.policies);
-        share_out(operator_policies, &mut listings, |listing| &mut listing.operator_policies);
-        let named = &settings.config().dead_letter_queues;
-        Ok(listings.into_iter().map(|(name, listing)| Vhost::new(name, version, listing, named)).collect())
+        add_to_listings(queues, &mut listings, |listing| &mut listing.queues);
+        add_to_listings(bindings, &mut listings, |listing| &mut listing.bindings);
+        add_to_listings(policies, &mut listings, |listing| &mut listing.policies);
+        add_to_listings(operator_policies, &mut listings, |listing| &mut listing.operator_policies);
+        let named_dlqs = &settings.config().dead_letter_queues;
+        Ok(listings.into_iter().map(|(name, listing)| Vhost::new(name, version, listing, named_dlqs)).collect())
     }
 
-    pub async fn traffic(&self, vhost: &str, queue: &str) -> Result<Traffic, SourceError> {
-        let queue: Value = self.get(&["queues", vhost, queue], TRAFFIC_COLUMNS).await?;
-        let number = |pointer| queue.pointer(pointer).and_then(Value::as_u64).unwrap_or(0);
-        Ok(Traffic {
-            in_progress: number("/messages_unacknowledged"),
-            ready_bytes: number("/message_bytes_ready"),
-            finished: number("/message_stats/ack").saturating_add(number("/message_stats/deliver_no_ack")),
+    pub async fn traffic(&self, vhost: &str, queue: &str) -> Result<QueueTraffic, SourceError> {
+        let queue: Value = self.get(&["queues", vhost, queue], TRAFFIC_COLUMNS, HEAD_START).await?;
+        let number = |pointer| queue.pointer(pointer).and_then(Value::as_u64);
+        let acknowledged = number("/message_stats/ack").unwrap_or(0);
+        Ok(QueueTraffic {
+            ready: number("/messages_ready"),
+            ready_bytes: number("/message_bytes_ready").unwrap_or(0),
+            in_progress: number("/messages_unacknowledged").unwrap_or(0),
+            finished: acknowledged.saturating_add(number("/message_stats/deliver_no_ack").unwrap_or(0)),
+            consumers: number("/consumers"),
         })
+    }
+
+    /// Whether the broker says that a memory or disk alarm is on. It then takes no message from any publisher.
+    pub async fn reports_alarm(&self) -> bool {
+        let path = &["health", "checks", "alarms"];
+        let request = ApiRequest { method: Method::GET, path, columns: "alarms", body: None };
+        let Ok(Ok(answer)) = timeout(2 * HEAD_START, self.send(&request, HEAD_START)).await else { return false };
+        // A proxy can also answer 503, so the body decides.
+        let body: Value = serde_json::from_slice(&answer.body).unwrap_or_default();
+        body["alarms"].as_array().is_some_and(|alarms| !alarms.is_empty())
+    }
+
+    /// Declares a durable queue from `node`, and returns it as the broker made it. AMQP cannot choose the node.
+    pub async fn declare_queue_on(
+        &self,
+        node: &str,
+        vhost: &str,
+        name: &str,
+        arguments: Value,
+    ) -> Result<QueueInfo, SourceError> {
+        let path = &["queues", vhost, name];
+        let body = Some(json!({ "durable": true, "node": node, "arguments": arguments }));
+        let answer =
+            self.send(&ApiRequest { method: Method::PUT, path, columns: "name", body }, REQUEST_TIMEOUT).await?;
+        if answer.is_refusal() {
+            return Err(SourceError::Refused(format!(
+                r"a tap on a cluster is declared through {}, so the user {} needs configure on ^dlqd\. there",
+                answer.from,
+                quoted(&self.api.username)
+            )));
+        }
+        if !answer.status.is_success() {
+            return Err(SourceError::Unavailable(format!("{} answered {} for a new tap", answer.from, answer.status)));
+        }
+        self.get(path, QUEUE_COLUMNS, REQUEST_TIMEOUT).await
     }
 
     async fn list<T: DeserializeOwned>(
@@ -103,85 +175,85 @@ impl Management {
         what: &str,
         vhost: Option<&str>,
         columns: &str,
-    ) -> Result<Vec<InVhost<T>>, SourceError> {
-        self.get(&[what].into_iter().chain(vhost).collect::<Vec<_>>(), columns).await
+    ) -> Result<Vec<T>, SourceError> {
+        let path: Vec<_> = [what].into_iter().chain(vhost).collect();
+        self.get(&path, columns, REQUEST_TIMEOUT).await
     }
 
-    /// For lists that only refine what the queues themselves show.
+    /// Returns an empty list when the user may not read it. This is for lists that dlqd can watch without.
     async fn list_if_allowed<T: DeserializeOwned>(
         &self,
         what: &str,
         vhost: Option<&str>,
-    ) -> Result<Vec<InVhost<T>>, SourceError> {
-        match self.list(what, vhost, "vhost,name,pattern,apply-to,priority,definition").await {
+        columns: &str,
+    ) -> Result<Vec<T>, SourceError> {
+        match self.list(what, vhost, columns).await {
             Err(SourceError::Denied(_)) => Ok(Vec::new()),
             listed => listed,
         }
     }
 
-    async fn get<T: DeserializeOwned>(&self, path: &[&str], columns: &str) -> Result<T, SourceError> {
-        let mut left = self.api.urls.len();
-        loop {
-            let index = self.current.load(Ordering::Relaxed);
-            left -= 1;
-            match self.get_from(&self.api.urls[index], path, columns).await {
-                Err(SourceError::Unavailable(_)) if left > 0 => {
-                    self.current.store((index + 1) % self.api.urls.len(), Ordering::Relaxed);
-                }
-                answer => return answer,
-            }
-        }
-    }
-
-    async fn get_from<T: DeserializeOwned>(
+    async fn get<T: DeserializeOwned>(
         &self,
-        base: &url::Url,
         path: &[&str],
         columns: &str,
+        head_start: Duration,
     ) -> Result<T, SourceError> {
-        let mut url = base.clone();
-        if let Ok(mut segments) = url.path_segments_mut() {
-            segments.pop_if_empty();
-            if base.path().trim_end_matches('/').ends_with("/api") {
-                segments.pop();
-            }
-            segments.push("api").extend(path);
-        }
-        let api = format!("the management API at {}", base.origin().ascii_serialization());
-        let failed = |error: reqwest::Error| {
+        let request = &ApiRequest { method: Method::GET, path, columns, body: None };
+        let attempt = |base| async move { self.parse(&self.send_to(base, request).await?, path) };
+        self.api.urls.first_answer(head_start, attempt).await
+    }
+
+    async fn send(&self, request: &ApiRequest<'_>, head_start: Duration) -> Result<ApiAnswer, SourceError> {
+        self.api.urls.first_answer(head_start, |base| self.send_to(base, request)).await
+    }
+
+    async fn send_to(&self, base: &Url, request: &ApiRequest<'_>) -> Result<ApiAnswer, SourceError> {
+        let from = format!("the management API at {}", base.origin().ascii_serialization());
+        let unreachable = |error: reqwest::Error| {
             let hint = ". Enable the rabbitmq_management plugin, or give its address with ?management=URL";
             let hint = if error.is_connect() { hint } else { "" };
-            SourceError::Unavailable(format!("cannot read {api}: {}{hint}", net::describe(error)))
+            SourceError::Unavailable(format!("cannot read {from}: {}{hint}", net::describe(error)))
         };
-        let request = (self.client.get(url).basic_auth(&self.api.username, Some(self.api.password.expose())))
-            .query(&[("columns", columns), ("enable_queue_totals", "true")]);
-        let mut answer = request.send().await.map_err(failed)?;
-        let status = answer.status();
+        let mut builder = self
+            .client
+            .request(request.method.clone(), api_url(base, request.path))
+            .basic_auth(&self.api.username, Some(self.api.password.expose()))
+            .query(&[("columns", request.columns), ("enable_queue_totals", "true")]);
+        if let Some(body) = &request.body {
+            builder = builder.json(body);
+        }
+        let mut response = builder.send().await.map_err(unreachable)?;
         let mut body = Vec::new();
-        while let Some(chunk) = answer.chunk().await.map_err(failed)? {
+        while let Some(chunk) = response.chunk().await.map_err(unreachable)? {
             if body.len() + chunk.len() > MAX_ANSWER_BYTES {
                 let limit = MAX_ANSWER_BYTES >> 20;
-                return Err(SourceError::Unavailable(format!(
-                    "{api} sent over {limit} MiB: name one vhost in the URL"
-                )));
+                let problem = format!("{from} sent over {limit} MiB: name one vhost in the URL");
+                return Err(SourceError::Unavailable(problem));
             }
             body.extend_from_slice(&chunk);
         }
+        Ok(ApiAnswer { from, status: response.status(), body })
+    }
+
+    /// Reads the answer to a GET of `path`, or explains its status.
+    fn parse<T: DeserializeOwned>(&self, answer: &ApiAnswer, path: &[&str]) -> Result<T, SourceError> {
+        let ApiAnswer { from, status, body } = answer;
         let user = &self.api.username;
         let what = path[0];
-        match (status, path) {
-            (StatusCode::OK, _) => serde_json::from_slice(&body)
-                .map_err(|_| SourceError::Unavailable(format!("{api} did not answer as RabbitMQ does for {what}"))),
-            (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN, [_, vhost, ..]) => Err(self.no_permission(Some(vhost))),
-            (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN, _) => Err(SourceError::Denied(format!(
-                "{api} refused the user {user}: the password is wrong, or the user lacks the monitoring tag \
+        match (*status, path) {
+            (StatusCode::OK, _) => serde_json::from_slice(body)
+                .map_err(|_| SourceError::Unavailable(format!("{from} did not answer as RabbitMQ does for {what}"))),
+            (_, [_, vhost, ..]) if answer.is_refusal() => Err(self.no_permission(Some(vhost))),
+            _ if answer.is_refusal() => Err(SourceError::Denied(format!(
+                "{from} refused the user {user}: the password is wrong, or the user lacks the monitoring tag \
                  (rabbitmqctl set_user_tags {} monitoring)",
-                super::quoted(user)
+                quoted(user)
             ))),
             (StatusCode::NOT_FOUND, ["queues", vhost]) => {
                 Err(SourceError::Unavailable(format!("the vhost {vhost} does not exist")))
             }
-            _ => Err(SourceError::Unavailable(format!("{api} answered {status} for {what}"))),
+            _ => Err(SourceError::Unavailable(format!("{from} answered {status} for {what}"))),
         }
     }
 
@@ -191,16 +263,36 @@ impl Management {
             "the user {user} has no permission on {}. An empty one is enough to watch: \
              rabbitmqctl set_permissions -p {} {} '^$' '^$' '^$'",
             vhost.map_or("any vhost".into(), |vhost| format!("the vhost {vhost}")),
-            super::quoted(vhost.unwrap_or("/")),
-            super::quoted(user),
+            quoted(vhost.unwrap_or("/")),
+            quoted(user),
         ))
     }
 }
 
-fn share_out<T>(
+impl ApiAnswer {
+    fn is_refusal(&self) -> bool {
+        [StatusCode::UNAUTHORIZED, StatusCode::FORBIDDEN].contains(&self.status)
+    }
+}
+
+/// Joins the configured address, which may already end in `/api`, with a request's path.
+fn api_url(base: &Url, path: &[&str]) -> Url {
+    let mut url = base.clone();
+    if let Ok(mut segments) = url.path_segments_mut() {
+        segments.pop_if_empty();
+        if base.path().trim_end_matches('/').ends_with("/api") {
+            segments.pop();
+        }
+        segments.push("api").extend(path);
+    }
+    url
+}
+
+/// Adds each item to the listing of its vhost. `list` picks the field to add it to.
+fn add_to_listings<T>(
     items: Vec<InVhost<T>>,
-    listings: &mut BTreeMap<String, Listing>,
-    list: impl Fn(&mut Listing) -> &mut Vec<T>,
+    listings: &mut BTreeMap<String, VhostListing>,
+    list: impl Fn(&mut VhostListing) -> &mut Vec<T>,
 ) {
     for InVhost { vhost, item } in items {
         if let Some(listing) = listings.get_mut(&vhost) {

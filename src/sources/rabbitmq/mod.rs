@@ -1,14 +1,24 @@
-//! RabbitMQ. Reading a queue changes it, so the daemon polls the management API and, where it is
-//! asked to and it is safe, reads copies from a queue of its own: a tap.
+//! The RabbitMQ source.
+//!
+//! Reading a RabbitMQ queue changes it, so the daemon never reads a user's queue. It polls the management API for
+//! depths. When the user asks for it and it is safe, the daemon also reads copies of new dead letters from a *tap*:
+//! a queue of dlqd's own that has the same bindings as the dead letter queue (DLQ).
+//!
+//! `management` and `amqp` talk to the broker. `topology` works out which queues are DLQs, and `letter` reads a
+//! message's headers. `watch`, `inspect`, `audit`, `replay` and `cleanup` each carry out one method of `Source`.
 
 mod amqp;
 mod audit;
 mod cleanup;
+mod counts;
+mod failover;
 mod inspect;
 mod letter;
 mod management;
+mod peek;
 mod replay;
 mod settings;
+mod stored;
 mod topology;
 mod watch;
 
@@ -20,29 +30,40 @@ use tokio_util::sync::CancellationToken;
 
 pub use settings::RabbitMqConfig;
 
+use self::counts::ConsumerCounts;
 use self::management::Management;
-use self::settings::Settings;
+use self::settings::RabbitSettings;
 use self::topology::Vhost;
 use super::{Feed, Inventory, Reach, Replayer, Source, SourceConfig, SourceError};
 use crate::model::{Finding, Name};
 
-/// Between unbinding a tap and deleting it, so that at-least-once dead letters on their way to it can settle.
+/// The wait between unbinding a tap and deleting it. At-least-once dead letters that are on their way to a deleted
+/// queue get stuck in their work queue. In tests on RabbitMQ 3.10 and 4.2, none did after a wait of this length.
 const UNBIND_WAIT: Duration = Duration::from_secs(2);
 
+/// One broker, which may be a cluster.
 #[derive(Clone)]
 struct RabbitMq {
-    settings: Arc<Settings>,
+    settings: Arc<RabbitSettings>,
     management: Arc<Management>,
+    consumer_counts: Arc<ConsumerCounts>,
 }
 
+/// Checks the settings and builds the source, without connecting.
 pub fn open(_name: &Name, config: &SourceConfig) -> Result<Arc<dyn Source>, SourceError> {
-    let settings = Arc::new(Settings::new(config)?);
-    Ok(Arc::new(RabbitMq { management: Arc::new(Management::new(&settings.api)?), settings }))
+    let settings = Arc::new(RabbitSettings::new(config)?);
+    let management = Arc::new(Management::new(&settings.api)?);
+    Ok(Arc::new(RabbitMq { settings, management, consumer_counts: Arc::default() }))
 }
 
 impl RabbitMq {
+    /// Reads the vhost that the URL names, or every vhost that the user can see.
     async fn vhosts(&self) -> Result<Vec<Vhost>, SourceError> {
-        self.management.vhosts(&self.settings).await
+        let mut vhosts = self.management.vhosts(&self.settings).await?;
+        for vhost in &mut vhosts {
+            self.consumer_counts.fill_in(vhost, &self.settings).await;
+        }
+        Ok(vhosts)
     }
 }
 
@@ -69,24 +90,25 @@ impl Source for RabbitMq {
     }
 
     async fn replayer(&self, queue: &str, target: Option<&str>, feed: Feed) -> Result<Box<dyn Replayer>, SourceError> {
-        Ok(Box::new(replay::Replay::open(self, queue, target, feed).await?))
+        Ok(Box::new(replay::RabbitReplayer::open(self, queue, target, feed).await?))
     }
 }
 
-/// Adds to the broker's refusal which permission is needed.
-fn needing(error: SourceError, permission: impl FnOnce() -> String) -> SourceError {
+/// Puts `hint`, which names the permission that is needed, before a refusal by the broker. Other errors pass through.
+fn with_permission_hint(error: SourceError, hint: &str) -> SourceError {
     match error {
-        SourceError::Denied(refusal) => SourceError::Denied(format!("{} ({refusal})", permission())),
+        SourceError::Denied(refusal) => SourceError::Denied(format!("{hint} ({refusal})")),
         other => other,
     }
 }
 
-/// A name as one word of a shell command.
+/// Writes a name as one word of a shell command, for the commands that dlqd suggests.
 fn quoted(text: &str) -> String {
     let plain = !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "/._-".contains(c));
     if plain { text.to_owned() } else { format!("'{}'", text.replace('\'', r"'\''")) }
 }
 
+/// Makes a property test try the same cases on every run.
 #[cfg(test)]
 fn seeded() -> proptest::test_runner::Config {
     let rng_seed = proptest::test_runner::RngSeed::Fixed(5672);

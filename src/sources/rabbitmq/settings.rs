@@ -1,4 +1,4 @@
-//! The `rabbitmq` table and the URL's options, checked and combined.
+//! The settings of a RabbitMQ source: its `rabbitmq` table and its URL, checked and combined.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -13,15 +13,18 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use url::Url;
 
+use super::failover::Addresses;
 use crate::model::{Globs, Secret, Span};
 use crate::sources::{Endpoint, SourceConfig, SourceError, TlsConfig};
 
+/// The shortest `poll` that is accepted. Each poll lists the whole vhost, which costs the broker.
 const SHORTEST_POLL: Span = Span::from_millis(100);
 
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct RabbitMqConfig {
     /// The management API, if it is not on the broker's host at port 15672 (15671 with amqps://).
+    /// For a cluster, list the URL of each node, separated by commas.
     /// It may hold credentials of its own. `?management=URL` in the source's URL does the same.
     pub management: Option<Secret>,
     /// Whether dlqd binds a queue of its own beside each dead letter queue, to see job types and causes.
@@ -59,70 +62,50 @@ pub enum TapMode {
     Durable,
 }
 
-pub struct Settings {
-    /// With the URL's options applied to its `rabbitmq` table.
+/// Everything that the source needs to reach its broker.
+pub struct RabbitSettings {
+    /// The source's config, with the URL's options applied to its `rabbitmq` table.
     pub source: SourceConfig,
-    /// `None` is every vhost that the user can see.
+    /// The vhost to watch. `None` means every vhost that the user can see.
     pub vhost: Option<String>,
-    pub watcher: Access,
-    pub replayer: Access,
-    pub api: Api,
+    /// The AMQP access for taps, scans and cleanup.
+    pub watcher: AmqpAccess,
+    /// The AMQP access for replays, which may be another user's.
+    pub replayer: AmqpAccess,
+    pub api: Arc<ApiAccess>,
 }
 
 /// How to reach the broker over AMQP.
-pub struct Access {
-    pub hosts: Vec<(String, u16)>,
+pub struct AmqpAccess {
+    /// The host and port of each node.
+    pub hosts: Addresses<(String, u16)>,
     pub username: String,
     pub password: Secret,
     pub tls: Option<Arc<ClientConfig>>,
 }
 
 /// How to reach the management API.
-#[derive(Clone)]
-pub struct Api {
-    /// Without credentials.
-    pub urls: Vec<Url>,
+pub struct ApiAccess {
+    /// The address of each node, without credentials.
+    pub urls: Addresses<Url>,
     pub username: String,
     pub password: Secret,
     pub tls: Arc<ClientConfig>,
 }
 
-impl Settings {
+impl RabbitSettings {
     pub fn new(source: &SourceConfig) -> Result<Self, SourceError> {
         let endpoint = source.endpoint()?;
         let mut source = source.clone();
         apply_options(&endpoint, &mut source.rabbitmq).map_err(SourceError::Config)?;
-        let secure = endpoint.scheme == "amqps";
-        let (scheme, port) = if secure { ("https", 15671) } else { ("http", 15672) };
-        let urls: Vec<_> = match &source.rabbitmq.management {
-            Some(url) => vec![url.expose().to_owned()],
-            None => endpoint.hosts.iter().map(|(host, _)| format!("{scheme}://{host}:{port}")).collect(),
-        };
-        let parse = |url: &String| Url::parse(url).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
-        let mut urls: Vec<_> = urls.iter().map(parse).collect::<Option<_>>().ok_or_else(|| {
-            SourceError::Config("the management address must be a URL such as http://host:15672".into())
-        })?;
-        let tls = client_tls(&endpoint.tls, secure || urls.iter().any(|url| url.scheme() == "https"))?;
-        let access = |endpoint: &Endpoint| Access {
-            hosts: (endpoint.hosts.iter())
-                .map(|(host, port)| (host.clone(), port.unwrap_or(if secure { 5671 } else { 5672 })))
-                .collect(),
-            username: endpoint.username.clone().unwrap_or_else(|| "guest".into()),
-            password: endpoint.password.clone().unwrap_or_else(|| "guest".into()),
-            tls: secure.then(|| tls.clone()),
-        };
-        let watcher = access(&endpoint);
-        let replayer = access(&source.replay_endpoint()?);
-        let mut username = watcher.username.clone();
-        let mut password = watcher.password.clone();
-        for url in urls.iter_mut().filter(|url| !url.username().is_empty()) {
-            let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
-            username = decode(url.username());
-            password = decode(url.password().unwrap_or("")).as_str().into();
-            _ = (url.set_username(""), url.set_password(None));
-        }
-        let vhost = (!endpoint.path.is_empty()).then_some(endpoint.path);
-        Ok(Self { source, vhost, watcher, replayer, api: Api { urls, username, password, tls } })
+        let urls = management_urls(&endpoint, &source.rabbitmq)?;
+        let uses_tls = is_secure(&endpoint) || urls.iter().any(|url| url.scheme() == "https");
+        let tls = client_tls(&endpoint.tls, uses_tls)?;
+        let watcher = AmqpAccess::new(&endpoint, &tls);
+        let replayer = AmqpAccess::new(&source.replay_endpoint()?, &tls);
+        let api = Arc::new(ApiAccess::new(urls, &watcher, tls));
+        let vhost = if endpoint.path.is_empty() { None } else { Some(endpoint.path) };
+        Ok(Self { source, vhost, watcher, replayer, api })
     }
 
     pub fn config(&self) -> &RabbitMqConfig {
@@ -130,6 +113,68 @@ impl Settings {
     }
 }
 
+impl AmqpAccess {
+    fn new(endpoint: &Endpoint, tls: &Arc<ClientConfig>) -> Self {
+        let default_port = if is_secure(endpoint) { 5671 } else { 5672 };
+        let hosts = endpoint.hosts.iter().map(|(host, port)| (host.clone(), port.unwrap_or(default_port)));
+        Self {
+            hosts: Addresses::new(hosts.collect()),
+            username: endpoint.username.clone().unwrap_or_else(|| "guest".into()),
+            password: endpoint.password.clone().unwrap_or_else(|| "guest".into()),
+            tls: is_secure(endpoint).then(|| tls.clone()),
+        }
+    }
+}
+
+impl ApiAccess {
+    /// Credentials in any of the `urls` serve for all of them. Without any, those of `amqp` are used.
+    fn new(mut urls: Vec<Url>, amqp: &AmqpAccess, tls: Arc<ClientConfig>) -> Self {
+        let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
+        let mut username = amqp.username.clone();
+        let mut password = amqp.password.clone();
+        for url in urls.iter_mut().filter(|url| !url.username().is_empty()) {
+            username = decode(url.username());
+            password = decode(url.password().unwrap_or("")).as_str().into();
+            _ = url.set_username("");
+            _ = url.set_password(None);
+        }
+        Self { urls: Addresses::new(urls), username, password, tls }
+    }
+}
+
+fn is_secure(endpoint: &Endpoint) -> bool {
+    endpoint.scheme == "amqps"
+}
+
+/// Returns the configured addresses of the management API, or else its usual port on each AMQP host.
+fn management_urls(endpoint: &Endpoint, config: &RabbitMqConfig) -> Result<Vec<Url>, SourceError> {
+    let (scheme, port) = if is_secure(endpoint) { ("https", 15671) } else { ("http", 15672) };
+    let texts = match &config.management {
+        Some(list) => split_urls(list.expose()),
+        None => endpoint.hosts.iter().map(|(host, _)| format!("{scheme}://{host}:{port}")).collect(),
+    };
+    let parse = |text: &String| match Url::parse(text) {
+        Ok(url) if ["http", "https"].contains(&url.scheme()) && !url.host_str().unwrap_or("").contains(',') => Ok(url),
+        _ => Err(SourceError::Config(
+            "each management address must be a URL, as in http://node1:15672,http://node2:15672".into(),
+        )),
+    };
+    texts.iter().map(parse).collect()
+}
+
+/// Splits a list at each comma that is followed by a URL. Any other comma may be part of a password.
+fn split_urls(list: &str) -> Vec<String> {
+    let mut urls = Vec::<String>::new();
+    for part in list.split(',') {
+        match urls.last_mut() {
+            Some(last) if !part.contains("://") => *last = format!("{last},{part}"),
+            _ => urls.push(part.trim().to_owned()),
+        }
+    }
+    urls
+}
+
+/// Copies the options in the URL, such as `?tap=on`, into the config.
 fn apply_options(endpoint: &Endpoint, config: &mut RabbitMqConfig) -> Result<(), String> {
     for option in endpoint.options() {
         match option {
@@ -147,7 +192,8 @@ fn apply_options(endpoint: &Endpoint, config: &mut RabbitMqConfig) -> Result<(),
     if config.poll < SHORTEST_POLL { Err(format!("poll must be at least {SHORTEST_POLL}")) } else { Ok(()) }
 }
 
-/// One configuration serves AMQP and HTTP. The system's roots are loaded only if they will be used.
+/// Builds the TLS configuration for both AMQP and HTTP. The system's root certificates take time and memory to
+/// load, so that happens only if TLS is `used`.
 fn client_tls(files: &TlsConfig, used: bool) -> Result<Arc<ClientConfig>, SourceError> {
     let wrong = |error: rustls::Error| SourceError::Config(format!("TLS: {error}"));
     let unreadable = |path: &Path, error| SourceError::Config(format!("cannot read {}: {error}", path.display()));
@@ -183,28 +229,35 @@ fn client_tls(files: &TlsConfig, used: bool) -> Result<Arc<ClientConfig>, Source
 mod tests {
     use super::*;
 
-    fn settings(url: &str) -> Result<Settings, SourceError> {
-        Settings::new(&SourceConfig::from_url(url))
+    fn settings(url: &str) -> Result<RabbitSettings, SourceError> {
+        RabbitSettings::new(&SourceConfig::from_url(url))
     }
 
     #[test]
     fn the_management_address_follows_the_hosts() {
         let plain = settings("amqp://a,[::1]:5673/%2F").unwrap();
         assert_eq!(
-            plain.api.urls.iter().map(Url::as_str).collect::<Vec<_>>(),
+            plain.api.urls.all.iter().map(Url::as_str).collect::<Vec<_>>(),
             ["http://a:15672/", "http://[::1]:15672/"]
         );
-        assert_eq!((plain.vhost.as_deref(), plain.watcher.hosts[0].1), (Some("/"), 5672));
+        assert_eq!((plain.vhost.as_deref(), plain.watcher.hosts.all[0].1), (Some("/"), 5672));
         let secure = settings("amqps://a/").unwrap();
-        assert_eq!((secure.api.urls[0].as_str(), secure.watcher.hosts[0].1), ("https://a:15671/", 5671));
+        assert_eq!((secure.api.urls.all[0].as_str(), secure.watcher.hosts.all[0].1), ("https://a:15671/", 5671));
         assert_eq!(secure.vhost, None);
     }
 
     #[test]
     fn credentials_leave_the_management_address() {
         let api = settings("amqp://u:p@a?management=http://reader:hunter2@b/rabbit").unwrap().api;
-        assert_eq!((api.urls[0].as_str(), &*api.username), ("http://b/rabbit", "reader"));
+        assert_eq!((api.urls.all[0].as_str(), &*api.username), ("http://b/rabbit", "reader"));
         assert_eq!(api.password.expose(), "hunter2");
+    }
+
+    #[test]
+    fn several_management_addresses_are_split_at_commas_outside_passwords() {
+        let api = settings("amqp://a?management=http://reader:x,y@a:1,https://b:2/rabbit").unwrap().api;
+        assert_eq!(api.urls.all.iter().map(Url::as_str).collect::<Vec<_>>(), ["http://a:1/", "https://b:2/rabbit"]);
+        assert_eq!(api.password.expose(), "x,y");
     }
 
     #[test]
@@ -215,6 +268,7 @@ mod tests {
             ("poll=0s", "at least"),
             ("poll=5", "give a unit"),
             ("management=host:15672", "must be a URL"),
+            ("management=http://a,b", "must be a URL"),
             ("ca=/no/such.pem", "cannot read /no/such.pem"),
         ] {
             let error = settings(&format!("amqp://a?{option}")).err().unwrap().to_string();

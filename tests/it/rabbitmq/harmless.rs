@@ -1,4 +1,4 @@
-//! The ways in which watching could lose, strand, double or reorder a user's messages.
+//! Watching never loses, holds up, doubles or reorders a user's messages, in the set-ups where it most easily could.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -6,8 +6,8 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use super::broker::Release;
-use super::site::{Site, at_least_once, quorum};
-use crate::support::{dlqd, eventually};
+use super::vhost::{TestVhost, at_least_once, quorum};
+use crate::support::dlqd;
 
 on_both_releases!(
     an_at_least_once_source_gets_only_a_durable_tap,
@@ -15,20 +15,20 @@ on_both_releases!(
     unsafe_exchanges_are_left_alone,
 );
 
-/// More restarts than the default delivery limit of 20, so any peek would show as a lost message.
+/// There are more restarts than the default delivery limit of 20, so a read at each start would lose a message.
 #[tokio::test]
 #[ignore = "needs RabbitMQ 4"]
 async fn polls_and_restarts_under_load_leave_quorum_queues_whole() {
-    let site = Site::new(Release::V4).await;
-    site.pair("orders", quorum(), quorum()).await;
-    site.pair("payments", at_least_once(), quorum()).await;
-    let mut daemons = <[_; 2]>::from(tokio::join!(site.watch("&tap=on", ""), site.watch("&tap=durable", "")));
+    let vhost = TestVhost::new(Release::V4).await;
+    vhost.pair("orders", quorum(), quorum()).await;
+    vhost.pair("payments", at_least_once(), quorum()).await;
+    let mut daemons = <[_; 2]>::from(tokio::join!(vhost.watch("&tap=on", ""), vhost.watch("&tap=durable", "")));
     let done = AtomicBool::new(false);
     let load = async {
         let mut sent = 0;
         while !done.load(Ordering::Relaxed) {
             for key in ["orders.placed", "payments.taken"] {
-                site.fail(key, sent..sent + 25).await;
+                vhost.fail(key, sent..sent + 25).await;
             }
             sent += 25;
             tokio::time::sleep(Duration::from_millis(50)).await;
@@ -54,43 +54,39 @@ async fn polls_and_restarts_under_load_leave_quorum_queues_whole() {
     });
 
     for daemon in &daemons {
-        tokio::join!(site.expect(daemon, "orders.dlq", sent, sent), site.expect(daemon, "payments.dlq", sent, sent));
+        tokio::join!(vhost.expect(daemon, "orders.dlq", sent, sent), vhost.expect(daemon, "payments.dlq", sent, sent));
     }
-    site.wait_for_statistic("payments", "messages_dlx", json!(0)).await;
-    assert_eq!(site.numbers("orders.dlq", sent).await, Vec::from_iter(0..sent));
+    vhost.wait_for_statistic("payments", "messages_dlx", json!(0)).await;
+    assert_eq!(vhost.numbers("orders.dlq", sent).await, Vec::from_iter(0..sent));
     // The broker itself forwards at-least-once dead letters in no fixed order.
-    let mut payments = site.numbers("payments.dlq", sent).await;
+    let mut payments = vhost.numbers("payments.dlq", sent).await;
     payments.sort_unstable();
     assert_eq!(payments, Vec::from_iter(0..sent));
 }
 
 async fn an_at_least_once_source_gets_only_a_durable_tap(release: Release) {
-    let site = Site::new(release).await;
-    site.pair("orders", quorum(), quorum()).await;
-    let exclusive = site.watch("&tap=on", "").await;
-    site.wait_for_taps(1).await;
+    let vhost = TestVhost::new(release).await;
+    vhost.pair("orders", quorum(), quorum()).await;
+    let exclusive = vhost.watch("&tap=on", "").await;
+    vhost.wait_for_taps(1).await;
     let policy = json!({ "dead-letter-strategy": "at-least-once", "overflow": "reject-publish" });
-    site.policy("safe", "^orders$", 1, policy).await;
-    site.wait_for_taps(0).await;
-    eventually("the advice", || async {
-        let status = exclusive.text("/v1/status").await;
-        if status.contains("?tap=durable") { Ok(()) } else { Err(status) }
-    })
-    .await;
+    vhost.policy("safe", "^orders$", 1, policy).await;
+    vhost.wait_for_taps(0).await;
+    vhost.wait_for_advice(&exclusive, "?tap=durable").await;
 
-    let mut durable = site.watch("&tap=durable", "").await;
-    site.fail("orders.placed", 0..100).await;
+    let mut durable = vhost.watch("&tap=durable", "").await;
+    vhost.fail("orders.placed", 0..100).await;
     durable.wait_for_metric("dlqd_dead_letters_total", &[("job_type", "orders.placed")], 100.0).await;
-    dlqd(&["cleanup", &site.url("")]).await.ok();
-    site.wait_for_taps(1).await;
+    dlqd(&["cleanup", &vhost.url("")]).await.ok();
+    vhost.wait_for_taps(1).await;
 
     durable.stop().await;
     let done = AtomicBool::new(false);
-    let url = site.url("");
+    let url = vhost.url("");
     let load = async {
         let mut sent = 100;
         while !done.load(Ordering::Relaxed) {
-            site.fail("orders.placed", sent..sent + 40).await;
+            vhost.fail("orders.placed", sent..sent + 40).await;
             sent += 40;
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
@@ -102,52 +98,52 @@ async fn an_at_least_once_source_gets_only_a_durable_tap(release: Release) {
         removed
     });
     assert!(removed.contains("the tap on") && removed.contains("orders.dlq"), "{removed}");
-    site.wait_for_taps(0).await;
-    site.wait_for_ready("orders.dlq", sent).await;
-    site.wait_for_statistic("orders", "messages_dlx", json!(0)).await;
+    vhost.wait_for_taps(0).await;
+    vhost.wait_for_ready("orders.dlq", sent).await;
+    vhost.wait_for_statistic("orders", "messages_dlx", json!(0)).await;
 }
 
 async fn a_catch_all_policy_returns_no_copies_from_a_full_tap(release: Release) {
-    let site = Site::with_orders(release).await;
+    let vhost = TestVhost::with_orders(release).await;
     let catch_all = json!({ "dead-letter-exchange": "orders.dlx", "overflow": "reject-publish" });
-    site.policy("all", ".*", 0, catch_all.clone()).await;
+    vhost.policy("all", ".*", 0, catch_all.clone()).await;
     let mut small = catch_all;
     small["max-length"] = 2.into();
-    site.policy("small", r"^dlqd\.", 1, small).await;
-    let mut daemon = site.watch("&tap=durable", "").await;
+    vhost.policy("small", r"^dlqd\.", 1, small).await;
+    let mut daemon = vhost.watch("&tap=durable", "").await;
     daemon.stop().await;
-    site.fail("orders.placed", 0..10).await;
+    vhost.fail("orders.placed", 0..10).await;
     daemon.restart().await;
-    site.expect(&daemon, "orders.dlq", 10, 10).await;
+    vhost.expect(&daemon, "orders.dlq", 10, 10).await;
     assert_eq!(daemon.metrics().await.sum("dlqd_dead_letters_total", &[("job_type", "orders.placed")]), Some(2.0));
-    assert_eq!(site.numbers("orders.dlq", 10).await, Vec::from_iter(0..10));
+    assert_eq!(vhost.numbers("orders.dlq", 10).await, Vec::from_iter(0..10));
 
-    site.policy("small", r"^dlqd\.", 1, json!({ "expires": 3_600_000 })).await;
-    site.wait_for_taps(0).await;
+    vhost.policy("small", r"^dlqd\.", 1, json!({ "expires": 3_600_000 })).await;
+    vhost.wait_for_taps(0).await;
 }
 
 async fn unsafe_exchanges_are_left_alone(release: Release) {
-    let site = Site::new(release).await;
-    site.exchange("work", "topic").await;
-    site.exchange("hashed", "x-consistent-hash").await;
-    site.api("PUT", "exchanges/fleeting", json!({ "type": "fanout", "auto_delete": true })).await;
+    let vhost = TestVhost::new(release).await;
+    vhost.exchange("work", "topic").await;
+    vhost.exchange("hashed", "x-consistent-hash").await;
+    vhost.api("PUT", "exchanges/fleeting", json!({ "type": "fanout", "auto_delete": true })).await;
     for (name, exchange) in [("a", "hashed"), ("b", "fleeting"), ("c", "")] {
         let dlq = format!("{name}.dlq");
         let mut arguments = json!({ "x-dead-letter-exchange": exchange });
-        site.queue(&dlq, json!({})).await;
+        vhost.queue(&dlq, json!({})).await;
         match exchange {
             "" => arguments["x-dead-letter-routing-key"] = dlq.into(),
-            _ => site.bind(exchange, "1", &dlq).await,
+            _ => vhost.bind(exchange, "1", &dlq).await,
         }
-        site.queue(name, arguments).await;
-        site.bind("work", &format!("{name}.*"), name).await;
+        vhost.queue(name, arguments).await;
+        vhost.bind("work", &format!("{name}.*"), name).await;
     }
-    let daemon = site.watch("&tap=durable", "").await;
+    let daemon = vhost.watch("&tap=durable", "").await;
     for number in 0..20 {
-        site.fail(&format!("a.{number}"), number..number + 1).await;
+        vhost.fail(&format!("a.{number}"), number..number + 1).await;
     }
-    site.expect(&daemon, "a.dlq", 20, 20).await;
-    assert_eq!(site.own("queues").await, [""; 0]);
+    vhost.expect(&daemon, "a.dlq", 20, 20).await;
+    assert_eq!(vhost.own("queues").await, [""; 0]);
     let status: Value = daemon.get("/v1/status").await;
     for reason in ["could take messages away", "keep the auto-delete exchange", "named dead letter exchange"] {
         assert!(status.to_string().contains(reason), "{reason} is not in {status}");

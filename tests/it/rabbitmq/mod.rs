@@ -1,6 +1,6 @@
-//! Against real RabbitMQ 3.10 and 4.2. Each test has a vhost of its own on a shared node.
+//! Tests against real RabbitMQ 3.10 and 4.2. Most have a vhost of their own on a node that they share.
 
-/// Makes a test on each release of every `async fn(Release)` that it is given.
+/// Turns each `async fn(Release)` that it is given into two tests, one for each release.
 macro_rules! on_both_releases {
     ($($test:ident),+ $(,)?) => {
         $(mod $test {
@@ -21,16 +21,19 @@ macro_rules! on_both_releases {
 
 mod audit;
 mod broker;
+mod cluster;
 mod faults;
 mod frameworks;
 mod harmless;
+mod plans;
+mod relay;
 mod replay;
 mod rig;
-mod site;
+mod vhost;
 mod watching;
 
 pub use broker::Release;
 pub use rig::RabbitRig;
-pub use site::Site;
+pub use vhost::TestVhost;
 
 crate::contract::suite!(RabbitRig, duplicates_per_crash = 20);

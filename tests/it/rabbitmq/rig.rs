@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::broker::Release;
-use super::site::{Site, persistent, text};
+use super::vhost::{TestVhost, persistent, text};
 use crate::contract::{Job, Rig};
 use crate::support::eventually;
 
@@ -21,7 +21,7 @@ struct Runs {
 /// A tapped classic dead letter queue. The broker records no error text, so the worker republishes
 /// a failed job with its error, as Spring's recoverer does.
 pub struct RabbitRig {
-    pub site: Site<'static>,
+    pub vhost: TestVhost<'static>,
     runs: Arc<Mutex<Runs>>,
     _worker: AbortOnDropHandle<()>,
 }
@@ -29,8 +29,8 @@ pub struct RabbitRig {
 #[async_trait]
 impl Rig for RabbitRig {
     async fn new() -> Self {
-        let site = Site::with_orders(Release::V4).await;
-        let (channel, mut consumer) = site.consume("orders").await;
+        let vhost = TestVhost::with_orders(Release::V4).await;
+        let (channel, mut consumer) = vhost.consume("orders").await;
         let runs = Arc::<Mutex<Runs>>::default();
         let record = runs.clone();
         let worker = tokio::spawn(async move {
@@ -52,16 +52,16 @@ impl Rig for RabbitRig {
                 delivery.ack(BasicAckOptions::default()).await.unwrap();
             }
         });
-        Self { site, runs, _worker: AbortOnDropHandle::new(worker) }
+        Self { vhost, runs, _worker: AbortOnDropHandle::new(worker) }
     }
 
     /// Durable, so that counts and outcomes stay exact across restarts.
     fn url(&self) -> String {
-        self.site.url("&tap=durable")
+        self.vhost.url("&tap=durable")
     }
 
     fn queue(&self) -> String {
-        self.site.label("orders.dlq")
+        self.vhost.label("orders.dlq")
     }
 
     fn replay_config(&self) -> String {
@@ -69,16 +69,16 @@ impl Rig for RabbitRig {
     }
 
     async fn fail(&self, jobs: &[Job]) {
-        let expected = self.site.ready("orders.dlq").await + jobs.len();
+        let expected = self.vhost.ready("orders.dlq").await + jobs.len();
         let message = |job: &Job| {
             let properties =
                 persistent().with_type(job.job_type.as_str().into()).with_message_id(job.key.as_str().into());
             let properties = properties.with_timestamp(chrono::Utc::now().timestamp().unsigned_abs());
             (properties, json!({ "key": job.key, "error": job.error }).to_string().into_bytes())
         };
-        self.site.publish("work", "orders.job", jobs.iter().map(message).collect::<Vec<_>>()).await;
+        self.vhost.publish("work", "orders.job", jobs.iter().map(message).collect::<Vec<_>>()).await;
         eventually("the jobs to be dead-lettered", || async {
-            let ready = self.site.ready("orders.dlq").await;
+            let ready = self.vhost.ready("orders.dlq").await;
             if ready >= expected { Ok(()) } else { Err(format!("{ready} of {expected}")) }
         })
         .await;

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::throttle;
 use crate::kafka::Broker;
-use crate::rabbitmq::{Release, Site};
+use crate::rabbitmq::{Release, TestVhost};
 use crate::support::{Daemon, Process, eventually, repository, tool, unique};
 
 fn fixture(name: &str) -> PathBuf {
@@ -98,14 +98,14 @@ async fn the_spring_example_sends_through_the_guard() {
 #[ignore = "needs RabbitMQ and the Python client"]
 async fn a_celery_prefork_child_obeys_a_throttle_that_begins_after_the_fork() {
     let daemon = Daemon::start(&[], "").await;
-    let site = Site::new(Release::V4).await;
-    site.queue("billing", json!({})).await;
-    let _worker = spawn(&daemon, python().arg(fixture("celery_shop.py")).args([site.amqp_url(), site.label("")]));
+    let vhost = TestVhost::new(Release::V4).await;
+    vhost.queue("billing", json!({})).await;
+    let _worker = spawn(&daemon, python().arg(fixture("celery_shop.py")).args([vhost.amqp_url(), vhost.label("")]));
     eventually("the worker to fork", || async { daemon.path("forked").metadata().map_err(|error| error.to_string()) })
         .await;
 
-    throttle(&daemon, &format!("set {} --job-type shop.charge --admit 0", site.label("billing"))).await.ok();
+    throttle(&daemon, &format!("set {} --job-type shop.charge --admit 0", vhost.label("billing"))).await.ok();
     daemon.wait_for_metric("dlqd_throttle_jobs_total", &[("outcome", "delayed")], 3.0).await;
-    site.wait_for_ready("billing", 3).await;
+    vhost.wait_for_ready("billing", 3).await;
     daemon.wait_for_metric("dlqd_throttle_producers", &[], 1.0).await;
 }

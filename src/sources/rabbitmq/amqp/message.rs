@@ -1,29 +1,44 @@
+//! An AMQP message, and a reader and writer for its properties that keeps their bytes unchanged.
+
 use std::hash::Hasher;
 
 use siphasher::sip::SipHasher13;
 
-use super::table::{Table, put_long, put_short, take_array, take_long, take_short};
+use super::table::{HeaderTable, put_long, put_short, take_array, take_long, take_short};
+use crate::sources::rabbitmq::topology::QueueType;
+
+/// The header in which a quorum queue says how often a message has come back to it.
+pub const DELIVERY_COUNT: &str = "x-delivery-count";
+/// The headers that a quorum queue changes at each delivery. RabbitMQ 4.3 added the second.
+pub const DELIVERY_HEADERS: [&[u8]; 2] = [DELIVERY_COUNT.as_bytes(), b"x-acquired-count"];
 
 /// A message as the broker sent it.
 #[derive(Default)]
-pub struct Message {
+pub struct AmqpMessage {
+    /// The number by which the message is acknowledged on its channel.
     pub tag: u64,
+    /// Whether the queue has delivered this message before.
     pub redelivered: bool,
     pub exchange: Vec<u8>,
     pub routing_key: Vec<u8>,
-    /// How many were ready behind it, if it answers a get.
+    /// How many messages were ready behind it in the queue. Only the answer to a get says this.
     pub behind: u32,
     pub properties: Vec<u8>,
     pub body: Vec<u8>,
 }
 
-impl Message {
+impl AmqpMessage {
     pub fn properties(&self) -> Properties<'_> {
         Properties::read(&self.properties)
     }
 
-    /// The same on every delivery of a message. Only a message with the same bytes shares it.
-    pub fn fingerprint(&self, key: u64) -> u64 {
+    pub fn size(&self) -> usize {
+        self.properties.len() + self.body.len()
+    }
+
+    /// Returns a keyed hash of the message's content. It is the same at every delivery from a queue of this type.
+    /// An AMQP message has no id of its own, so messages with identical content have the same fingerprint.
+    pub fn fingerprint(&self, key: u64, queue_type: QueueType) -> u64 {
         let hash = |parts: &[&[u8]]| {
             let mut hasher = SipHasher13::new_with_keys(key, key);
             for part in parts {
@@ -33,15 +48,16 @@ impl Message {
             hasher.finish()
         };
         let mut properties = self.properties();
-        // A sum, because the broker may order headers anew after a restart.
-        let headers = properties.headers().entries().map(|(name, field)| hash(&[name, field.0]));
-        let headers = headers.fold(0, u64::wrapping_add);
+        let is_stable = |name: &[u8]| queue_type != QueueType::Quorum || !DELIVERY_HEADERS.contains(&name);
+        let headers = properties.headers().entries().filter(|(name, _)| is_stable(name));
+        // The hashes are added up, because the broker may put the headers in another order after a restart.
+        let headers = headers.map(|(name, value)| hash(&[name, value.0])).fold(0, u64::wrapping_add);
         properties.set(Property::Headers, None);
         hash(&[&self.exchange, &self.routing_key, &properties.write(), &headers.to_le_bytes(), &self.body])
     }
 }
 
-/// Each is numbered by its place on the wire.
+/// The properties that dlqd uses. Each is numbered by its position among the 14 that a message can have.
 #[derive(Clone, Copy)]
 pub enum Property {
     Headers = 2,
@@ -58,6 +74,7 @@ pub enum Property {
 #[derive(Clone, Copy, Default)]
 pub struct Properties<'a>([Option<&'a [u8]>; 14]);
 
+/// How a property is written: with a length of one byte, with a length of four bytes, or in a fixed size.
 enum Size {
     Short,
     Long,
@@ -74,6 +91,7 @@ fn size(place: usize) -> Size {
 }
 
 impl<'a> Properties<'a> {
+    /// The first two bytes are flags that say which properties follow.
     fn read(mut rest: &'a [u8]) -> Self {
         let flags = take_array(&mut rest).map_or(0, u16::from_be_bytes);
         Self(std::array::from_fn(|place| match size(place) {
@@ -85,9 +103,10 @@ impl<'a> Properties<'a> {
     }
 
     pub fn write(&self) -> Vec<u8> {
-        let set = || self.0.iter().enumerate().filter_map(|(place, bytes)| Some((place, (*bytes)?)));
-        let mut out = set().map(|(place, _)| 0x8000_u16 >> place).sum::<u16>().to_be_bytes().to_vec();
-        for (place, bytes) in set() {
+        let present = || self.0.iter().enumerate().filter_map(|(place, bytes)| Some((place, (*bytes)?)));
+        let flags: u16 = present().map(|(place, _)| 0x8000 >> place).sum();
+        let mut out = flags.to_be_bytes().to_vec();
+        for (place, bytes) in present() {
             match size(place) {
                 Size::Short => put_short(&mut out, bytes),
                 Size::Long => put_long(&mut out, bytes),
@@ -105,8 +124,8 @@ impl<'a> Properties<'a> {
         self.0[property as usize] = bytes;
     }
 
-    pub fn headers(&self) -> Table<'a> {
-        Table(self.get(Property::Headers).unwrap_or_default())
+    pub fn headers(&self) -> HeaderTable<'a> {
+        HeaderTable(self.get(Property::Headers).unwrap_or_default())
     }
 
     pub fn timestamp(&self) -> Option<u64> {

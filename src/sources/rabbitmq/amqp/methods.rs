@@ -1,14 +1,17 @@
-//! The requests that dlqd makes.
+//! Builds the AMQP requests that dlqd sends. Each function returns one method, ready for `AmqpConnection::call`.
 
 use amq_protocol::protocol::{AMQPClass, basic, confirm, exchange, queue};
 use amq_protocol::types::{AMQPValue, FieldTable, ShortString};
 use serde_json::{Map, Value};
 
+use crate::sources::rabbitmq::topology::Binding;
+
+/// Converts a name to an AMQP short string, which holds at most 255 bytes.
 pub fn short(text: &str) -> ShortString {
     ShortString::truncated(text)
 }
 
-/// From the form in which the management API shows arguments.
+/// Converts a JSON object, the form in which the management API shows arguments, to an AMQP table.
 pub fn table(json: &Value) -> FieldTable {
     let mut table = FieldTable::default();
     for (name, json) in json.as_object().into_iter().flat_map(Map::iter) {
@@ -31,7 +34,7 @@ fn value(json: &Value) -> AMQPValue {
     }
 }
 
-/// A queue that is not durable is exclusive.
+/// Declares a durable queue, or else an exclusive one, which the broker deletes when the connection ends.
 pub fn declare_queue(name: &str, durable: bool, arguments: &Value) -> AMQPClass {
     let queue = short(name);
     let arguments = table(arguments);
@@ -39,7 +42,7 @@ pub fn declare_queue(name: &str, durable: bool, arguments: &Value) -> AMQPClass 
     AMQPClass::Queue(queue::AMQPMethod::Declare(declare))
 }
 
-/// A passive declare, which creates nothing.
+/// Asks for a queue's counts with a passive declare, which creates nothing.
 pub fn count(name: &str) -> AMQPClass {
     let declare = queue::Declare { queue: short(name), passive: true, ..Default::default() };
     AMQPClass::Queue(queue::AMQPMethod::Declare(declare))
@@ -53,23 +56,27 @@ pub fn delete_queue(name: &str) -> AMQPClass {
     AMQPClass::Queue(queue::AMQPMethod::Delete(queue::Delete { queue: short(name), ..Default::default() }))
 }
 
-pub fn bind(queue: &str, exchange: &str, key: &str, arguments: &Value) -> AMQPClass {
-    let queue = short(queue);
-    let exchange = short(exchange);
-    let routing_key = short(key);
-    let arguments = table(arguments);
-    AMQPClass::Queue(queue::AMQPMethod::Bind(queue::Bind { queue, exchange, routing_key, arguments, nowait: false }))
+/// Gives `queue` a binding with the same exchange, key and arguments as `binding`.
+pub fn bind(queue: &str, binding: &Binding) -> AMQPClass {
+    AMQPClass::Queue(queue::AMQPMethod::Bind(queue::Bind {
+        queue: short(queue),
+        exchange: short(&binding.source),
+        routing_key: short(&binding.routing_key),
+        arguments: table(&binding.arguments),
+        nowait: false,
+    }))
 }
 
-pub fn unbind(queue: &str, exchange: &str, key: &str, arguments: &Value) -> AMQPClass {
-    let queue = short(queue);
-    let exchange = short(exchange);
-    let routing_key = short(key);
-    let arguments = table(arguments);
-    AMQPClass::Queue(queue::AMQPMethod::Unbind(queue::Unbind { queue, exchange, routing_key, arguments }))
+pub fn unbind(queue: &str, binding: &Binding) -> AMQPClass {
+    AMQPClass::Queue(queue::AMQPMethod::Unbind(queue::Unbind {
+        queue: short(queue),
+        exchange: short(&binding.source),
+        routing_key: short(&binding.routing_key),
+        arguments: table(&binding.arguments),
+    }))
 }
 
-/// It goes with its last binding.
+/// Declares a fanout exchange, which the broker deletes when its last binding is removed.
 pub fn declare_fanout(name: &str, durable: bool, arguments: &Value) -> AMQPClass {
     let exchange = short(name);
     let kind = short("fanout");
@@ -82,6 +89,7 @@ pub fn delete_exchange(name: &str) -> AMQPClass {
     AMQPClass::Exchange(exchange::AMQPMethod::Delete(exchange::Delete { exchange: short(name), ..Default::default() }))
 }
 
+/// Limits how many unacknowledged messages the channel's next consumer may hold. Zero means no limit.
 pub fn prefetch(prefetch_count: u16) -> AMQPClass {
     AMQPClass::Basic(basic::AMQPMethod::Qos(basic::Qos { prefetch_count, global: false }))
 }
@@ -91,6 +99,7 @@ pub fn consume(name: &str, exclusive: bool, arguments: &Value) -> AMQPClass {
     AMQPClass::Basic(basic::AMQPMethod::Consume(consume))
 }
 
+/// Asks for the first message of a queue. It stays hidden there until it is acknowledged or the channel closes.
 pub fn get(name: &str) -> AMQPClass {
     AMQPClass::Basic(basic::AMQPMethod::Get(basic::Get { queue: short(name), no_ack: false }))
 }
@@ -103,6 +112,7 @@ pub fn ack_up_to(delivery_tag: u64) -> AMQPClass {
     AMQPClass::Basic(basic::AMQPMethod::Ack(basic::Ack { delivery_tag, multiple: true }))
 }
 
+/// Makes the broker confirm each message that is published on the channel.
 pub fn confirms() -> AMQPClass {
     AMQPClass::Confirm(confirm::AMQPMethod::Select(confirm::Select { nowait: false }))
 }

@@ -1,24 +1,27 @@
-//! Reads an AMQP field table in place. Nothing is decoded until it is asked for, so neither
-//! nesting nor a name that is not UTF-8 can make a table unreadable.
+//! Reads and writes AMQP field tables, the form in which a message carries its headers.
+//!
+//! A table is read in place, and nothing is decoded until it is asked for. So neither deep nesting nor a name that
+//! is not UTF-8 can make a table unreadable.
 
 use std::borrow::Cow;
 use std::iter;
 
+/// The bytes of a table: a name and a value for each entry.
 #[derive(Clone, Copy, Default)]
-pub struct Table<'a>(pub &'a [u8]);
+pub struct HeaderTable<'a>(pub &'a [u8]);
 
-/// A value as it is on the wire: its type's letter, then its bytes.
+/// A value as it is on the wire: a letter that gives its type, and then its bytes.
 #[derive(Clone, Copy)]
-pub struct Field<'a>(pub &'a [u8]);
+pub struct TableValue<'a>(pub &'a [u8]);
 
-impl<'a> Table<'a> {
-    /// In order, repeats included. It ends early at an entry that is malformed.
-    pub fn entries(self) -> impl Iterator<Item = (&'a [u8], Field<'a>)> {
+impl<'a> HeaderTable<'a> {
+    /// Returns the entries in order, repeated names included. It stops at the first entry that is malformed.
+    pub fn entries(self) -> impl Iterator<Item = (&'a [u8], TableValue<'a>)> {
         let mut rest = self.0;
-        iter::from_fn(move || Some((take_short(&mut rest)?, Field::take(&mut rest)?)))
+        iter::from_fn(move || Some((take_short(&mut rest)?, TableValue::take(&mut rest)?)))
     }
 
-    pub fn get(self, name: &str) -> Option<Field<'a>> {
+    pub fn get(self, name: &str) -> Option<TableValue<'a>> {
         self.entries().find(|(key, _)| *key == name.as_bytes()).map(|(_, field)| field)
     }
 
@@ -26,14 +29,15 @@ impl<'a> Table<'a> {
         self.get(name)?.text()
     }
 
+    /// Reads an integer, or a string that holds one.
     pub fn number<T: TryFrom<i64>>(self, name: &str) -> Option<T> {
         let field = self.get(name)?;
         field.integer().or_else(|| field.text()?.parse().ok())?.try_into().ok()
     }
 }
 
-impl<'a> Field<'a> {
-    /// The letters are RabbitMQ's, which differ from the specification's.
+impl<'a> TableValue<'a> {
+    /// Takes one value off the start of `rest`. The letters are RabbitMQ's, which differ from the specification's.
     fn take(rest: &mut &'a [u8]) -> Option<Self> {
         let size = match rest.first()? {
             b'V' => 0,
@@ -48,26 +52,28 @@ impl<'a> Field<'a> {
         rest.split_off(..=size).map(Self)
     }
 
+    /// Returns what follows the letter and the four bytes of length, if the value's type is one of `letters`.
     fn contents(self, letters: &[u8]) -> Option<&'a [u8]> {
-        self.0.get(5..).filter(|_| letters.contains(&self.0[0]))
+        if letters.contains(self.0.first()?) { self.0.get(5..) } else { None }
     }
 
     pub fn bytes(self) -> Option<&'a [u8]> {
         self.contents(b"Sx")
     }
 
-    pub fn table(self) -> Option<Table<'a>> {
-        self.contents(b"F").map(Table)
+    pub fn table(self) -> Option<HeaderTable<'a>> {
+        self.contents(b"F").map(HeaderTable)
     }
 
-    /// Nothing, unless it is an array.
-    pub fn items(self) -> impl Iterator<Item = Field<'a>> {
+    /// Returns the items of an array. Any other value has none.
+    pub fn items(self) -> impl Iterator<Item = TableValue<'a>> {
         let mut rest = self.contents(b"A").unwrap_or_default();
         iter::from_fn(move || Self::take(&mut rest))
     }
 
     fn integer(self) -> Option<i64> {
         let (letter, bytes) = self.0.split_first()?;
+        // The bits above the value are all ones for a negative number, and otherwise all zeros.
         let fill = match letter {
             b'B' | b'u' | b'i' | b'T' => 0,
             b'b' | b's' | b'I' | b'l' | b'L' => i64::from(bytes.first()?.cast_signed() >> 7),
@@ -76,7 +82,7 @@ impl<'a> Field<'a> {
         Some(bytes.iter().fold(fill, |number, &byte| number << 8 | i64::from(byte)))
     }
 
-    /// Strings, numbers and booleans.
+    /// Returns a string, number or boolean as text.
     pub fn text(self) -> Option<Cow<'a, str>> {
         Some(match self.0 {
             [b't', value] => (*value != 0).to_string().into(),
@@ -92,36 +98,40 @@ impl<'a> Field<'a> {
 pub struct TableBuilder(pub Vec<u8>);
 
 impl TableBuilder {
-    pub fn field(&mut self, name: &[u8], field: Field<'_>) {
+    pub fn field(&mut self, name: &[u8], field: TableValue<'_>) {
         put_short(&mut self.0, name);
         self.0.extend(field.0);
     }
 
     pub fn text(&mut self, name: &str, text: &[u8]) {
-        self.field(name.as_bytes(), Field(b"S"));
+        self.field(name.as_bytes(), TableValue(b"S"));
         put_long(&mut self.0, text);
     }
 
     pub fn integer(&mut self, name: &str, number: i64) {
-        self.field(name.as_bytes(), Field(b"l"));
+        self.field(name.as_bytes(), TableValue(b"l"));
         self.0.extend(number.to_be_bytes());
     }
 }
 
+/// Takes `N` bytes off the start of `rest`.
 pub fn take_array<const N: usize>(rest: &mut &[u8]) -> Option<[u8; N]> {
     rest.split_off(..N)?.try_into().ok()
 }
 
+/// Takes a short string off the start of `rest`: one byte of length, and then that many bytes.
 pub fn take_short<'a>(rest: &mut &'a [u8]) -> Option<&'a [u8]> {
     let [size] = take_array(rest)?;
     rest.split_off(..usize::from(size))
 }
 
+/// Takes a long string off the start of `rest`: four bytes of length, and then that many bytes.
 pub fn take_long<'a>(rest: &mut &'a [u8]) -> Option<&'a [u8]> {
     let size = u32::from_be_bytes(take_array(rest)?);
     rest.split_off(..size as usize)
 }
 
+/// Writes a short string, cut to 255 bytes.
 pub fn put_short(out: &mut Vec<u8>, bytes: &[u8]) {
     let size = u8::try_from(bytes.len()).unwrap_or(u8::MAX);
     out.push(size);

@@ -1,4 +1,4 @@
-//! Frames on a socket, with heartbeats.
+//! The lowest layer of the AMQP client: it reads and writes frames on a socket, and sends heartbeats.
 
 use std::io;
 use std::time::Duration;
@@ -10,29 +10,36 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::table::{put_long, take_array, take_long};
 
+// The types of frame, and the byte that ends each frame.
 pub const METHOD: u8 = 1;
 pub const HEADER: u8 = 2;
 pub const BODY: u8 = 3;
 const HEARTBEAT: u8 = 8;
 const END: u8 = 0xCE;
 
+/// The bytes of a frame that are not its payload: type, channel, size and the end byte.
+pub const FRAME_OVERHEAD: usize = 8;
+
+/// The heartbeat period. A shorter one finds a dead node sooner, but drops the connection to a node that is only busy.
 pub const HEARTBEAT_SECONDS: u16 = 10;
-/// The broker sends something at least twice in each heartbeat period.
+/// The silence after which the broker counts as gone. It sends something at least twice in each heartbeat period.
 pub const SILENCE: Duration = Duration::from_secs(2 * HEARTBEAT_SECONDS as u64);
-/// Headers that the broker adds can take a frame past the agreed size, so that is no limit.
+/// The largest frame that is read. It is far above the agreed size, because the broker's own headers can exceed that.
 const MAX_FRAME_BYTES: usize = 16 << 20;
+/// How much is read from the socket at once.
 const READ_BYTES: usize = 64 << 10;
 
-pub struct Frame<'a> {
+pub struct AmqpFrame<'a> {
     pub kind: u8,
     pub channel: u16,
     pub payload: &'a [u8],
 }
 
-/// Reads only when asked, so a slow reader holds the broker back and nothing piles up here.
+/// A socket that carries frames. It reads only when asked, so a slow reader slows the broker and nothing piles up here.
 pub struct Wire {
     input: Box<dyn AsyncRead + Send + Sync + Unpin>,
     buffer: Vec<u8>,
+    /// How many bytes at the start of `buffer` belong to frames that were already returned.
     consumed: usize,
     output: mpsc::UnboundedSender<Vec<u8>>,
     _writer: AbortOnDropHandle<io::Result<()>>,
@@ -47,13 +54,13 @@ impl Wire {
         Self { input: Box::new(input), buffer: Vec::new(), consumed: 0, output, _writer: writer }
     }
 
-    /// A failure to write shows as a failure of the next read.
+    /// Queues a frame for writing. If the write fails, the next read fails too.
     pub fn send(&self, kind: u8, channel: u16, payload: &[u8]) {
         _ = self.output.send(frame(kind, channel, payload));
     }
 
-    /// Safe to cancel.
-    pub async fn next(&mut self) -> io::Result<Frame<'_>> {
+    /// Waits for the next frame. It is safe to cancel.
+    pub async fn next(&mut self) -> io::Result<AmqpFrame<'_>> {
         while split(&mut &self.buffer[self.consumed..])?.is_none() {
             self.buffer.drain(..self.consumed);
             self.consumed = 0;
@@ -70,8 +77,8 @@ impl Wire {
     }
 }
 
-/// `None` until the frame is whole.
-fn split<'a>(rest: &mut &'a [u8]) -> io::Result<Option<Frame<'a>>> {
+/// Takes one frame off the start of `rest`. Returns `None` while the frame is incomplete.
+fn split<'a>(rest: &mut &'a [u8]) -> io::Result<Option<AmqpFrame<'a>>> {
     let Some(&[kind, high, low, ref size @ ..]) = rest.first_chunk::<7>() else { return Ok(None) };
     if ![METHOD, HEADER, BODY, HEARTBEAT].contains(&kind) {
         return Err(io::Error::other("the answer is not AMQP 0-9-1: check the port, and amqp:// against amqps://"));
@@ -80,12 +87,13 @@ fn split<'a>(rest: &mut &'a [u8]) -> io::Result<Option<Frame<'a>>> {
         return Err(io::Error::other(format!("a frame is larger than {} MiB", MAX_FRAME_BYTES >> 20)));
     }
     *rest = &rest[3..];
-    let payload = take_long(rest).filter(|_| take_array::<1>(rest).is_some());
-    Ok(payload.map(|payload| Frame { kind, channel: u16::from_be_bytes([high, low]), payload }))
+    let Some(payload) = take_long(rest) else { return Ok(None) };
+    let Some([_end]) = take_array(rest) else { return Ok(None) };
+    Ok(Some(AmqpFrame { kind, channel: u16::from_be_bytes([high, low]), payload }))
 }
 
 fn frame(kind: u8, channel: u16, payload: &[u8]) -> Vec<u8> {
-    let mut out = Vec::with_capacity(payload.len() + 8);
+    let mut out = Vec::with_capacity(payload.len() + FRAME_OVERHEAD);
     out.push(kind);
     out.extend(channel.to_be_bytes());
     put_long(&mut out, payload);
@@ -93,14 +101,18 @@ fn frame(kind: u8, channel: u16, payload: &[u8]) -> Vec<u8> {
     out
 }
 
+/// Writes the queued frames, and a heartbeat whenever there has been nothing to write for a while.
 async fn write(socket: impl AsyncWrite + Unpin, mut queued: mpsc::UnboundedReceiver<Vec<u8>>) -> io::Result<()> {
     let mut socket = tokio::io::BufWriter::new(socket);
-    while let Some(bytes) = timeout(SILENCE / 4, queued.recv()).await.unwrap_or_else(|_| Some(frame(HEARTBEAT, 0, &[])))
-    {
+    loop {
+        let bytes = match timeout(SILENCE / 4, queued.recv()).await {
+            Ok(Some(bytes)) => bytes,
+            Ok(None) => return Ok(()),
+            Err(_idle) => frame(HEARTBEAT, 0, &[]),
+        };
         socket.write_all(&bytes).await?;
         if queued.is_empty() {
             socket.flush().await?;
         }
     }
-    Ok(())
 }

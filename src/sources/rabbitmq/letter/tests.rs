@@ -1,19 +1,22 @@
+//! Tests of reading each framework's headers, and of reading headers that are arbitrary or damaged.
+
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
 use super::*;
 use crate::sources::rabbitmq::amqp::{TableBuilder, methods};
 use crate::sources::rabbitmq::seeded;
+use crate::sources::rabbitmq::topology::QueueType;
 use crate::sources::rabbitmq::topology::tests::{queue, vhost};
 
-fn with_headers(headers: &[u8]) -> Message {
+fn with_headers(headers: &[u8]) -> AmqpMessage {
     let mut properties = Properties::default();
     properties.set(Property::Headers, Some(headers));
-    Message { properties: properties.write(), routing_key: b"dead".to_vec(), ..Message::default() }
+    AmqpMessage { properties: properties.write(), routing_key: b"dead".to_vec(), ..AmqpMessage::default() }
 }
 
-/// The library writes the table, so that the reader is checked against another's encoding.
-fn message(headers: &Value) -> Message {
+/// Builds a message with the `amq_protocol` library, so that dlqd's reader is checked against an independent writer.
+fn message(headers: &Value) -> AmqpMessage {
     let written = amq_protocol::types::generation::gen_field_table(&methods::table(headers))(Vec::new().into());
     with_headers(&written.unwrap().write[4..])
 }
@@ -24,11 +27,12 @@ fn shop() -> Vhost {
     vhost(&queues, &["topic1 order.* orders"], json!([]))
 }
 
+/// Reads a message with these headers, and compares the fields that `expected` names.
 #[track_caller]
 fn check(headers: &Value, expected: &Value) {
     let message = message(headers);
     let vhost = shop();
-    let letter = Letter::read(&message, &vhost, &vhost.queues["dlq"], &SourceConfig::default());
+    let letter = ParsedLetter::read(&message, &vhost, &vhost.queues["dlq"], &SourceConfig::default());
     let dead = letter.dead_letter(Time::EPOCH);
     let found = json!({
         "origin": dead.origin, "job_type": dead.job_type, "class": dead.failure.class, "error": dead.failure.message,
@@ -152,12 +156,13 @@ fn any_headers() -> impl Strategy<Value = Value> {
     table(nested.boxed())
 }
 
-fn read_whole(message: &Message) {
+/// Reads a message in every way that dlqd does. None of them may panic.
+fn read_whole(message: &AmqpMessage) {
     let vhost = shop();
     let now = Time::from_millis(1_800_000_000_000);
-    let letter = Letter::read(message, &vhost, &vhost.queues["dlq"], &SourceConfig::default());
+    let letter = ParsedLetter::read(message, &vhost, &vhost.queues["dlq"], &SourceConfig::default());
     assert!(letter.best_time(now) <= now && letter.dead_letter(now).job_type.is_some());
-    assert_eq!(message.fingerprint(1), message.fingerprint(1));
+    assert_eq!(message.fingerprint(1, QueueType::Classic), message.fingerprint(1, QueueType::Classic));
 }
 
 proptest! {

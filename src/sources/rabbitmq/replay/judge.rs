@@ -1,68 +1,89 @@
-//! Infers that a replay succeeded. No tap sees a worker's ack, only a message that comes back.
+//! Infers whether a replayed message succeeded. This file does no I/O.
+//!
+//! dlqd cannot see a worker's ack. It sees only a message that comes back to the dead letter queue, through the tap
+//! there. So a message has succeeded when its work queue has got through it, and the tap has then not seen it return
+//! for the settle time. The watcher reports the messages that do return.
 
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
 use crate::model::{Outcome, Span, Time};
+use crate::sources::rabbitmq::watch::Period;
 
-/// A message that no worker has taken by then is given up as unknown.
+/// How long a message may wait for a worker. After that its outcome is unknown, so that the run does not wait forever.
 const LONGEST_WAIT: Span = Span::from_mins(15);
 
+/// What is stored about a sent message until its outcome is known.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Receipt {
-    /// The queue's name. `None` when a second failure would not come back to the tap, or the send is in doubt.
+pub struct SendReceipt {
+    /// The name of the work queue. It is `None` if a second failure there would not come back to the tap.
     pub target: Option<String>,
-    /// The target's total of finished messages at which this one has had its turn.
+    /// The total of finished messages that the work queue will show once it has got through this one.
     pub turn: u64,
 }
 
-/// A target queue now.
+/// The state of a work queue now.
 #[derive(Clone, Copy)]
-pub struct Progress {
-    pub idle: bool,
-    /// `None` while it has no consumer.
+pub struct TargetProgress {
+    /// Whether it has no message, waiting or in progress.
+    pub is_idle: bool,
+    /// Its running total of finished messages. It is `None` while the queue has no consumer.
     pub finished: Option<u64>,
 }
 
-pub struct Judge {
+pub struct OutcomeJudge {
     settle: Span,
-    /// Since when each replay has been through its target.
-    through: HashMap<String, Time>,
+    /// When each message was first known to have had its turn, by replay id.
+    had_turn_at: HashMap<String, Time>,
 }
 
-pub struct Case<'a> {
+pub struct SentMessage<'a> {
     pub replay_id: &'a str,
     pub sent_at: Time,
+    /// See `SendReceipt::turn`.
     pub turn: u64,
-    /// `None` when a return could not be seen.
-    pub progress: Option<Progress>,
-    /// The time in which the tap has seen every arrival.
-    pub cover: Option<(Time, Time)>,
+    /// The state of its work queue. It is `None` if a return from there could not be seen.
+    pub progress: Option<TargetProgress>,
+    /// The period in which the tap has seen every arrival.
+    pub fully_seen: Option<Period>,
 }
 
-impl Judge {
+impl OutcomeJudge {
     pub fn new(settle: Span) -> Self {
-        Self { settle, through: HashMap::default() }
+        Self { settle, had_turn_at: HashMap::default() }
     }
 
-    /// `None` means that it is too early to say.
-    pub fn outcome(&mut self, case: &Case<'_>, now: Time) -> Option<Outcome> {
-        let outcome = match (case.progress, case.cover) {
-            (Some(progress), Some((since, until))) if since <= case.sent_at => {
-                // Silence means nothing while the message still waits for a worker.
-                let through = progress.idle || progress.finished >= Some(case.turn);
-                let through_at = through.then(|| *self.through.entry(case.replay_id.to_owned()).or_insert(now));
-                match through_at {
-                    Some(at) if until >= at + self.settle => Some(Outcome::Succeeded),
-                    _ if now > case.sent_at + self.settle + LONGEST_WAIT => Some(Outcome::Unknown),
-                    Some(_) => return None,
-                    None => None,
-                }
-            }
-            _ => (now - case.sent_at >= self.settle).then_some(Outcome::Unknown),
+    /// Returns the outcome, or `None` if it is too early to say.
+    pub fn outcome(&mut self, sent: &SentMessage<'_>, now: Time) -> Option<Outcome> {
+        let outcome = match (sent.progress, sent.fully_seen) {
+            (Some(progress), Some(seen)) if seen.from <= sent.sent_at => self.judge_silence(sent, progress, seen, now),
+            _ if now - sent.sent_at >= self.settle => Some(Outcome::Unknown),
+            _ => None,
         };
-        self.through.remove(case.replay_id);
+        if outcome.is_some() {
+            self.had_turn_at.remove(sent.replay_id);
+        }
         outcome
+    }
+
+    /// Judges a message that the tap would have seen if it had come back.
+    fn judge_silence(
+        &mut self,
+        sent: &SentMessage<'_>,
+        progress: TargetProgress,
+        seen: Period,
+        now: Time,
+    ) -> Option<Outcome> {
+        // Silence means nothing while the message still waits for a worker.
+        if progress.is_idle || progress.finished >= Some(sent.turn) {
+            let had_turn_at = *self.had_turn_at.entry(sent.replay_id.to_owned()).or_insert(now);
+            if seen.until >= had_turn_at + self.settle {
+                return Some(Outcome::Succeeded);
+            }
+        } else {
+            self.had_turn_at.remove(sent.replay_id);
+        }
+        if now > sent.sent_at + self.settle + LONGEST_WAIT { Some(Outcome::Unknown) } else { None }
     }
 }
 
@@ -70,17 +91,20 @@ impl Judge {
 mod tests {
     use super::*;
 
-    const IDLE: Progress = Progress { idle: true, finished: None };
+    const IDLE: TargetProgress = TargetProgress { is_idle: true, finished: None };
 
-    /// The message was sent at 100 s, and the settle time is 30 s.
-    fn ask(judge: &mut Judge, now: i64, progress: Progress, cover: Option<(i64, i64)>) -> Option<Outcome> {
+    /// Asks about a message that was sent at 100 s, with a settle time of 30 s. All times are in seconds.
+    fn ask(judge: &mut OutcomeJudge, now: i64, progress: TargetProgress, seen: Option<(i64, i64)>) -> Option<Outcome> {
         let at = |seconds: i64| Time::from_millis(seconds * 1000);
-        let cover = cover.map(|(since, until)| (at(since), at(until)));
-        judge.outcome(&Case { replay_id: "a", sent_at: at(100), turn: 50, progress: Some(progress), cover }, at(now))
+        let fully_seen = seen.map(|(from, until)| Period { from: at(from), until: at(until) });
+        judge.outcome(
+            &SentMessage { replay_id: "a", sent_at: at(100), turn: 50, progress: Some(progress), fully_seen },
+            at(now),
+        )
     }
 
-    fn judge() -> Judge {
-        Judge::new(Span::from_secs(30))
+    fn judge() -> OutcomeJudge {
+        OutcomeJudge::new(Span::from_secs(30))
     }
 
     #[test]
@@ -94,7 +118,7 @@ mod tests {
     #[test]
     fn the_settle_time_starts_when_the_message_has_had_its_turn() {
         let judge = &mut judge();
-        let busy = |finished| Progress { idle: false, finished: Some(finished) };
+        let busy = |finished| TargetProgress { is_idle: false, finished: Some(finished) };
         assert_eq!(ask(judge, 200, busy(49), Some((0, 200))), None);
         assert_eq!(ask(judge, 300, busy(50), Some((0, 300))), None);
         assert_eq!(ask(judge, 330, busy(90), Some((0, 330))), Some(Outcome::Succeeded));

@@ -1,11 +1,21 @@
-//! Sends dead letters back to their work queue. A message leaves the dead letter queue only after
-//! the broker has confirmed its copy, so a crash can double a message and cannot lose one.
+//! Replays and dismisses the dead letters of one dead letter queue (DLQ).
+//!
+//! A message leaves the DLQ only after the broker has confirmed its copy in the work queue. So a crash can send a
+//! message twice, but cannot lose one.
+//!
+//! AMQP cannot fetch a message by id, so a run must recognise the planned messages as it reads the DLQ. `classic` and
+//! `quorum` each do that for one type of queue. `sending` moves what they find, and `judge` infers the outcomes.
 
+mod classic;
 mod judge;
 mod outgoing;
 mod publisher;
+mod quorum;
+mod quorum_plan;
+mod scope;
 mod sending;
 mod survey;
+mod targets;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -15,174 +25,133 @@ use foldhash::HashMap;
 
 pub use publisher::EXCHANGE_PREFIX;
 
-use self::judge::{Case, Judge, Progress, Receipt};
-use self::publisher::Publisher;
-use self::sending::Action;
-use super::RabbitMq;
-use super::amqp::{Connection, Message};
-use super::inspect::Walk;
-use super::letter::Letter;
-use super::management::Traffic;
-use super::topology::{Kind, Queue, Role, Vhost};
-use super::watch::Saved;
+use self::classic::ClassicReader;
+use self::judge::{OutcomeJudge, SendReceipt, SentMessage};
+use self::publisher::ReplayPublisher;
+use self::quorum_plan::QuorumPlans;
+use self::scope::ReplayScope;
+use self::sending::{Removal, RemovalLog};
+use self::targets::TargetMonitor;
+use super::amqp::{AmqpConnection, AmqpMessage};
+use super::watch::{DlqCursor, Period};
+use super::{RabbitMq, with_permission_hint};
 use crate::model::{Outcome, Time};
 use crate::sources::{Delivery, Feed, Item, Pending, Replayer, Selector, SourceError, Survey};
 
-/// Messages that a run passed over are hidden while it holds them, so they go back once it is this idle.
+/// How long an idle run keeps holding the messages that it passed over. They are hidden from consumers meanwhile, but
+/// giving them back means reading them again for the next stage.
 const HOLD_WHILE_IDLE: Duration = Duration::from_secs(5);
-/// Well within the half hour that the broker lets a message stay unacknowledged.
-const REFRESH: Duration = Duration::from_mins(2);
-const TRAFFIC_AGE: Duration = Duration::from_millis(500);
+/// How often a run reads the vhost again, and gives back what it holds. By default, the broker closes a channel that
+/// has held a message for 30 minutes.
+const REFRESH_INTERVAL: Duration = Duration::from_mins(2);
 
-pub struct Replay {
+pub struct RabbitReplayer {
     source: RabbitMq,
     feed: Feed,
-    scope: Arc<Scope>,
-    connection: Connection,
-    walk: Walk,
-    publisher: Publisher,
-    judge: Judge,
-    /// By target.
-    traffic: HashMap<String, (Instant, Traffic)>,
-    refreshed: Instant,
-    last_sent: Instant,
+    scope: Arc<ReplayScope>,
+    /// The connection that reads the DLQ. The publisher has another.
+    connection: AmqpConnection,
+    publisher: ReplayPublisher,
+    targets: TargetMonitor,
+    judge: OutcomeJudge,
+    classic: ClassicReader,
+    quorum_plans: QuorumPlans,
+    log: RemovalLog,
+    fingerprint_key: u64,
+    refreshed_at: Instant,
+    last_sent_at: Instant,
 }
 
-/// The queue and its surroundings.
-struct Scope {
-    vhost: Vhost,
-    queue: String,
-    /// The queue that the user named instead of each message's own.
-    target: Option<String>,
-}
-
-impl Scope {
-    async fn read(source: &RabbitMq, label: &str, target: Option<&str>) -> Result<Self, SourceError> {
-        let refuse = |why: String| Err(SourceError::Refused(why));
-        let mut vhosts = source.vhosts().await?.into_iter();
-        let Some((queue, vhost)) = vhosts.find_map(|vhost| Some((vhost.labelled(label)?.name.clone(), vhost))) else {
-            return refuse(format!("the queue {label} does not exist"));
-        };
-        if !matches!(vhost.queues[&queue].kind, Kind::Classic | Kind::Quorum) {
-            return refuse(format!(
-                "{label} is a stream, which cannot give up a replayed message: consume it from an offset instead"
-            ));
-        }
-        let target = match target.map(|name| (name, vhost.labelled(name).or_else(|| vhost.queues.get(name)))) {
-            None => None,
-            Some((_, Some(target))) if target.name != queue && target.role != Role::Own => Some(target.name.clone()),
-            Some((name, _)) => return refuse(format!("{name} is not another queue in the vhost {}", vhost.name)),
-        };
-        Ok(Self { vhost, queue, target })
-    }
-
-    fn queue(&self) -> &Queue {
-        &self.vhost.queues[&self.queue]
-    }
-
-    /// Where a message goes, or why it cannot.
-    fn target_of(&self, message: &Message, letter: &Letter<'_>, frame_limit: usize) -> Result<&Queue, &'static str> {
-        let name = self.target.as_deref().or(letter.origin.as_deref());
-        let name = name.ok_or("it does not say which queue it came from: name a target")?;
-        let target = self.vhost.queues.get(name).filter(|target| target.name != self.queue && target.role != Role::Own);
-        if message.properties.len() + outgoing::MAX_ADDED_BYTES > frame_limit {
-            return Err("its headers are larger than the broker accepts from a publisher");
-        }
-        target.ok_or("the queue that it came from no longer exists: name a target")
-    }
-}
-
-impl Replay {
-    pub async fn open(source: &RabbitMq, queue: &str, target: Option<&str>, feed: Feed) -> Result<Self, SourceError> {
-        let scope = Arc::new(Scope::read(source, queue, target).await?);
+impl RabbitReplayer {
+    /// Opens the DLQ with this label. `target` replaces the work queue that each message came from.
+    pub async fn open(source: &RabbitMq, label: &str, target: Option<&str>, feed: Feed) -> Result<Self, SourceError> {
+        let scope = Arc::new(ReplayScope::read(source, label, target).await?);
+        let vhost = &scope.vhost.name;
+        let saved = feed.saved().await?;
         Ok(Self {
-            connection: Connection::open(&source.settings.replayer, &scope.vhost.name).await?,
-            walk: Walk::new(scope.queue()),
-            publisher: Publisher::new(feed.identity(("replay", queue)).0),
-            judge: Judge::new(source.settings.config().settle),
+            connection: AmqpConnection::open(&source.settings.replayer, vhost).await?,
+            publisher: ReplayPublisher::new(source.settings.clone(), vhost, feed.identity(("replay", label)).0),
+            targets: TargetMonitor::new(source.management.clone(), vhost),
+            judge: OutcomeJudge::new(source.settings.config().settle),
+            classic: ClassicReader::load(&saved, label)?,
+            quorum_plans: QuorumPlans::load(&saved, label)?,
+            log: RemovalLog::load(&saved, label)?,
+            fingerprint_key: feed.identity("fingerprint").0,
+            refreshed_at: Instant::now(),
+            last_sent_at: Instant::now(),
             source: source.clone(),
-            traffic: HashMap::default(),
-            refreshed: Instant::now(),
-            last_sent: Instant::now(),
             scope,
             feed,
         })
     }
 
-    async fn refresh(&mut self) -> Result<(), SourceError> {
-        if self.refreshed.elapsed() > REFRESH {
-            let scope = Scope::read(&self.source, &self.scope.queue().label, self.scope.target.as_deref()).await?;
+    fn fingerprint(&self, message: &AmqpMessage) -> u64 {
+        message.fingerprint(self.fingerprint_key, self.scope.dlq().kind)
+    }
+
+    async fn refresh_if_due(&mut self) -> Result<(), SourceError> {
+        if self.refreshed_at.elapsed() > REFRESH_INTERVAL {
+            let scope = ReplayScope::read(&self.source, &self.scope.dlq().label, self.scope.target.as_deref()).await?;
             self.scope = Arc::new(scope);
-            self.refreshed = Instant::now();
-            self.walk.release(&mut self.connection).await?;
+            self.refreshed_at = Instant::now();
+            self.classic.release(&mut self.connection).await?;
         }
         Ok(())
     }
 
     async fn release_if_idle(&mut self) -> Result<(), SourceError> {
-        if self.last_sent.elapsed() > HOLD_WHILE_IDLE {
-            self.walk.release(&mut self.connection).await?;
+        if self.last_sent_at.elapsed() > HOLD_WHILE_IDLE {
+            self.classic.release(&mut self.connection).await?;
         }
         Ok(())
     }
 
-    async fn traffic(&mut self, target: &str) -> Result<Traffic, SourceError> {
-        if let Some((_, traffic)) = self.traffic.get(target).filter(|(read, _)| read.elapsed() < TRAFFIC_AGE) {
-            return Ok(*traffic);
-        }
-        let traffic = self.source.management.traffic(&self.scope.vhost.name, target).await?;
-        self.traffic.insert(target.to_owned(), (Instant::now(), traffic));
-        Ok(traffic)
-    }
-
-    async fn progress(&mut self, target: &str) -> Result<Progress, SourceError> {
-        let usage = self.connection.usage(target).await?;
-        let traffic = self.traffic(target).await?;
-        let finished = (usage.consumers > 0).then_some(traffic.finished);
-        Ok(Progress { idle: usage.ready == 0 && traffic.in_progress == 0, finished })
+    /// Returns the period in which the watcher's tap has seen every message that came to the DLQ.
+    async fn fully_seen(&self) -> Result<Option<Period>, SourceError> {
+        let cursor = DlqCursor::load(&self.feed.saved().await?, &self.scope.dlq().label)?;
+        Ok(cursor.and_then(|cursor| cursor.fully_seen))
     }
 
     fn name_permissions(&self, error: SourceError) -> SourceError {
-        super::needing(error, || {
-            format!(
-                r"replay needs read on {}, write on the work queue, and configure, write and read on ^dlqd\.",
-                self.scope.queue
-            )
-        })
+        let dlq = &self.scope.dlq().name;
+        let hint =
+            format!(r"replay needs read on {dlq}, write on the work queue, and configure, write and read on ^dlqd\.");
+        with_permission_hint(error, &hint)
     }
 }
 
 #[async_trait]
-impl Replayer for Replay {
+impl Replayer for RabbitReplayer {
     async fn survey(&mut self, selector: &mut dyn Selector) -> Result<Survey, SourceError> {
         self.show_candidates(selector).await.map_err(|error| self.name_permissions(error))
     }
 
     async fn send(&mut self, items: &[Item]) -> Result<Vec<Delivery>, SourceError> {
-        self.take_out(items, Action::Send).await.map_err(|error| self.name_permissions(error))
+        self.take_out(items, Removal::Send).await.map_err(|error| self.name_permissions(error))
     }
 
     async fn dismiss(&mut self, items: &[Item]) -> Result<Vec<Delivery>, SourceError> {
-        self.take_out(items, Action::Dismiss).await.map_err(|error| self.name_permissions(error))
+        self.take_out(items, Removal::Dismiss).await.map_err(|error| self.name_permissions(error))
     }
 
     async fn infer(&mut self, pending: &[Pending]) -> Result<Vec<Option<Outcome>>, SourceError> {
         self.release_if_idle().await?;
-        let cover = Saved::of(&self.feed.saved().await?, &self.scope.queue().label).and_then(|saved| saved.cover);
-        let mut targets = HashMap::default();
+        let fully_seen = self.fully_seen().await?;
+        let mut progress_by_target = HashMap::default();
         let mut outcomes = Vec::new();
         for Pending { replay_id, receipt, sent_at } in pending {
-            let Receipt { target, turn } = serde_json::from_str(receipt).unwrap_or_default();
+            // An unreadable receipt has no target, so its outcome is unknown.
+            let SendReceipt { target, turn } = serde_json::from_str(receipt).unwrap_or_default();
             let mut progress = None;
             if let Some(target) = target.filter(|target| self.scope.vhost.queues.contains_key(target)) {
-                progress = Some(match targets.get(&target) {
-                    Some(&known) => known,
-                    None => self.progress(&target).await?,
-                });
-                targets.extend(progress.map(|progress| (target, progress)));
+                if !progress_by_target.contains_key(&target) {
+                    let read = self.targets.progress(&mut self.connection, &target).await?;
+                    progress_by_target.insert(target.clone(), read);
+                }
+                progress = progress_by_target.get(&target).copied();
             }
-            let case = Case { replay_id, sent_at: *sent_at, turn, progress, cover };
-            outcomes.push(self.judge.outcome(&case, Time::now()));
+            let sent = SentMessage { replay_id, sent_at: *sent_at, turn, progress, fully_seen };
+            outcomes.push(self.judge.outcome(&sent, Time::now()));
         }
         Ok(outcomes)
     }
@@ -190,12 +159,12 @@ impl Replayer for Replay {
     async fn waiting(&mut self, target: &str) -> Result<Option<u64>, SourceError> {
         self.release_if_idle().await?;
         let Some(queue) = self.scope.vhost.labelled(target) else { return Ok(None) };
-        Ok(Some(self.connection.usage(&queue.name).await?.ready))
+        Ok(self.targets.read(&mut self.connection, &queue.name).await?.ready)
     }
 
     async fn close(&mut self) {
-        _ = self.walk.release(&mut self.connection).await;
-        self.publisher.remove_exchanges(&mut self.connection).await;
+        _ = self.classic.release(&mut self.connection).await;
+        self.publisher.close(&mut self.connection).await;
         self.connection.close().await;
     }
 }

@@ -1,35 +1,43 @@
-//! A dead letter's properties, made ready for another try.
+//! Rewrites a dead letter's properties for a replay. The body is never changed.
 
 use foldhash::HashSet;
 
-use crate::sources::rabbitmq::amqp::{Message, Property, TableBuilder};
+use crate::sources::rabbitmq::amqp::{AmqpMessage, DELIVERY_HEADERS, Property, TableBuilder};
 use crate::sources::rabbitmq::letter::{REPLAY_COUNT, REPLAY_ID, REPLAY_TARGET};
 
-const KEPT_AS: &[u8] = b"x-dlqd-original-";
+/// The prefix that a header gets when it is kept only for the record.
+const KEPT_PREFIX: &[u8] = b"x-dlqd-original-";
+/// The delivery mode that makes the broker write a message to disk.
 const PERSISTENT: &[u8] = &[2];
-/// More than the headers below can add.
+/// An upper bound on how much a replay adds to a message's headers.
 pub const MAX_ADDED_BYTES: usize = 1024;
 
-/// Headers that the broker would act on. A kept `x-death` can get the message dropped as a cycle,
-/// or make a worker give up at once, and `CC` would send further copies.
-fn is_the_brokers(name: &[u8]) -> bool {
-    matches!(name, b"x-death" | b"CC" | b"BCC" | b"x-delivery-count")
+/// Whether the broker or a framework would act on this header if it were sent again.
+///
+/// An old `x-death` can get the message dropped as a cycle, or make a worker give up at once. `CC` and `BCC` send
+/// further copies. With `MT-Redelivery-Count`, MassTransit would take its delayed retries to be used up.
+fn must_be_set_aside(name: &[u8]) -> bool {
+    matches!(name, b"x-death" | b"CC" | b"BCC" | b"MT-Redelivery-Count")
+        || DELIVERY_HEADERS.contains(&name)
         || name.starts_with(b"x-first-death-")
         || name.starts_with(b"x-last-death-")
 }
 
-/// Every other header and property keeps its bytes and its place.
-pub fn properties(message: &Message, user: &str, target: &str, replay_id: &str, replays: u32) -> Vec<u8> {
+/// Returns the properties with which `user` replays a message that was replayed `replays` times before.
+/// Every header and property that is not named in this file keeps its bytes and its position.
+pub fn properties(message: &AmqpMessage, user: &str, target: &str, replay_id: &str, replays: u32) -> Vec<u8> {
     let mut properties = message.properties();
     let old = properties.headers();
-    let moved: HashSet<_> = old.entries().map(|(name, _)| name).filter(|name| is_the_brokers(name)).collect();
+    let set_aside: HashSet<_> = old.entries().map(|(name, _)| name).filter(|name| must_be_set_aside(name)).collect();
     let mut headers = TableBuilder::default();
-    for (name, field) in old.entries() {
-        let superseded = name.strip_prefix(KEPT_AS).is_some_and(|name| moved.contains(name));
-        if is_the_brokers(name) {
-            headers.field(&[KEPT_AS, name].concat(), field);
-        } else if !superseded && ![REPLAY_ID, REPLAY_COUNT, REPLAY_TARGET].iter().any(|own| own.as_bytes() == name) {
-            headers.field(name, field);
+    for (name, value) in old.entries() {
+        // What an earlier replay added is dropped where this one writes it anew.
+        let is_written_anew = name.strip_prefix(KEPT_PREFIX).is_some_and(|name| set_aside.contains(name))
+            || [REPLAY_ID, REPLAY_COUNT, REPLAY_TARGET].iter().any(|own| own.as_bytes() == name);
+        if must_be_set_aside(name) {
+            headers.field(&[KEPT_PREFIX, name].concat(), value);
+        } else if !is_written_anew {
+            headers.field(name, value);
         }
     }
     // The broker refuses a user id that is not the publisher's.
@@ -45,12 +53,12 @@ pub fn properties(message: &Message, user: &str, target: &str, replay_id: &str, 
     properties.write()
 }
 
-/// For a copy in the same queue, whose deliveries are counted anew.
-pub fn recounted(message: &Message) -> Vec<u8> {
+/// Returns the properties for a copy that goes to the tail of the same quorum queue, with no deliveries counted.
+pub fn without_delivery_count(message: &AmqpMessage) -> Vec<u8> {
     let mut properties = message.properties();
     let mut headers = TableBuilder::default();
-    for (name, field) in properties.headers().entries().filter(|(name, _)| *name != b"x-delivery-count") {
-        headers.field(name, field);
+    for (name, value) in properties.headers().entries().filter(|(name, _)| !DELIVERY_HEADERS.contains(name)) {
+        headers.field(name, value);
     }
     properties.set(Property::Headers, Some(&headers.0));
     properties.set(Property::UserId, None);
@@ -60,13 +68,13 @@ pub fn recounted(message: &Message) -> Vec<u8> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::sources::rabbitmq::amqp::{Field, Properties};
+    use crate::sources::rabbitmq::amqp::{Properties, TableValue};
 
     #[test]
     fn binary_and_repeated_headers_keep_their_bytes_and_order_through_two_replays() {
         let mut headers = TableBuilder::default();
         headers.text("z", b"1");
-        headers.field(b"\xff", Field(b"V"));
+        headers.field(b"\xff", TableValue(b"V"));
         headers.text("z", b"\xfe");
         let user_headers = headers.0.clone();
         headers.text("CC", b"other");
@@ -74,7 +82,7 @@ mod tests {
         first.set(Property::Headers, Some(&headers.0));
         first.set(Property::CorrelationId, Some(b"\x80"));
 
-        let mut message = Message { properties: first.write(), ..Message::default() };
+        let mut message = AmqpMessage { properties: first.write(), ..AmqpMessage::default() };
         for replays in 0..2 {
             message.properties = properties(&message, "dlqd", "orders", "id", replays);
         }

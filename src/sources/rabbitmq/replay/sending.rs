@@ -1,262 +1,234 @@
-//! Finds the planned messages again, and takes them out of the queue.
+//! Takes planned messages out of a dead letter queue (DLQ), once `classic` or `quorum` has found them.
+//!
+//! Messages are moved a *window* at a time: publish the copies, wait for the broker's confirms, acknowledge the
+//! originals, and record that in the ledger.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::time::{Duration, Instant};
+use std::collections::BTreeMap;
+use std::time::Instant;
 
 use foldhash::HashMap;
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::judge::Receipt;
+use super::judge::SendReceipt;
 use super::publisher::Outgoing;
-use super::{Replay, Scope, outgoing};
-use crate::sources::rabbitmq::amqp::{Message, methods};
-use crate::sources::rabbitmq::inspect::READING;
-use crate::sources::rabbitmq::letter::Letter;
-use crate::sources::rabbitmq::topology::{Kind, Queue, Role};
+use super::scope::ReplayScope;
+use super::targets::Room;
+use super::{RabbitReplayer, outgoing};
+use crate::sources::rabbitmq::amqp::{AmqpMessage, methods};
+use crate::sources::rabbitmq::letter::ParsedLetter;
+use crate::sources::rabbitmq::peek::READING;
+use crate::sources::rabbitmq::stored::{json_cursor, load_cursor};
+use crate::sources::rabbitmq::topology::{QueueInfo, QueueType};
 use crate::sources::{Delivery, Item, SourceError};
 
-/// How many await their confirms at once, and so how many a crash can double.
+/// How many messages await their confirms at once. More would be faster on a slow link, but this is also the most
+/// that a crash can send twice.
 pub const WINDOW: usize = 20;
-const WINDOW_BYTES: usize = 8 << 20;
-const ROOM_WAIT: Duration = Duration::from_secs(20);
-const ROOM_POLL: Duration = Duration::from_millis(100);
+
+/// In the log, this stands for a dismissal that was begun, and that may or may not have reached the broker.
+const BEGUN: &str = "begun";
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Action {
+pub enum Removal {
     Send,
     Dismiss,
 }
 
-/// The receipts of this call's items that have left the queue, by replay id. It is committed, so
-/// that an item that comes again does not take a twin that is outside the plan.
-type Journal = BTreeMap<String, String>;
+/// The items of the present call that have left the DLQ: the receipt of each, by replay id.
+///
+/// It is saved, so that an item which is offered again after a crash does not take an identical message in its place.
+#[derive(Default, Serialize, Deserialize)]
+pub struct RemovalLog(BTreeMap<String, String>);
 
-struct Found<'a> {
-    item: &'a Item,
-    message: Message,
+json_cursor!(RemovalLog);
+
+/// One call to `send` or `dismiss`, while it runs.
+pub struct RemovalCall {
+    pub removal: Removal,
+    /// The answers for items that were not removed, by replay id.
+    pub other_answers: HashMap<String, Delivery>,
+    /// True from the start of a window until it is recorded. An error then leaves its messages in doubt.
+    pub is_mid_window: bool,
+    /// The room that is left in each target for the present window.
+    rooms: HashMap<String, Room>,
 }
 
-impl Scope {
-    /// Where the queue's messages will go, as far as that can be told without reading them.
-    pub fn likely_targets(&self) -> Vec<&Queue> {
-        let vhost = &self.vhost;
-        let queue = self.queue();
-        match self.target.as_ref().and_then(|name| vhost.queues.get(name)).or_else(|| vhost.sole_origin(queue)) {
-            Some(only) => vec![only],
-            None => vhost.each(&queue.feeders).filter(|feeder| feeder.role == Role::Work).collect(),
-        }
+/// A planned item, and the message that it stands for.
+pub struct FoundItem<'a> {
+    pub item: &'a Item,
+    pub message: &'a AmqpMessage,
+}
+
+/// Whether a message can join the window that is being filled.
+pub enum Admission<'a> {
+    Admitted,
+    /// This target has no room for it.
+    Full(&'a QueueInfo),
+    /// It can never be sent, for this reason.
+    Unsendable(&'static str),
+}
+
+impl RemovalLog {
+    pub fn load(saved: &BTreeMap<String, String>, label: &str) -> Result<Self, SourceError> {
+        Ok(load_cursor(saved, &Self::key(label), &format!("the last replay from {label}"))?.unwrap_or_default())
+    }
+
+    fn key(label: &str) -> String {
+        format!("taken/{label}")
+    }
+
+    fn answer(&self, item: &Item) -> Option<Delivery> {
+        let receipt = self.0.get(&item.replay_id)?.clone();
+        Some(if receipt == BEGUN { Delivery::Unconfirmed } else { Delivery::Done { receipt } })
     }
 }
 
-impl Replay {
-    pub(super) async fn take_out(&mut self, items: &[Item], action: Action) -> Result<Vec<Delivery>, SourceError> {
-        self.refresh().await?;
-        let mut journal = Journal::new();
-        if items.iter().any(|item| item.resent) {
-            let saved = self.feed.saved().await?.remove(&self.journal_key());
-            journal = saved.and_then(|json| serde_json::from_str(&json).ok()).unwrap_or_default();
+impl RemovalCall {
+    /// Returns how many messages the window can hold, once its first message has been admitted.
+    pub fn room_for_window(&self) -> usize {
+        let left = self.rooms.values().map(|room| room.messages).min().unwrap_or(u64::MAX);
+        usize::try_from(left).unwrap_or(usize::MAX).saturating_add(1)
+    }
+}
+
+impl RabbitReplayer {
+    /// Sends or dismisses the items, and answers for as many of the first ones as it has dealt with.
+    pub(super) async fn take_out(&mut self, items: &[Item], removal: Removal) -> Result<Vec<Delivery>, SourceError> {
+        self.refresh_if_due().await?;
+        self.log.0.retain(|replay_id, _| items.iter().any(|item| item.replay_id == *replay_id));
+        let due: Vec<_> = items.iter().filter(|item| self.log.answer(item).is_none()).collect();
+        let mut call =
+            RemovalCall { removal, other_answers: HashMap::default(), is_mid_window: false, rooms: HashMap::default() };
+        let result = self.take_out_due(&due, &mut call).await;
+        self.last_sent_at = Instant::now();
+        let answer = |item: &Item| self.log.answer(item).or_else(|| call.other_answers.remove(&item.replay_id));
+        let answers: Vec<_> = items.iter().map_while(answer).collect();
+        match result {
+            Err(error) if answers.is_empty() || call.is_mid_window => Err(error),
+            // If an error stopped this call, the next one will meet it again.
+            _ => Ok(answers),
         }
-        let mut wanted = HashMap::<&str, VecDeque<&Item>>::default();
-        for item in items.iter().filter(|item| !journal.contains_key(&item.replay_id)) {
-            wanted.entry(item.locator.split('-').next().unwrap_or_default()).or_default().push_back(item);
-        }
-        let mut from_head = !self.walk.has_begun();
-        let mut skipped = HashMap::default();
-        while !wanted.is_empty() {
-            let window = self.find(&mut wanted, action, &mut skipped).await?;
-            match action {
-                _ if window.is_empty() && (from_head || wanted.is_empty()) => break,
-                // What is missing may be among those that an earlier call passed over.
-                _ if window.is_empty() => {
-                    self.walk.release(&mut self.connection).await?;
-                    from_head = true;
-                }
-                Action::Send => self.send_window(&window, &mut journal).await?,
-                Action::Dismiss => {
-                    // Recorded first: after a crash, a message had better stay than take another with it.
-                    journal.extend(window.iter().map(|found| (found.item.replay_id.clone(), String::new())));
-                    self.record(&journal).await?;
-                    self.remove(window.iter().map(|found| found.message.tag).collect()).await?;
-                }
-            }
-        }
-        self.last_sent = Instant::now();
-        let answer = |item: &Item| match (journal.remove(&item.replay_id), skipped.remove(&item.replay_id)) {
-            (Some(receipt), _) => Delivery::Done { receipt },
-            // It most likely went just before the crash. Without a receipt, its success is never claimed.
-            (None, None) if item.resent => Delivery::Done { receipt: String::new() },
-            (None, reason) => Delivery::Skipped { reason: reason.unwrap_or("it is no longer in the queue").into() },
-        };
-        Ok(items.iter().map(answer).collect())
     }
 
-    /// The next wanted messages, once their targets have room. Empty at the end of the queue.
-    async fn find<'i>(
+    async fn take_out_due(&mut self, due: &[&Item], call: &mut RemovalCall) -> Result<(), SourceError> {
+        if due.is_empty() {
+            return Ok(());
+        }
+        if call.removal == Removal::Send {
+            self.targets.require_no_alarm().await?;
+        }
+        match self.scope.dlq().kind {
+            QueueType::Quorum => self.take_from_quorum(due, call).await,
+            _ => self.take_from_classic(due, call).await,
+        }
+    }
+
+    /// Checks that the message has a target with room for it, and reserves that room.
+    pub(super) async fn admit<'s>(
         &mut self,
-        wanted: &mut HashMap<&str, VecDeque<&'i Item>>,
-        action: Action,
-        skipped: &mut HashMap<String, &'static str>,
-    ) -> Result<Vec<Found<'i>>, SourceError> {
-        let scope = self.scope.clone();
-        let settings = self.source.settings.clone();
-        let head_only = scope.queue().kind == Kind::Quorum;
-        if head_only && action == Action::Send {
-            // A message that must be put back has used up a delivery, so all that can fail is tried first.
-            for target in scope.likely_targets() {
-                self.publisher.prepare(&mut self.connection, &target.name, false).await?;
-                self.wait_for_room(target, 1).await?;
-            }
+        scope: &'s ReplayScope,
+        message: &AmqpMessage,
+        call: &mut RemovalCall,
+    ) -> Result<Admission<'s>, SourceError> {
+        if call.removal == Removal::Dismiss {
+            return Ok(Admission::Admitted);
         }
-        let mut window = Vec::new();
-        let mut bytes = 0;
-        while !wanted.is_empty() && window.len() < if head_only { 1 } else { WINDOW } && bytes < WINDOW_BYTES {
-            let Some(message) = self.walk.next(&mut self.connection).await? else { break };
-            let mark = self.mark(Some(&message));
-            let Some(item) = wanted.get_mut(mark.as_str()).and_then(VecDeque::pop_front) else { continue };
-            if wanted.get(mark.as_str()).is_some_and(VecDeque::is_empty) {
-                wanted.remove(mark.as_str());
-            }
-            bytes += message.body.len();
-            if action == Action::Send {
-                let letter = Letter::read(&message, &scope.vhost, scope.queue(), &settings.source);
-                match scope.target_of(&message, &letter, self.connection.frame_limit) {
-                    Ok(target) if target.is_bounded() => {
-                        if let Err(error) = self.wait_for_room(target, message.body.len() as u64).await {
-                            return Err(self.give_up(&message, error).await);
-                        }
-                        // Room was found for this one alone.
-                        bytes = WINDOW_BYTES;
-                    }
-                    Ok(_) => {}
-                    Err(obstacle) if head_only => {
-                        let error = SourceError::Refused(format!("the next message cannot be replayed: {obstacle}"));
-                        return Err(self.give_up(&message, error).await);
-                    }
-                    Err(obstacle) => {
-                        skipped.insert(item.replay_id.clone(), obstacle);
-                        continue;
-                    }
-                }
-            }
-            window.push(Found { item, message });
+        let letter = ParsedLetter::read(message, &scope.vhost, scope.dlq(), &self.source.settings.source);
+        let target = match scope.target_of(message, &letter, self.connection.frame_limit) {
+            Ok(target) => target,
+            Err(obstacle) => return Ok(Admission::Unsendable(obstacle)),
+        };
+        let bytes = message.body.len() as u64;
+        if !call.rooms.contains_key(&target.name) {
+            let room = self.targets.room(&mut self.connection, target, bytes).await?;
+            call.rooms.insert(target.name.clone(), room);
         }
-        Ok(window)
+        if call.rooms.get_mut(&target.name).is_some_and(|room| room.take(bytes)) {
+            return Ok(Admission::Admitted);
+        }
+        call.rooms.remove(&target.name);
+        Ok(Admission::Full(target))
     }
 
-    async fn send_window(&mut self, window: &[Found<'_>], journal: &mut Journal) -> Result<(), SourceError> {
+    /// Records that the window is about to be dismissed. After a crash, its items then take no other message.
+    pub(super) async fn begin_dismissal(&mut self, window: &[FoundItem<'_>]) -> Result<(), SourceError> {
+        let mut log = RemovalLog(self.log.0.clone());
+        log.0.extend(window.iter().map(|found| (found.item.replay_id.clone(), BEGUN.to_owned())));
+        self.feed.save_cursor(RemovalLog::key(&self.scope.dlq().label), &log);
+        self.feed.commit_durably().await
+    }
+
+    /// Sends or dismisses the window, and says for each message whether it has left the DLQ.
+    /// One that has not was refused by its target. Call `record_window` next.
+    pub(super) async fn move_window(
+        &mut self,
+        window: &[FoundItem<'_>],
+        call: &mut RemovalCall,
+    ) -> Result<Vec<bool>, SourceError> {
+        call.is_mid_window = true;
+        call.rooms.clear();
+        let receipts = match call.removal {
+            Removal::Send => self.publish_window(window).await?,
+            Removal::Dismiss => vec![Some(String::new()); window.len()],
+        };
+        if !self.connection.is_open(READING) {
+            let problem = format!("the broker took back the messages of {}", self.scope.dlq().label);
+            return Err(SourceError::Unavailable(problem));
+        }
+        let mut moved = Vec::new();
+        for (found, receipt) in window.iter().zip(&receipts) {
+            if let Some(receipt) = receipt {
+                self.connection.send(READING, &methods::ack(found.message.tag));
+                moved.push((found.item.replay_id.clone(), receipt.clone()));
+            }
+        }
+        // An ack has no reply, but the reply to any later request on its channel shows that it arrived.
+        self.connection.call(READING, methods::prefetch(0)).await?;
+        self.log.0.extend(moved);
+        Ok(receipts.iter().map(Option::is_some).collect())
+    }
+
+    /// Commits what `move_window` did. It fails afterwards if a target refused one of the messages.
+    pub(super) async fn record_window(&mut self, moved: &[bool], call: &mut RemovalCall) -> Result<(), SourceError> {
+        self.feed.save_cursor(RemovalLog::key(&self.scope.dlq().label), &self.log);
+        self.feed.commit_durably().await?;
+        call.is_mid_window = false;
+        if moved.contains(&false) {
+            let problem = "a work queue did not take a message: it is full, or it was deleted";
+            return Err(SourceError::Unavailable(problem.into()));
+        }
+        Ok(())
+    }
+
+    /// Publishes a copy of each message, and returns a receipt for each copy that its target took.
+    async fn publish_window(&mut self, window: &[FoundItem<'_>]) -> Result<Vec<Option<String>>, SourceError> {
         let scope = self.scope.clone();
         let settings = self.source.settings.clone();
-        let mut outgoing = Vec::new();
-        let mut comes_back = Vec::new();
-        for Found { item, message } in window {
-            let letter = Letter::read(message, &scope.vhost, scope.queue(), &settings.source);
+        let mut copies = Vec::new();
+        let mut receipts = Vec::new();
+        for FoundItem { item, message } in window {
+            let letter = ParsedLetter::read(message, &scope.vhost, scope.dlq(), &settings.source);
             let target = scope.target_of(message, &letter, self.connection.frame_limit);
             let target = target.map_err(|obstacle| SourceError::Refused(obstacle.into()))?;
             let user = &settings.replayer.username;
-            let replay_id = &item.replay_id;
-            let properties = outgoing::properties(message, user, &target.name, replay_id, letter.replays);
-            let routing_key = letter.routing_key;
-            let body = &message.body;
-            // Celery sends a task's retries to the exchange that the task came by.
-            let lasting = message.properties().headers().get("task").is_some();
-            outgoing.push(Outgoing { replay_id, target: &target.name, routing_key, properties, body, lasting });
-            comes_back.push(letter.origin.as_deref() == Some(&target.name) || target.targets.contains(&scope.queue));
+            copies.push(Outgoing {
+                replay_id: &item.replay_id,
+                target: &target.name,
+                routing_key: letter.routing_key,
+                properties: outgoing::properties(message, user, &target.name, &item.replay_id, letter.replays),
+                body: &message.body,
+                // Celery sends a task's retries to the exchange that the task came by.
+                needs_lasting_exchange: message.properties().headers().get("task").is_some(),
+            });
+            // This is read before the publish, so that nothing can fail between a confirm and its ack.
+            let turn = self.targets.last_turn(&mut self.connection, &target.name).await? + 1;
+            self.targets.note_sent(&target.name);
+            let failure_comes_back =
+                letter.origin.as_deref() == Some(&target.name) || target.targets.contains(&scope.dlq().name);
+            receipts.push(SendReceipt { target: failure_comes_back.then(|| target.name.clone()), turn });
         }
-        // Read before the publish, so that no failure comes between a confirm and its ack.
-        let mut turns = HashMap::default();
-        let published = async {
-            for Outgoing { target, .. } in &outgoing {
-                if !turns.contains_key(target) {
-                    turns.insert(*target, self.next_turn(target).await?);
-                }
-            }
-            self.publisher.publish(&mut self.connection, &outgoing).await
-        };
-        let taken = match published.await {
-            Ok(taken) => taken,
-            Err(error) => return Err(self.give_up(&window[0].message, error).await),
-        };
-        self.remove(
-            window.iter().zip(&taken).filter(|(_, taken)| **taken).map(|(found, _)| found.message.tag).collect(),
-        )
-        .await?;
-        for ((sent, comes_back), _) in outgoing.iter().zip(comes_back).zip(&taken).filter(|(_, taken)| **taken) {
-            let turn = turns.entry(sent.target).and_modify(|turn| *turn += 1).or_default();
-            let receipt = Receipt { target: comes_back.then(|| sent.target.to_owned()), turn: *turn };
-            journal.insert(sent.replay_id.to_owned(), json!(receipt).to_string());
-        }
-        self.record(journal).await?;
-        let Some(refused) = taken.iter().position(|taken| !taken) else { return Ok(()) };
-        let target = scope.vhost.label(outgoing[refused].target);
-        let error = SourceError::Unavailable(format!("{target} did not take a message: it is full, or was deleted"));
-        Err(self.give_up(&window[refused].message, error).await)
-    }
-
-    /// The target's total of finished messages once all that it holds now are done.
-    async fn next_turn(&mut self, target: &str) -> Result<u64, SourceError> {
-        let traffic = self.traffic(target).await?;
-        Ok(traffic.finished.saturating_add(traffic.in_progress) + self.connection.usage(target).await?.ready)
-    }
-
-    /// A full queue would refuse the message, or drop another to take it.
-    async fn wait_for_room(&mut self, target: &Queue, bytes: u64) -> Result<(), SourceError> {
-        let started = Instant::now();
-        loop {
-            let mut room = true;
-            if let Some(limit) = target.limit("max-length") {
-                room &= self.connection.usage(&target.name).await?.ready < limit;
-            }
-            if let Some(limit) = target.limit("max-length-bytes") {
-                // The statistics lag, so the queue is taken to hold at least as many messages of this size as are ready.
-                let estimate = self.connection.usage(&target.name).await?.ready.saturating_mul(bytes);
-                room &= self.traffic(&target.name).await?.ready_bytes.max(estimate).saturating_add(bytes) <= limit;
-            }
-            if room {
-                return Ok(());
-            } else if started.elapsed() > ROOM_WAIT {
-                return Err(SourceError::Unavailable(format!("{} is at its length limit", target.label)));
-            }
-            tokio::time::sleep(ROOM_POLL).await;
-        }
-    }
-
-    async fn remove(&mut self, tags: Vec<u64>) -> Result<(), SourceError> {
-        tags.into_iter().for_each(|tag| self.connection.send(READING, &methods::ack(tag)));
-        if !self.connection.is_open(READING) {
-            return Err(SourceError::Unavailable(format!("the broker took back the messages of {}", self.scope.queue)));
-        }
-        // An ack has no answer, but any later answer on its channel shows that it arrived.
-        self.connection.call(READING, methods::prefetch(0)).await.map(drop)
-    }
-
-    /// Lets go of a message that could not be sent. A quorum queue counts that as a delivery, so the run
-    /// must not try again by itself, and a message near the limit is moved to the tail with a fresh count.
-    async fn give_up(&mut self, message: &Message, error: SourceError) -> SourceError {
-        let scope = self.scope.clone();
-        let queue = scope.queue();
-        let deliveries = message.properties().headers().number::<u64>("x-delivery-count");
-        if queue.delivery_limit(scope.vhost.version).is_some_and(|limit| deliveries.unwrap_or(0) + 1 >= limit) {
-            let routing_key = &message.routing_key;
-            let body = &message.body;
-            let properties = outgoing::recounted(message);
-            let copy = Outgoing { replay_id: "", target: &queue.name, routing_key, properties, body, lasting: false };
-            if self.publisher.publish(&mut self.connection, &[copy]).await.is_ok_and(|taken| taken == [true]) {
-                self.connection.send(READING, &methods::ack(message.tag));
-            }
-        }
-        _ = self.walk.release(&mut self.connection).await;
-        match error {
-            SourceError::Unavailable(why) if queue.kind == Kind::Quorum => SourceError::Refused(why),
-            error => error,
-        }
-    }
-
-    fn journal_key(&self) -> String {
-        format!("taken/{}", self.scope.queue().label)
-    }
-
-    async fn record(&mut self, journal: &Journal) -> Result<(), SourceError> {
-        self.feed.save(self.journal_key(), json!(journal).to_string());
-        self.feed.commit().await
+        let taken = self.publisher.publish(&copies).await?;
+        Ok(receipts.iter().zip(taken).map(|(receipt, is_taken)| is_taken.then(|| json!(receipt).to_string())).collect())
     }
 }

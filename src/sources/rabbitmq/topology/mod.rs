@@ -1,4 +1,7 @@
-//! One vhost as the management API shows it, and what follows from that.
+//! A snapshot of one vhost: its queues, exchanges, bindings and policies, as the management API lists them.
+//!
+//! `Vhost::new` links the lists together. `routing` then follows each queue's dead letters to where they end, and
+//! `roles` decides from that which queues are dead letter queues.
 
 mod policy;
 mod queue;
@@ -10,40 +13,53 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use serde_json::Value;
 
-pub use policy::Policy;
-pub use queue::{Kind, Queue};
-pub use roles::Role;
+pub use policy::{BrokerPolicy, PolicyMatch};
+pub use queue::{QueueInfo, QueueType};
+pub use roles::QueueRole;
 
 use crate::model::Globs;
 
-/// Everything that dlqd creates on a broker is named so.
+/// The start of the name of everything that dlqd creates on a broker.
 pub const OWN_PREFIX: &str = "dlqd.";
-/// Never declared. Naming it switches off a dead letter or alternate exchange that a policy would add.
+/// An exchange that is never declared. dlqd names it in its own queues and exchanges, to switch off a dead letter
+/// exchange or an alternate exchange that a user's policy would add.
 pub const NOWHERE: &str = "dlqd.none";
 
+/// The lists of one vhost, before they are linked together.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct Listing {
-    pub queues: Vec<Queue>,
+pub struct VhostListing {
+    pub nodes: Vec<ClusterNode>,
+    pub queues: Vec<QueueInfo>,
     pub exchanges: Vec<Exchange>,
     pub bindings: Vec<Binding>,
-    pub policies: Vec<Policy>,
-    pub operator_policies: Vec<Policy>,
+    pub policies: Vec<BrokerPolicy>,
+    pub operator_policies: Vec<BrokerPolicy>,
 }
 
 #[derive(Default)]
 pub struct Vhost {
     pub name: String,
-    pub version: Version,
-    pub queues: BTreeMap<String, Queue>,
+    pub version: BrokerVersion,
+    /// Every node of the broker, stopped ones included. It is empty when the user may not list them.
+    pub nodes: Vec<ClusterNode>,
+    pub queues: BTreeMap<String, QueueInfo>,
     pub exchanges: BTreeMap<String, Exchange>,
-    /// Highest priority first.
-    pub policies: Vec<Policy>,
-    pub operator_policies: Vec<Policy>,
+    /// The policies, with the highest priority first. The same holds for `operator_policies`.
+    pub policies: Vec<BrokerPolicy>,
+    pub operator_policies: Vec<BrokerPolicy>,
 }
 
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct ClusterNode {
+    pub name: String,
+    pub running: bool,
+}
+
+/// RabbitMQ's major and minor version.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Version(pub u32, pub u32);
+pub struct BrokerVersion(pub u32, pub u32);
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -54,10 +70,12 @@ pub struct Exchange {
     pub durable: bool,
     pub auto_delete: bool,
     arguments: Value,
+    /// The name of the policy in force.
     policy: Value,
+    /// The exchange that gets the messages which no binding takes.
     #[serde(skip)]
     alternate: Option<String>,
-    /// In the order of their keys.
+    /// The bindings that lead out of this exchange, sorted by routing key.
     #[serde(skip)]
     bindings: Vec<Binding>,
 }
@@ -65,6 +83,7 @@ pub struct Exchange {
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct Binding {
+    /// The name of the exchange that the binding takes messages from.
     pub source: String,
     pub routing_key: String,
     pub arguments: Value,
@@ -72,14 +91,25 @@ pub struct Binding {
     destination_type: String,
 }
 
-impl Binding {
-    /// Whether it takes the same messages, wherever it sends them.
-    pub fn same_as(&self, other: &Self) -> bool {
-        (&self.source, &self.routing_key, &self.arguments) == (&other.source, &other.routing_key, &other.arguments)
+impl VhostListing {
+    pub fn on_nodes(nodes: &[ClusterNode]) -> Self {
+        Self { nodes: nodes.to_vec(), ..Self::default() }
     }
 }
 
-impl Version {
+impl Binding {
+    /// A binding to a fanout exchange, which needs no key.
+    pub fn to_fanout(exchange: &str) -> Self {
+        Self { source: exchange.to_owned(), ..Self::default() }
+    }
+
+    /// Whether both bindings take the same messages. Their destinations may differ.
+    pub fn same_as(&self, other: &Self) -> bool {
+        self.source == other.source && self.routing_key == other.routing_key && self.arguments == other.arguments
+    }
+}
+
+impl BrokerVersion {
     pub fn parse(text: &str) -> Self {
         let mut numbers = text.split('.').map(|number| number.parse().unwrap_or(0));
         Self(numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
@@ -87,13 +117,13 @@ impl Version {
 }
 
 impl Vhost {
-    /// `named` are dead letter queues whatever they look like.
-    pub fn new(name: String, version: Version, listing: Listing, named: &Globs) -> Self {
-        let Listing { queues, exchanges, mut bindings, mut policies, mut operator_policies } = listing;
+    /// `named_dlqs` matches the queues that the user has declared to be dead letter queues.
+    pub fn new(name: String, version: BrokerVersion, listing: VhostListing, named_dlqs: &Globs) -> Self {
+        let VhostListing { nodes, queues, exchanges, mut bindings, mut policies, mut operator_policies } = listing;
         for policies in [&mut policies, &mut operator_policies] {
             policies.sort_by_key(|policy| std::cmp::Reverse(policy.priority));
         }
-        let mut vhost = Self { name, version, policies, operator_policies, ..Self::default() };
+        let mut vhost = Self { name, version, nodes, policies, operator_policies, ..Self::default() };
         for mut exchange in exchanges {
             let by_policy = vhost.policies.iter().find(|policy| exchange.policy == *policy.name);
             let definitions = [Some(&exchange.arguments), by_policy.map(|policy| &policy.definition)];
@@ -103,15 +133,15 @@ impl Vhost {
         }
         for mut queue in queues {
             queue.label = vhost.label(&queue.name);
-            if queue.effective_policy_definition.is_none() {
-                vhost.predict_policy(&mut queue);
-            }
+            vhost.predict_policy(&mut queue);
             vhost.queues.insert(queue.name.clone(), queue);
         }
         bindings.sort_by(|a, b| a.routing_key.cmp(&b.routing_key));
+        // The default exchange has an empty name, and an implicit binding to every queue.
         for binding in bindings.into_iter().filter(|binding| !binding.source.is_empty()) {
-            let queue = vhost.queues.get_mut(&binding.destination).filter(|_| binding.destination_type == "queue");
-            if let Some(queue) = queue {
+            if binding.destination_type == "queue"
+                && let Some(queue) = vhost.queues.get_mut(&binding.destination)
+            {
                 queue.bindings.push(binding.clone());
             }
             if let Some(exchange) = vhost.exchanges.get_mut(&binding.source) {
@@ -119,21 +149,22 @@ impl Vhost {
             }
         }
         vhost.follow_dead_letters();
-        vhost.assign_roles(named);
+        vhost.assign_roles(named_dlqs);
         vhost
     }
 
-    /// What dlqd calls a queue of this vhost.
+    /// Returns a queue's label, the name under which dlqd shows it. Outside the vhost `/`, that is `vhost/name`.
     pub fn label(&self, queue: &str) -> String {
         if self.name == "/" { queue.to_owned() } else { format!("{}/{queue}", self.name) }
     }
 
-    pub fn labelled(&self, label: &str) -> Option<&Queue> {
+    /// Finds a queue by its label.
+    pub fn labelled(&self, label: &str) -> Option<&QueueInfo> {
         self.queues.get(label.strip_prefix(&self.label(""))?)
     }
 
-    /// Those of the named queues that exist.
-    pub fn each<'a>(&'a self, names: &'a [String]) -> impl Iterator<Item = &'a Queue> {
+    /// Returns the queues with these names, and leaves out any that do not exist.
+    pub fn queues_named<'a>(&'a self, names: &'a [String]) -> impl Iterator<Item = &'a QueueInfo> {
         names.iter().filter_map(|name| self.queues.get(name))
     }
 }

@@ -1,15 +1,19 @@
-//! Tells dead letter queues from work queues and from the queues in which retries wait.
+//! Decides what each queue is for: work, waiting for a retry, or dead letters.
+//!
+//! RabbitMQ does not mark a queue as a dead letter queue. So this goes by where dead letters are routed, by the names
+//! that frameworks use, and by whether a queue has consumers.
 
 use std::sync::LazyLock;
 
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 use regex::Regex;
 
-use super::{OWN_PREFIX, Queue, Vhost};
+use super::{OWN_PREFIX, QueueInfo, Vhost};
 use crate::model::Globs;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Role {
+pub enum QueueRole {
+    /// Consumers take its messages and process them.
     #[default]
     Work,
     /// Messages sit here until they expire into a work queue.
@@ -23,49 +27,88 @@ fn pattern(text: &str) -> Regex {
     Regex::new(text).expect("a fixed pattern compiles")
 }
 
-static DEAD: LazyLock<Regex> = LazyLock::new(|| {
+/// Names that always mean a dead letter queue.
+static DEAD_LETTER_NAME: LazyLock<Regex> = LazyLock::new(|| {
     pattern(concat!(
         r"(?i:(^|[^a-z])(dlq|dlx|dead[-_. ]?letter[a-z]*|parking[-_. ]?lot)([^a-z]|$)|[-_.](dead|poison)$)",
         r"|[a-z](DLQ|Dlq|DeadLetter|ParkingLot)|^error$|^EasyNetQ_Default_Error_Queue$",
     ))
 });
-/// These endings also name events, as in `payment.failed`, so they count only beside the queue that they extend.
-static BESIDE: LazyLock<Regex> =
+/// Endings that may mean a dead letter queue. They also name events, as in `payment.failed`, so they count only when a
+/// queue without the ending exists too.
+static FAILURE_ENDING: LazyLock<Regex> =
     LazyLock::new(|| pattern(r"(?i)[-_.](dlq|dlx|dead|errors?|skipped|failed|parking[-_.]?lot)$"));
-static WAITING: LazyLock<Regex> =
+/// Names that suggest a wait queue.
+static WAIT_NAME: LazyLock<Regex> =
     LazyLock::new(|| pattern(r"(?i:(^|[^a-z])(retry|retries|delay|wait|backoff|schedul))|Retry|Delay|Wait"));
 
 impl Vhost {
-    pub(super) fn assign_roles(&mut self, named: &Globs) {
+    pub(super) fn assign_roles(&mut self, named_dlqs: &Globs) {
         let cycles: Vec<_> = self.queues.values().map(|queue| self.leads_back(queue, |_| true)).collect();
-        self.queues.values_mut().zip(cycles).for_each(|(queue, on_cycle)| queue.on_cycle = on_cycle);
-        self.set_roles(|vhost, queue| match () {
-            () if queue.name.starts_with(OWN_PREFIX) => Role::Own,
-            () if named.matches(&queue.label) => Role::DeadLetters,
-            () if vhost.is_wait_queue(queue) => Role::Wait,
-            () if vhost.is_named_for_failures(queue) => Role::DeadLetters,
-            () => Role::Work,
-        });
+        for (queue, on_cycle) in self.queues.values_mut().zip(cycles) {
+            queue.on_cycle = on_cycle;
+        }
+        self.set_roles(|vhost, queue| vhost.role_by_own_traits(queue, named_dlqs));
+        // A second pass, because it needs to know which queues are wait queues.
         self.set_roles(|vhost, queue| {
-            let fed = || vhost.each(&queue.feeders).any(|feeder| feeder.role != Role::Wait);
-            if queue.role == Role::Work && !queue.on_cycle && fed() { Role::DeadLetters } else { queue.role }
+            let gets_dead_letters = vhost.queues_named(&queue.feeders).any(|feeder| feeder.role != QueueRole::Wait);
+            if queue.role == QueueRole::Work && !queue.on_cycle && gets_dead_letters {
+                QueueRole::DeadLetters
+            } else {
+                queue.role
+            }
         });
     }
 
-    fn set_roles(&mut self, role: impl Fn(&Self, &Queue) -> Role) {
-        let roles: Vec<_> = self.queues.values().map(|queue| role(self, queue)).collect();
-        self.queues.values_mut().zip(roles).for_each(|(queue, role)| queue.role = role);
+    /// Returns the queues whose consumer count is unknown, although it could change their own role or another's.
+    pub fn queues_that_need_a_consumer_count(&self) -> Vec<&QueueInfo> {
+        let needs_count = |queue: &&QueueInfo| {
+            queue.consumers_are_unknown()
+                && (self.may_hold_failures(queue)
+                    || may_be_wait_queue(queue)
+                    || self.queues_named(&queue.feeders).any(may_be_wait_queue))
+        };
+        self.queues.values().filter(needs_count).collect()
     }
 
-    /// Whether its dead letters can return to it through other queues, all of which pass `through`.
-    pub fn leads_back(&self, queue: &Queue, through: impl Fn(&Queue) -> bool) -> bool {
+    /// Stores consumer counts by queue name, and decides the roles again.
+    pub fn set_consumer_counts(&mut self, counts: &HashMap<String, Option<u32>>, named_dlqs: &Globs) {
+        for queue in self.queues.values_mut().filter(|queue| queue.consumers_are_unknown()) {
+            queue.consumers = counts.get(&queue.name).copied().flatten().into();
+        }
+        self.assign_roles(named_dlqs);
+    }
+
+    fn role_by_own_traits(&self, queue: &QueueInfo, named_dlqs: &Globs) -> QueueRole {
+        if queue.name.starts_with(OWN_PREFIX) {
+            QueueRole::Own
+        } else if named_dlqs.matches(&queue.label) {
+            QueueRole::DeadLetters
+        } else if self.is_wait_queue(queue) {
+            QueueRole::Wait
+        } else if self.is_named_for_failures(queue) {
+            QueueRole::DeadLetters
+        } else {
+            QueueRole::Work
+        }
+    }
+
+    fn set_roles(&mut self, role_of: impl Fn(&Self, &QueueInfo) -> QueueRole) {
+        let roles: Vec<_> = self.queues.values().map(|queue| role_of(self, queue)).collect();
+        for (queue, role) in self.queues.values_mut().zip(roles) {
+            queue.role = role;
+        }
+    }
+
+    /// Whether the queue's dead letters can return to it, passing only queues for which `through` is true.
+    pub fn leads_back(&self, queue: &QueueInfo, through: impl Fn(&QueueInfo) -> bool) -> bool {
         let mut ahead = vec![queue];
         let mut seen = HashSet::default();
         while let Some(next) = ahead.pop() {
             if next.feeders.binary_search(&queue.name).is_ok() {
                 return true;
             }
-            for feeder in self.each(&next.feeders) {
+            for feeder in self.queues_named(&next.feeders) {
                 if !feeder.feeders.is_empty() && through(feeder) && seen.insert(&feeder.name) {
                     ahead.push(feeder);
                 }
@@ -74,45 +117,57 @@ impl Vhost {
         false
     }
 
-    /// A TTL may be set on each message, where it cannot be seen, so names and consumers count too.
-    fn is_wait_queue(&self, queue: &Queue) -> bool {
-        if queue.has_consumers() || queue.targets.is_empty() || queue.targets.contains(&queue.name) {
+    /// A publisher may set a TTL on each message, where dlqd cannot see it. So names and consumers count here too.
+    fn is_wait_queue(&self, queue: &QueueInfo) -> bool {
+        if !may_be_wait_queue(queue) || queue.has_consumers() {
             return false;
         }
-        let onward = || self.each(&queue.targets).filter(|target| !self.is_named_for_failures(target));
-        let into_dead_letter_exchange = || queue.dead_letter_exchange().is_some_and(|name| DEAD.is_match(name));
         if queue.on_cycle {
-            queue.ttl().is_some() || WAITING.is_match(&queue.name)
-        } else if WAITING.is_match(&queue.name) {
-            onward().next().is_some()
-        } else {
-            let works = |target: &Queue| target.has_consumers() || !target.targets.iter().all(|t| *t == target.name);
-            queue.ttl().is_some() && !into_dead_letter_exchange() && onward().any(works)
+            return true;
         }
+        let mut onward = self.queues_named(&queue.targets).filter(|target| !self.is_named_for_failures(target));
+        if WAIT_NAME.is_match(&queue.name) {
+            return onward.next().is_some();
+        }
+        // It has only a TTL, as a work queue may. It is a wait queue if its messages expire into a work queue.
+        let is_work_queue =
+            |target: &QueueInfo| target.has_consumers() || target.targets.iter().any(|next| *next != target.name);
+        !queue.dead_letter_exchange().is_some_and(|name| DEAD_LETTER_NAME.is_match(name)) && onward.any(is_work_queue)
     }
 
-    fn is_named_for_failures(&self, queue: &Queue) -> bool {
-        let from_spring = || queue.bindings.iter().any(|binding| binding.routing_key.starts_with("error."));
-        let unread = !queue.has_consumers();
+    fn is_named_for_failures(&self, queue: &QueueInfo) -> bool {
         // MassTransit puts an exchange of the same name before each queue.
-        let from_masstransit = || queue.name.contains('_') && queue.bindings.iter().any(|b| b.source == queue.name);
-        DEAD.is_match(&queue.name)
-            || (self.namesake(queue).is_some() && (unread || from_masstransit()))
-            || (unread && from_spring() && queue.name.to_lowercase().contains("error"))
+        let is_masstransit = queue.name.contains('_') && queue.bindings.iter().any(|bound| bound.source == queue.name);
+        DEAD_LETTER_NAME.is_match(&queue.name)
+            || (is_masstransit && self.base_queue(queue).is_some())
+            || (queue.has_no_consumers() && self.may_hold_failures(queue))
     }
 
-    /// `orders`, for `orders.dlq` or `orders_error`.
-    pub fn namesake(&self, queue: &Queue) -> Option<&Queue> {
-        self.queues.get(&queue.name[..BESIDE.find(&queue.name)?.start()])
+    /// Whether the name suggests failures, but could as well belong to a work queue.
+    pub fn may_hold_failures(&self, queue: &QueueInfo) -> bool {
+        let has_spring_key = queue.bindings.iter().any(|binding| binding.routing_key.starts_with("error."));
+        let is_spring = has_spring_key && queue.name.to_lowercase().contains("error");
+        !DEAD_LETTER_NAME.is_match(&queue.name) && (is_spring || self.base_queue(queue).is_some())
     }
 
-    /// The one work queue whose failures end in `queue`, if there is just one.
-    pub fn sole_origin<'a>(&'a self, queue: &'a Queue) -> Option<&'a Queue> {
-        let mut origins = self.each(&queue.feeders).filter(|feeder| feeder.role == Role::Work);
+    /// Returns the queue `orders` for a queue named `orders.dlq`, `orders_error` or the like.
+    pub fn base_queue(&self, queue: &QueueInfo) -> Option<&QueueInfo> {
+        self.queues.get(&queue.name[..FAILURE_ENDING.find(&queue.name)?.start()])
+    }
+
+    /// Returns the work queue whose failures end in `queue`, if there is exactly one.
+    pub fn sole_origin<'a>(&'a self, queue: &'a QueueInfo) -> Option<&'a QueueInfo> {
+        let mut origins = self.queues_named(&queue.feeders).filter(|feeder| feeder.role == QueueRole::Work);
         match (origins.next(), origins.next()) {
             (Some(only), None) => Some(only),
             (Some(_), Some(_)) => None,
-            (None, _) => self.namesake(queue),
+            (None, _) => self.base_queue(queue),
         }
     }
+}
+
+/// Whether the queue dead-letters into other queues, and has a TTL or the name of a wait queue.
+fn may_be_wait_queue(queue: &QueueInfo) -> bool {
+    let leads_onward = !queue.targets.is_empty() && !queue.targets.contains(&queue.name);
+    leads_onward && (queue.ttl().is_some() || WAIT_NAME.is_match(&queue.name))
 }

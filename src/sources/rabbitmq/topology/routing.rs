@@ -1,19 +1,29 @@
-//! Where an exchange sends a message.
+//! Works out where an exchange sends a message, and from that, where each queue's dead letters end.
 
 use std::collections::BTreeSet;
 
-use super::{Binding, Exchange, OWN_PREFIX, Queue, Vhost};
+use super::{Binding, Exchange, OWN_PREFIX, QueueInfo, Vhost};
 
+/// Where a message can go.
 #[derive(Default)]
 pub struct Route<'a> {
-    /// Without dlqd's own.
+    /// The queues that it can reach, without dlqd's taps.
     pub queues: BTreeSet<&'a str>,
-    /// Those that it passes.
+    /// The exchanges that it can pass on the way.
     pub exchanges: BTreeSet<&'a str>,
 }
 
+/// Whether a binding takes a message.
+#[derive(Clone, Copy, PartialEq)]
+enum Taken {
+    Yes,
+    No,
+    /// It depends on something that dlqd does not know, such as the message's headers.
+    Maybe,
+}
+
 impl Vhost {
-    /// Where a message with this key can go. Without a key, where any message can.
+    /// Returns where a message with this routing key can go. Without a key, it returns where any message can go.
     pub fn route<'a>(&'a self, exchange: &str, key: Option<&str>) -> Route<'a> {
         let mut route = Route::default();
         if exchange.is_empty() {
@@ -30,11 +40,14 @@ impl Vhost {
                 exchange.candidates(key).iter().filter(|binding| !binding.destination.starts_with(OWN_PREFIX))
             {
                 let taken = exchange.takes(binding, key);
-                surely_routed |= taken == Some(true);
-                match taken {
-                    Some(false) => {}
-                    _ if binding.destination_type == "queue" => _ = route.queues.insert(&binding.destination),
-                    _ => ahead.extend(self.exchanges.get(&binding.destination)),
+                surely_routed |= taken == Taken::Yes;
+                if taken == Taken::No {
+                    continue;
+                }
+                if binding.destination_type == "queue" {
+                    route.queues.insert(&binding.destination);
+                } else {
+                    ahead.extend(self.exchanges.get(&binding.destination));
                 }
             }
             if !surely_routed {
@@ -44,8 +57,9 @@ impl Vhost {
         route
     }
 
-    /// The keys that a queue's dead letters carry. `None` stands for keys that cannot be known.
-    pub fn dead_letter_keys<'a>(&self, queue: &'a Queue) -> BTreeSet<Option<&'a str>> {
+    /// Returns the routing keys that a queue's dead letters carry. `None` stands for keys that cannot be known.
+    /// Unless the queue sets a key, a dead letter keeps the key with which it was published.
+    pub fn dead_letter_keys<'a>(&self, queue: &'a QueueInfo) -> BTreeSet<Option<&'a str>> {
         let literal = |binding: &'a Binding| match self.exchanges.get(&binding.source)?.kind.as_str() {
             "direct" => Some(binding.routing_key.as_str()),
             "topic" if !binding.routing_key.contains(['*', '#']) => Some(binding.routing_key.as_str()),
@@ -74,7 +88,7 @@ impl Vhost {
             edges.push((queue.name.clone(), targets.into_iter().map(str::to_owned).collect::<Vec<_>>()));
         }
         for (name, targets) in edges {
-            // A queue that dead-letters into itself is caught by a catch-all policy, and feeds nobody.
+            // A queue that dead-letters into itself is a DLQ under a catch-all policy. It feeds no other queue.
             if !targets.contains(&name) {
                 for target in &targets {
                     self.queues.entry(target.clone()).and_modify(|target| target.feeders.push(name.clone()));
@@ -86,38 +100,48 @@ impl Vhost {
 }
 
 impl Exchange {
-    /// One direct exchange may serve thousands of dead letter queues.
+    /// Returns the bindings that may take this key. A direct exchange can have thousands, so those are searched by key.
     fn candidates(&self, key: Option<&str>) -> &[Binding] {
-        let Some(key) = key.filter(|_| self.kind == "direct") else { return &self.bindings };
+        let ("direct", Some(key)) = (self.kind.as_str(), key) else { return &self.bindings };
         let rest = &self.bindings[self.bindings.partition_point(|binding| binding.routing_key.as_str() < key)..];
         &rest[..rest.partition_point(|binding| binding.routing_key == key)]
     }
 
-    /// `None` when it depends on what is not known.
-    fn takes(&self, binding: &Binding, key: Option<&str>) -> Option<bool> {
-        match self.kind.as_str() {
-            "fanout" => Some(true),
-            "direct" => Some(key? == binding.routing_key),
-            "topic" if binding.routing_key == "#" => Some(true),
-            "topic" => Some(topic_matches(&binding.routing_key, key?)),
-            _ => None,
-        }
+    fn takes(&self, binding: &Binding, key: Option<&str>) -> Taken {
+        let matches = match (self.kind.as_str(), key) {
+            ("fanout", _) => true,
+            ("topic", _) if binding.routing_key == "#" => true,
+            ("topic", Some(key)) => topic_matches(&binding.routing_key, key),
+            ("direct", Some(key)) => key == binding.routing_key,
+            _ => return Taken::Maybe,
+        };
+        if matches { Taken::Yes } else { Taken::No }
     }
 }
 
+/// Whether a topic binding's pattern matches a key. `*` stands for one word, and `#` for any number of words.
 fn topic_matches(pattern: &str, key: &str) -> bool {
-    let words: Vec<_> = key.split('.').filter(|_| !key.is_empty()).collect();
-    // Whether the pattern so far can match the first n words.
-    let mut matched: Vec<_> = (0..=words.len()).map(|n| n == 0).collect();
-    for part in pattern.split('.').filter(|_| !pattern.is_empty()) {
+    let words = split_words(key);
+    // `matched[n]` says whether the parts of the pattern so far can match the first n words.
+    let mut matched = vec![false; words.len() + 1];
+    matched[0] = true;
+    for part in split_words(pattern) {
         if part == "#" {
-            (1..=words.len()).for_each(|n| matched[n] |= matched[n - 1]);
+            for n in 1..=words.len() {
+                matched[n] |= matched[n - 1];
+            }
         } else {
-            (1..=words.len()).rev().for_each(|n| matched[n] = matched[n - 1] && (part == "*" || part == words[n - 1]));
+            for n in (1..=words.len()).rev() {
+                matched[n] = matched[n - 1] && (part == "*" || part == words[n - 1]);
+            }
             matched[0] = false;
         }
     }
     matched[words.len()]
+}
+
+fn split_words(key: &str) -> Vec<&str> {
+    if key.is_empty() { Vec::new() } else { key.split('.').collect() }
 }
 
 #[cfg(test)]

@@ -1,16 +1,18 @@
+//! Tests of which queues count as dead letter queues, and helpers that build a vhost for other unit tests.
+
 use serde_json::{Value, json};
 
 use super::*;
 
-/// A queue with these arguments, each without its `x-`. `consumers` is taken out of them.
+/// Builds a classic queue. Each setting is an argument without its `x-`, except `consumers`, which is 0 by default.
 pub fn queue(name: &str, settings: Value) -> Value {
     let settings = settings.as_object().unwrap();
     let arguments: serde_json::Map<_, _> =
         settings.iter().map(|(key, value)| (format!("x-{key}"), value.clone())).collect();
-    json!({ "name": name, "type": "classic", "durable": true, "arguments": arguments, "consumers": settings.get("consumers") })
+    json!({ "name": name, "type": "classic", "durable": true, "arguments": arguments, "consumers": settings.get("consumers").unwrap_or(&json!(0)) })
 }
 
-/// Each binding is "exchange key queue". An exchange is direct, unless its name starts with another type.
+/// Builds a vhost. Each binding is "exchange key destination". An exchange is direct, unless its name starts with another type.
 pub fn vhost(queues: &[Value], bindings: &[&str], policies: Value) -> Vhost {
     let mut exchanges = Vec::new();
     let mut listed = Vec::new();
@@ -22,7 +24,7 @@ pub fn vhost(queues: &[Value], bindings: &[&str], policies: Value) -> Vhost {
         listed.push(json!({ "source": source, "routing_key": key, "destination": to, "destination_type": to_kind }));
     }
     let listing = json!({ "queues": queues, "exchanges": exchanges, "bindings": listed, "policies": policies });
-    Vhost::new("/".into(), Version(4, 2), serde_json::from_value(listing).unwrap(), &Globs::default())
+    Vhost::new("/".into(), BrokerVersion(4, 2), serde_json::from_value(listing).unwrap(), &Globs::default())
 }
 
 fn to(exchange: &str, key: &str) -> Value {
@@ -33,9 +35,10 @@ fn plain(name: &str) -> Value {
     queue(name, json!({}))
 }
 
+/// Asserts that exactly these queues are dead letter queues.
 #[track_caller]
 fn check(vhost: &Vhost, expected: &[&str]) {
-    let found = vhost.queues.values().filter(|queue| queue.role == Role::DeadLetters);
+    let found = vhost.queues.values().filter(|queue| queue.role == QueueRole::DeadLetters);
     assert_eq!(found.map(|queue| queue.name.as_str()).collect::<Vec<_>>(), expected);
 }
 

@@ -1,233 +1,330 @@
-//! What dlqd knows of one dead letter queue.
+//! Counts the deaths in one dead letter queue (DLQ), and reports its state.
+//!
+//! Deaths are seen in two ways. The DLQ's tap, a queue of dlqd's own, delivers a copy of each dead letter with its
+//! job type and error. Deaths that no tap saw show only as a rise in the DLQ's depth. No death is counted both ways.
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
-
-use super::plan::sight;
-use super::recent::Recent;
-use super::tally::{Tally, TapLag};
-use super::tap::{self, Tap};
+use super::copies::CountedCopies;
+use super::cursor::{DlqCursor, Period};
+use super::depth::TapLag;
+use super::plan::{TapPlan, Visibility};
+use super::steady::SteadyDepth;
+use super::tap::{self, Tap, TapLifetime, TapStart};
 use crate::intake::DeadLetter;
 use crate::model::{Outcome, QueueState, Span, Time};
-use crate::sources::rabbitmq::amqp::Message;
-use crate::sources::rabbitmq::letter::Letter;
-use crate::sources::rabbitmq::topology::{Kind, Queue, Vhost};
-use crate::sources::{Feed, ReplayEnded, SourceConfig};
+use crate::sources::rabbitmq::amqp::AmqpMessage;
+use crate::sources::rabbitmq::letter::ParsedLetter;
+use crate::sources::rabbitmq::topology::{QueueInfo, QueueType, Vhost};
+use crate::sources::{Feed, ReplayEnded, SourceConfig, SourceError};
 
-const KEY_PREFIX: &str = "queue/";
-/// How long the statistics may show a depth from before the first sight.
+/// How long the broker's statistics may still show a depth from before dlqd first saw the queue.
 const STATISTICS_LAG: Span = Span::from_secs(10);
-/// How long a durable tap may be out of reach before its queue is counted from depth.
-const DURABLE_GRACE: Span = Span::from_mins(1);
-/// How long after a tap's return a shortfall is put down to its absence.
+/// How long dlqd waits for a tap that is out of reach but still collects. After that it counts from depth.
+/// A longer wait would keep more job types and causes, but would delay alerts.
+const TAP_GRACE: Span = Span::from_mins(1);
+/// How long after a tap's return any uncounted deaths are dated to the time when the tap was away.
 const GAP_MEMORY: Span = Span::from_mins(5);
-/// A rise over a longer time is spread over it, so that catching up is not a burst.
+/// A rise in depth over a longer time than this is spread over that time, so that catching up does not look like a burst.
 const SPREAD_STEP: Span = Span::from_secs(20);
+/// The most events that one rise is spread into. It bounds the size of a commit.
 const MAX_SPREAD_STEPS: u64 = 500;
-/// The broker's times are in whole seconds, so they are used only for a delivery that is later than this.
-const LATE: Span = Span::from_secs(2);
-
-/// Committed with the deaths that it accounts for.
-#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Saved {
-    pub vhost: String,
-    pub name: String,
-    /// A work queue has dead-lettered into it, so it stays watched when that queue goes.
-    pub fed: bool,
-    /// The time in which a tap has seen every arrival.
-    pub cover: Option<(Time, Time)>,
-    /// What waits in its durable tap has not been counted from depth.
-    pub tap_is_owed: bool,
-    pub tally: Tally,
-    tapped_count: usize,
-}
-
-impl Saved {
-    pub fn all(saved: &BTreeMap<String, String>) -> impl Iterator<Item = (&str, Self)> {
-        saved.iter().filter_map(|(key, json)| Some((key.strip_prefix(KEY_PREFIX)?, serde_json::from_str(json).ok()?)))
-    }
-
-    pub fn of(saved: &BTreeMap<String, String>, label: &str) -> Option<Self> {
-        serde_json::from_str(saved.get(&format!("{KEY_PREFIX}{label}"))?).ok()
-    }
-}
+/// A death's own time is used only if its copy arrives later than this. The broker writes whole seconds, so for a
+/// prompt copy, dlqd's clock is more exact.
+const LATE_DELIVERY: Span = Span::from_secs(2);
+/// How long a tap's leader must have differed from its DLQ's before the tap is replaced. It lets elections finish.
+const MOVE_DELAY: Span = Span::from_secs(20);
+/// How long a tap must have been idle before it is replaced. Deaths during the replacement are counted from depth.
+const MOVE_IDLE_TIME: Span = Span::from_secs(5);
 
 pub struct Dlq {
     pub label: String,
-    pub saved: Saved,
+    pub cursor: DlqCursor,
     pub tap: Option<Tap>,
-    /// Why the tap is not there, and since when.
-    pub trouble: Option<(String, Time)>,
-    /// How many polls to sit out before asking again for a tap that was refused.
-    pub refused_for: u8,
-    /// The exact depth at first sight.
-    pub first_depth: Option<u64>,
-    /// When depth was last read.
-    read_at: Time,
-    /// The last time without a consumer on the tap.
-    gap: Option<(Time, Time)>,
-    recent: Recent,
-    committed: Option<Saved>,
-    reported: Option<QueueState>,
+    /// Why the planned tap is not being read.
+    pub tap_failure: Option<TapFailure>,
+    /// How many polls remain before a tap that the broker refused is tried again.
+    pub polls_until_retry: u8,
+    /// False if the broker ignored the leader that dlqd chose for the tap. Replacing the tap would then not help.
+    pub can_choose_leader: bool,
+    /// Since when the tap has had another leader than the DLQ.
+    other_leader_since: Option<Time>,
+    /// The exact depth when dlqd first saw the queue. It is reported until the statistics have caught up.
+    first_depth: Option<u64>,
+    steady_depth: SteadyDepth,
+    /// The time up to which deaths have been counted from depth.
+    counted_until: Time,
+    /// The last period in which nobody read the tap.
+    gap: Option<Period>,
+    copies: CountedCopies,
+    last_saved: Option<DlqCursor>,
+    last_reported: Option<QueueState>,
+}
+
+pub struct TapFailure {
+    reason: String,
+    since: Time,
+}
+
+/// What is needed to make sense of a tap's delivery.
+pub struct DeliveryContext<'a> {
+    pub vhost: &'a Vhost,
+    pub config: &'a SourceConfig,
+    pub fingerprint_key: u64,
 }
 
 impl Dlq {
-    pub fn new(vhost: &Vhost, queue: &Queue, now: Time) -> Self {
-        let saved = Saved { vhost: vhost.name.clone(), name: queue.name.clone(), ..Saved::default() };
-        Self::resume(&queue.label, saved, &BTreeMap::new(), now)
+    /// Starts on a queue that dlqd has not seen before. `polled_at` is the time of the previous poll.
+    pub fn new(vhost: &Vhost, queue: &QueueInfo, exact_depth: Option<u64>, polled_at: Time) -> Self {
+        let cursor = DlqCursor { vhost: vhost.name.clone(), name: queue.name.clone(), ..DlqCursor::default() };
+        Self { first_depth: exact_depth, ..Self::from_cursor(&queue.label, cursor, polled_at) }
     }
 
-    pub fn resume(label: &str, saved: Saved, all: &BTreeMap<String, String>, read_at: Time) -> Self {
-        let (label, recent) = (label.to_owned(), Recent::load(all, label));
-        let (tap, trouble, refused_for, first_depth, gap, committed, reported) = Default::default();
-        Self { label, saved, tap, trouble, refused_for, first_depth, read_at, gap, recent, committed, reported }
+    /// Continues from what an earlier watch saved.
+    pub fn resume(
+        label: &str,
+        cursor: DlqCursor,
+        saved: &BTreeMap<String, String>,
+        polled_at: Time,
+    ) -> Result<Self, SourceError> {
+        Ok(Self { copies: CountedCopies::load(saved, label)?, ..Self::from_cursor(label, cursor, polled_at) })
     }
 
+    fn from_cursor(label: &str, cursor: DlqCursor, polled_at: Time) -> Self {
+        Self {
+            label: label.to_owned(),
+            cursor,
+            tap: None,
+            tap_failure: None,
+            polls_until_retry: 0,
+            can_choose_leader: true,
+            other_leader_since: None,
+            first_depth: None,
+            steady_depth: SteadyDepth::default(),
+            counted_until: polled_at,
+            gap: None,
+            copies: CountedCopies::default(),
+            last_saved: None,
+            last_reported: None,
+        }
+    }
+
+    /// Records the messages that were in the queue before dlqd watched it. They are not inflow.
     pub fn take_backlog(&mut self, depth: u64, feed: &mut Feed, now: Time) {
-        self.saved.tally.take_backlog(depth, now);
+        self.cursor.account.take_backlog(depth, now);
         feed.backlog_read(&self.label, None);
     }
 
-    /// `unbroken` says that the tap was there, and bound, while dlqd was away.
-    pub fn tap_opened(&mut self, tap: Tap, unbroken: bool, now: Time) {
-        let last_seen = self.saved.cover.map_or(self.read_at, |(_, until)| until);
-        self.gap = Some((if unbroken { last_seen } else { self.read_at }.min(now), now));
-        self.saved.cover = self.saved.cover.filter(|_| unbroken);
-        self.saved.tap_is_owed = tap.durable;
-        self.recent.expect_redeliveries();
+    pub fn on_tap_opened(&mut self, tap: Tap, now: Time) {
+        if tap.start != TapStart::Resumed {
+            self.cursor.fully_seen = None;
+        }
+        let last_read_at = self.cursor.fully_seen.map_or(self.counted_until, |seen| seen.until);
+        self.gap = Some(Period { from: last_read_at.min(now), until: now });
+        self.cursor.tap_is_uncounted = tap.lifetime.outlives_connection();
+        self.copies.expect_redeliveries();
         self.tap = Some(tap);
-        self.trouble = None;
+        self.tap_failure = None;
     }
 
-    pub fn tap_failed(&mut self, reason: String, now: Time) {
-        if self.trouble.as_ref().is_none_or(|(known, _)| *known != reason) {
+    pub fn on_tap_failed(&mut self, reason: String, now: Time) {
+        if self.tap_failure.as_ref().is_none_or(|known| known.reason != reason) {
             tracing::warn!("no tap on {}, so it is counted from depth: {reason}", self.label);
         }
-        let since = self.trouble.take().map_or(now, |(_, since)| since);
+        let since = self.tap_failure.as_ref().map_or(now, |known| known.since);
         self.tap = None;
-        self.trouble = Some((reason, since));
+        self.tap_failure = Some(TapFailure { reason, since });
     }
 
-    pub fn on_delivery(&mut self, message: &Message, vhost: &Vhost, config: &SourceConfig, feed: &mut Feed, key: u64) {
-        let (Some(tap), now) = (&mut self.tap, Time::now()) else { return };
-        tap.unacked = Some(message.tag);
-        let waited = tap.next_place_in_backlog();
-        let Some(queue) = vhost.queues.get(&self.saved.name) else { return };
-        let counted = &mut self.saved.tapped_count;
-        if tap.durable && !self.recent.admit(message.fingerprint(key), message.redelivered, counted) {
-            return;
+    /// Whether to replace the tap now, to give it the DLQ's leader. Call this at each poll.
+    pub fn should_move_tap(&mut self, has_other_leader: bool, now: Time) -> bool {
+        if !has_other_leader || !self.can_choose_leader {
+            self.other_leader_since = None;
+            return false;
         }
-        let letter = Letter::read(message, vhost, queue, config);
-        let (gap_start, gap_end) = self.gap.unwrap_or((now, now));
-        // A time from before the tap was last empty is of an earlier death, or from a clock that is off.
-        let earliest = tap.empty_at.unwrap_or(gap_start).floor(Span::from_secs(1));
-        let stated = letter.died_at.filter(|&at| at >= earliest && (waited.is_some() || now - at > LATE));
-        let guessed = || Some(gap_start + Span::from_millis(((gap_end - gap_start).millis() as f64 * waited?) as i64));
-        let at = stated.or_else(guessed).unwrap_or(now).min(now);
+        let since = *self.other_leader_since.get_or_insert(now);
+        let is_idle = |tap: &Tap| tap.last_delivery_at.is_none_or(|at| now - at >= MOVE_IDLE_TIME);
+        now - since >= MOVE_DELAY && self.tap.as_ref().is_some_and(is_idle)
+    }
 
+    /// Counts a copy that the tap delivered, unless it was counted before.
+    pub fn on_delivery(&mut self, message: &AmqpMessage, context: &DeliveryContext<'_>, feed: &mut Feed) {
+        let now = Time::now();
+        let Some(tap) = &mut self.tap else { return };
+        tap.unacked = Some(message.tag);
+        tap.delivered += 1;
+        tap.last_delivery_at = Some(now);
+        let Some(queue) = context.vhost.queues.get(&self.cursor.name) else { return };
+        if tap.lifetime.outlives_connection() {
+            let fingerprint = message.fingerprint(context.fingerprint_key, tap.queue_type);
+            // A purge misses the copies that a lost connection still holds. They were counted from depth too.
+            if message.redelivered && (tap.start == TapStart::Purged || self.copies.take_expected(fingerprint)) {
+                return;
+            }
+            self.copies.remember(fingerprint, self.cursor.copies_counted);
+            self.cursor.copies_counted = self.cursor.copies_counted.wrapping_add(1);
+        }
+        let letter = ParsedLetter::read(message, context.vhost, queue, context.config);
+        let gap = self.gap.unwrap_or(Period { from: now, until: now });
+        let at = time_of_death(letter.died_at, tap, gap, now);
         let dead = letter.dead_letter(at);
         feed.died(&dead);
-        self.saved.tally.arrived(1, at, at);
+        self.cursor.account.add_arrivals(1, at);
         if let Some(replay_id) = letter.replay_id.as_deref() {
             let DeadLetter { queue, job_type, id, .. } = dead;
-            let outcome = Outcome::Failed;
             let replay_id = Some(replay_id);
-            feed.replay_ended(&ReplayEnded { queue, at, job_type, id, outcome, replay_id });
+            feed.replay_ended(&ReplayEnded { queue, at, job_type, id, outcome: Outcome::Failed, replay_id });
         }
     }
 
-    /// Counts what depth shows and no tap did. `whole` says that the tap has all the queue's bindings.
-    pub fn on_poll(&mut self, vhost: &Vhost, queue: &Queue, whole: bool, feed: &mut Feed, now: Time) {
-        let awaited = |(_, since): &(_, Time)| self.saved.tap_is_owed && now - *since < DURABLE_GRACE;
-        let lag = match &self.tap {
+    /// Counts the deaths that the depth shows and no tap did, and reports the queue's state.
+    pub fn on_poll(&mut self, vhost: &Vhost, plan: &TapPlan<'_>, feed: &mut Feed, now: Time) {
+        self.cursor.had_feeder |= !plan.dlq.feeders.is_empty();
+        let visibility = if self.tap.is_some() { plan.visibility() } else { Visibility::DepthOnly };
+        let lag = self.tap_lag(now);
+        match (lag, visibility) {
+            (TapLag::Behind, _) => {}
+            (TapLag::CaughtUp, Visibility::Full) => {
+                let from = self.cursor.fully_seen.map_or(now, |seen| seen.from);
+                self.cursor.fully_seen = Some(Period { from, until: now });
+            }
+            (TapLag::CaughtUp, _) => self.cursor.fully_seen = None,
+            (TapLag::NoTap, _) => {
+                self.cursor.fully_seen = None;
+                self.cursor.tap_is_uncounted = false;
+            }
+        }
+        let depth = self.steady_depth.read(plan.dlq, self.cursor.account.last_depth(), now);
+        if let Some(depth) = depth {
+            if self.cursor.account.first_seen().is_none() {
+                self.take_backlog(depth, feed, now);
+            }
+            let uncounted = self.cursor.account.read(depth, lag, now);
+            if uncounted > 0 {
+                let period = self.period_of_unseen_deaths(visibility, now);
+                self.count_unseen(vhost.sole_origin(plan.dlq), uncounted, period, feed);
+            }
+            let is_waiting_for_tap = lag == TapLag::Behind && self.tap.is_none();
+            if !is_waiting_for_tap {
+                self.counted_until = now;
+            }
+        }
+        self.report(plan, visibility, depth, feed, now);
+    }
+
+    fn tap_lag(&self, now: Time) -> TapLag {
+        let may_return = |failure: &TapFailure| self.cursor.tap_is_uncounted && now - failure.since < TAP_GRACE;
+        match &self.tap {
             Some(tap) if tap.empty_at >= Some(now) => TapLag::CaughtUp,
             Some(_) => TapLag::Behind,
-            None if self.trouble.as_ref().is_some_and(awaited) => TapLag::Behind,
+            None if self.tap_failure.as_ref().is_some_and(may_return) => TapLag::Behind,
             None => TapLag::NoTap,
-        };
-        match lag {
-            TapLag::CaughtUp => self.saved.cover = whole.then(|| (self.saved.cover.map_or(now, |cover| cover.0), now)),
-            TapLag::NoTap => (self.saved.cover, self.saved.tap_is_owed) = (None, false),
-            TapLag::Behind => {}
-        }
-        let Some(depth) = queue.depth() else { return };
-        if self.saved.tally.first_seen().is_none() {
-            self.take_backlog(depth, feed, now);
-        }
-        let uncounted = self.saved.tally.read(depth, lag, now);
-        if uncounted > 0 {
-            let gap = self.gap.filter(|(_, end)| whole && self.tap.is_some() && now - *end < GAP_MEMORY);
-            let (from, to) = gap.unwrap_or((self.read_at.min(now), now));
-            self.saved.cover = self.saved.cover.map(|(since, until)| (since.max(to), until));
-            self.count_unseen(vhost.sole_origin(queue), uncounted, (from, to), feed);
-        }
-        if lag != TapLag::Behind || self.tap.is_some() {
-            self.read_at = now;
         }
     }
 
-    fn count_unseen(&mut self, origin: Option<&Queue>, count: u64, (from, to): (Time, Time), feed: &mut Feed) {
-        let steps = ((to - from).millis() / SPREAD_STEP.millis()).unsigned_abs().clamp(1, count.min(MAX_SPREAD_STEPS));
+    /// A tap with all the bindings can have missed deaths only while it was away.
+    fn period_of_unseen_deaths(&self, visibility: Visibility, now: Time) -> Period {
+        match (visibility, self.gap) {
+            (Visibility::Full, Some(gap)) if now - gap.until < GAP_MEMORY => gap,
+            _ => Period { from: self.counted_until.min(now), until: now },
+        }
+    }
+
+    /// Counts deaths of which only the number is known. `origin` is the work queue that they must have come from.
+    fn count_unseen(&mut self, origin: Option<&QueueInfo>, count: u64, period: Period, feed: &mut Feed) {
+        if let Some(seen) = &mut self.cursor.fully_seen {
+            seen.from = seen.from.max(period.until);
+        }
+        let length = period.until - period.from;
+        let steps = (length.millis() / SPREAD_STEP.millis()).unsigned_abs().clamp(1, count.min(MAX_SPREAD_STEPS));
         let origin = origin.map(|origin| origin.label.as_str());
         for step in 0..steps {
             let share = count / steps + u64::from(step < count % steps);
-            let at = from + Span::from_millis((to - from).millis() * (2 * step as i64 + 1) / (2 * steps as i64));
-            let at = if to - from < SPREAD_STEP { to } else { at };
+            let middle_of_step = Span::from_millis(length.millis() * (2 * step as i64 + 1) / (2 * steps as i64));
+            let at = if length < SPREAD_STEP { period.until } else { period.from + middle_of_step };
             let letter = DeadLetter { queue: &self.label, origin, at, ..DeadLetter::default() };
             feed.died_many(&letter, share.try_into().unwrap_or(u32::MAX));
-            self.saved.tally.arrived(share, at, at);
+            self.cursor.account.add_arrivals(share, at);
         }
     }
 
-    pub fn report(&mut self, queue: &Queue, shortfall: Option<String>, feed: &mut Feed, now: Time) {
-        let tally = &self.saved.tally;
-        if queue.depth().is_some()
-            && (queue.depth() >= self.first_depth || tally.first_seen() < Some(now - STATISTICS_LAG))
-        {
+    fn report(&mut self, plan: &TapPlan<'_>, visibility: Visibility, depth: Option<u64>, feed: &mut Feed, now: Time) {
+        let account = &self.cursor.account;
+        let statistics_caught_up = depth >= self.first_depth || account.first_seen() < Some(now - STATISTICS_LAG);
+        if depth.is_some() && statistics_caught_up {
             self.first_depth = None;
         }
-        let depth = self.first_depth.or(queue.depth());
-        let oldest_at = tally.oldest().filter(|_| depth.is_some_and(|depth| depth > 0)).map(|(at, backlog)| {
-            queue.head_published_at().filter(|_| backlog).map_or(at, |published| published.min(at))
-        });
-        let (sees, inflow) = sight(self.tap.is_some(), shortfall.is_none());
+        let depth = self.first_depth.or(depth);
+        let mut oldest_at = if depth > Some(0) { account.oldest_arrival() } else { None };
+        // The backlog is older than dlqd's first sight of it. Its first message may say by how much.
+        if oldest_at.is_some()
+            && oldest_at == account.first_seen()
+            && let Some(published_at) = plan.dlq.head_published_at()
+        {
+            oldest_at = oldest_at.min(Some(published_at));
+        }
+        let is_durable = self.tap.as_ref().is_some_and(|tap| tap.lifetime == TapLifetime::Durable);
         let state = QueueState {
-            inflow,
-            sees: sees.into(),
-            advice: self.trouble.as_ref().map(|(reason, _)| reason.clone()).or(shortfall),
-            cover_seconds: self.tap.as_ref().filter(|tap| tap.durable).map(|_| tap::TTL.seconds()),
-            ..state(queue, depth, oldest_at)
+            advice: self.tap_failure.as_ref().map(|failure| failure.reason.clone()).or_else(|| plan.advice.clone()),
+            cover_seconds: is_durable.then(|| tap::TTL.seconds()),
+            catches_up: is_durable,
+            ..queue_state(plan.dlq, visibility, depth, oldest_at)
         };
-        if self.reported.as_ref() != Some(&state) {
-            feed.queue(self.reported.insert(state).clone());
+        if self.last_reported.as_ref() != Some(&state) {
+            feed.queue(state.clone());
+            self.last_reported = Some(state);
         }
     }
 
+    /// Adds to the feed's next commit whatever has changed since the last one.
     pub fn save(&mut self, feed: &mut Feed) {
-        self.recent.save(feed, &self.label);
-        if self.committed.as_ref() != Some(&self.saved) {
-            let json = serde_json::json!(self.committed.insert(self.saved.clone()));
-            feed.save(format!("{KEY_PREFIX}{}", self.label), json.to_string());
+        self.copies.save(feed, &self.label);
+        if self.last_saved.as_ref() != Some(&self.cursor) {
+            feed.save_cursor(DlqCursor::key(&self.label), &self.cursor);
+            self.last_saved = Some(self.cursor.clone());
         }
     }
 
+    /// Reports that the queue is gone, and deletes what was saved about it.
     pub fn forget(self, feed: &mut Feed) {
         feed.queue_gone(&self.label);
-        feed.forget(format!("{KEY_PREFIX}{}", self.label));
-        self.recent.forget(feed, &self.label);
+        feed.forget(DlqCursor::key(&self.label));
+        self.copies.forget(feed, &self.label);
     }
 }
 
-/// What follows from a queue's depth and the estimated arrival of its oldest message.
-pub fn state(queue: &Queue, depth: Option<u64>, oldest_at: Option<Time>) -> QueueState {
-    let ttl = queue.ttl().filter(|_| queue.kind != Kind::Stream && queue.targets.iter().all(|to| *to == queue.name));
+/// Dates the copy that `tap` has just delivered. `stated` is the time of death that the message itself gives, and
+/// `gap` is the last period in which nobody read the tap.
+fn time_of_death(stated: Option<Time>, tap: &Tap, gap: Period, now: Time) -> Time {
+    let share_of_backlog = tap.share_of_backlog();
+    // A time from before the tap was last empty is that of an earlier death, or comes from a clock that is wrong.
+    let earliest = tap.empty_at.unwrap_or(gap.from).floor(Span::from_secs(1));
+    let at = match (stated, share_of_backlog) {
+        (Some(at), _) if at >= earliest && (share_of_backlog.is_some() || now - at > LATE_DELIVERY) => at,
+        (_, Some(share)) => gap.from + Span::from_millis(((gap.until - gap.from).millis() as f64 * share) as i64),
+        (_, None) => now,
+    };
+    at.min(now)
+}
+
+/// Builds a DLQ's state from its depth and from the estimated arrival of its oldest message.
+pub fn queue_state(
+    queue: &QueueInfo,
+    visibility: Visibility,
+    depth: Option<u64>,
+    oldest_at: Option<Time>,
+) -> QueueState {
+    // A message that expires into another queue is not lost.
+    let drops_expired = queue.kind != QueueType::Stream && queue.targets.iter().all(|target| *target == queue.name);
+    let ttl = if drops_expired { queue.ttl() } else { None };
     QueueState {
         queue: queue.label.as_str().into(),
         depth,
         oldest_at,
         oldest_estimated: oldest_at.is_some(),
         expires_at: oldest_at.zip(ttl).map(|(oldest, ttl)| oldest + ttl),
+        inflow: visibility.inflow(),
+        sees: visibility.describe(),
         ..QueueState::default()
     }
 }

@@ -1,9 +1,16 @@
-//! Polls the management API, and hands each vhost to a task of its own.
+//! Watches a broker: polls the management API, and passes each vhost's snapshot to a task of its own.
+//!
+//! That task is `vhost`. It uses `plan` to decide which dead letter queues (DLQs) may have a tap, and `tapping` to
+//! create and remove the taps. `dlq` counts the deaths of one DLQ, from its tap or else from rises in its depth.
 
+mod copies;
+mod cursor;
+mod depth;
 mod dlq;
+mod opening;
+mod placement;
 mod plan;
-mod recent;
-mod tally;
+mod steady;
 mod tap;
 mod tapping;
 mod vhost;
@@ -18,108 +25,130 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-pub use dlq::{Saved, state};
-pub use plan::{Plan, at_least_once_exchanges, sight};
-pub use tap::DURABLE_PREFIX;
+pub use cursor::{DlqCursor, Period};
+pub use dlq::queue_state;
+pub use placement::{Fit, Placement};
+pub use plan::{TapPlanner, Visibility};
+pub use tap::{DURABLE_PREFIX, is_lasting_tap, watched_queue};
 
-use self::vhost::{Round, VhostWatcher};
+use self::vhost::{Poll, VhostWatcher};
 use super::RabbitMq;
 use super::topology::Vhost;
 use crate::sources::{Feed, SourceError};
 
-/// The management API is slowest in a storm, so working taps outlast its failures for this long.
-const API_GRACE: Duration = Duration::from_secs(60);
+/// How long working taps are kept while the management API fails. The API is slowest in a storm of dead letters, and
+/// it hangs for up to 75 seconds when a node of a cluster freezes. Meanwhile depths are not updated.
+const API_GRACE: Duration = Duration::from_secs(90);
+/// The pause before the API is tried again during that time.
 const API_RETRY: Duration = Duration::from_secs(1);
-const LEAVING: Duration = Duration::from_secs(4);
+/// How long the vhosts' tasks may take to remove their taps when the watch ends. It delays dlqd's exit.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(4);
 
-struct Worker {
-    rounds: mpsc::Sender<Round>,
-    tapping: Arc<AtomicBool>,
+/// The poller's handle on the task of one vhost.
+struct VhostTask {
+    polls: mpsc::Sender<Poll>,
+    has_taps: Arc<AtomicBool>,
 }
 
 struct Poller<'a> {
     source: &'a RabbitMq,
     feed: &'a mut Feed,
-    workers: BTreeMap<String, Worker>,
-    tasks: JoinSet<Result<(), SourceError>>,
+    stop: &'a CancellationToken,
+    /// By the name of the vhost.
+    vhost_tasks: BTreeMap<String, VhostTask>,
+    running: JoinSet<Result<(), SourceError>>,
 }
 
 pub async fn watch(source: &RabbitMq, feed: &mut Feed, stop: &CancellationToken) -> Result<(), SourceError> {
-    let mut poller = Poller { source, feed, workers: BTreeMap::new(), tasks: JoinSet::new() };
-    let mut ended = stop.run_until_cancelled(poller.run()).await.unwrap_or(Ok(()));
-    // Without rounds, each worker takes its taps off and ends.
-    poller.workers.clear();
-    _ = timeout(LEAVING, async {
-        while let Some(joined) = poller.tasks.join_next().await {
-            if let (Ok(Err(error)), false) = (joined, stop.is_cancelled()) {
-                ended = Err(error);
+    let mut poller = Poller { source, feed, stop, vhost_tasks: BTreeMap::new(), running: JoinSet::new() };
+    let mut result = stop.run_until_cancelled(poller.run()).await.unwrap_or(Ok(()));
+    // A task whose handle is dropped removes its taps and ends.
+    poller.vhost_tasks.clear();
+    let join_all = async {
+        while let Some(joined) = poller.running.join_next().await {
+            if let Ok(Err(error)) = joined
+                && !stop.is_cancelled()
+            {
+                result = Err(error);
             }
         }
-    })
-    .await;
-    ended
+    };
+    _ = timeout(SHUTDOWN_TIMEOUT, join_all).await;
+    result
 }
 
 impl Poller<'_> {
     async fn run(&mut self) -> Result<(), SourceError> {
-        let saved = self.feed.saved().await?;
-        for (_, Saved { vhost, .. }) in Saved::all(&saved) {
-            self.start_worker(&vhost, &saved);
-        }
-        drop(saved);
-        let mut answered = Instant::now();
+        self.resume_saved_vhosts().await?;
+        let mut answered_at = Instant::now();
         loop {
-            let tapping = |workers: &BTreeMap<_, Worker>| workers.values().any(|w| w.tapping.load(Ordering::Relaxed));
             let pause = match self.source.vhosts().await {
                 Ok(vhosts) => {
-                    self.round(vhosts).await?;
-                    answered = Instant::now();
+                    self.pass_on(vhosts).await?;
+                    answered_at = Instant::now();
                     self.source.settings.config().poll.duration()
                 }
-                Err(SourceError::Unavailable(_)) if tapping(&self.workers) && answered.elapsed() < API_GRACE => {
-                    API_RETRY
-                }
+                Err(SourceError::Unavailable(_)) if self.has_taps() && answered_at.elapsed() < API_GRACE => API_RETRY,
                 Err(error) => return Err(error),
             };
             tokio::select! {
                 () = sleep(pause) => {}
-                Some(joined) = self.tasks.join_next() => joined.map_err(|_| stopped())??,
+                Some(joined) = self.running.join_next() => joined.map_err(|_| task_stopped())??,
             }
         }
     }
 
-    /// The source is up only once the taps are bound.
-    async fn round(&mut self, mut vhosts: Vec<Vhost>) -> Result<(), SourceError> {
-        let is_gone = |name: &&String| vhosts.iter().all(|vhost| vhost.name != **name);
-        let gone: Vec<_> = self.workers.keys().filter(is_gone).cloned().collect();
-        vhosts.extend(gone.iter().map(|name| Vhost { name: name.clone(), ..Vhost::default() }));
-        let mut answers = Vec::new();
+    /// Starts a task for each vhost in which an earlier watch knew a DLQ.
+    async fn resume_saved_vhosts(&mut self) -> Result<(), SourceError> {
+        let saved = self.feed.saved().await?;
+        let mut by_vhost = BTreeMap::<String, Vec<_>>::new();
+        for (label, cursor) in DlqCursor::load_all(&saved)? {
+            by_vhost.entry(cursor.vhost.clone()).or_default().push((label, cursor));
+        }
+        for (vhost, cursors) in by_vhost {
+            let mut watcher = VhostWatcher::new(self.source.clone(), self.feed.fork());
+            watcher.resume(&vhost, cursors, &saved)?;
+            self.start_task(vhost, watcher);
+        }
+        Ok(())
+    }
+
+    /// Gives each task its snapshot, and waits for them all. So the source is up only once the taps are bound.
+    async fn pass_on(&mut self, mut vhosts: Vec<Vhost>) -> Result<(), SourceError> {
+        let is_deleted = |name: &&String| vhosts.iter().all(|vhost| vhost.name != **name);
+        let deleted: Vec<_> = self.vhost_tasks.keys().filter(is_deleted).cloned().collect();
+        // The task of a deleted vhost gets one empty snapshot, so that it reports its queues as gone.
+        vhosts.extend(deleted.iter().map(|name| Vhost { name: name.clone(), ..Vhost::default() }));
+        let mut completions = Vec::new();
         for vhost in vhosts {
-            let (done, answer) = oneshot::channel();
-            let worker = self.start_worker(&vhost.name, &BTreeMap::new());
-            worker.rounds.send(Round { vhost, done }).await.map_err(|_| stopped())?;
-            answers.push(answer);
+            if !self.vhost_tasks.contains_key(&vhost.name) {
+                self.start_task(vhost.name.clone(), VhostWatcher::new(self.source.clone(), self.feed.fork()));
+            }
+            let (done, completion) = oneshot::channel();
+            let task = &self.vhost_tasks[&vhost.name];
+            task.polls.send(Poll { vhost, done }).await.map_err(|_| task_stopped())?;
+            completions.push(completion);
         }
-        for answer in answers {
-            answer.await.map_err(|_| stopped())?;
+        for completion in completions {
+            completion.await.map_err(|_| task_stopped())?;
         }
-        self.workers.retain(|name, _| !gone.contains(name));
+        self.vhost_tasks.retain(|name, _| !deleted.contains(name));
         self.feed.up();
         self.feed.commit().await
     }
 
-    fn start_worker(&mut self, vhost: &str, saved: &BTreeMap<String, String>) -> &Worker {
-        self.workers.entry(vhost.to_owned()).or_insert_with(|| {
-            let (rounds, incoming) = mpsc::channel(1);
-            let watcher = VhostWatcher::new(self.source.settings.clone(), vhost, self.feed.fork(), saved);
-            let tapping = watcher.tapping.clone();
-            self.tasks.spawn(watcher.run(incoming));
-            Worker { rounds, tapping }
-        })
+    fn start_task(&mut self, vhost: String, watcher: VhostWatcher) {
+        let (polls, incoming) = mpsc::channel(1);
+        self.vhost_tasks.insert(vhost, VhostTask { polls, has_taps: watcher.has_taps.clone() });
+        self.running.spawn(watcher.run(incoming, self.stop.clone()));
+    }
+
+    fn has_taps(&self) -> bool {
+        self.vhost_tasks.values().any(|task| task.has_taps.load(Ordering::Relaxed))
     }
 }
 
-/// Stands in until the worker's own error is collected.
-fn stopped() -> SourceError {
+/// The error for a task that has ended. `watch` replaces it with the task's own error.
+fn task_stopped() -> SourceError {
     SourceError::Unavailable("the watcher of a vhost stopped".into())
 }

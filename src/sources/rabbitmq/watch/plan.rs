@@ -1,80 +1,161 @@
-//! Decides whether a dead letter queue can be tapped without harm, and says what dlqd sees there.
+//! Decides whether a dead letter queue (DLQ) can have a tap without harm, and explains why when it cannot.
+//! A tap is a queue of dlqd's own that copies the DLQ's bindings.
 
 use std::collections::BTreeSet;
 
+use super::placement::Placement;
+use super::tap::TapLifetime;
 use crate::model::Inflow;
 use crate::sources::rabbitmq::settings::TapMode;
-use crate::sources::rabbitmq::topology::{Binding, Kind, Queue, Vhost};
+use crate::sources::rabbitmq::topology::{Binding, BrokerPolicy, QueueInfo, QueueType, Vhost};
 
-/// Any other type may share messages out among its queues, so a tap would take some away.
-const COPYING: [&str; 4] = ["direct", "topic", "fanout", "headers"];
+/// The exchange types that give each matching queue its own copy. Any other type may divide messages among its
+/// queues, so that a tap would take some away from the DLQ.
+const COPYING_EXCHANGES: [&str; 4] = ["direct", "topic", "fanout", "headers"];
 
-pub struct Plan<'a> {
-    /// The queue's bindings that a tap may copy. With none, there is no tap.
-    pub bindings: Vec<&'a Binding>,
-    /// Why some or all of the inflow would pass a tap by, and what to do about it.
-    pub shortfall: Option<String>,
+/// Plans the taps of one vhost.
+pub struct TapPlanner<'a> {
+    vhost: &'a Vhost,
+    mode: TapMode,
+    /// The exchanges that at-least-once dead letters can pass. They get stuck if a tap vanishes from one of these.
+    at_least_once_exchanges: BTreeSet<&'a str>,
 }
 
-/// The exchanges that at-least-once dead letters can pass. A tap that vanishes from one strands them.
-pub fn at_least_once_exchanges(vhost: &Vhost) -> BTreeSet<&str> {
-    let unknown = |queue: &Queue| queue.kind == Kind::Quorum && queue.effective_policy_definition.is_none();
-    let by_policy = vhost.policies.iter().filter(|policy| policy.has("dead-letter-strategy"));
-    if vhost.queues.values().any(unknown) && by_policy.count() > 0 {
+/// The decision for one DLQ.
+pub struct TapPlan<'a> {
+    pub dlq: &'a QueueInfo,
+    pub tap: Option<WantedTap<'a>>,
+    /// Why a tap would miss some or all of the dead letters, and what the user can do about it.
+    pub advice: Option<String>,
+}
+
+pub struct WantedTap<'a> {
+    /// The DLQ's bindings that the tap may copy. There is at least one.
+    pub bindings: Vec<Binding>,
+    pub placement: Placement<'a>,
+    pub lifetime: TapLifetime,
+}
+
+/// How much of a DLQ's inflow dlqd sees.
+#[derive(Clone, Copy)]
+pub enum Visibility {
+    DepthOnly,
+    /// A tap copies some of the DLQ's bindings.
+    Partial,
+    Full,
+}
+
+impl<'a> TapPlanner<'a> {
+    pub fn new(vhost: &'a Vhost, mode: TapMode) -> Self {
+        Self { vhost, mode, at_least_once_exchanges: at_least_once_exchanges(vhost) }
+    }
+
+    /// `tap_name` is the name that the tap would have. It decides which of the user's policies apply to it.
+    pub fn plan(&self, dlq: &'a QueueInfo, tap_name: &str) -> TapPlan<'a> {
+        let mut feeders = self.vhost.queues_named(&dlq.feeders);
+        let mut advice = None;
+        if dlq.bindings.is_empty() || feeders.any(|feeder| feeder.dead_letter_exchange() == Some("")) {
+            let problem = "dead letters come by the default exchange, which cannot be tapped: \
+                           give the work queue a named dead letter exchange";
+            advice = Some(problem.to_owned());
+        }
+        let mut bindings = Vec::new();
+        for binding in &dlq.bindings {
+            match self.objection_to_exchange(&binding.source) {
+                Some(objection) => advice = Some(objection),
+                None => bindings.push(binding.clone()),
+            }
+        }
+        if bindings.is_empty() {
+            return TapPlan { dlq, tap: None, advice };
+        }
+        match self.wanted_tap(dlq, tap_name, bindings) {
+            Ok(tap) => TapPlan { dlq, tap: Some(tap), advice },
+            Err(objection) => TapPlan { dlq, tap: None, advice: Some(objection) },
+        }
+    }
+
+    /// Returns why a tap must not be bound to the exchange, if there is a reason.
+    fn objection_to_exchange(&self, name: &str) -> Option<String> {
+        let Some(exchange) = self.vhost.exchanges.get(name) else {
+            return Some(format!("the exchange {name} is not listed yet"));
+        };
+        let kind = &exchange.kind;
+        if !COPYING_EXCHANGES.contains(&kind.as_str()) {
+            Some(format!("a tap on the {kind} exchange {name} could take messages away: put a fanout before the queue"))
+        } else if exchange.auto_delete {
+            Some(format!("a tap would keep the auto-delete exchange {name} alive: declare it without auto-delete"))
+        } else if self.mode != TapMode::Durable && self.at_least_once_exchanges.contains(name) {
+            Some(format!("add ?tap=durable to the URL for job types and causes: {name} has an at-least-once source"))
+        } else {
+            None
+        }
+    }
+
+    fn wanted_tap(&self, dlq: &'a QueueInfo, name: &str, bindings: Vec<Binding>) -> Result<WantedTap<'a>, String> {
+        if self.mode == TapMode::Off {
+            return Err("add ?tap=on to the URL for job types, causes and exact inflow".into());
+        }
+        let placement = Placement::for_dlq(self.vhost, dlq)?;
+        let lifetime = TapLifetime::new(self.mode, self.vhost);
+        let queue_type = placement.queue_type();
+        let refuse = |policy: &BrokerPolicy, harm: &str| {
+            Err(format!(r"the policy {} could {harm}: start its pattern with ^(?!dlqd\.)", policy.name))
+        };
+        if lifetime == TapLifetime::Durable
+            && let Some(policy) = self.vhost.policy_for_new_queue(name, queue_type, |policy| policy.has("expires"))
+        {
+            return refuse(policy, "expire a durable tap");
+        }
+        // On a quorum queue, a policy's `overflow` wins over the tap's own argument.
+        let rejects = |policy: &BrokerPolicy| policy.definition["overflow"] == "reject-publish";
+        if queue_type == QueueType::Quorum
+            && let Some(policy) = self.vhost.policy_for_new_queue(name, queue_type, rejects)
+        {
+            return refuse(policy, "make a full tap reject dead letters");
+        }
+        Ok(WantedTap { bindings, placement, lifetime })
+    }
+}
+
+fn at_least_once_exchanges(vhost: &Vhost) -> BTreeSet<&str> {
+    let has_unknown_policy =
+        |queue: &QueueInfo| queue.kind == QueueType::Quorum && queue.effective_policy_definition.is_none();
+    let some_policy_asks = vhost.policies.iter().any(|policy| policy.has("dead-letter-strategy"));
+    if some_policy_asks && vhost.queues.values().any(has_unknown_policy) {
         return vhost.exchanges.keys().map(String::as_str).collect();
     }
-    let first: BTreeSet<_> = vhost
-        .queues
-        .values()
-        .filter(|queue| queue.asks_at_least_once())
-        .filter_map(Queue::dead_letter_exchange)
-        .collect();
-    first.into_iter().flat_map(|exchange| vhost.route(exchange, None).exchanges).collect()
+    let sources = vhost.queues.values().filter(|queue| queue.asks_at_least_once());
+    let first_exchanges: BTreeSet<_> = sources.filter_map(QueueInfo::dead_letter_exchange).collect();
+    first_exchanges.into_iter().flat_map(|exchange| vhost.route(exchange, None).exchanges).collect()
 }
 
-impl<'a> Plan<'a> {
-    /// `tap` is the name that the tap would have.
-    pub fn new(vhost: &Vhost, queue: &'a Queue, mode: TapMode, at_least_once: &BTreeSet<&str>, tap: &str) -> Self {
-        let unnamed = "dead letters come by the default exchange, which cannot be tapped: \
-                       give the work queue a named dead letter exchange";
-        let by_default = vhost.each(&queue.feeders).any(|feeder| feeder.dead_letter_exchange() == Some(""));
-        let mut shortfall = (by_default || queue.bindings.is_empty()).then(|| unnamed.to_owned());
-        let mut bindings = Vec::new();
-        for binding in &queue.bindings {
-            let Some(exchange) = vhost.exchanges.get(&binding.source) else { continue };
-            let name = &exchange.name;
-            let kind = &exchange.kind;
-            shortfall = Some(if !COPYING.contains(&kind.as_str()) {
-                format!("a tap on the {kind} exchange {name} could take messages away: put a fanout before the queue")
-            } else if exchange.auto_delete {
-                format!("a tap would keep the auto-delete exchange {name} alive: declare it without auto-delete")
-            } else if mode != TapMode::Durable && at_least_once.contains(name.as_str()) {
-                format!("add ?tap=durable to the URL for job types and causes: {name} has an at-least-once source")
-            } else {
-                bindings.push(binding);
-                continue;
-            });
+impl TapPlan<'_> {
+    /// Returns what dlqd sees while the planned tap works.
+    pub fn visibility(&self) -> Visibility {
+        match (&self.tap, &self.advice) {
+            (None, _) => Visibility::DepthOnly,
+            (Some(_), Some(_)) => Visibility::Partial,
+            (Some(_), None) => Visibility::Full,
         }
-        if mode == TapMode::Off && !bindings.is_empty() {
-            bindings.clear();
-            shortfall = Some("add ?tap=on to the URL for job types, causes and exact inflow".into());
-        }
-        if let Some(policy) = vhost.expiring_policy(tap).filter(|_| mode == TapMode::Durable && !bindings.is_empty()) {
-            bindings.clear();
-            shortfall = Some(format!(
-                r"the policy {} could expire a durable tap: start its pattern with ^(?!dlqd\.)",
-                policy.name
-            ));
-        }
-        Self { bindings, shortfall }
     }
 }
 
-/// What dlqd sees of a queue, as a phrase.
-pub fn sight(tapped: bool, whole: bool) -> (&'static str, Inflow) {
-    match (tapped, whole) {
-        (true, true) => ("job types, causes and exact inflow, through a tap", Inflow::Exact),
-        (true, false) => ("job types and causes of some dead letters, and depth", Inflow::LowerBound),
-        (false, _) => ("depth only", Inflow::LowerBound),
+impl Visibility {
+    /// Returns the phrase that `dlqd status` shows.
+    pub fn describe(self) -> String {
+        let phrase = match self {
+            Self::DepthOnly => "depth only",
+            Self::Partial => "job types and causes of some dead letters, and depth",
+            Self::Full => "job types, causes and exact inflow, through a tap",
+        };
+        phrase.to_owned()
+    }
+
+    pub fn inflow(self) -> Inflow {
+        match self {
+            Self::DepthOnly | Self::Partial => Inflow::LowerBound,
+            Self::Full => Inflow::Exact,
+        }
     }
 }

@@ -1,267 +1,172 @@
-//! Creates, binds and removes a vhost's taps.
+//! Keeps the taps of one vhost in line with their plans: removes those that are unwanted or in the wrong place, and
+//! checks which have caught up. A tap is a queue of dlqd's own beside a dead letter queue (DLQ). `opening` makes them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use amq_protocol::protocol::AMQPClass;
-use serde_json::Value;
 use tokio::time::{Instant, timeout_at};
 
-use super::plan::Plan;
-use super::tap::{self, Tap};
-use super::vhost::{VhostWatcher, next};
+use super::opening::Departures;
+use super::placement::Fit;
+use super::plan::TapPlan;
+use super::tap::{self, Tap, TapLifetime};
+use super::vhost::VhostWatcher;
 use crate::model::Time;
 use crate::sources::SourceError;
-use crate::sources::rabbitmq::amqp::{CONTROL, Channel, Connection, Event, Usage, methods};
-use crate::sources::rabbitmq::settings::TapMode;
-use crate::sources::rabbitmq::topology::{Binding, Queue};
-use crate::sources::rabbitmq::{UNBIND_WAIT, quoted};
+use crate::sources::rabbitmq::UNBIND_WAIT;
+use crate::sources::rabbitmq::amqp::{CONTROL, QueueCounts, Requests, methods};
+use crate::sources::rabbitmq::topology::{Binding, QueueType};
 
-/// An exclusive tap has no at-least-once source to wait for, unless one came since the last poll.
+/// The wait between unbinding and deleting a tap when dlqd stops. It is short, because it delays the exit, and
+/// because `tap=on` has no at-least-once source to wait for, unless one was added since the last poll.
 const UNBIND_WAIT_AT_STOP: Duration = Duration::from_millis(300);
-/// Each refusal is an error in the broker's log, so a refused tap is asked for only once in this many polls.
-const REFUSED_POLLS: u8 = 6;
-/// A longer body is not searched for fields, so the rest of it is not kept.
-const BODY_LIMIT: usize = (4 << 20) + 1;
+/// How long a poll may spend on reading what waits in the taps that it removes. The rest is counted from depth.
+const LONGEST_DRAIN: Duration = Duration::from_secs(30);
 
-/// A tap on its way out.
-struct Retiring {
-    name: String,
-    bindings: Vec<Binding>,
-    channel: Option<Channel>,
-}
+/// Taps that are to be removed: the bindings of each, by the tap's name.
+type Retiring = BTreeMap<String, Vec<Binding>>;
 
 impl VhostWatcher {
-    /// Makes the taps match the plans, which are by the name of the watched queue.
-    pub(super) async fn arrange_taps(&mut self, plans: &BTreeMap<&str, Plan<'_>>) {
-        let vhost = self.books.vhost.clone();
-        let mut wanted: Vec<_> = (plans.iter().filter(|(_, plan)| !plan.bindings.is_empty()))
-            .filter_map(|(name, plan)| Some((vhost.queues.get(*name)?, plan)))
-            .collect();
-        let retiring = self.unwanted_taps(&wanted);
-        wanted.retain(|(queue, _)| {
-            let Some(dlq) = self.books.queues.get_mut(&queue.name) else { return false };
-            dlq.refused_for = dlq.refused_for.saturating_sub(1);
-            dlq.refused_for == 0
-        });
-        let connected = if wanted.is_empty() && retiring.is_empty() { Ok(()) } else { self.connect().await };
-        if connected.is_ok() && !retiring.is_empty() {
-            self.retire(retiring, UNBIND_WAIT).await;
+    /// Creates, rebinds, replaces and removes taps until they match the plans.
+    pub(super) async fn arrange_taps(&mut self, plans: &[TapPlan<'_>]) -> Result<(), SourceError> {
+        let retiring = self.taps_to_retire(plans);
+        let mut departures = Departures { unwanted: retiring.keys().cloned().collect(), deleted: BTreeSet::new() };
+        if !retiring.is_empty() && self.connect().await.is_ok() {
+            self.resume_for_draining(plans, &departures.unwanted).await;
+            departures.deleted = self.retire(retiring, UNBIND_WAIT).await?;
         }
-        for (name, dlq) in &mut self.books.queues {
-            dlq.trouble.take_if(|_| plans.get(name.as_str()).is_none_or(|plan| plan.bindings.is_empty()));
-        }
-        for (queue, plan) in wanted {
-            let reason = match &connected {
-                Err(error) => error.to_string(),
-                Ok(()) => match self.tap(queue, &plan.bindings).await {
-                    Ok(()) => continue,
-                    Err(SourceError::Denied(refusal)) => {
-                        self.books.queues.entry(queue.name.clone()).and_modify(|dlq| dlq.refused_for = REFUSED_POLLS);
-                        self.name_permission(&refusal, &plan.bindings)
-                    }
-                    Err(error) => error.to_string(),
-                },
-            };
-            self.books.channels.retain(|_, tapped| *tapped != queue.name);
-            self.books.queues.entry(queue.name.clone()).and_modify(|dlq| dlq.tap_failed(reason, Time::now()));
-        }
+        self.open_taps(plans, &departures).await;
         self.close_idle_channels().await;
+        Ok(())
     }
 
     /// Notes which taps have nothing left to deliver.
-    pub(super) async fn sound_taps(&mut self) {
-        let tapped = self.books.queues.iter().filter_map(|(name, dlq)| Some((name, dlq.tap.as_ref()?)));
-        let taps: Vec<_> = tapped.map(|(name, tap)| (name.clone(), tap.name.clone(), tap.channel)).collect();
-        for (queue, tap, channel) in taps {
-            let now = Time::now();
-            // The count can overtake deliveries that are already on their way. A second answer cannot.
-            let empty = self.call(CONTROL, methods::count(&tap)).await.is_ok_and(|reply| Usage::from(reply).ready == 0)
-                && self.call(channel, methods::prefetch(tap::PREFETCH)).await.is_ok();
-            if let Some(tap) = self.books.queues.get_mut(&queue).and_then(|dlq| dlq.tap.as_mut()).filter(|_| empty) {
+    pub(super) async fn note_empty_taps(&mut self) {
+        let now = Time::now();
+        let count = |tap: &Tap| Requests { channel: tap.channel, methods: vec![methods::count(&tap.name)] };
+        let counts: Vec<_> = self.state.taps().map(count).collect();
+        let mut empty = Vec::new();
+        for (Requests { channel, .. }, reply) in counts.iter().zip(self.call_all(&counts).await) {
+            let (Ok(reply), Some(tap)) = (reply.into_last(), self.state.tap_on(*channel)) else { continue };
+            let counts = QueueCounts::from(reply);
+            // A quorum queue that has no leader answers with zeros. A second consumer, such as a lost connection
+            // that the broker has not noticed yet, may hold copies.
+            let is_trusted = tap.queue_type != QueueType::Quorum || counts.consumers == 1;
+            if counts.ready == 0 && is_trusted {
+                empty.push(Requests { channel: *channel, methods: vec![methods::prefetch(tap::PREFETCH)] });
+            }
+        }
+        // The count can overtake deliveries that are already on their way. The reply to a later request cannot.
+        for (Requests { channel, .. }, reply) in empty.iter().zip(self.call_all(&empty).await) {
+            if let (Ok(_), Some(tap)) = (reply.into_last(), self.state.tap_on(*channel)) {
                 tap.empty_at = Some(now);
             }
         }
     }
 
-    /// Durable taps stay, and collect until dlqd is back.
-    pub(super) async fn leave(&mut self, may_commit: bool) {
-        let taps = self.books.queues.values().filter_map(|dlq| dlq.tap.as_ref());
-        let exclusive: Vec<_> = taps.filter(|tap| !tap.durable).map(Retiring::from).collect();
-        if !exclusive.is_empty() {
-            self.retire(exclusive, UNBIND_WAIT_AT_STOP).await;
-        }
-        if may_commit {
-            _ = self.commit().await;
-        }
-        if let Some(mut connection) = self.connection.take() {
-            connection.close().await;
-        }
-    }
-
-    /// Those in use, and the durable ones that an earlier run left.
-    fn unwanted_taps(&self, wanted: &[(&Queue, &Plan<'_>)]) -> Vec<Retiring> {
-        let books = &self.books;
-        let durable = books.settings.config().tap == TapMode::Durable;
-        let mut unwanted = BTreeMap::new();
-        let prefix = tap::own_prefix(&books.feed);
-        for left in books.vhost.queues.values().filter(|queue| queue.name.starts_with(&prefix)) {
-            let name = left.name.clone();
-            let bindings = left.bindings.clone();
-            unwanted.insert(name.clone(), Retiring { name, bindings, channel: None });
-        }
-        for tap in books.queues.values().filter_map(|dlq| dlq.tap.as_ref()) {
-            unwanted.insert(tap.name.clone(), tap.into());
-        }
-        for (queue, _) in wanted {
-            let in_use = books.queues.get(&queue.name).and_then(|dlq| dlq.tap.as_ref()).map(|tap| tap.name.clone());
-            in_use.or_else(|| durable.then(|| books.durable_name(queue))).and_then(|name| unwanted.remove(&name));
-        }
-        unwanted.into_values().collect()
-    }
-
-    /// Deleting a tap while at-least-once dead letters are on their way to it would strand them in their source.
-    async fn retire(&mut self, taps: Vec<Retiring>, wait: Duration) {
-        let mut unbound = Vec::new();
-        for tap in taps {
-            if self.rebind(&tap.name, &tap.bindings, &[]).await.is_ok() {
-                unbound.push(tap);
-            }
-        }
-        let deadline = Instant::now() + wait;
-        while let Ok(event) = timeout_at(deadline, next(&mut self.connection)).await {
-            self.on_event(event);
-        }
-        for Retiring { name, channel, .. } in unbound {
-            if let Some(queue) = channel.and_then(|channel| self.books.channels.remove(&channel)) {
-                self.books.queues.entry(queue).and_modify(|dlq| dlq.tap = None);
-            }
-            _ = self.call(CONTROL, methods::delete_queue(&name)).await;
-        }
-    }
-
-    async fn connect(&mut self) -> Result<(), SourceError> {
-        if self.connection.is_none() {
-            let connection = Connection::open(&self.books.settings.watcher, &self.books.vhost.name).await?;
-            self.connection.insert(connection).body_limit = BODY_LIMIT;
-        }
-        Ok(())
-    }
-
-    async fn tap(&mut self, queue: &Queue, wanted: &[&Binding]) -> Result<(), SourceError> {
-        let vhost = self.books.vhost.clone();
-        let Some(tap) = self.books.queues.get_mut(&queue.name).and_then(|dlq| dlq.tap.as_mut()) else {
-            return self.open_tap(queue, wanted).await;
+    /// Removes the taps that must not outlive this watch. The others go on collecting until dlqd is back.
+    /// `is_stopping` is false when the watch ends with an error and will start again.
+    pub(super) async fn remove_temporary_taps(&mut self, is_stopping: bool) -> Result<(), SourceError> {
+        let must_go = |tap: &&Tap| match tap.lifetime {
+            TapLifetime::Connection => true,
+            TapLifetime::Expiring => is_stopping,
+            TapLifetime::Durable => false,
         };
-        // The broker's list is the truth: deleting an exchange takes its bindings along.
-        let name = tap.name.clone();
-        let bound = vhost.queues.get(&tap.name).map_or(&tap.bindings, |tap| &tap.bindings);
-        let bound = bound.clone();
-        tap.bindings = wanted.iter().copied().cloned().collect();
-        let rebound = self.rebind(&name, &bound, wanted).await;
-        if rebound.is_err() && name.starts_with(tap::EXCLUSIVE_PREFIX) {
-            _ = self.call(CONTROL, methods::delete_queue(&name)).await;
-        }
-        rebound
-    }
-
-    async fn open_tap(&mut self, queue: &Queue, wanted: &[&Binding]) -> Result<(), SourceError> {
-        let vhost = self.books.vhost.clone();
-        let durable = self.books.settings.config().tap == TapMode::Durable;
-        let name = if durable { self.books.durable_name(queue) } else { tap::exclusive_name() };
-        let channel = self.free_channel()?;
-        let existing = vhost.queues.get(&name);
-        let owed = self.books.queues.get(&queue.name).is_some_and(|dlq| dlq.saved.tap_is_owed);
-        let mut backlog = 0;
-        match existing {
-            None => {
-                let arguments = tap::arguments(&vhost, &queue.name, durable);
-                self.call(CONTROL, methods::declare_queue(&name, durable, &arguments)).await?;
-            }
-            Some(_) if owed => backlog = Usage::from(self.call(CONTROL, methods::count(&name)).await?).ready,
-            Some(_) => _ = self.call(CONTROL, methods::purge(&name)).await?,
-        }
-        let bound = existing.map_or(&[][..], |tap| &tap.bindings);
-        if let Err(error) = self.rebind(&name, bound, wanted).await {
-            if !durable {
-                _ = self.call(CONTROL, methods::delete_queue(&name)).await;
-            }
-            return Err(error);
-        }
-        self.call(channel, methods::prefetch(tap::PREFETCH)).await?;
-        // Exclusive, so that a copy of the data folder cannot take half of the deliveries.
-        self.call(channel, methods::consume(&name, true, &Value::Null)).await?;
-        let unbroken =
-            existing.is_some() && owed && wanted.iter().all(|want| bound.iter().any(|has| has.same_as(want)));
-        let tap = Tap::new(name, durable, channel, wanted.iter().copied().cloned().collect(), backlog);
-        self.books.queues.entry(queue.name.clone()).and_modify(|dlq| dlq.tap_opened(tap, unbroken, Time::now()));
-        self.books.channels.insert(channel, queue.name.clone());
+        let taps = self.state.taps().filter(must_go);
+        let retiring: Retiring = taps.map(|tap| (tap.name.clone(), tap.bindings.clone())).collect();
+        self.retire(retiring, UNBIND_WAIT_AT_STOP).await?;
         Ok(())
     }
 
-    async fn rebind(&mut self, tap: &str, bound: &[Binding], wanted: &[&Binding]) -> Result<(), SourceError> {
-        for extra in bound.iter().filter(|has| !wanted.iter().any(|want| want.same_as(has))) {
-            self.call(CONTROL, methods::unbind(tap, &extra.source, &extra.routing_key, &extra.arguments)).await?;
+    /// Starts from all of this source's taps, in use or left by an earlier run, and takes out those that may stay.
+    fn taps_to_retire(&mut self, plans: &[TapPlan<'_>]) -> Retiring {
+        let vhost = self.state.vhost.clone();
+        let owner_mark = tap::owner_mark(&self.state.feed);
+        let listed = vhost.queues.values().filter(|queue| tap::lifetime_if_own(&queue.name, &owner_mark).is_some());
+        let mut retiring: Retiring = listed.map(|tap| (tap.name.clone(), tap.bindings.clone())).collect();
+        for tap in self.state.taps() {
+            retiring.entry(tap.name.clone()).or_insert_with(|| tap.bindings.clone());
         }
-        for missing in wanted.iter().filter(|want| !bound.iter().any(|has| has.same_as(want))) {
-            self.call(CONTROL, methods::bind(tap, &missing.source, &missing.routing_key, &missing.arguments)).await?;
+        let all_nodes_run = vhost.nodes.iter().all(|node| node.running);
+        for plan in plans {
+            let Some(wanted) = &plan.tap else { continue };
+            let name = self.state.tap_name(plan.dlq, wanted.lifetime);
+            let fit = vhost.queues.get(&name).map_or(Fit::Good, |tap| wanted.placement.fit(&vhost, plan.dlq, tap));
+            let Some(dlq) = self.state.dlqs.get_mut(&plan.dlq.name) else { continue };
+            let is_moving = dlq.should_move_tap(fit == Fit::OtherLeader && all_nodes_run, Time::now());
+            if fit == Fit::Unsafe || is_moving {
+                tracing::info!("replacing the tap on {}, to put it on the same nodes as that queue", dlq.label);
+            } else {
+                retiring.remove(&name);
+            }
         }
-        Ok(())
+        retiring
     }
 
-    fn free_channel(&self) -> Result<Channel, SourceError> {
-        let connection = self.connection.as_ref().ok_or_else(disconnected)?;
-        (CONTROL + 1..=connection.last_channel).find(|&channel| !connection.is_open(channel)).ok_or_else(|| {
-            SourceError::Refused("each tap needs a channel, and the broker's channel_max allows no more".into())
-        })
+    /// Unbinds the taps, reads what is left in them, and deletes them after at least `wait`. Deleting a bound tap would
+    /// leave at-least-once dead letters stuck in their work queue. Returns the names of the taps that are gone.
+    async fn retire(&mut self, mut taps: Retiring, wait: Duration) -> Result<BTreeSet<String>, SourceError> {
+        let unbind = |(name, bindings): (&String, &Vec<Binding>)| {
+            bindings.iter().map(|binding| methods::unbind(name, binding)).collect()
+        };
+        let mut unbound = self.call_each(taps.iter().map(unbind).collect()).await.into_iter();
+        taps.retain(|_, _| unbound.next() == Some(true));
+        if taps.is_empty() {
+            return Ok(BTreeSet::new());
+        }
+        let earliest = Instant::now() + wait;
+        let latest = Instant::now() + LONGEST_DRAIN;
+        loop {
+            let has_backlog = |tap: &Tap| taps.contains_key(&tap.name) && tap.delivered < tap.backlog;
+            // A backlog is waited for only while it flows, because the tap may have dropped part of it.
+            let deadline =
+                if self.state.taps().any(has_backlog) { latest.min(Instant::now() + wait) } else { earliest };
+            let Ok(event) = timeout_at(deadline, self.next_event()).await else { break };
+            self.take_in_batch(event).await?;
+            if Instant::now() > deadline {
+                break;
+            }
+        }
+        for dlq in self.state.dlqs.values_mut() {
+            if let Some(tap) = dlq.tap.take_if(|tap| taps.contains_key(&tap.name)) {
+                self.state.dlq_names.remove(&tap.channel);
+            }
+        }
+        let deleted = self.call_each(taps.keys().map(|name| vec![methods::delete_queue(name)]).collect()).await;
+        Ok(taps.into_keys().zip(deleted).filter(|(_, is_deleted)| *is_deleted).map(|(name, _)| name).collect())
     }
 
-    /// Those of taps that have gone or failed. With no tap left, the connection goes too.
+    /// Runs several independent lists of requests, and says for each whether all of it succeeded.
+    /// They are sent together. After a refusal, the lists that the broker ignored are sent again.
+    pub(super) async fn call_each(&mut self, lists: Vec<Vec<AMQPClass>>) -> Vec<bool> {
+        let mut succeeded = Vec::new();
+        while succeeded.len() < lists.len() {
+            let remaining = &lists[succeeded.len()..];
+            let requests = [Requests { channel: CONTROL, methods: remaining.concat() }];
+            let mut answered = self.call_all(&requests).await.pop().map_or(0, |replies| replies.received.len());
+            for list in remaining {
+                succeeded.push(answered >= list.len());
+                let Some(left) = answered.checked_sub(list.len()) else { break };
+                answered = left;
+            }
+        }
+        succeeded
+    }
+
+    /// Closes the channels of taps that have gone or failed. With no tap left, it closes the connection.
     async fn close_idle_channels(&mut self) {
-        if let Some(mut connection) = self.connection.take_if(|_| self.books.channels.is_empty()) {
-            return connection.close().await;
-        }
         let Some(connection) = &mut self.connection else { return };
-        for channel in connection.open_channels() {
-            if channel > CONTROL && !self.books.channels.contains_key(&channel) {
-                _ = connection.close_channel(channel, &mut |channel, event| self.books.on_event(channel, event)).await;
-            }
+        if self.state.dlq_names.is_empty() {
+            connection.close().await;
+            self.connection = None;
+            return;
+        }
+        let mut idle = connection.open_channels();
+        idle.retain(|channel| *channel > CONTROL && !self.state.dlq_names.contains_key(channel));
+        let closed = connection.close_channels(&idle, &mut |channel, event| self.state.on_event(channel, event)).await;
+        if let Err(error) = closed {
+            self.lose_connection(&error);
         }
     }
-
-    async fn call(&mut self, channel: Channel, method: AMQPClass) -> Result<AMQPClass, SourceError> {
-        let connection = self.connection.as_mut().ok_or_else(disconnected)?;
-        let reply =
-            connection.call_amid(channel, method, &mut |channel, event| self.books.on_event(channel, event)).await;
-        match &reply {
-            Err(error) if connection.is_broken() => self.lose_connection(error),
-            Err(error) if channel != CONTROL => {
-                self.books.on_event(channel, Event::Ended(SourceError::Unavailable(error.to_string())));
-            }
-            _ => {}
-        }
-        reply
-    }
-
-    /// The broker's own words hold the tap's name, which changes at each try.
-    fn name_permission(&self, refusal: &str, bindings: &[&Binding]) -> String {
-        let user = &self.books.settings.watcher.username;
-        let exchanges: BTreeSet<_> = bindings.iter().map(|binding| binding.source.as_str()).collect();
-        let exchanges = Vec::from_iter(exchanges).join(", ");
-        let lacking = if refusal.contains("'dlqd.") { "the tap itself" } else { "the exchange" };
-        format!(
-            r"the user {} is refused access to {lacking}: a tap needs configure, write and read on ^dlqd\. and read on {exchanges}",
-            quoted(user)
-        )
-    }
-}
-
-impl From<&Tap> for Retiring {
-    fn from(tap: &Tap) -> Self {
-        Self { name: tap.name.clone(), bindings: tap.bindings.clone(), channel: Some(tap.channel) }
-    }
-}
-
-fn disconnected() -> SourceError {
-    SourceError::Unavailable("the AMQP connection was lost".into())
 }

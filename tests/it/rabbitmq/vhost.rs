@@ -1,3 +1,5 @@
+//! A vhost that belongs to one test, with helpers to set up its queues, dead-letter messages, and check the results.
+
 use std::time::Duration;
 
 use futures_util::StreamExt;
@@ -13,10 +15,9 @@ use serde_json::{Value, json};
 use super::broker::{Broker, Release};
 use crate::support::{Daemon, PATIENCE, eventually, unique};
 
-/// A vhost of one test's own.
-pub struct Site<'b> {
+pub struct TestVhost<'b> {
     pub broker: &'b Broker,
-    pub vhost: String,
+    pub name: String,
     pub connection: Connection,
     publishing: Channel,
 }
@@ -25,10 +26,15 @@ pub fn text(value: &str) -> AMQPValue {
     AMQPValue::LongString(value.into())
 }
 
+fn number(delivery: &Delivery) -> usize {
+    str::from_utf8(&delivery.data).unwrap().parse().unwrap()
+}
+
 pub fn persistent() -> BasicProperties {
     BasicProperties::default().with_delivery_mode(2)
 }
 
+/// The arguments of a quorum queue that dead-letters at least once.
 pub fn at_least_once() -> Value {
     json!({ "x-queue-type": "quorum", "x-dead-letter-strategy": "at-least-once", "x-overflow": "reject-publish" })
 }
@@ -37,55 +43,58 @@ pub fn quorum() -> Value {
     json!({ "x-queue-type": "quorum" })
 }
 
-impl Site<'static> {
+impl TestVhost<'static> {
+    /// Creates an empty vhost on the shared node of this release.
     pub async fn new(release: Release) -> Self {
         let broker = Broker::shared(release).await;
         let vhost = unique("v");
         broker.api("PUT", &format!("vhosts/{vhost}"), &json!({})).await;
-        Site::join(broker, &vhost).await
+        TestVhost::join(broker, &vhost).await
     }
 
-    /// With the queues of `pair("orders")`, both classic.
+    /// Creates a vhost with the classic queues `orders` and `orders.dlq`, as `pair` makes them.
     pub async fn with_orders(release: Release) -> Self {
-        let site = Self::new(release).await;
-        site.pair("orders", json!({}), json!({})).await;
-        site
+        let vhost = Self::new(release).await;
+        vhost.pair("orders", json!({}), json!({})).await;
+        vhost
     }
 }
 
-impl<'b> Site<'b> {
-    pub async fn join(broker: &'b Broker, vhost: &str) -> Self {
-        let url = format!("amqp://127.0.0.1:{}/{vhost}", broker.amqp);
+impl<'b> TestVhost<'b> {
+    /// Connects to a vhost that already exists.
+    pub async fn join(broker: &'b Broker, name: &str) -> Self {
+        let url = format!("amqp://127.0.0.1:{}/{name}", broker.amqp);
         let connection = Connection::connect(&url, ConnectionProperties::default()).await.unwrap();
         let publishing = connection.create_channel().await.unwrap();
         publishing.confirm_select(ConfirmSelectOptions::default()).await.unwrap();
-        Self { broker, vhost: vhost.into(), connection, publishing }
+        Self { broker, name: name.into(), connection, publishing }
     }
 
     pub fn amqp_url(&self) -> String {
-        format!("amqp://guest:guest@127.0.0.1:{}/{}", self.broker.amqp, self.vhost)
+        format!("amqp://guest:guest@127.0.0.1:{}/{}", self.broker.amqp, self.name)
     }
 
-    /// `options` start with `&`.
+    /// Returns the URL for dlqd. `options` is empty or starts with `&`.
     pub fn url(&self, options: &str) -> String {
         format!("{}?management=http://127.0.0.1:{}&poll=300ms{options}", self.amqp_url(), self.broker.http)
     }
 
+    /// Returns the name under which dlqd shows a queue of this vhost.
     pub fn label(&self, queue: &str) -> String {
-        format!("{}/{queue}", self.vhost)
+        format!("{}/{queue}", self.name)
     }
 
-    /// Returns once the source is up. `keys` go in its table.
+    /// Starts a daemon on this vhost, and waits until its source is up. `keys` are added to the source's table.
     pub async fn watch(&self, options: &str, keys: &str) -> Daemon {
         let daemon = Daemon::start(&[], &format!("[sources.main]\nurl = \"{}\"\n{keys}", self.url(options))).await;
         daemon.wait_for_metric("dlqd_source_up", &[("source", "main")], 1.0).await;
         daemon
     }
 
-    /// `path` is the kind of thing, then the rest of its address within the vhost.
+    /// Calls the management API. `path` leaves out the vhost, as in `queues/orders`.
     pub async fn api(&self, method: &str, path: &str, body: Value) -> Value {
         let (kind, rest) = path.split_once('/').unwrap_or((path, ""));
-        self.broker.api(method, format!("{kind}/{}/{rest}", self.vhost).trim_end_matches('/'), &body).await
+        self.broker.api(method, format!("{kind}/{}/{rest}", self.name).trim_end_matches('/'), &body).await
     }
 
     pub async fn queue(&self, name: &str, arguments: Value) {
@@ -105,8 +114,10 @@ impl<'b> Site<'b> {
         self.api("PUT", &format!("policies/{name}"), policy).await;
     }
 
-    /// The topic exchange `work` sends `NAME.*` to the queue NAME, which dead-letters with the same
-    /// key through the topic exchange `NAME.dlx` into `NAME.dlq`.
+    /// Creates a work queue NAME and its dead letter queue `NAME.dlq`, with the arguments `work` and `dead`.
+    ///
+    /// The topic exchange `work` sends the keys `NAME.*` to the work queue. It dead-letters with the same key through
+    /// the topic exchange `NAME.dlx`.
     pub async fn pair(&self, name: &str, mut work: Value, dead: Value) {
         let dlx = format!("{name}.dlx");
         let dlq = format!("{name}.dlq");
@@ -119,7 +130,7 @@ impl<'b> Site<'b> {
         }
     }
 
-    /// A user with the monitoring tag and these permissions: configure, write and read. Its password is its name.
+    /// Creates a user with the monitoring tag and these permissions. Returns its name, which is also its password.
     pub async fn user(&self, [configure, write, read]: [&str; 3]) -> String {
         let name = unique("user");
         self.broker.api("PUT", &format!("users/{name}"), &json!({ "password": name, "tags": "monitoring" })).await;
@@ -132,6 +143,7 @@ impl<'b> Site<'b> {
         name
     }
 
+    /// Publishes the messages, and asserts that the broker confirms each one.
     pub async fn publish(
         &self,
         exchange: &str,
@@ -163,20 +175,22 @@ impl<'b> Site<'b> {
         while taken.len() < count {
             let next = tokio::time::timeout(PATIENCE, consumer.next()).await;
             let delivery = next.unwrap_or_else(|_| panic!("{queue} holds fewer than {count}")).unwrap().unwrap();
-            // Many at once, since closing a channel drops what a quorum queue has not yet taken in.
-            let settled = match succeed {
-                _ if !(count - taken.len() - 1).is_multiple_of(1000) => Ok(true),
-                true => delivery.ack(BasicAckOptions { multiple: true }).await,
-                false => delivery.nack(BasicNackOptions { multiple: true, requeue: false }).await,
-            };
-            settled.unwrap();
+            // They are settled many at once, because closing a channel drops what a quorum queue has not yet taken in.
+            let still_to_come = count - taken.len() - 1;
+            if still_to_come.is_multiple_of(1000) {
+                if succeed {
+                    delivery.ack(BasicAckOptions { multiple: true }).await.unwrap();
+                } else {
+                    delivery.nack(BasicNackOptions { multiple: true, requeue: false }).await.unwrap();
+                }
+            }
             taken.push(delivery);
         }
         channel.close(200, "".into()).await.unwrap();
         taken
     }
 
-    /// Dead-letters one message for each number, which is its body. The key names the queue, as in `pair`.
+    /// Dead-letters one message for each number, with that number as its body. The key starts with the name of a `pair`.
     pub async fn fail(&self, key: &str, numbers: std::ops::Range<usize>) {
         let count = numbers.len();
         let messages: Vec<_> = numbers.map(|number| (persistent(), number.to_string().into_bytes())).collect();
@@ -188,9 +202,30 @@ impl<'b> Site<'b> {
     pub async fn numbers(&self, queue: &str, count: usize) -> Vec<usize> {
         self.wait_for_ready(queue, count).await;
         let taken = self.take(queue, count, true).await;
-        taken.iter().map(|delivery| str::from_utf8(&delivery.data).unwrap().parse().unwrap()).collect()
+        taken.iter().map(number).collect()
     }
 
+    /// Acknowledges the next messages of a queue one by one, as a worker does, and gives their numbers.
+    pub async fn work(&self, queue: &str, count: usize) -> Vec<usize> {
+        let (_channel, consumer) = self.consume(queue).await;
+        let finish = |delivery: lapin::Result<Delivery>| async move {
+            let delivery = delivery.unwrap();
+            delivery.ack(BasicAckOptions::default()).await.unwrap();
+            number(&delivery)
+        };
+        tokio::time::timeout(PATIENCE, consumer.take(count).then(finish).collect()).await.unwrap()
+    }
+
+    /// Waits until `dlqd status` gives advice that contains `text`.
+    pub async fn wait_for_advice(&self, daemon: &Daemon, text: &str) {
+        eventually(text, || async {
+            let status = daemon.text("/v1/status").await;
+            if status.contains(text) { Ok(()) } else { Err(status) }
+        })
+        .await;
+    }
+
+    /// Returns how many messages wait in the queue at this moment.
     pub async fn ready(&self, queue: &str) -> usize {
         let options = QueueDeclareOptions { passive: true, ..Default::default() };
         self.publishing.queue_declare(queue.into(), options, FieldTable::default()).await.unwrap().message_count()
@@ -213,7 +248,7 @@ impl<'b> Site<'b> {
         .await;
     }
 
-    /// The names of dlqd's `queues` or `exchanges`.
+    /// Returns the names of what dlqd has created in this vhost. `kind` is `queues` or `exchanges`.
     pub async fn own(&self, kind: &str) -> Vec<String> {
         let listed = self.api("GET", kind, Value::Null).await;
         let names = listed.as_array().unwrap().iter().map(|item| item["name"].as_str().unwrap().to_owned());
