@@ -201,11 +201,12 @@ def over_slow_link() -> None:
         load("groups orders 1")
         load("create other 1")
         load(f"groups other {groups}")
-        for number in range(topics):
-            topic = f"service{number}-dlt" if number else BACKLOG
+        backlogs = {BACKLOG: replays} | {f"service{number}-dlt": 20 for number in range(1, topics)}
+        for topic in backlogs:
             load(f"create {topic} 3")
-            load(f"send {topic} {20 if number else replays} Order small")
-        total = 20 * (topics - 1) + replays
+        for topic, records in backlogs.items():
+            load(f"send {topic} {records} Order small")
+        total = sum(backlogs.values())
 
         def seconds(command: str) -> float:
             began = time.monotonic()

@@ -1,9 +1,23 @@
 #!/usr/bin/env bash
 # Apache Kafka, Connect, Streams and Spring Kafka from Maven Central, the fixtures that run them, and kcat.
+# Also the Node and Python clients that the hand-written consumers use.
 # shellcheck source=scripts/setup/common.sh
 source "$(dirname "$0")/common.sh"
 
 debian openjdk-17-jdk-headless maven kcat openssl
+
+command -v npm >/dev/null || debian nodejs npm
+if [ ! -e "$DLQD_TOOLS/kafka-node/node_modules/kafkajs" ]; then
+  npm install --prefix "$DLQD_TOOLS/kafka-node" --silent --no-audit --no-fund --ignore-scripts kafkajs@2.2.4
+fi
+
+venv=$DLQD_TOOLS/kafka-python
+if [ ! -e "$venv/.installed" ]; then
+  python3 -c 'import ensurepip' 2>/dev/null || debian python3 python3-venv
+  python3 -m venv "$venv"
+  "$venv/bin/pip" install -q --disable-pip-version-check 'confluent-kafka==2.16.*'
+  touch "$venv/.installed"
+fi
 
 home=$DLQD_TOOLS/kafka
 fixtures=$ROOT/tests/fixtures/kafka

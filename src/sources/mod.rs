@@ -5,6 +5,7 @@ mod bullmq;
 mod config;
 mod cursor;
 mod feed;
+mod format;
 mod kafka;
 mod masked;
 mod payload;

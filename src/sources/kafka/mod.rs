@@ -5,9 +5,10 @@
 //! four jobs.
 
 mod audit;
+mod awaited;
 mod config;
 mod connection;
-mod dialect;
+mod discovery;
 mod letter;
 mod names;
 mod native;
@@ -60,14 +61,14 @@ impl Source for Kafka {
 
     async fn scan(&self, reach: Reach, inventory: &mut dyn Inventory) -> Result<(), SourceError> {
         let client = self.connect().await?;
-        let scanned = scan::scan(&client, &self.source, reach, inventory).await;
+        let scanned = scan::scan(&client, &self.source, &self.shared, reach, inventory).await;
         client.close().await;
         scanned
     }
 
     async fn audit(&self) -> Result<Vec<Finding>, SourceError> {
         let client = self.connect().await?;
-        let findings = audit::audit(&client, &self.source).await;
+        let findings = audit::audit(&client, &self.source, &self.shared).await;
         client.close().await;
         findings
     }

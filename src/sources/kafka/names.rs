@@ -1,45 +1,39 @@
-//! What a topic's name says about it.
+//! What a topic's name says about it. The rule for dead letter names is the format layer's, and this file adds Kafka's cases.
 
 use crate::sources::SourceConfig;
+use crate::sources::format::queue_names::{self, NameVerdict};
 
 const SEPARATORS: [char; 3] = ['.', '-', '_'];
 const MAX_TOPIC_BYTES: usize = 249;
 
-pub fn is_watched(source: &SourceConfig, topic: &str) -> bool {
+/// Whether the source watches the topic, going by its name. `Doubtful` leaves the decision to its records.
+pub fn judge(source: &SourceConfig, topic: &str) -> NameVerdict {
     let patterns = &source.kafka.topics;
-    let matches = if patterns.is_empty() { looks_dead(topic) } else { patterns.matches(topic) };
-    let in_passing = retry(topic).is_some() || topic.starts_with("__");
-    matches && source.watches(topic) && (!in_passing || patterns.patterns().any(|pattern| pattern == topic))
+    // Retry topics and Kafka's own topics are watched only when the config has their exact name.
+    let needs_exact_name = retry(topic).is_some() || topic.starts_with("__");
+    if !source.watches(topic) || (needs_exact_name && !patterns.patterns().any(|pattern| pattern == topic)) {
+        return NameVerdict::Ordinary;
+    }
+    if !patterns.is_empty() {
+        return if patterns.matches(topic) { NameVerdict::DeadLetters } else { NameVerdict::Ordinary };
+    }
+    let belongs_to_streams = matches!(topic.rsplit(SEPARATORS).next(), Some("changelog" | "repartition"));
+    if belongs_to_streams { NameVerdict::Ordinary } else { queue_names::judge(topic) }
 }
 
-fn looks_dead(topic: &str) -> bool {
-    let name = topic.to_ascii_lowercase();
-    let words: Vec<_> = name.split(SEPARATORS).collect();
-    let of_streams = matches!(words.last(), Some(&("changelog" | "repartition")));
-    let marked = words.iter().any(|word| matches!(*word, "dlt" | "dlq") || word.contains("deadletter"))
-        || words.windows(2).any(|pair| matches!(pair, ["dead", "letter" | "letters" | "messages"]))
-        || ["DLT", "DLQ", "Dlt", "Dlq"].iter().any(|suffix| topic.ends_with(suffix))
-        || (topic.starts_with("error.") && topic.matches('.').count() >= 2);
-    marked && !of_streams
+/// Whether the name alone makes the source watch the topic.
+pub fn is_watched(source: &SourceConfig, topic: &str) -> bool {
+    judge(source, topic) == NameVerdict::DeadLetters
 }
 
-/// For `orders-retry`, `orders-retry-0` and `orders-retry-1000-1`: `orders`, and the first number.
+/// The original topic of a retry topic, and the first number in its name: `orders` and 1000 for `orders-retry-1000-1`.
 pub fn retry(topic: &str) -> Option<(&str, Option<i64>)> {
     let stem = topic.trim_end_matches(|c: char| c.is_ascii_digit() || SEPARATORS.contains(&c));
     let origin = stem.strip_suffix("retry")?.strip_suffix(SEPARATORS)?;
     Some((origin, topic[stem.len()..].split(SEPARATORS).find_map(|number| number.parse().ok())))
 }
 
-/// The topic that a dead letter topic is named after.
-pub fn named_origin(topic: &str) -> Option<&str> {
-    if let Some(rest) = topic.strip_prefix("error.") {
-        return rest.rsplit_once('.').map(|(origin, _)| origin);
-    }
-    let marks = |word: &str| word.eq_ignore_ascii_case("dlt") || word.eq_ignore_ascii_case("dlq");
-    let before = topic.rsplit_once(SEPARATORS).filter(|(_, word)| marks(word)).map(|(origin, _)| origin);
-    before.or_else(|| topic.split_once(SEPARATORS).filter(|(word, _)| marks(word)).map(|(_, origin)| origin))
-}
-
+/// Whether Kafka allows the text as the name of a topic.
 pub fn is_legal(topic: &str) -> bool {
     (1..=MAX_TOPIC_BYTES).contains(&topic.len())
         && topic.bytes().all(|byte| byte.is_ascii_alphanumeric() || SEPARATORS.contains(&char::from(byte)))
@@ -87,7 +81,5 @@ mod tests {
     fn a_name_gives_away_the_origin() {
         assert_eq!(retry("orders-retry-1000-1"), Some(("orders", Some(1000))));
         assert_eq!(retry("orders-retry"), Some(("orders", None)));
-        let topics = ["a.b.DLT", "error.a.b.billing", "dlq-a.b", "failed"];
-        assert_eq!(topics.map(named_origin), [Some("a.b"), Some("a.b"), Some("a.b"), None]);
     }
 }

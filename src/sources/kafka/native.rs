@@ -20,7 +20,8 @@ use rdkafka::message::OwnedHeaders;
 use rdkafka::{Offset, TopicPartitionList};
 
 use super::connection::GroupActivity;
-use super::record::{Header, Record};
+use super::record::Record;
+use crate::sources::format::Header;
 
 /// A consumer that is in no group, so it cannot commit. Records, errors and answers all arrive through `poll`.
 pub struct NativeConsumer {

@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use bstr::ByteSlice;
 
 use crate::model::Time;
+use crate::sources::format::Header;
 
 /// A record with its key, value and headers. It is unmasked: never store or log it.
 #[derive(Clone, Default)]
@@ -22,12 +23,6 @@ pub struct Record<'a> {
     pub headers: Vec<Header<'a>>,
     /// True when librdkafka could not parse the headers.
     pub headers_lost: bool,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Header<'a> {
-    pub name: Cow<'a, [u8]>,
-    pub value: Option<Cow<'a, [u8]>>,
 }
 
 impl Record<'_> {
@@ -62,11 +57,5 @@ impl Record<'_> {
             headers: headers.collect(),
             ..self
         }
-    }
-}
-
-impl Header<'static> {
-    pub fn new(name: &str, value: impl Into<Vec<u8>>) -> Self {
-        Self { name: name.as_bytes().to_vec().into(), value: Some(value.into().into()) }
     }
 }

@@ -1,62 +1,68 @@
-//! Reads what the dead letter topics hold now.
+//! `dlqd scan` on Kafka: reads what the dead letter topics hold now, and keeps no state.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use foldhash::HashSet;
-
 use super::connection::ClusterClient;
-use super::letter::{Context, Letter};
+use super::letter::{KafkaLetter, LetterContext};
 use super::native::LogEnd;
 use super::record::Record;
-use super::status::UnresolvedRecords;
+use super::shared::SharedState;
+use super::status::{TopicFormat, UnresolvedRecords};
 use crate::intake::HashKey;
 use crate::model::Time;
 use crate::sources::{Inventory, Reach, SourceConfig, SourceError};
 
+/// What the scan has found in one topic so far.
+#[derive(Default)]
+struct ScannedTopic {
+    records: UnresolvedRecords,
+    format: TopicFormat,
+    /// The partitions of which a record has been read.
+    begun: BTreeSet<i32>,
+}
+
 pub async fn scan(
     client: &ClusterClient,
     source: &Arc<SourceConfig>,
+    shared: &Arc<SharedState>,
     reach: Reach,
     inventory: &mut dyn Inventory,
 ) -> Result<(), SourceError> {
-    let snapshot = client.snapshot(source, None, LogEnd::Stable).await?;
+    let snapshot = client.snapshot(source, shared, None, LogEnd::Stable).await?;
     snapshot.require_whole()?;
     let ranges = snapshot.ranges(|_, bounds| bounds.floor()..bounds.offsets.end);
-    let mut found = BTreeMap::<&str, (UnresolvedRecords, bool)>::new();
-    found.extend(snapshot.topics.keys().map(|topic| (topic.as_str(), Default::default())));
-    let mut add = |topic: &str, more: UnresolvedRecords, bare: bool| {
-        if let Some(sum) = found.get_mut(topic) {
-            *sum = (sum.0.plus(more), bare);
-        }
-    };
+    let mut topics: BTreeMap<_, _> =
+        snapshot.topics.keys().map(|name| (name.as_str(), ScannedTopic::default())).collect();
     if reach == Reach::Queues {
-        for ((topic, _), range) in &ranges {
-            let depth = (range.end - range.start).max(0) as u64;
-            add(topic, UnresolvedRecords { depth, estimated: depth > 0, ..UnresolvedRecords::default() }, false);
+        for ((name, _), range) in &ranges {
+            let Some(topic) = topics.get_mut(name.as_str()) else { continue };
+            topic.records.depth += (range.end - range.start).max(0) as u64;
+            topic.records.estimated = topic.records.depth > 0;
         }
         client.call(|connection| connection.try_reading(ranges.into_keys().collect())).await?;
     } else {
         let first_delays = snapshot.first_delays();
         let cluster = source.endpoint()?.to_string();
-        let mut begun = HashSet::default();
-        let each = |record: &Record<'_>| {
-            let letter = Letter::read(record);
+        let on_record = |record: &Record<'_>| {
+            let Some(topic) = topics.get_mut(&*record.topic) else { return };
+            let letter = KafkaLetter::read(record, &snapshot.topics[&*record.topic].format);
             let now = Time::now();
-            let key = HashKey::default();
             let died = letter.found(now);
-            let identity = Some(key.identity((&cluster, letter.coordinates())));
-            let is_first = begun.insert(key.identity((&record.topic, record.partition)));
+            // Retention deletes a partition's first record first.
+            let is_first = topic.begun.insert(record.partition);
             let retained_from = is_first.then(|| record.retained_from(now));
             let one = UnresolvedRecords { depth: 1, estimated: false, oldest: Some(died), retained_from };
-            add(&record.topic, one, letter.failure.dialect.is_none());
-            let context = Context { source, first_delays: &first_delays, died, identity, backlog: true };
-            letter.show(&context, |letter| inventory.dead_letter(letter));
+            topic.records = topic.records.plus(one);
+            topic.format.observe(&letter.reading, now);
+            let identity = Some(HashKey::default().identity((&cluster, letter.coordinates())));
+            let context = LetterContext { source, first_delays: &first_delays, died, identity, backlog: true };
+            letter.with_dead_letter(&context, |letter| inventory.dead_letter(letter));
         };
-        client.stream(ranges, each).await?;
+        client.stream(ranges, on_record).await?;
     }
-    for (topic, (contents, bare)) in found {
-        inventory.queue(contents.state(topic, &snapshot.topics[topic], bare));
+    for (name, topic) in topics {
+        inventory.queue(topic.records.state(name, &snapshot.topics[name], &topic.format));
     }
     Ok(())
 }

@@ -7,6 +7,8 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ops::Range;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use super::awaited::AwaitedReplays;
+use super::discovery::DoubtfulTopics;
 use super::offsets::OffsetSet;
 use crate::model::Time;
 use crate::sources::{Cursor, Feed, SourceError, read_cursor};
@@ -65,6 +67,7 @@ pub fn damaged(key: &str) -> SourceError {
 
 #[derive(Default)]
 pub struct SharedState {
+    pub doubtful: DoubtfulTopics,
     state: Mutex<ReplayFacts>,
     /// It is held while records are resolved, so that two replayers do not save different copies of one block.
     resolving: tokio::sync::Mutex<()>,
@@ -80,6 +83,7 @@ pub struct ReplayFacts {
     pub horizon: Time,
     /// The topics that the watcher cannot read now.
     pub unread: BTreeSet<String>,
+    pub awaited: AwaitedReplays,
     /// The ids of the replays that came back: the latest ones, and the ones before them.
     failed: [HashSet<String>; 2],
 }
@@ -106,7 +110,7 @@ impl SharedState {
 }
 
 impl ReplayFacts {
-    /// Adds the resolved offsets in the saved entries to those in memory.
+    /// Adds the saved resolved offsets and awaited replays to those in memory.
     pub fn restore(&mut self, saved: &BTreeMap<String, String>) -> Result<(), SourceError> {
         for (key, block) in under(saved, RESOLVED) {
             let (partition, index) = key.split_at(key.rfind('/').map_or(0, |slash| slash + 1));
@@ -118,7 +122,7 @@ impl ReplayFacts {
                 .ok_or_else(|| damaged(key))?;
         }
         self.revision += 1;
-        Ok(())
+        self.awaited.restore(saved)
     }
 
     pub fn resolved(&self, key: &str) -> &OffsetSet {

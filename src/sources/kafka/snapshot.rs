@@ -1,6 +1,6 @@
 //! The dead letter topics of a cluster at one moment: their partitions, offsets and retention, but not their records.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
@@ -10,7 +10,10 @@ use super::connection::{
 };
 use super::names;
 use super::native::{ConfigEntries, LogEnd};
+use super::shared::SharedState;
 use crate::model::{Span, Time};
+use crate::sources::format::Format;
+use crate::sources::format::queue_names::NameVerdict;
 use crate::sources::{SourceConfig, SourceError};
 
 pub struct ClusterSnapshot {
@@ -22,6 +25,8 @@ pub struct ClusterSnapshot {
     pub listing: ClusterListing,
     /// The dead letter topics.
     pub topics: BTreeMap<String, TopicLayout>,
+    /// The topics whose names could be those of dead letter topics, but whose records do not show it.
+    pub candidates: BTreeSet<String>,
 }
 
 /// One dead letter topic.
@@ -36,6 +41,8 @@ pub struct TopicLayout {
     pub cleanup: Option<CleanupPolicy>,
     /// Why `cleanup` is `None`, if it is.
     pub missing_settings: MissingSettings,
+    /// How its records are read.
+    pub format: Format,
 }
 
 /// The offsets of one partition.
@@ -48,6 +55,11 @@ pub struct PartitionBounds {
 }
 
 impl PartitionBounds {
+    /// The last `count` offsets, or all if there are fewer.
+    pub fn latest(&self, count: i64) -> Range<i64> {
+        self.offsets.start.max(self.offsets.end - count)..self.offsets.end
+    }
+
     /// The first offset that is retained and that no replay group has passed.
     pub fn floor(&self) -> i64 {
         self.offsets.start.max(self.passed)
@@ -83,26 +95,30 @@ impl ClusterClient {
     pub async fn snapshot(
         &self,
         source: &Arc<SourceConfig>,
+        shared: &Arc<SharedState>,
         only: Option<&str>,
         end: LogEnd,
     ) -> Result<ClusterSnapshot, SourceError> {
         let source = source.clone();
+        let shared = shared.clone();
         let only = only.map(str::to_owned);
-        self.call(move |connection| ClusterSnapshot::take(connection, &source, only.as_deref(), end)).await
+        self.call(move |connection| ClusterSnapshot::take(connection, &source, &shared, only.as_deref(), end)).await
     }
 }
 
 impl ClusterSnapshot {
     fn take(
-        connection: &ClusterConnection,
+        connection: &mut ClusterConnection,
         source: &SourceConfig,
+        shared: &SharedState,
         only: Option<&str>,
         end: LogEnd,
     ) -> Result<Self, SourceError> {
         let at = Time::now();
         let began = Instant::now();
         let listing = connection.listing()?;
-        let wanted = |name: &&str| only.is_none_or(|only| only == *name) && names::is_watched(source, name);
+        let wanted =
+            |name: &&str| only.is_none_or(|only| only == *name) && names::judge(source, name) != NameVerdict::Ordinary;
         let names: Vec<_> = listing.topics.keys().map(String::as_str).filter(wanted).collect();
         let topic_partitions: Vec<TopicPartition> =
             names.iter().flat_map(|name| listing.topic_partitions(name)).collect();
@@ -112,7 +128,8 @@ impl ClusterSnapshot {
         let mut topics = BTreeMap::new();
         for (name, id) in details.ids {
             let Some(shape) = listing.topics.get(&name) else { continue };
-            let mut layout = TopicLayout { id, partitions: shape.partitions, ..TopicLayout::default() };
+            let format = Format::of_queue(source, &name);
+            let mut layout = TopicLayout { id, partitions: shape.partitions, format, ..TopicLayout::default() };
             for topic_partition in listing.topic_partitions(&name) {
                 let Some(offsets) = details.offsets.get(&topic_partition).cloned() else { continue };
                 let passed =
@@ -128,7 +145,11 @@ impl ClusterSnapshot {
             }
             topics.insert(name, layout);
         }
-        Ok(Self { at, began, listing, topics })
+        let mut doubtful: BTreeMap<_, _> = topics.extract_if(.., |name, _| !names::is_watched(source, name)).collect();
+        for name in shared.doubtful.confirm(connection, &doubtful) {
+            topics.extend(doubtful.remove_entry(&name));
+        }
+        Ok(Self { at, began, listing, topics, candidates: doubtful.into_keys().collect() })
     }
 
     /// The offsets that `pick` chooses in each partition.

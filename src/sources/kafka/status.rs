@@ -1,16 +1,43 @@
-//! Adds partitions up to what dlqd reports of a topic.
+//! Builds the state that dlqd reports for a dead letter topic: its depth, age and expiry, and how its records are read.
+
+use serde::{Deserialize, Serialize};
 
 use super::letter::DeathTime;
 use super::snapshot::TopicLayout;
-use crate::model::{QueueState, Time};
+use crate::model::{QueueState, Span, Time};
+use crate::sources::format::{FormatReport, Reading};
+
+/// How long a report on a topic's format is kept. In a topic with several writers, it would otherwise change with each record.
+const KEEP_REPORT: Span = Span::from_mins(1);
+
+/// How a recent record of a topic was read.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct TopicFormat {
+    /// `None` until a record has been read.
+    report: Option<FormatReport>,
+    #[serde(skip)]
+    reported_at: Time,
+}
+
+impl TopicFormat {
+    /// Takes note of a record. One that has an error replaces a report without one at once.
+    pub fn observe(&mut self, reading: &Reading<'_>, now: Time) {
+        let is_better = self.report.as_ref().is_none_or(|report| !report.has_error && reading.has_error());
+        if is_better || now - self.reported_at > KEEP_REPORT {
+            self.report = Some(reading.report());
+            self.reported_at = now;
+        }
+    }
+}
 
 /// The unresolved records of a partition or a topic.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct UnresolvedRecords {
     pub depth: u64,
-    /// Some offsets are unread, and are taken for a record each.
+    /// True when some offsets have not been read, and each is counted as one record.
     pub estimated: bool,
     pub oldest: Option<DeathTime>,
+    /// The earliest time from which the retention of one of them counts.
     pub retained_from: Option<Time>,
 }
 
@@ -24,16 +51,22 @@ impl UnresolvedRecords {
         }
     }
 
-    /// `bare` says that the latest record had no framework's headers.
-    pub fn state(self, topic: &str, layout: &TopicLayout, bare: bool) -> QueueState {
+    /// The state of the topic that holds these records.
+    pub fn state(self, topic: &str, layout: &TopicLayout, format: &TopicFormat) -> QueueState {
         let retention = layout.cleanup.and_then(|cleanup| cleanup.retention);
-        let advice = [
-            bare.then(|| {
-                "have the writer add error headers (in Connect, errors.deadletterqueue.context.headers.enable=true)"
-                    .into()
-            }),
-            layout.cleanup.is_none().then(|| format!("expiry is unknown: {}", layout.missing_settings.error(topic))),
-        ];
+        let mut advice = Vec::new();
+        if let Some(report) = &format.report
+            && !report.has_error
+        {
+            advice.push(
+                "have the writer record the error (in Connect, errors.deadletterqueue.context.headers.enable=true)"
+                    .into(),
+            );
+            advice.extend(report.advice(topic));
+        }
+        if layout.cleanup.is_none() {
+            advice.push(format!("expiry is unknown: {}", layout.missing_settings.error(topic)));
+        }
         QueueState {
             queue: topic.into(),
             depth: Some(self.depth),
@@ -42,9 +75,8 @@ impl UnresolvedRecords {
             oldest_estimated: self.oldest.is_some_and(|moment| !moment.exact || self.estimated),
             expires_at: self.retained_from.zip(retention).map(|(from, retention)| from + retention),
             cover_seconds: retention.map(|retention| retention.seconds()),
-            sees: if bare { "every dead letter, without its cause" } else { "every dead letter, with its cause" }
-                .into(),
-            advice: advice.into_iter().flatten().reduce(|first: String, second| format!("{first}; {second}")),
+            sees: format.report.as_ref().map_or("every dead letter, with its cause".into(), FormatReport::sees),
+            advice: (!advice.is_empty()).then(|| advice.join("; ")),
             catches_up: true,
             ..QueueState::default()
         }

@@ -5,6 +5,7 @@ mod audit;
 mod broker;
 mod counts;
 mod faults;
+mod formats;
 mod frameworks;
 mod records;
 mod replay;

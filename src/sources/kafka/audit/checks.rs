@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::model::{Finding, Span};
 use crate::sources::SourceConfig;
+use crate::sources::format::FrameworkKind;
+use crate::sources::format::queue_names::named_origin;
 use crate::sources::kafka::connection::ClusterListing;
-use crate::sources::kafka::dialect::Dialect;
 use crate::sources::kafka::names;
 use crate::sources::kafka::native::ConfigEntries;
 use crate::sources::kafka::snapshot::CleanupPolicy;
@@ -31,6 +32,8 @@ pub struct ClusterFacts {
     pub settings: BTreeMap<String, ConfigEntries>,
     /// The dead letter topics.
     pub dead: BTreeMap<String, TopicSample>,
+    /// The topics with a doubtful name that are not watched.
+    pub candidates: BTreeSet<String>,
     /// How long the brokers keep the offsets of a group that has no member.
     pub offsets_retention: Span,
 }
@@ -39,7 +42,11 @@ pub struct ClusterFacts {
 #[derive(Default)]
 pub struct TopicSample {
     pub records: usize,
-    pub dialects: BTreeSet<Dialect>,
+    /// True if one of the records says why or where it failed.
+    pub describes_failure: bool,
+    pub frameworks: BTreeSet<FrameworkKind>,
+    /// The name of a framework that wrote here, and that gives a dead letter the original record's timestamp.
+    pub keeper_of_timestamps: Option<&'static str>,
     pub origins: BTreeSet<String>,
     /// The replay groups that have offsets in the topic, and no member.
     pub idle_groups: BTreeSet<String>,
@@ -92,6 +99,11 @@ impl ClusterFacts {
             }
         }
         self.check_missing(source, &mut findings);
+        for topic in &self.candidates {
+            let problem = "its name could be that of a dead letter topic, but no record in it shows that, so dlqd does not watch it";
+            let fix = "if it holds dead letters, list it in kafka.topics with your other dead letter topics; if not, add it to exclude";
+            TopicFindings { topic, findings: &mut findings }.advice("not_watched", problem.into(), fix.into());
+        }
         findings
     }
 
@@ -122,7 +134,7 @@ impl ClusterFacts {
 
     fn check_writers(&self, report: &mut TopicFindings<'_>, settings: &ConfigEntries, sample: &TopicSample) {
         let keeps_stamps = settings.get("message.timestamp.type").is_some_and(|clock| clock == "CreateTime");
-        if let Some(writer) = sample.dialects.iter().find(|dialect| dialect.keeps_timestamp() && keeps_stamps) {
+        if keeps_stamps && let Some(writer) = sample.keeper_of_timestamps {
             let oldest_allowed = ["message.timestamp.before.max.ms", "message.timestamp.difference.max.ms"]
                 .iter()
                 .find_map(|key| Some((key, Span::from_millis(limit(settings, key)?))));
@@ -135,17 +147,14 @@ impl ClusterFacts {
                     .map(|_| "an old record can expire minutes after it dies".into()),
             };
             if let Some(effect) = effect {
-                let problem = format!(
-                    "message.timestamp.type is CreateTime and {} keeps the original timestamp: {effect}",
-                    writer.name()
-                );
+                let problem =
+                    format!("message.timestamp.type is CreateTime and {writer} keeps the original timestamp: {effect}");
                 report.setting("original_timestamps", problem, "message.timestamp.type=LogAppendTime");
             }
         }
-        if sample.records > 0 && sample.dialects.is_empty() {
-            let problem =
-                "the latest records have no error headers: why they failed, and where they came from, is lost";
-            let fix = "in Connect, set errors.deadletterqueue.context.headers.enable=true; in Spring Cloud Stream, use headerMode=headers";
+        if sample.records > 0 && !sample.describes_failure {
+            let problem = "dlqd found neither an error nor an original topic in the latest records";
+            let fix = "in Connect, set errors.deadletterqueue.context.headers.enable=true; in Spring Cloud Stream, use headerMode=headers; for a format of your own, set error and origin in the source's config";
             report.loss("no_error_headers", problem.into(), fix.into());
         }
         let renamed = report.topic.strip_suffix(".DLT").map(|origin| format!("{origin}-dlt"));
@@ -184,17 +193,17 @@ impl ClusterFacts {
     ) {
         let topic = report.topic;
         let [own, needed] = [topic, origin].map(|name| self.listing.topics.get(name).map_or(0, |it| it.partitions));
-        let wrote = |dialect| sample.dialects.contains(&dialect);
+        let wrote = |framework| sample.frameworks.contains(&framework);
         let unused = sample.records == 0;
         if own < needed {
             let fix =
                 format!("kafka-topics.sh --bootstrap-server BROKER --alter --topic {topic} --partitions {needed}");
             let fewer = format!("it has fewer partitions than {origin} ({own} against {needed})");
-            if wrote(Dialect::CloudStream) || (unused && topic.starts_with("error.")) {
+            if wrote(FrameworkKind::CloudStream) || (unused && topic.starts_with("error.")) {
                 let effect = "Spring Cloud Stream writes to the same partition by default, and only logs a failed send";
                 report.loss("fewer_partitions", format!("{fewer}: {effect}"), fix);
-            } else if wrote(Dialect::Spring)
-                || wrote(Dialect::SpringRetry)
+            } else if wrote(FrameworkKind::Spring)
+                || wrote(FrameworkKind::SpringRetry)
                 || (unused && (topic.ends_with(".DLT") || topic.ends_with("-dlt")))
             {
                 let effect = "Spring Kafka writes to the same partition, and falls back to another only while verifyPartition is on";
@@ -235,7 +244,7 @@ impl ClusterFacts {
         let named = source.kafka.topics.patterns().filter(|name| names::is_legal(name) && !topics.contains_key(name));
         let mut missing: BTreeMap<_, _> = named.map(|topic| (topic, "it is named in the config".to_owned())).collect();
         let served: BTreeSet<_> = (self.dead.values().flat_map(|sample| &sample.origins).map(String::as_str))
-            .chain(topics.keys().filter_map(|topic| names::named_origin(topic)))
+            .chain(topics.keys().filter_map(|topic| named_origin(topic)))
             .collect();
         for (origin, _) in topics.keys().filter_map(|topic| names::retry(topic)) {
             // Spring can put a word for the exception before the suffix.
@@ -270,7 +279,8 @@ mod tests {
         };
         let sample = TopicSample {
             records: 1,
-            dialects: [Dialect::Spring].into(),
+            describes_failure: true,
+            frameworks: [FrameworkKind::Spring].into(),
             origins: ["a".into()].into(),
             ..TopicSample::default()
         };
@@ -281,6 +291,7 @@ mod tests {
             },
             settings: [("a".into(), settings("1000", "1000000")), ("a-dlt".into(), settings("-1", "2000000"))].into(),
             dead: [("a-dlt".into(), sample)].into(),
+            candidates: BTreeSet::new(),
             offsets_retention: Span::from_days(7),
         };
         change(&mut cluster);

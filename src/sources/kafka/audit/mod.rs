@@ -7,11 +7,12 @@ use std::sync::Arc;
 
 use self::checks::{ClusterFacts, TOPIC_KEYS, TopicSample};
 use super::connection::{ClusterClient, ClusterConnection, GroupActivity, MissingSettings};
-use super::dialect::FailureHeaders;
-use super::names;
+use super::letter::KafkaLetter;
 use super::native::{ConfigOwner, LogEnd};
+use super::shared::SharedState;
 use super::snapshot::{CleanupPolicy, ClusterSnapshot};
 use crate::model::{Finding, Span};
+use crate::sources::format::queue_names::named_origin;
 use crate::sources::{SourceConfig, SourceError};
 
 /// How many offsets are read from the end of each partition. More would find rarer writers, and take longer.
@@ -20,8 +21,12 @@ const OFFSETS_RETENTION: &str = "offsets.retention.minutes";
 /// Kafka's default, for a user who may not see the broker's settings.
 const USUAL_OFFSETS_RETENTION: Span = Span::from_days(7);
 
-pub async fn audit(client: &ClusterClient, source: &Arc<SourceConfig>) -> Result<Vec<Finding>, SourceError> {
-    let snapshot = client.snapshot(source, None, LogEnd::Stable).await?;
+pub async fn audit(
+    client: &ClusterClient,
+    source: &Arc<SourceConfig>,
+    shared: &Arc<SharedState>,
+) -> Result<Vec<Finding>, SourceError> {
+    let snapshot = client.snapshot(source, shared, None, LogEnd::Stable).await?;
     let source = source.clone();
     client.call(move |connection| Ok(gather(connection, &source, snapshot)?.findings(&source))).await
 }
@@ -36,18 +41,25 @@ fn gather(
     }
     let mut dead: BTreeMap<_, _> =
         snapshot.topics.keys().map(|topic| (topic.clone(), TopicSample::default())).collect();
-    let latest = snapshot.ranges(|_, bounds| bounds.offsets.start.max(bounds.offsets.end - SAMPLE)..bounds.offsets.end);
+    let latest = snapshot.ranges(|_, bounds| bounds.latest(SAMPLE));
     connection.read(latest, |record| {
-        let failure = FailureHeaders::of(&record);
+        let Some(layout) = snapshot.topics.get(&*record.topic) else { return Ok(()) };
+        let letter = KafkaLetter::read(&record, &layout.format);
         let sample = dead.entry(record.topic.to_string()).or_default();
         sample.records += 1;
-        sample.dialects.extend(failure.dialect);
-        sample.origins.extend(failure.topic.map(str::to_owned));
+        sample.describes_failure |= letter.reading.has_error() || letter.origin().is_some();
+        sample.origins.extend(letter.origin().map(str::to_owned));
+        if let Some(framework) = letter.reading.framework {
+            sample.frameworks.insert(framework.kind);
+            if framework.keeps_timestamp {
+                sample.keeper_of_timestamps = Some(&framework.name);
+            }
+        }
         Ok(())
     })?;
     for (topic, sample) in &mut dead {
         // An origin that a record names stays even if it cannot be seen, so that the audit says it was not checked.
-        let by_name = names::named_origin(topic).filter(|origin| snapshot.listing.topics.contains_key(*origin));
+        let by_name = named_origin(topic).filter(|origin| snapshot.listing.topics.contains_key(*origin));
         sample.origins.extend(by_name.map(str::to_owned));
         sample.origins.remove(topic);
     }
@@ -66,8 +78,13 @@ fn gather(
         }
     }
 
-    let mut cluster =
-        ClusterFacts { listing: snapshot.listing, settings, dead, offsets_retention: USUAL_OFFSETS_RETENTION };
+    let mut cluster = ClusterFacts {
+        listing: snapshot.listing,
+        candidates: snapshot.candidates,
+        settings,
+        dead,
+        offsets_retention: USUAL_OFFSETS_RETENTION,
+    };
     if !source.kafka.replay_groups.is_empty() {
         add_replay_groups(connection, source, &mut cluster)?;
     }

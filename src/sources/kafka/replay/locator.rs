@@ -21,8 +21,14 @@ impl RecordLocator {
         Self { partition: record.partition, offset: record.offset, stamp: record.stamp }
     }
 
-    pub fn text(self, topic_id: &str) -> String {
-        format!("{topic_id}:{}:{}:{}", self.partition, self.offset, self.stamp)
+    /// The text to store. `checksum` stands for what the plan says will be sent.
+    pub fn text(self, topic_id: &str, checksum: u32) -> String {
+        format!("{topic_id}:{}:{}:{}:{checksum}", self.partition, self.offset, self.stamp)
+    }
+
+    /// The checksum in a stored text. A plan that has none says that the record's own value is sent.
+    pub fn checksum(text: &str) -> Option<u32> {
+        text.split(':').nth(4)?.parse().ok()
     }
 
     /// Reads a locator. Returns `None` if it is for an earlier topic that had the same name.

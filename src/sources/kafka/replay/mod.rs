@@ -1,17 +1,19 @@
 //! Replays the records of a dead letter topic by publishing copies of them.
 //!
 //! Kafka cannot delete single records. So the originals stay in their topic, and the ledger marks them as resolved.
-//! `survey` reads the topic for a plan, `send` publishes a batch, and `groups` and `outcome` judge what became of it.
+//! `survey` reads the topic for a plan, `route` builds each copy, and `send` publishes a batch.
+//! `groups` and `outcome` judge what became of it.
 
 mod groups;
 mod intents;
 mod locator;
 mod outcome;
 mod publisher;
+mod route;
 mod send;
 mod survey;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -21,9 +23,7 @@ use self::intents::SendIntents;
 use self::locator::{CopyReceipt, RecordLocator};
 use self::outcome::OutcomeJudge;
 use self::publisher::CopyPublisher;
-use super::connection::{ClusterClient, ClusterListing, OffsetRanges};
-use super::dialect::Dialect;
-use super::letter::Letter;
+use super::connection::{ClusterClient, OffsetRanges};
 use super::names;
 use super::native::LogEnd;
 use super::record::Record;
@@ -88,31 +88,12 @@ impl TopicReplayer {
     }
 
     async fn snapshot(&self) -> Result<(ClusterSnapshot, TopicLayout), SourceError> {
-        let snapshot = self.client()?.snapshot(&self.source, Some(&self.queue), LogEnd::Stable).await?;
+        let snapshot = self.client()?.snapshot(&self.source, &self.shared, Some(&self.queue), LogEnd::Stable).await?;
         snapshot.require_whole()?;
         let unknown =
             || SourceError::Refused(format!("{} is not a dead letter topic that this user can see", self.queue));
         let layout = snapshot.topics.get(&self.queue).cloned().ok_or_else(unknown)?;
         Ok((snapshot, layout))
-    }
-
-    /// The topic that the record would go to, or why there is none.
-    fn route<'a>(&'a self, letter: &Letter<'a>, listing: &ClusterListing) -> Result<&'a str, &'static str> {
-        let Letter { record, failure } = letter;
-        if record.headers_lost {
-            return Err("its headers cannot be read");
-        }
-        if failure.dialect == Some(Dialect::ShareGroup) && record.value.is_none() {
-            return Err("the share group did not copy its payload");
-        }
-        match self.target.as_deref().or(failure.topic) {
-            None => Err("it does not name its original topic: give a target"),
-            Some(topic) if topic == self.queue => Err("it names the dead letter topic as its origin: give a target"),
-            Some(topic) if topic.starts_with("__") || !listing.topics.contains_key(topic) => {
-                Err("its original topic does not exist or is hidden from the replay user")
-            }
-            Some(topic) => Ok(topic),
-        }
     }
 
     /// Reads the record of each item. It is `None` where the topic no longer holds the very record that was planned.
@@ -196,18 +177,29 @@ impl Replayer for TopicReplayer {
         for audience in receipts.iter().flatten().map(|receipt| &receipt.audience).collect::<BTreeSet<_>>() {
             offsets.insert(audience, self.groups.progress(client, &self.feed, audience).await?);
         }
-        let shared = self.shared.lock();
         let now = Time::now();
-        let seen_until = if shared.unread.contains(&self.queue) { Time::EPOCH } else { shared.horizon };
-        let judge = |(pending, receipt): (&Pending, &Option<CopyReceipt>)| match receipt {
-            _ if shared.has_failed(&pending.replay_id) => None,
-            None => Some(Outcome::Unknown),
-            Some(receipt) => {
-                let consumed = offsets[&receipt.audience].consumed(receipt);
-                self.judge.judge(pending, receipt.chain, consumed, seen_until, now)
+        let mut outcomes = Vec::new();
+        let mut ended = HashSet::new();
+        for (pending, receipt) in pending.iter().zip(&receipts) {
+            let shared = self.shared.lock();
+            let seen_until = if shared.unread.contains(&self.queue) { Time::EPOCH } else { shared.horizon };
+            let outcome = match receipt {
+                // The watcher reports a failure itself.
+                _ if shared.has_failed(&pending.replay_id) => None,
+                None => Some(Outcome::Unknown),
+                Some(receipt) => {
+                    let consumed = offsets[&receipt.audience].consumed(receipt);
+                    self.judge.judge(pending, receipt.chain, consumed, seen_until, now)
+                }
+            };
+            if outcome.is_some() {
+                ended.insert(pending.replay_id.as_str());
             }
-        };
-        Ok(pending.iter().zip(&receipts).map(judge).collect())
+            outcomes.push(outcome);
+        }
+        self.shared.lock().awaited.remove(&mut self.feed, &ended, now);
+        self.feed.commit().await?;
+        Ok(outcomes)
     }
 
     async fn waiting(&mut self, target: &str) -> Result<Option<u64>, SourceError> {

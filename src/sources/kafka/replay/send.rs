@@ -9,12 +9,11 @@ use super::intents::SendIntent;
 use super::locator::{CopyAudience, CopyReceipt};
 use super::publisher::CopyPublisher;
 use super::{TopicReplayer, left};
-use crate::model::{Span, Time};
+use crate::model::{Identity, Span, Time};
 use crate::sources::kafka::connection::{ClusterListing, TopicPartition};
-use crate::sources::kafka::dialect::{REPLAY_COUNT, REPLAY_ID};
-use crate::sources::kafka::letter::Letter;
+use crate::sources::kafka::letter::{KafkaLetter, REPLAY_ID};
 use crate::sources::kafka::native::LogEnd;
-use crate::sources::kafka::record::{Header, Record};
+use crate::sources::kafka::record::Record;
 use crate::sources::kafka::thread::BlockingThread;
 use crate::sources::{Delivery, Item, SourceError};
 
@@ -33,6 +32,8 @@ struct OutgoingCopy {
     record: Record<'static>,
     /// The partition and offset are filled in when the broker confirms the copy.
     receipt: CopyReceipt,
+    /// A keyed hash of the message, if its consumer may drop the replay id when it fails again.
+    fingerprint: Option<Identity>,
 }
 
 impl TopicReplayer {
@@ -46,14 +47,16 @@ impl TopicReplayer {
         let mut deliveries = Vec::new();
         let mut outgoing = Vec::new();
         for (index, (item, original)) in items.iter().zip(&originals).enumerate() {
-            let letter = original.as_ref().map(Letter::read);
+            let letter = original.as_ref().map(|record| KafkaLetter::read(record, &layout.format));
             if let Some(receipt) = self.earlier_receipt(item, letter.as_ref(), &earlier) {
                 deliveries.push(Delivery::Done { receipt });
                 continue;
             }
             let copy = self.require_unresolved(item, letter.as_ref(), &layout).and_then(|letter| {
                 let record = self.copy(item, letter, listing).map_err(left)?;
-                Ok(OutgoingCopy { index, receipt: self.receipt(&record.topic, Some(letter)), record })
+                let keeps_headers = letter.reading.framework.is_some_and(|framework| framework.is_certain());
+                let fingerprint = (!keeps_headers).then(|| self.feed.identity(letter.reading.fingerprint()));
+                Ok(OutgoingCopy { index, fingerprint, receipt: self.receipt(&record.topic, Some(letter)), record })
             });
             deliveries.push(match copy {
                 Ok(copy) => {
@@ -70,6 +73,11 @@ impl TopicReplayer {
             for (topic_partition, end) in self.target_ends(&outgoing, listing).await? {
                 ends.entry(topic_partition).or_insert(end);
             }
+            for copy in &outgoing {
+                if let Some(message) = copy.fingerprint {
+                    self.shared.lock().awaited.add(&mut self.feed, message, &items[copy.index].replay_id, Time::now());
+                }
+            }
             self.intents.save(&mut self.feed, intent(items, &deliveries, &ends));
             self.feed.commit_durably().await?;
             self.publish(outgoing, &mut deliveries).await?;
@@ -80,7 +88,12 @@ impl TopicReplayer {
     }
 
     /// The item's receipt, if an earlier attempt is known to have published it.
-    fn earlier_receipt(&self, item: &Item, letter: Option<&Letter<'_>>, earlier: &EarlierCopies) -> Option<String> {
+    fn earlier_receipt(
+        &self,
+        item: &Item,
+        letter: Option<&KafkaLetter<'_>>,
+        earlier: &EarlierCopies,
+    ) -> Option<String> {
         if let Some(receipt) = self.intents.receipt(item) {
             return Some(receipt.clone());
         }
@@ -168,34 +181,12 @@ impl TopicReplayer {
         }
     }
 
-    /// The record as it was before it failed, addressed to its target.
-    fn copy(
-        &self,
-        item: &Item,
-        letter: &Letter<'_>,
-        listing: &ClusterListing,
-    ) -> Result<Record<'static>, &'static str> {
-        let Letter { record, failure } = letter;
-        let topic = self.route(letter, listing)?;
-        let partitions = listing.topics.get(topic).map_or(0, |shape| shape.partitions);
-        let partition = failure.partition.filter(|&partition| failure.topic == Some(topic) && partition < partitions);
-        let mut copy = Record { topic: topic.into(), partition: partition.unwrap_or(-1), ..(*record).clone() };
-        if let Some(key) = failure.key {
-            copy.key = key.map(Into::into);
-        }
-        copy.headers.retain(|header| !failure.owns(header));
-        copy.headers.push(Header::new(REPLAY_ID, &*item.replay_id));
-        copy.headers.push(Header::new(REPLAY_COUNT, letter.replays().saturating_add(1).to_string()));
-        Ok(copy.into_owned())
-    }
-
     /// The receipt for a copy in `topic`, still without its partition and offset.
-    fn receipt(&self, topic: &str, letter: Option<&Letter<'_>>) -> CopyReceipt {
-        let failure = letter.map(|letter| &letter.failure);
-        let group = failure.and_then(|failure| failure.group.as_deref()).map(|name| self.feed.identity(name).0);
-        let audience =
-            CopyAudience { topic: topic.to_owned(), group, is_origin: failure.and_then(|it| it.topic) == Some(topic) };
-        CopyReceipt { audience, partition: 0, offset: 0, chain: letter.map_or(Span::ZERO, Letter::retry_chain) }
+    fn receipt(&self, topic: &str, letter: Option<&KafkaLetter<'_>>) -> CopyReceipt {
+        let group = letter.and_then(KafkaLetter::group).map(|name| self.feed.identity(&name).0);
+        let is_origin = letter.and_then(KafkaLetter::origin) == Some(topic);
+        let audience = CopyAudience { topic: topic.to_owned(), group, is_origin };
+        CopyReceipt { audience, partition: 0, offset: 0, chain: letter.map_or(Span::ZERO, KafkaLetter::retry_chain) }
     }
 }
 

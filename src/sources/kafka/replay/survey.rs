@@ -1,4 +1,4 @@
-//! Shows a plan what a dead letter topic holds.
+//! Reads a dead letter topic for a plan. It offers each unresolved record to the plan, and says what approval must know.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,15 +7,21 @@ use super::groups::Recipients;
 use super::locator::RecordLocator;
 use crate::model::{Recent, Time};
 use crate::sources::kafka::connection::ClusterListing;
-use crate::sources::kafka::letter::{Context, Letter};
+use crate::sources::kafka::letter::{DeathTime, KafkaLetter, LetterContext};
 use crate::sources::kafka::record::Record;
+use crate::sources::kafka::timeline::DeathTimeline;
 use crate::sources::kafka::watch::saved_timeline;
 use crate::sources::{Candidate, Selector, SourceError, Survey};
 
-/// More failing groups than this for one topic are treated as unknown ones.
+/// How many failing groups are told apart for one topic. Their names come from headers, so there must be a limit.
 const MAX_GROUPS: usize = 100;
+/// How many kinds of wrapper a plan describes. More would hide its other warnings.
+const MAX_FORMAT_NOTES: usize = 5;
 /// How many records back a second publish of a failure is recognised. Each 100,000 take about 5 MiB.
 const DUPLICATE_WINDOW: usize = 200_000;
+
+/// For each topic that gets its own records back, the groups in which they failed. `None` is a group that is not named.
+type FailedGroups = BTreeMap<String, BTreeSet<Option<String>>>;
 
 impl TopicReplayer {
     pub(super) async fn offer_candidates(&mut self, selector: &mut dyn Selector) -> Result<Survey, SourceError> {
@@ -33,10 +39,11 @@ impl TopicReplayer {
         drop(saved);
         let first_delays = snapshot.first_delays();
         let mut seen = Recent::new(DUPLICATE_WINDOW);
-        // For each topic that gets its own records back, the groups that they failed in.
-        let (mut failed_in, mut any_taken) = (BTreeMap::<String, BTreeSet<Option<String>>>::new(), false);
+        let mut failed_in = FailedGroups::new();
+        let mut format_notes = BTreeSet::new();
+        let mut any_taken = false;
         let each = |record: &Record<'_>| {
-            let letter = Letter::read(record);
+            let letter = KafkaLetter::read(record, &layout.format);
             let identity = self.feed.identity(letter.coordinates());
             let is_first = seen.insert(identity.0, ());
             let is_resolved = record.offset < layout.bounds[&record.partition].passed
@@ -45,29 +52,28 @@ impl TopicReplayer {
                 return;
             }
             let route = self.route(&letter, &snapshot.listing);
-            let obstacle =
-                if is_first { route.err() } else { Some("it is a second publish of an earlier dead letter") };
-            let locator = RecordLocator::of(record).text(&layout.id);
-            let target = route.unwrap_or_default();
-            // A selection by time means when it died, which for some records only the watcher knows.
-            let now = Time::now();
-            let identity = Some(identity);
-            let stamped = letter.stamped(now);
-            let watched = timelines[&record.partition].at(record.offset);
-            let watched =
-                watched.map(|(died, _)| died).filter(|died| stamped.is_none_or(|it| !it.exact && it.at < died.at));
-            let died = watched.unwrap_or_else(|| letter.found(now));
-            let context = Context { source: &self.source, first_delays: &first_delays, died, identity, backlog: false };
+            let route = if is_first { route } else { Err("it is a second publish of an earlier dead letter") };
+            let checksum = route.as_ref().map_or(0, |route| self.checksum(route));
+            let locator = &RecordLocator::of(record).text(&layout.id, checksum);
+            let target = route.as_ref().map_or("", |route| route.topic);
+            let obstacle = route.as_ref().err().copied();
             let replays = letter.replays();
-            let taken = letter.show(&context, |letter| {
-                selector.consider(&Candidate { letter, locator: &locator, target, replays, obstacle })
+            let died = time_of_death(&letter, &timelines[&record.partition]);
+            let identity = Some(identity);
+            let context =
+                LetterContext { source: &self.source, first_delays: &first_delays, died, identity, backlog: false };
+            let is_taken = letter.with_dead_letter(&context, |letter| {
+                selector.consider(&Candidate { letter, locator, target, replays, obstacle })
             });
-            if taken && obstacle.is_none() {
-                any_taken = true;
-                if letter.failure.topic == Some(target) {
-                    let groups = failed_in.entry(target.to_owned()).or_default();
-                    groups.insert(letter.failure.group.filter(|_| groups.len() < MAX_GROUPS).map(|it| it.into_owned()));
-                }
+            let (true, Ok(route)) = (is_taken, route) else { return };
+            any_taken = true;
+            if format_notes.len() < MAX_FORMAT_NOTES {
+                format_notes.extend(letter.reading.replay_note(route.unwrapped.as_ref()));
+            }
+            if letter.origin() == Some(route.topic) {
+                let groups = failed_in.entry(route.topic.to_owned()).or_default();
+                let group = if groups.len() < MAX_GROUPS { letter.group() } else { None };
+                groups.insert(group.map(|name| name.into_owned()));
             }
         };
         // Resolved records are read too, or a duplicate of one would pass for a dead letter of its own.
@@ -75,6 +81,7 @@ impl TopicReplayer {
 
         let mut survey = Survey { inferred: true, ..Survey::default() };
         if any_taken {
+            survey.notes.extend(format_notes);
             self.describe(&mut survey, failed_in, &snapshot.listing).await?;
         }
         Ok(survey)
@@ -84,7 +91,7 @@ impl TopicReplayer {
     async fn describe(
         &self,
         survey: &mut Survey,
-        failed_in: BTreeMap<String, BTreeSet<Option<String>>>,
+        failed_in: FailedGroups,
         listing: &ClusterListing,
     ) -> Result<(), SourceError> {
         let targets: BTreeSet<_> = failed_in.keys().chain(&self.target).collect();
@@ -126,6 +133,16 @@ impl TopicReplayer {
             "After a crash, dlqd reads the target to find what it had sent. If it cannot, one batch may arrive twice.".into(),
         ]);
         Ok(())
+    }
+}
+
+/// When a record died, for a selection by time. For a record that does not say, the watcher may have seen it arrive.
+fn time_of_death(letter: &KafkaLetter<'_>, timeline: &DeathTimeline) -> DeathTime {
+    let now = Time::now();
+    match (letter.stamped(now), timeline.at(letter.record.offset)) {
+        (Some(stamped), Some((watched, _))) if !stamped.exact && stamped.at < watched.at => watched,
+        (None, Some((watched, _))) => watched,
+        _ => letter.found(now),
     }
 }
 

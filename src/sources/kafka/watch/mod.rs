@@ -67,7 +67,7 @@ pub async fn watch(
     let (latest, snapshots) = watch::channel(None);
     let refresh = async {
         loop {
-            let snapshot = Arc::new(client.snapshot(source, None, LogEnd::Written).await?);
+            let snapshot = Arc::new(client.snapshot(source, shared, None, LogEnd::Written).await?);
             feed.up();
             feed.commit().await?;
             _ = updates.send(ReaderUpdate::Snapshot(snapshot.clone()));

@@ -10,7 +10,7 @@ use super::partition::PartitionState;
 use crate::model::{Inflow, QueueState, Span, Time};
 use crate::sources::kafka::shared::{ReplayFacts, partition_key, under};
 use crate::sources::kafka::snapshot::TopicLayout;
-use crate::sources::kafka::status::UnresolvedRecords;
+use crate::sources::kafka::status::{TopicFormat, UnresolvedRecords};
 use crate::sources::{Cursor, Feed, SourceError, read_cursor};
 
 /// A transaction that is open for this long is reported. Java's producers abort theirs after a minute by default.
@@ -25,8 +25,8 @@ pub struct SavedTopic {
     pub first_look: i32,
     /// True once the end of the backlog has been reported.
     pub backlog_read: bool,
-    /// The latest record had no framework's headers.
-    pub bare: bool,
+    #[serde(default)]
+    pub format: TopicFormat,
     /// Since when a part of the topic cannot be read.
     pub unread_since: Option<Time>,
     /// Since when the topic is missing from the listing. It may come back, so its positions are kept for a while.
@@ -190,7 +190,7 @@ impl WatchedTopic {
             let count = || partition.contents(shared.resolved(&partition.key), *lane != Some(Lane::Live));
             contents = contents.plus(*known.get_or_insert_with(count));
         }
-        let mut state = contents.state(&self.name, &self.layout, self.memory.bare);
+        let mut state = contents.state(&self.name, &self.layout, &self.memory.format);
         if self.watched.is_empty() || self.watched.len() < self.layout.partitions as usize {
             state.depth = None;
         }

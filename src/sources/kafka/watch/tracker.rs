@@ -15,7 +15,7 @@ use super::partition::{PartitionState, RecordArrival};
 use super::topic::{SavedTopic, WatchedPartition, WatchedTopic};
 use crate::model::{Outcome, Span, Time, clip};
 use crate::sources::kafka::connection::{TopicPartition, unreadable};
-use crate::sources::kafka::letter::{Context, Letter};
+use crate::sources::kafka::letter::{KafkaLetter, LetterContext};
 use crate::sources::kafka::native::PartitionReport;
 use crate::sources::kafka::offsets::OffsetSet;
 use crate::sources::kafka::record::Record;
@@ -99,7 +99,7 @@ impl TopicTracker {
         if record.offset < watched_partition.partition.next() {
             return;
         }
-        let letter = Letter::read(record);
+        let letter = KafkaLetter::read(record, &topic.layout.format);
         let (arrival, died) = watched_partition.partition.read(
             record.offset,
             letter.stamped(now),
@@ -110,7 +110,7 @@ impl TopicTracker {
         watched_partition.problem = None;
         watched_partition.blocked = None;
         watched_partition.contents = None;
-        topic.memory.bare = letter.failure.dialect.is_none();
+        topic.memory.format.observe(&letter.reading, now);
         topic.changed = true;
         self.news = true;
         if arrival == RecordArrival::Counted {
@@ -121,20 +121,23 @@ impl TopicTracker {
         }
         let backlog = arrival == RecordArrival::Backlog;
         let identity = Some(self.feed.identity(letter.coordinates()));
-        let context = Context { source: &self.source, first_delays: &self.first_delays, died, identity, backlog };
-        letter.show(&context, |dead| {
+        let replay_id = if backlog { None } else { replay_of(&letter, died.at, &self.shared, &mut self.feed) };
+        let context = LetterContext { source: &self.source, first_delays: &self.first_delays, died, identity, backlog };
+        letter.with_dead_letter(&context, |dead| {
             self.feed.died(dead);
-            let Some(replay_id) = letter.replay_id().filter(|_| !backlog) else { return };
-            let replay_id = clip(&replay_id, MAX_REPLAY_ID_BYTES);
             // A second publish of the failure is not a second outcome.
-            if !self.shared.lock().has_failed(replay_id) && self.failed_replays.insert(replay_id.to_owned()) {
-                let queue = dead.queue;
-                let at = dead.at;
-                let job_type = dead.job_type;
-                let id = dead.id;
-                let outcome = Outcome::Failed;
-                let replay_id = Some(replay_id);
-                self.feed.replay_ended(&ReplayEnded { queue, at, job_type, id, outcome, replay_id });
+            if let Some(replay_id) = &replay_id
+                && !self.shared.lock().has_failed(replay_id)
+                && self.failed_replays.insert(replay_id.clone())
+            {
+                self.feed.replay_ended(&ReplayEnded {
+                    queue: dead.queue,
+                    at: dead.at,
+                    job_type: dead.job_type,
+                    id: dead.id,
+                    outcome: Outcome::Failed,
+                    replay_id: Some(replay_id),
+                });
             }
         });
     }
@@ -374,4 +377,15 @@ impl TopicTracker {
             Ok(())
         }
     }
+}
+
+/// The id of the replay that a new dead letter came back from: the one in its header, or one that sent the same message.
+fn replay_of(letter: &KafkaLetter<'_>, died: Time, shared: &SharedState, feed: &mut Feed) -> Option<String> {
+    let carried = letter.replay_id().map(|id| clip(&id, MAX_REPLAY_ID_BYTES).to_owned());
+    let mut shared = shared.lock();
+    if shared.awaited.is_empty() {
+        return carried;
+    }
+    let message = feed.identity(letter.reading.fingerprint());
+    shared.awaited.take(feed, message, carried.as_deref(), died).or(carried)
 }

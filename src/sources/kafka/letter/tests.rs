@@ -1,26 +1,30 @@
+//! What a Kafka dead letter says, for the headers of each framework that writes to Kafka.
+
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
+use crate::intake::HashKey;
+use crate::sources::format::Header;
 
 fn record(topic: &'static str, headers: &[(&str, &[u8])]) -> Record<'static> {
     let headers = headers.iter().map(|&(name, value)| Header::new(name, value)).collect();
     Record { topic: topic.into(), headers, ..Record::default() }
 }
 
+/// The origin, partition, offset, group, class, message and attempts, with `-` for what is absent.
 fn summary(record: &Record<'_>) -> String {
-    let failure = FailureHeaders::of(record);
+    let format = Format::default();
+    let letter = KafkaLetter::read(record, &format);
     let number = |number: Option<i64>| number.map(|number| Cow::Owned(number.to_string()));
-    let partition = number(failure.partition.map(i64::from));
-    let attempts = number(failure.attempts.map(i64::from));
     let parts = [
-        failure.topic.map(Cow::from),
-        partition,
-        number(failure.offset),
-        failure.group,
-        failure.class,
-        failure.message,
-        attempts,
+        letter.origin().map(Cow::from),
+        number(letter.origin_partition().map(i64::from)),
+        number(letter.reading.number(Field::Offset)),
+        letter.group(),
+        letter.reading.text(Field::ErrorClass),
+        letter.reading.text(Field::Error),
+        number(letter.reading.attempts().map(i64::from)),
     ];
     parts.map(|part| part.unwrap_or("-".into())).join(" ")
 }
@@ -59,7 +63,7 @@ fn retry_topics_have_short_timestamps_and_borrow_the_group_header() {
         ],
     );
     assert_eq!(summary(&record), "a - - billing BadKey - 2");
-    assert_eq!(FailureHeaders::of(&record).first_retry, Some(1_800_000_001_000));
+    assert_eq!(KafkaLetter::read(&record, &Format::default()).first_retry(), Some(1_800_000_001_000));
 }
 
 #[test]
@@ -67,6 +71,12 @@ fn cloud_stream_names_its_group_in_the_topic() {
     let headers: &[(&str, &[u8])] =
         &[("x-original-topic", b"a.b"), ("x-original-partition", &[0, 0, 0, 1]), ("x-exception-fqcn", b"Boom")];
     assert_eq!(summary(&record("error.a.b.my.group", headers)), "a.b 1 - my.group Boom - -");
+}
+
+#[test]
+fn an_application_may_use_cloud_streams_names_with_decimal_numbers() {
+    let headers: &[(&str, &[u8])] = &[("x-original-topic", b"a"), ("x-original-partition", b"1"), ("x-error", b"boom")];
+    assert_eq!(summary(&record("dlq", headers)), "a 1 - - - boom -");
 }
 
 #[test]
@@ -105,7 +115,8 @@ fn smallrye_puts_the_newest_first() {
 #[test]
 fn a_lone_source_topic_header_is_the_users() {
     let own = record("dlq", &[("source_topic", b"a")]);
-    assert!(FailureHeaders::of(&own).dialect.is_none() && !FailureHeaders::of(&own).owns(&own.headers[0]));
+    assert_eq!(summary(&own), "- - - - - - -");
+    assert!(!KafkaLetter::read(&own, &Format::default()).reading.is_failure_header(b"source_topic"));
     let karafka = record("dlq", &[("source_topic", b"a"), ("source_partition", b"1"), ("source_offset", b"2")]);
     assert_eq!(summary(&karafka), "a 1 2 - - - -");
 }
@@ -123,12 +134,52 @@ fn what_cannot_be_a_topic_or_a_number_is_absent() {
     assert_eq!(summary(&record), "- - - - - - -");
 }
 
+#[test]
+fn the_job_type_comes_from_the_first_place_that_has_one() {
+    let source = SourceConfig { job_type: Some("kind".to_owned().into()), ..SourceConfig::default() };
+    let format = Format::of_queue(&source, "dlq");
+    let died = DeathTime { at: Time::now(), exact: true };
+    let context =
+        LetterContext { source: &source, first_delays: &BTreeMap::new(), died, identity: None, backlog: false };
+    let structured = ("content-type", "application/cloudevents+json");
+    for (headers, body, expected) in [
+        (&[("ce_type", "b")][..], r#"{"kind": "a"}"#, Some("a")),
+        (&[("__TypeId__", "b"), ("ce_type", "a")], "", Some("a")),
+        (&[("__TypeId__", "b"), structured], r#"{"type": "a"}"#, Some("a")),
+        (&[("__TypeId__", "a")], r#"{"type": "b"}"#, Some("a")),
+        (&[], r#"{"job_class": "a"}"#, Some("a")),
+        (&[("__streams.errors.topic", "a")], "{}", Some("a")),
+        (&[], r#"{"type": "b"}"#, None),
+    ] {
+        let headers = headers.iter().map(|&(name, value)| Header::new(name, value)).collect();
+        let record = Record { headers, value: Some(body.as_bytes().into()), ..Record::default() };
+        let letter = KafkaLetter::read(&record, &format);
+        letter.with_dead_letter(&context, |letter| assert_eq!(letter.job_type, expected, "{body}"));
+    }
+}
+
+#[test]
+fn only_a_second_publish_of_one_failure_shares_its_identity() {
+    let identity = |offset, connector, body: &'static str| {
+        let fields = [("topic", "a"), ("partition", "0"), ("offset", "5"), ("connector.name", connector)];
+        let headers = fields.map(|(field, value)| Header::new(&format!("__connect.errors.{field}"), value));
+        let record =
+            Record { offset, headers: headers.into(), value: Some(body.as_bytes().into()), ..Record::default() };
+        HashKey::default().identity(KafkaLetter::read(&record, &Format::default()).coordinates())
+    };
+    assert_eq!(identity(0, "sink", "x"), identity(1, "sink", "x"));
+    assert_ne!(identity(0, "sink", "x"), identity(1, "other", "x"));
+    assert_ne!(identity(0, "sink", "x"), identity(1, "sink", "y"));
+}
+
+/// A header of a framework that appends its headers, or of nobody, with any value.
 fn any_header() -> impl Strategy<Value = Header<'static>> {
-    let known = FAMILIES.iter().flat_map(|(prefix, _, fields)| {
-        fields.iter().copied().flatten().map(move |(suffix, _)| format!("{prefix}{suffix}").into_bytes())
-    });
     let bytes = || prop::collection::vec(any::<u8>(), 0..12);
-    let name = prop_oneof![5 => prop::sample::select(known.collect::<Vec<_>>()), 1 => bytes()];
+    let known =
+        "(kafka_dlt-original-|kafka_original-|x-original-|__connect\\.errors\\.)(topic|partition|offset|timestamp)";
+    let retry = "retry_topic-(attempts|backoff-timestamp)|(x-|kafka_|kafka_dlt-)exception-(fqcn|message)";
+    let name =
+        prop_oneof![4 => known.prop_map(String::into_bytes), 2 => retry.prop_map(String::into_bytes), 1 => bytes()];
     let value = prop_oneof![bytes(), any::<i64>().prop_map(|number| number.to_string().into_bytes())];
     (name, prop::option::of(value)).prop_map(|(name, value)| Header { name: name.into(), value: value.map(Cow::Owned) })
 }
@@ -138,35 +189,34 @@ proptest! {
 
     #[test]
     fn any_headers_give_sane_values_and_strip_clean(headers in prop::collection::vec(any_header(), 0..30)) {
+        let format = Format::default();
         let record = Record { topic: "error.a.b".into(), headers, ..Record::default() };
-        let failure = FailureHeaders::of(&record);
-        prop_assert!(failure.topic.is_none_or(names::is_legal));
-        let numbers = [failure.partition.map(i64::from), failure.offset, failure.published, failure.first_retry];
+        let letter = KafkaLetter::read(&record, &format);
+        prop_assert!(letter.origin().is_none_or(names::is_legal));
+        let numbers = [letter.origin_partition().map(i64::from), letter.reading.number(Field::Offset), letter.first_retry()];
         prop_assert!(numbers.into_iter().flatten().all(|number| number >= 0));
-        let headers = record.headers.iter().filter(|header| !failure.owns(header)).cloned().collect();
-        let left = FailureHeaders::of(&Record { headers, ..Record::default() }).dialect;
-        prop_assert!(matches!(left, None | Some(Dialect::Karafka)));
+        let left = letter.reading.original().unwrap().headers;
+        prop_assert!(format.read(&left, b"").framework.is_none());
     }
 
     #[test]
     fn the_newest_death_is_read_whatever_came_before(
-        older in prop::collection::vec(any_header(), 0..20),
-        partition in 0..i32::MAX,
-        offset in 0..i64::MAX,
+        mut headers in prop::collection::vec(any_header(), 0..20),
+        partition in 0..1_000_000i32,
+        offset in 0..1i64 << 56,
     ) {
-        let not_first = |header: &Header<'_>| recognise(&header.name).is_none_or(|(it, _)| !it.puts_newest_first());
-        let mut headers: Vec<_> = older.into_iter().filter(not_first).collect();
         headers.push(Header::new("kafka_dlt-original-partition", partition.to_be_bytes()));
         headers.push(Header::new("kafka_dlt-original-offset", offset.to_be_bytes()));
-        let record = Record { headers, ..Record::default() };
-        let failure = FailureHeaders::of(&record);
-        prop_assert_eq!((failure.dialect, failure.partition, failure.offset), (Some(Dialect::Spring), Some(partition), Some(offset)));
+        let format = Format::default();
+        let reading = format.read(&headers, b"");
+        prop_assert_eq!(reading.framework_kind(), Some(FrameworkKind::Spring));
+        prop_assert_eq!([Field::Partition, Field::Offset].map(|field| reading.number(field)), [Some(partition.into()), Some(offset)]);
     }
 
     #[test]
-    fn a_big_integer_of_any_length_reads_back(number in 0..i64::MAX, shift in 0..63) {
-        let number: i64 = number >> shift;
-        let padding = (number.leading_zeros() as usize - 1) / 8;
-        prop_assert_eq!(big_endian(&number.to_be_bytes()[padding..]), Some(number));
+    fn a_timestamp_reads_back_from_a_big_integer(millis in EARLIEST_MILLIS..1i64 << 44) {
+        let padding = (millis.leading_zeros() as usize - 1) / 8;
+        let record = record("dlq", &[("kafka_original-topic", b"a"), ("retry_topic-backoff-timestamp", &millis.to_be_bytes()[padding..])]);
+        prop_assert_eq!(KafkaLetter::read(&record, &Format::default()).reading.number(Field::FirstRetryAt), Some(millis));
     }
 }

@@ -1,0 +1,86 @@
+//! The lookups that a user sets for a source or for some of its queues, and the `Format` that follows from them.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::Field;
+use super::message::first_step;
+use super::original::PayloadEncoding;
+use crate::model::Globs;
+use crate::sources::{Lookup, SourceConfig};
+
+/// One `[sources.NAME.formats.NAME]` table: where the dead letters of some queues keep each fact.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct FormatConfig {
+    /// The dead letter queues that have this format. When several formats match a queue, the most exact pattern wins.
+    pub queue: Globs,
+    /// Where a dead letter names its job type.
+    pub job_type: Option<Lookup>,
+    /// Where it holds the error's message.
+    pub error: Option<Lookup>,
+    /// Where it holds the error's class.
+    pub error_class: Option<Lookup>,
+    /// Where it holds the stack trace.
+    pub stack: Option<Lookup>,
+    /// Where it names the queue or topic on which the message failed.
+    pub origin: Option<Lookup>,
+    /// Where it holds the message that failed. "$" says that the whole body is the message.
+    pub payload: Option<Lookup>,
+    /// How the payload is written there. Without it, dlqd works that out.
+    pub payload_encoding: Option<PayloadEncoding>,
+    /// Where it holds the time of the failure.
+    pub failed_at: Option<Lookup>,
+    /// Where it holds the number of attempts.
+    pub attempts: Option<Lookup>,
+    /// Where it holds the id of the message that failed.
+    pub id: Option<Lookup>,
+}
+
+/// How to read the dead letters of one queue. Make it once for the queue, and call `read` for each dead letter.
+#[derive(Clone, Debug, Default)]
+pub struct Format {
+    pub(super) lookups: BTreeMap<Field, Lookup>,
+    pub(super) payload_encoding: Option<PayloadEncoding>,
+    /// The top-level members of the body that the lookups lead into, but for the payload and the job type.
+    pub(super) mapped_members: Vec<String>,
+    pub(super) holds_jobs: bool,
+}
+
+impl Format {
+    /// The source's lookups, overridden by those of the format that matches the queue best.
+    pub fn of_queue(source: &SourceConfig, queue: &str) -> Self {
+        let matching = source.formats.values().filter_map(|format| Some((format.queue.specificity(queue)?, format)));
+        let none = FormatConfig::default();
+        let own = matching.max_by_key(|&(specificity, _)| specificity).map_or(&none, |(_, format)| format);
+        let choices = [
+            (Field::JobType, &own.job_type, &source.job_type),
+            (Field::Error, &own.error, &source.error),
+            (Field::ErrorClass, &own.error_class, &source.error_class),
+            (Field::Stack, &own.stack, &source.stack),
+            (Field::Origin, &own.origin, &source.origin),
+            (Field::Payload, &own.payload, &source.payload),
+            (Field::FailedAt, &own.failed_at, &source.failed_at),
+            (Field::Attempts, &own.attempts, &source.attempts),
+            (Field::Id, &own.id, &source.id),
+        ];
+        let mut format = Self { payload_encoding: own.payload_encoding.or(source.payload_encoding), ..Self::default() };
+        for (field, of_format, of_source) in choices {
+            let Some(lookup) = of_format.as_ref().or(of_source.as_ref()) else { continue };
+            if let Lookup::Pointer(pointer) = lookup
+                && !matches!(field, Field::Payload | Field::JobType | Field::Id)
+            {
+                format.mapped_members.push(first_step(pointer).into_owned());
+            }
+            format.lookups.insert(field, lookup.clone());
+        }
+        format
+    }
+
+    /// For a queue of jobs, as on BullMQ. There `{name, data}` inside a wrapper is a job, and its `data` is the payload.
+    pub fn holding_jobs(self) -> Self {
+        Self { holds_jobs: true, ..self }
+    }
+}
