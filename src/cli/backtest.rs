@@ -1,4 +1,4 @@
-//! `dlqd backtest`: the alerts that a history would have raised.
+//! `dlqd backtest`: runs a file of past events through the daemon's own detector, and prints the alerts.
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -10,20 +10,38 @@ use crate::causes::Classifier;
 use crate::config::Config;
 use crate::detect::{Detector, Sensitivity};
 use crate::intake::{EventFile, Intake};
-use crate::model::{Alert, AlertState, Event, Fact, Name, Time, clip};
+use crate::model::spelling::shorten;
+use crate::model::{Alert, AlertState, Event, Fact, Name, Time};
 
-const TITLE_BYTES: usize = 60;
+/// The longest title of a cause in the table, in characters. The summary beside it needs the rest of the line.
+const MAX_TITLE_LENGTH: usize = 60;
 
 #[derive(clap::Args)]
 pub struct BacktestArgs {
-    /// Events, one JSON object a line, such as `dlqd export` prints; - reads standard input
+    /// A file of events, such as `dlqd export` prints. Give - to read standard input
     file: PathBuf,
     /// Print each change of an alert's state as a line of JSON
     #[arg(long)]
     json: bool,
-    /// How readily spikes, regressions and replay drops fire, in place of the config's
+    /// How readily alerts on spikes, regressions and failing replays fire [default: as in the config]
     #[arg(long, value_enum)]
     sensitivity: Option<Sensitivity>,
+}
+
+/// How many events were read, and the time that they cover.
+#[derive(Default)]
+struct HistorySize {
+    events: usize,
+    first_seen_at: Option<Time>,
+    last_seen_at: Time,
+}
+
+impl HistorySize {
+    fn add(&mut self, event: &Event) {
+        self.events += 1;
+        self.first_seen_at.get_or_insert(event.seen_at);
+        self.last_seen_at = event.seen_at;
+    }
 }
 
 pub fn run(args: &BacktestArgs, config: &Config) -> anyhow::Result<()> {
@@ -34,8 +52,7 @@ pub fn run(args: &BacktestArgs, config: &Config) -> anyhow::Result<()> {
     let file = EventFile::open(&args.file)?;
     let progress = file.progress();
     let mut alerts = Vec::new();
-    let mut events = 0;
-    let mut extent = None::<(Time, Time)>;
+    let mut history = HistorySize::default();
 
     // Reading and classifying take as long as detecting, so they get a thread of their own.
     let (sender, batches) = mpsc::sync_channel::<Vec<Event>>(2);
@@ -46,22 +63,21 @@ pub fn run(args: &BacktestArgs, config: &Config) -> anyhow::Result<()> {
                 config.deploy_queues(deploy);
             }
             detector.handle(event, &mut alerts);
-            extent = Some((extent.map_or(event.seen_at, |(first, _)| first), event.seen_at));
+            history.add(event);
         }
-        events += batch.len();
         if args.json && !alerts.is_empty() {
-            progress.suspend(|| print_lines(alerts.drain(..)))?;
+            progress.suspend(|| print_json_lines(alerts.drain(..)))?;
         }
     }
     reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
     progress.finish_and_clear();
     if !args.json {
-        print_report(&alerts, events, extent)?;
+        print_report(&alerts, &history)?;
     }
     Ok(())
 }
 
-fn print_lines(alerts: impl Iterator<Item = Alert>) -> io::Result<()> {
+fn print_json_lines(alerts: impl Iterator<Item = Alert>) -> io::Result<()> {
     let mut lines = Vec::new();
     for alert in alerts {
         serde_json::to_writer(&mut lines, &alert)?;
@@ -70,28 +86,32 @@ fn print_lines(alerts: impl Iterator<Item = Alert>) -> io::Result<()> {
     io::stdout().write_all(&lines)
 }
 
-fn print_report(alerts: &[Alert], events: usize, extent: Option<(Time, Time)>) -> io::Result<()> {
-    let Some((first, last)) = extent else { return print_line("The history holds no events.") };
-    let shown = |name: &Option<Name>| name.as_deref().unwrap_or("-").to_owned();
-    let rows = alerts.iter().map(|alert| {
-        let title = alert.cause_title.as_deref().unwrap_or("-");
-        [
-            alert.at.utc().naive_utc().to_string().chars().take("2027-01-02 15:04:05".len()).collect(),
-            alert.state.as_str().into(),
-            alert.rule.as_str().into(),
-            alert.queue.as_ref().map_or_else(|| format!("(source {})", alert.source), Name::to_string),
-            shown(&alert.job_type),
-            if title.len() > TITLE_BYTES { format!("{}…", clip(title, TITLE_BYTES)) } else { title.into() },
-            alert.summary.clone(),
-        ]
-    });
-    print_table(["TIME (UTC)", "STATE", "RULE", "QUEUE", "JOB TYPE", "CAUSE", "SUMMARY"], rows)?;
+fn print_report(alerts: &[Alert], history: &HistorySize) -> io::Result<()> {
+    let Some(first_seen_at) = history.first_seen_at else { return print_line("The history holds no events.") };
+    print_table(
+        ["TIME (UTC)", "STATE", "RULE", "QUEUE", "JOB TYPE", "CAUSE", "SUMMARY"],
+        alerts.iter().map(table_row),
+    )?;
+
     let count = |state| alerts.iter().filter(|alert| alert.state == state).count();
     let fired = count(AlertState::Firing);
-    let resolved = count(AlertState::Resolved);
-    let read = format!("{events} event{} over {}", if events == 1 { "" } else { "s" }, (last - first).rounded());
-    match fired {
-        0 => print_line(format!("No alerts in {read}.")),
-        _ => print_line("").and(print_line(format!("{fired} fired and {resolved} resolved in {read}."))),
+    let noun = if history.events == 1 { "event" } else { "events" };
+    let read = format!("{} {noun} over {}", history.events, (history.last_seen_at - first_seen_at).rounded());
+    if fired == 0 {
+        return print_line(format!("No alerts in {read}."));
     }
+    print_line("")?;
+    print_line(format!("{fired} fired and {} resolved in {read}.", count(AlertState::Resolved)))
+}
+
+fn table_row(alert: &Alert) -> [String; 7] {
+    [
+        alert.at.utc().format("%Y-%m-%d %H:%M:%S").to_string(),
+        alert.state.as_str().into(),
+        alert.rule.as_str().into(),
+        alert.queue.as_ref().map_or_else(|| format!("(source {})", alert.source), Name::to_string),
+        alert.job_type.as_deref().unwrap_or("-").into(),
+        shorten(alert.cause_title.as_deref().unwrap_or("-"), MAX_TITLE_LENGTH),
+        alert.summary.clone(),
+    ]
 }

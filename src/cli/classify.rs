@@ -10,11 +10,11 @@ use foldhash::HashMap;
 use indicatif::ProgressDrawTarget;
 use serde::Serialize;
 
-use super::output::{plain, print_line, print_table};
+use super::output::{print_line, print_table};
 use crate::causes::{Classified, Classifier};
 use crate::config::Config;
 use crate::intake::{EventFile, Kind, Line, LineError};
-use crate::model::{Cause, CauseId, Nature, NatureBasis, clip};
+use crate::model::{Cause, CauseId, Nature, NatureBasis, clip, printable};
 
 /// The length at which an id or an error is cut in a row, so that the row fits a wide terminal.
 const MAX_CELL_BYTES: usize = 160;
@@ -141,6 +141,6 @@ impl CauseTable {
 
 /// Returns the text on one line, and cut to length.
 fn cell(text: &str) -> String {
-    let line = plain(text).split_whitespace().collect::<Vec<_>>().join(" ");
+    let line = printable(text).split_whitespace().collect::<Vec<_>>().join(" ");
     if line.len() > MAX_CELL_BYTES { format!("{}…", clip(&line, MAX_CELL_BYTES)) } else { line }
 }

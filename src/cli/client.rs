@@ -1,11 +1,12 @@
-//! Calls a running daemon.
+//! The HTTP client with which commands call a running daemon, and its options `--server` and `--token`.
 
 use std::io::{self, Write};
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use anyhow::{anyhow, bail};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use reqwest::{Method, RequestBuilder, Response};
+use reqwest::{Client, Method, RequestBuilder, Response};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -13,18 +14,20 @@ use serde_json::Value;
 use crate::http::access::USER_HEADER;
 use crate::net;
 
-const SILENCE_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long the daemon may send nothing before a command gives up. A long export may take longer in all.
+const READ_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
 pub struct DaemonClient {
-    /// The daemon's address
+    /// The address of the running daemon
     #[arg(long, global = true, env = "DLQD_SERVER", default_value = "http://127.0.0.1:7857", value_name = "URL")]
     server: String,
-    /// The token, if the daemon has any
+    /// One of the daemon's tokens. It is needed only if the daemon's config has tokens
     #[arg(long, global = true, env = "DLQD_TOKEN", hide_env_values = true)]
     token: Option<String>,
+    /// Built at first use.
     #[arg(skip)]
-    client: std::sync::OnceLock<reqwest::Client>,
+    http: OnceLock<Client>,
 }
 
 impl DaemonClient {
@@ -36,25 +39,20 @@ impl DaemonClient {
         self.json(self.request(Method::POST, path)?.json(body)).await
     }
 
+    /// Prints the answer to a GET as it arrives, so that its size does not matter.
     pub async fn copy_to_stdout(&self, path: &str) -> anyhow::Result<()> {
         let mut reply = self.send(self.request(Method::GET, path)?).await?;
-        while let Some(chunk) = reply.chunk().await.map_err(|error| self.unreachable(error))? {
+        while let Some(chunk) = reply.chunk().await.map_err(|error| self.connection_error(error))? {
             io::stdout().write_all(&chunk)?;
         }
         Ok(())
     }
 
+    /// Starts a request that carries the token and the user's name. Finish it with `json` or `send`.
     pub fn request(&self, method: Method, path: &str) -> anyhow::Result<RequestBuilder> {
         let scheme = if self.server.contains("://") { "" } else { "http://" };
         let url = format!("{scheme}{}{path}", self.server.trim_end_matches('/'));
-        let client = match self.client.get() {
-            Some(client) => client,
-            None => {
-                let client = net::client_for(&url).read_timeout(SILENCE_TIMEOUT).build()?;
-                self.client.get_or_init(|| client)
-            }
-        };
-        let mut request = client.request(method, url);
+        let mut request = self.http_client(&url)?.request(method, url);
         if let Some(token) = &self.token {
             request = request.bearer_auth(token);
         }
@@ -64,36 +62,45 @@ impl DaemonClient {
         Ok(request)
     }
 
+    /// Sends a request, and parses the answer.
     pub async fn json<T: DeserializeOwned>(&self, request: RequestBuilder) -> anyhow::Result<T> {
-        let bytes = self.send(request).await?.bytes().await.map_err(|error| self.unreachable(error))?;
+        let bytes = self.send(request).await?.bytes().await.map_err(|error| self.connection_error(error))?;
         serde_json::from_slice(&bytes)
             .map_err(|error| anyhow!("the answer is not what this version of dlqd expects: {error}"))
     }
 
-    /// Any status but success becomes an error with the daemon's own words.
+    /// Sends a request. Any status but success becomes an error with the daemon's message.
     pub async fn send(&self, request: RequestBuilder) -> anyhow::Result<Response> {
-        let reply = request.send().await.map_err(|error| self.unreachable(error))?;
+        let reply = request.send().await.map_err(|error| self.connection_error(error))?;
         let status = reply.status();
         if status.is_success() {
             return Ok(reply);
         }
         let body: Value = reply.json().await.unwrap_or_default();
+        // A refused push has a list of errors, one for each line.
         match body["error"].as_str().or(body["errors"][0]["error"].as_str()) {
             Some(message) => bail!("{message}"),
             None => bail!("the server answered {status}"),
         }
     }
 
-    fn unreachable(&self, error: reqwest::Error) -> anyhow::Error {
+    fn http_client(&self, url: &str) -> anyhow::Result<&Client> {
+        if let Some(client) = self.http.get() {
+            return Ok(client);
+        }
+        let client = net::client_for(url).read_timeout(READ_TIMEOUT).build()?;
+        Ok(self.http.get_or_init(|| client))
+    }
+
+    fn connection_error(&self, error: reqwest::Error) -> anyhow::Error {
+        // What stands before an `@` may be a password.
         let address = self.server.rsplit('@').next().unwrap_or_default();
-        anyhow!(
-            "cannot reach dlqd at {address}: {}. Is it running? --server gives another address",
-            net::describe(error)
-        )
+        let reason = net::describe(error);
+        anyhow!("cannot reach dlqd at {address}: {reason}. Is it running? Use --server to give another address")
     }
 }
 
-/// Makes a user's text one step of a path.
+/// Escapes a user's text, so that it can be one segment of a path, or one value in a query or a header.
 pub fn segment(text: &str) -> String {
     utf8_percent_encode(text, NON_ALPHANUMERIC).to_string()
 }

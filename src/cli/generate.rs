@@ -1,4 +1,6 @@
-//! `dlqd generate`: references that are made from the code.
+//! `dlqd generate`: prints shell completions, the config's JSON schema or the OpenAPI document.
+//!
+//! All three are made from the code, so they cannot disagree with it.
 
 use std::io::{self, Write};
 

@@ -1,10 +1,13 @@
-//! `dlqd silence`.
+//! `dlqd silence`: lists, adds and ends a running daemon's silences.
+
+use std::io;
 
 use reqwest::Method;
 
 use super::client::{DaemonClient, segment};
 use super::output::{print_json, print_line, print_table};
 use crate::alerts::{Matcher, Silence};
+use crate::engine::EndedSilence;
 use crate::http::{NewSilence, Silences};
 use crate::model::{CauseId, Globs, Rule, Span, Time};
 
@@ -12,6 +15,7 @@ use crate::model::{CauseId, Globs, Rule, Span, Time};
 pub struct SilenceArgs {
     #[command(subcommand)]
     command: Option<SilenceSubcommand>,
+    /// Print JSON
     #[arg(long, global = true)]
     json: bool,
     #[command(flatten)]
@@ -20,64 +24,109 @@ pub struct SilenceArgs {
 
 #[derive(clap::Subcommand)]
 enum SilenceSubcommand {
-    /// List the silences in force (the default)
+    /// List the silences in force, and those that someone ended early (the default)
     List,
-    /// Hold back the alerts that match everything given. Names may be patterns
-    Add {
-        #[arg(long)]
-        source: Vec<String>,
-        #[arg(long)]
-        queue: Vec<String>,
-        #[arg(long)]
-        job_type: Vec<String>,
-        #[arg(long)]
-        cause: Option<CauseId>,
-        #[arg(long)]
-        rule: Option<Rule>,
-        /// How long it lasts
-        #[arg(long = "for", default_value = "2h")]
-        duration: Span,
-        #[arg(long, default_value = "")]
-        reason: String,
-    },
+    /// Stop sending the alerts that match all of the given options
+    Add(AddSilenceArgs),
     /// End a silence early
-    Clear { id: String },
+    Clear {
+        /// The silence's id, as the list shows it
+        id: String,
+    },
+}
+
+#[derive(clap::Args)]
+struct AddSilenceArgs {
+    /// A source's name, or a pattern. '*' silences everything
+    #[arg(long)]
+    source: Vec<String>,
+    /// A queue's name, or a pattern such as 'billing-*'
+    #[arg(long)]
+    queue: Vec<String>,
+    /// A job type's name, or a pattern
+    #[arg(long)]
+    job_type: Vec<String>,
+    /// A cause's id, as dlqd causes shows it
+    #[arg(long)]
+    cause: Option<CauseId>,
+    /// The rule that raised the alert
+    #[arg(long)]
+    rule: Option<Rule>,
+    /// How long the silence lasts
+    #[arg(long = "for", default_value = "2h")]
+    duration: Span,
+    /// Why, for the others on call
+    #[arg(long, default_value = "")]
+    reason: String,
+}
+
+impl From<AddSilenceArgs> for NewSilence {
+    fn from(args: AddSilenceArgs) -> Self {
+        let matcher = Matcher {
+            source: Globs::new(args.source),
+            queue: Globs::new(args.queue),
+            job_type: Globs::new(args.job_type),
+            cause: args.cause,
+            rule: args.rule,
+        };
+        Self { matcher, duration: args.duration, reason: args.reason }
+    }
 }
 
 pub async fn run(SilenceArgs { command, json, server }: SilenceArgs) -> anyhow::Result<()> {
-    let (silence, done): (Silence, _) = match command.unwrap_or(SilenceSubcommand::List) {
+    let report = |silence: &Silence, change: &str| {
+        if json {
+            print_json(silence)
+        } else {
+            print_line(format!("Silence {} of {} {change}.", silence.id, silence.matcher))
+        }
+    };
+    match command.unwrap_or(SilenceSubcommand::List) {
         SilenceSubcommand::List => {
             let found: Silences = server.get("/v1/silences").await?;
-            let row =
-                |it: &Silence| [it.id.clone(), it.matcher.to_string(), left(it), it.by.clone(), it.reason.clone()];
-            return Ok(match &found.silences[..] {
-                _ if json => print_json(&found),
-                [] => print_line("No silence is in force."),
-                silences => print_table(["ID", "MATCHES", "ENDS IN", "BY", "REASON"], silences.iter().map(row)),
-            }?);
+            if json {
+                print_json(&found)?;
+            } else {
+                print_silences(&found)?;
+            }
         }
-        SilenceSubcommand::Add { source, queue, job_type, cause, rule, duration, reason } => {
-            let matcher = Matcher {
-                source: Globs::new(source),
-                queue: Globs::new(queue),
-                job_type: Globs::new(job_type),
-                cause,
-                rule,
-            };
-            (server.post("/v1/silences", &NewSilence { matcher, duration, reason }).await?, format!("lasts {duration}"))
+        SilenceSubcommand::Add(args) => {
+            let new = NewSilence::from(args);
+            let added = server.post("/v1/silences", &new).await?;
+            report(&added, &format!("lasts {}", new.duration))?;
         }
-        SilenceSubcommand::Clear { id } => (
-            server.json(server.request(Method::DELETE, &format!("/v1/silences/{}", segment(&id)))?).await?,
-            "has ended".into(),
-        ),
-    };
-    Ok(if json {
-        print_json(&silence)
-    } else {
-        print_line(format!("Silence {} of {} {done}.", silence.id, silence.matcher))
-    }?)
+        SilenceSubcommand::Clear { id } => {
+            let request = server.request(Method::DELETE, &format!("/v1/silences/{}", segment(&id)))?;
+            report(&server.json(request).await?, "has ended")?;
+        }
+    }
+    Ok(())
 }
 
-fn left(silence: &Silence) -> String {
-    (silence.until - Time::now()).rounded()
+fn print_silences(found: &Silences) -> io::Result<()> {
+    let now = Time::now();
+    let matches = |silence: &Silence| {
+        let title = silence.matcher.cause.as_ref().and_then(|cause| found.cause_titles.get(cause));
+        match title {
+            Some(title) => format!("{} ({title})", silence.matcher),
+            None => silence.matcher.to_string(),
+        }
+    };
+    let active_row = |silence: &Silence| {
+        let ends_in = (silence.until - now).rounded();
+        [silence.id.clone(), matches(silence), ends_in, silence.by.clone(), silence.reason.clone()]
+    };
+    let ended_row = |ended: &EndedSilence| {
+        let when = format!("{} ago", (now - ended.ended_at).rounded());
+        [ended.silence.id.clone(), matches(&ended.silence), when, ended.ended_by.clone()]
+    };
+    if found.silences.is_empty() {
+        print_line("No silence is in force.")?;
+    }
+    print_table(["ID", "MATCHES", "ENDS IN", "BY", "REASON"], found.silences.iter().map(active_row))?;
+    if !found.ended.is_empty() {
+        print_line("")?;
+        print_table(["ID", "MATCHED", "ENDED EARLY", "ENDED BY"], found.ended.iter().map(ended_row))?;
+    }
+    Ok(())
 }

@@ -1,15 +1,20 @@
-//! `dlqd status`.
+//! `dlqd status`: prints a running daemon's problems, alerts and throttles, and then its queues and job types.
+//!
+//! `dlqd scan` prints some of the same figures, with the public functions at the end of this file.
 
+use std::collections::BTreeMap;
 use std::io;
 
 use super::client::DaemonClient;
-use super::output::{or_dash, percent, print_json, print_line, print_table, seconds};
-use crate::engine::Status;
-use crate::measures::{QueueView, TimeToDlq};
-use crate::model::{Inflow, SourceStatus};
+use super::output::{UNKNOWN_FIGURE, observed_count, or_dash, print_json, print_line, print_table};
+use crate::engine::{AlertView, Health, SourceView, Status};
+use crate::measures::{JobTypeView, Quantiles, QueueView, TimeToDlq};
+use crate::model::spelling::{counted, percent, precise_seconds, seconds};
+use crate::model::{Inflow, OTHER, PUSH, SourceStatus, Time};
 
 #[derive(clap::Args)]
 pub struct StatusArgs {
+    /// Print JSON
     #[arg(long)]
     json: bool,
     #[command(flatten)]
@@ -21,130 +26,200 @@ pub async fn run(args: StatusArgs) -> anyhow::Result<()> {
     if args.json {
         return Ok(print_json(&status)?);
     }
-    print_troubles(&status)?;
+    print_summary(&status)?;
+    print_line("")?;
     if status.queues.is_empty() {
         return Ok(print_line("No dead letter queue has been found yet.")?);
     }
-    let inflow = |queue: &QueueView, count: u64| match queue.inflow {
-        Inflow::Exact => count.to_string(),
-        Inflow::LowerBound => format!("≥{count}"),
-        Inflow::Elsewhere => "-".into(),
-    };
-    print_table(
-        ["QUEUE", "SOURCE", "DEPTH", "OLDEST", "LAST HOUR", "TOTAL", "REPEAT CAUSES", "MISSED"],
-        status.queues.iter().map(|queue| {
-            [
-                queue.queue.to_string(),
-                queue.source.to_string(),
-                depth(queue),
-                oldest(queue),
-                inflow(queue, queue.last_hour),
-                inflow(queue, queue.dead_letters),
-                or_dash(queue.repeat_cause_ratio, percent),
-                queue.missed_events.to_string(),
-            ]
-        }),
-    )?;
+    print_queues(&status.queues)?;
     print_line("")?;
-    print_table(
-        ["JOB TYPE", "QUEUE", "LAST HOUR", "TOTAL", "BACKLOG", "TIME TO DLQ (P50, P95)", "REPLAY SUCCESS"],
-        status.queues.iter().flat_map(|queue| queue.job_types.iter().map(move |job| (queue, job))).map(
-            |(queue, job)| {
-                let replays = job.replays.succeeded + job.replays.failed;
-                [
-                    job.job_type.to_string(),
-                    queue.queue.to_string(),
-                    inflow(queue, job.last_hour),
-                    inflow(queue, job.dead_letters),
-                    job.backlog.to_string(),
-                    time_to_dlq(&job.time_to_dlq),
-                    or_dash(job.replays.success_rate, |rate| format!("{} of {replays}", percent(rate))),
-                ]
-            },
-        ),
-    )?;
-    Ok(print_sight(&status.queues)?)
+    print_job_types(&status.queues)?;
+    Ok(print_what_dlqd_sees(&status.queues)?)
 }
 
-fn print_troubles(status: &Status) -> io::Result<()> {
-    let mut lines = Vec::new();
+/// Prints what needs attention, one line for each thing, after a label in capitals.
+fn print_summary(status: &Status) -> io::Result<()> {
     for source in &status.sources {
-        let losses = source.findings.iter().flatten().filter(|finding| !finding.advice_only).count();
-        lines.extend((losses > 0).then(|| {
-            format!("AUDIT     {}: settings that can lose dead letters: {losses}; see dlqd audit", source.name)
-        }));
-        lines.extend(match (source.sight, &source.error) {
-            (SourceStatus::Up, _) => None,
-            (_, Some(error)) => Some(format!("DOWN      {}: {error}", source.name)),
-            (_, None) => Some(format!("STARTING  {}", source.name)),
-        });
+        print_source_problems(source, &status.queues)?;
     }
-    for receiver in &status.health.receivers {
-        lines.extend(
-            receiver
-                .error
-                .iter()
-                .map(|error| format!("RECEIVER  {}: {error}; {} waiting", receiver.name, receiver.waiting)),
-        );
-    }
-    lines.extend(status.health.ledger_error.iter().map(|error| format!("LEDGER    cannot be written: {error}")));
-    lines.extend(status.health.config_error.iter().map(|error| format!("CONFIG    not reloaded: {error}")));
+    print_own_problems(&status.health)?;
     for view in &status.alerts {
-        let alert = &view.alert;
-        let silenced = if view.silenced { ", silenced" } else { "" };
-        lines.push(format!(
-            "FIRING    {} (for {}{silenced})",
-            alert.headline(),
-            (status.at - alert.fired_at).rounded()
-        ));
-        let cause = alert.cause.as_ref().zip(alert.cause_title.as_ref()).map(|(id, title)| format!("{title} [{id}]"));
-        lines.extend(cause.iter().chain([&alert.summary]).map(|detail| format!("          {detail}")));
+        print_alert(view, status.at)?;
     }
     for lease in &status.throttles {
         let job_type = lease.job_type.as_deref().unwrap_or("every job type");
-        lines.push(format!("THROTTLE  {job_type} in {} at {}: {}", lease.queue, percent(lease.admit), lease.reason));
+        print_labelled(
+            "THROTTLE",
+            format!("{job_type} in {} at {}: {}", lease.queue, percent(lease.admit), lease.reason),
+        )?;
     }
-    if status.alerts.is_empty() {
-        lines.push("No alert is firing.".into());
+    if !status.alerts.is_empty() {
+        Ok(())
+    } else if status.sources.iter().all(|source| source.sight == SourceStatus::Up) {
+        print_line("No alert is firing.")
+    } else {
+        print_line("No alert is firing, but dlqd raises none for failures on a source that it cannot see.")
     }
-    lines.iter().map(String::as_str).chain([""]).try_for_each(print_line)
 }
 
-/// What dlqd sees of each queue, with queues that are alike on one line.
-pub fn print_sight(queues: &[QueueView]) -> io::Result<()> {
-    let mut alike = std::collections::BTreeMap::<_, Vec<&str>>::new();
-    for queue in queues {
-        if let Some(sees) = &queue.sees {
-            alike.entry((sees, &queue.advice)).or_default().push(&queue.queue);
+fn print_labelled(label: &str, text: impl AsRef<str>) -> io::Result<()> {
+    print_line(format!("{label:10}{}", text.as_ref()))
+}
+
+fn print_source_problems(source: &SourceView, queues: &[QueueView]) -> io::Result<()> {
+    let name = &source.name;
+    if source.sight != SourceStatus::Up {
+        match &source.error {
+            Some(error) => print_labelled("DOWN", format!("{name}: {error}"))?,
+            None => print_labelled("STARTING", &**name)?,
         }
     }
-    for ((sees, advice), names) in alike {
-        let names =
-            if names.len() == queues.len() && names.len() > 1 { "every queue".into() } else { names.join(", ") };
+    if *name == PUSH {
+        return Ok(());
+    }
+    let losses = source.findings.iter().flatten().filter(|finding| !finding.advice_only).count() as u64;
+    if losses > 0 {
+        print_labelled(
+            "AUDIT",
+            format!("{name}: {} can lose dead letters; see dlqd audit", counted(losses, "setting")),
+        )?;
+    }
+    let is_unaudited = |queue: &&QueueView| queue.source == *name && !queue.audited && !queue.gone;
+    let unaudited = queues.iter().filter(is_unaudited).count() as u64;
+    if unaudited > 0 {
+        print_labelled(
+            "AUDIT",
+            format!("{name}: no current audit of {}; see dlqd audit", counted(unaudited, "queue")),
+        )?;
+    }
+    Ok(())
+}
+
+fn print_own_problems(health: &Health) -> io::Result<()> {
+    for receiver in &health.receivers {
+        if let Some(error) = &receiver.error {
+            print_labelled("RECEIVER", format!("{}: {error}; {} waiting", receiver.name, receiver.waiting))?;
+        }
+    }
+    if let Some(error) = &health.ledger_error {
+        print_labelled("LEDGER", format!("cannot be written: {error}"))?;
+    }
+    if let Some(error) = &health.config_error {
+        print_labelled("CONFIG", format!("not reloaded: {error}"))?;
+    }
+    Ok(())
+}
+
+fn print_alert(view: &AlertView, now: Time) -> io::Result<()> {
+    let alert = &view.alert;
+    let silenced = if view.silenced { ", silenced" } else { "" };
+    print_labelled("FIRING", format!("{} (for {}{silenced})", alert.headline(), (now - alert.fired_at).rounded()))?;
+    if let (Some(id), Some(title)) = (&alert.cause, &alert.cause_title) {
+        print_labelled("", format!("{title} [{id}]"))?;
+    }
+    print_labelled("", &alert.summary)
+}
+
+fn print_queues(queues: &[QueueView]) -> io::Result<()> {
+    let row = |queue: &QueueView| {
+        [
+            queue.queue.to_string(),
+            queue.source.to_string(),
+            depth(queue),
+            oldest(queue),
+            inflow(queue, queue.last_hour, queue.last_hour_complete),
+            inflow(queue, queue.dead_letters, queue.observed),
+            or_dash(queue.repeat_cause_ratio, percent),
+            observed_count(queue.missed_events, queue.observed),
+        ]
+    };
+    let header = ["QUEUE", "SOURCE", "DEPTH", "OLDEST", "LAST HOUR", "TOTAL", "REPEAT CAUSES", "MISSED"];
+    print_table(header, queues.iter().map(row))
+}
+
+fn print_job_types(queues: &[QueueView]) -> io::Result<()> {
+    let row = |queue: &QueueView, job: &JobTypeView| {
+        let with_outcome = job.replays.succeeded + job.replays.failed;
+        [
+            job.job_type.to_string(),
+            queue.queue.to_string(),
+            inflow(queue, job.last_hour, job.last_hour_complete),
+            inflow(queue, job.dead_letters, queue.observed),
+            job.backlog.to_string(),
+            time_to_dlq(&job.time_to_dlq),
+            or_dash(job.replays.success_rate, |rate| format!("{} of {with_outcome}", percent(rate))),
+        ]
+    };
+    let rows = queues.iter().flat_map(|queue| queue.job_types.iter().map(move |job| row(queue, job)));
+    print_table(
+        ["JOB TYPE", "QUEUE", "LAST HOUR", "TOTAL", "BACKLOG", "TIME TO DLQ (P50, P95)", "REPLAY SUCCESS"],
+        rows,
+    )?;
+    if queues.iter().flat_map(|queue| &queue.job_types).any(|job| job.job_type == OTHER) {
+        print_line(format!("The job type \"{OTHER}\" adds up the job types that are too many to keep apart."))?;
+    }
+    Ok(())
+}
+
+/// A count of a queue's dead letters, marked if it is only a lower bound.
+fn inflow(queue: &QueueView, count: u64, is_complete: bool) -> String {
+    match queue.inflow {
+        Inflow::Elsewhere => "elsewhere".into(),
+        Inflow::LowerBound if is_complete => format!("≥{count}"),
+        Inflow::LowerBound | Inflow::Exact => observed_count(count, is_complete),
+    }
+}
+
+/// Prints what dlqd can see in each queue, and how it could see more. Queues that are alike share a paragraph.
+pub fn print_what_dlqd_sees(queues: &[QueueView]) -> io::Result<()> {
+    let mut names_by_text = BTreeMap::<_, Vec<&str>>::new();
+    for queue in queues {
+        if let Some(sees) = &queue.sees {
+            names_by_text.entry((sees, &queue.advice)).or_default().push(&queue.queue);
+        }
+    }
+    for ((sees, advice), names) in names_by_text {
+        let is_every_queue = names.len() == queues.len() && names.len() > 1;
+        let place = if is_every_queue { "every queue".into() } else { names.join(", ") };
         print_line("")?;
-        print_line(format!("In {names}, dlqd sees {sees}"))?;
-        advice.iter().try_for_each(|advice| print_line(format!("  {advice}")))?;
+        print_line(format!("In {place}, dlqd sees {sees}"))?;
+        if let Some(advice) = advice {
+            print_line(format!("  {advice}"))?;
+        }
     }
     Ok(())
 }
 
 pub fn depth(queue: &QueueView) -> String {
-    or_dash(queue.depth, |depth| format!("{}{depth}", if queue.depth_estimated { "~" } else { "" }))
+    match queue.depth {
+        Some(depth) => estimate(depth.to_string(), queue.depth_estimated),
+        None if queue.gone => "deleted".into(),
+        None => UNKNOWN_FIGURE.into(),
+    }
 }
 
+/// The age of the oldest dead letter in a queue.
 pub fn oldest(queue: &QueueView) -> String {
-    or_dash(queue.oldest_age_seconds, |age| {
-        format!("{}{}", if queue.oldest_estimated { "~" } else { "" }, seconds(age))
-    })
+    match queue.oldest_age_seconds {
+        Some(age) => estimate(seconds(age), queue.oldest_estimated),
+        None if queue.depth == Some(0) || queue.gone => "-".into(),
+        None => UNKNOWN_FIGURE.into(),
+    }
 }
 
+/// The median and the 95th percentile: from the first failure if that is known, and otherwise from the enqueue.
 pub fn time_to_dlq(time: &TimeToDlq) -> String {
-    let known = time
-        .since_first_failure
-        .as_ref()
-        .map(|it| (it, ""))
-        .or(time.since_enqueue.as_ref().map(|it| (it, " since enqueue")));
-    or_dash(known, |(quantiles, since)| {
-        format!("{}, {}{since}", seconds(quantiles.p50_seconds), seconds(quantiles.p95_seconds))
-    })
+    let describe = |quantiles: &Quantiles| {
+        let show = |length| estimate(precise_seconds(length), quantiles.estimated);
+        format!("{}, {}", show(quantiles.p50_seconds), show(quantiles.p95_seconds))
+    };
+    match (&time.since_first_failure, &time.since_enqueue) {
+        (Some(quantiles), _) => describe(quantiles),
+        (None, Some(quantiles)) => format!("{} since enqueue", describe(quantiles)),
+        (None, None) => UNKNOWN_FIGURE.into(),
+    }
+}
+
+fn estimate(figure: String, is_estimated: bool) -> String {
+    if is_estimated { format!("~{figure}") } else { figure }
 }

@@ -91,7 +91,7 @@ impl BatchParser {
         let mut events = Vec::new();
         let mut reply = PushReply::default();
         let now = Time::now();
-        for (number, bytes) in (1..).zip(lines(body)) {
+        for (number, bytes) in (1..).zip(split_events(body)) {
             match self.parse_line(bytes, &mut idle.intake, now) {
                 Ok(event) => events.extend(event),
                 Err(error) => {
@@ -141,30 +141,33 @@ impl BatchParser {
     }
 }
 
-/// A body that is one JSON value may span lines, as templates in CI tools do, or be an array of events.
-fn lines(body: &[u8]) -> Box<dyn Iterator<Item = &[u8]> + '_> {
+/// Splits a body into the text of each event. Usually each line is one event. The body may also be a JSON array of
+/// events, or one event that spans several lines, as templates in CI tools write it.
+fn split_events(body: &[u8]) -> Box<dyn Iterator<Item = &[u8]> + '_> {
     let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
     let mut json = serde_json::Deserializer::from_slice(body);
-    if let Ok(array) = json.deserialize_seq(Batch)
+    if let Ok(array) = json.deserialize_seq(EventArrayVisitor)
         && json.end().is_ok()
     {
         Box::new(array.into_iter().map(|event| event.get().as_bytes()))
     } else if serde_json::from_slice::<&RawValue>(body).is_ok() {
         Box::new(std::iter::once(body))
     } else {
+        let line_ends = memchr::memchr_iter(b'\n', body).chain([body.len()]);
         let mut start = 0;
-        Box::new(
-            memchr::memchr_iter(b'\n', body)
-                .chain([body.len()])
-                .map(move |end| &body[std::mem::replace(&mut start, end + 1)..end]),
-        )
+        Box::new(line_ends.map(move |end| {
+            let line = &body[start..end];
+            start = end + 1;
+            line
+        }))
     }
 }
 
-/// Keeps only as much of an array as shows that it is over the limit.
-struct Batch;
+/// Collects the elements of a JSON array. It keeps one more than `MAX_EVENTS` at most, which is enough to refuse the
+/// batch and bounds the memory.
+struct EventArrayVisitor;
 
-impl<'de> Visitor<'de> for Batch {
+impl<'de> Visitor<'de> for EventArrayVisitor {
     type Value = Vec<&'de RawValue>;
 
     fn expecting(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -174,7 +177,9 @@ impl<'de> Visitor<'de> for Batch {
     fn visit_seq<A: SeqAccess<'de>>(self, mut array: A) -> Result<Self::Value, A::Error> {
         let mut events = Vec::new();
         while let Some(event) = array.next_element::<&RawValue>()? {
-            events.extend((events.len() <= MAX_EVENTS).then_some(event));
+            if events.len() <= MAX_EVENTS {
+                events.push(event);
+            }
         }
         Ok(events)
     }
@@ -207,6 +212,7 @@ async fn push(_: CanPush, State(app): State<App>, headers: HeaderMap, body: Body
         return Ok((status, Json(PushReply { durable: true, ..reply })).into_response());
     }
 
+    // A request that got a 503 is counted in memory. When it is sent again, it must not count a second time.
     let request = app.batch_parser.key.identity((body_hash.0, key.map(|key| key.0)));
     let record = move |engine: &mut Engine| {
         if engine.take_awaited_retry(request) {
@@ -228,7 +234,7 @@ async fn push(_: CanPush, State(app): State<App>, headers: HeaderMap, body: Body
     Ok((status, Json(reply)).into_response())
 }
 
-/// The retained history, masked, as `dlqd backtest` reads it. Scope: read.
+/// Get every stored event, masked, in the form that `dlqd backtest` reads. Scope: read.
 #[utoipa::path(
     get, path = "/v1/export",
     responses((status = 200, description = "One JSON event a line", body = String, content_type = "application/x-ndjson")),
@@ -237,6 +243,7 @@ async fn export(_: CanRead, State(app): State<App>) -> Result<impl IntoResponse,
     let (last, now) = app.engine.call(|engine| (engine.last_event_number(), engine.now())).await?;
     let last = last?;
     let names = app.engine.call(|engine| engine.journal_names().clone()).await?;
+    // The answer is streamed a page at a time. The state is the journal row to continue after, or `None` at the end.
     let pages = futures_util::stream::try_unfold(Some(0), move |after: Option<i64>| {
         let engine = app.engine.clone();
         let names = names.clone();
@@ -244,10 +251,13 @@ async fn export(_: CanRead, State(app): State<App>) -> Result<impl IntoResponse,
             let Some(mut after) = after else { return Ok::<_, LedgerError>(None) };
             let page = engine.read(move |ledger| {
                 let mut events = ledger.events(&mut after, last)?;
-                let next = (!events.is_empty()).then_some(after);
-                // A last line with the present time lets a backtest run the timers that have fallen due since.
-                let fact = Fact::SourceStatus { sight: SourceStatus::Starting, reason: None };
-                events.extend(next.is_none().then(|| Event { fact, at: now, seen_at: now, source: PUSH.into() }));
+                let is_last_page = events.is_empty();
+                let next = if is_last_page { None } else { Some(after) };
+                if is_last_page {
+                    // A last event at the present time lets a backtest run the timers that have fallen due since.
+                    let fact = Fact::SourceStatus { sight: SourceStatus::Starting, reason: None };
+                    events.push(Event { fact, at: now, seen_at: now, source: PUSH.into() });
+                }
                 let mut text = Vec::new();
                 for event in &mut events {
                     event.source = names.in_config(&event.source);

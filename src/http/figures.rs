@@ -1,19 +1,24 @@
-//! What dlqd has measured.
+//! The routes that read what dlqd has measured: the status, causes, inflow, alerts and deploys.
 
 use axum::extract::{Path, State};
 use axum::routing::get;
 use axum::{Json, Router};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, OpenApi, ToSchema};
 
 use super::access::CanRead;
 use super::{ApiError, App, QueryParams};
-use crate::engine::{AlertView, CauseFilter, Chart, ChartQuery, DeployView, Range, SampleView, Status};
-use crate::ledger::History;
+use crate::engine::{
+    AlertView, CauseFilter, Chart, ChartQuery, DeployView, Engine, Range, ResolvedMark, SampleView, Status,
+};
+use crate::ledger::{History, Reader};
 use crate::measures::CauseView;
-use crate::model::{Alert, CauseId, Time};
+use crate::model::{Alert, CauseId, Name, SourceStatus, Time};
 
+/// The most entries of history in one answer.
 const MAX_HISTORY: u32 = 1000;
+/// The most samples in one answer. Each may hold a long stack trace.
 const MAX_SAMPLES: u32 = 5;
 
 #[derive(OpenApi)]
@@ -31,17 +36,35 @@ pub fn routes() -> Router<App> {
         .route("/v1/deploys", get(deploys))
 }
 
+/// A list of causes, busiest first.
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct Causes {
     pub causes: Vec<CauseView>,
+    /// The sources that dlqd cannot see now. While there are any, causes may be missing and counts too low.
+    pub unobserved_sources: Vec<Name>,
 }
 
+/// One cause, with its samples.
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct CauseDetail {
     #[serde(flatten)]
     pub cause: CauseView,
-    /// Newest first.
+    /// Who marked it as resolved. It is null if nobody did, or if that record is no longer kept.
+    pub resolved_by: Option<String>,
+    /// The latest five, newest first.
     pub samples: Vec<SampleView>,
+    /// The sources that dlqd cannot see now. While there are any, the counts may be too low.
+    pub unobserved_sources: Vec<Name>,
+}
+
+/// Limits a cause's samples to one place. It does not change the cause's counts.
+#[derive(Clone, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct SampleFilter {
+    /// Give only the samples from this source.
+    pub source: Option<Name>,
+    /// Give only the samples from this queue.
+    pub queue: Option<Name>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -55,49 +78,74 @@ struct AlertHistory {
 }
 
 #[derive(Serialize, ToSchema)]
-struct Deploys {
+#[schema(as = Deploys)]
+struct DeployList {
     deploys: Vec<DeployView>,
 }
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-struct Since {
+struct SinceQuery {
+    /// Leave out what happened before this time.
     since: Option<Time>,
 }
 
-impl CauseDetail {
-    pub async fn load(app: &App, id: CauseId) -> Result<Self, ApiError> {
-        let filter = CauseFilter { cause: Some(id.clone()), ..CauseFilter::default() };
-        let found = app.engine.call(move |engine| engine.causes(&filter).pop()).await?;
-        let cause = found.ok_or_else(|| ApiError::not_found(format!("there is no cause {id}")))?;
-        let samples = app.engine.read(move |ledger| ledger.samples(&id, None, None, MAX_SAMPLES)).await?;
-        Ok(Self { cause, samples })
+impl Causes {
+    fn read(engine: &Engine, filter: &CauseFilter) -> Self {
+        let unobserved = engine.sources().into_iter().filter(|source| source.sight != SourceStatus::Up);
+        Self { causes: engine.causes(filter), unobserved_sources: unobserved.map(|source| source.name).collect() }
     }
 }
 
-/// Sources, queues with every measure, firing alerts, throttles and dlqd's own health. Scope: read.
+impl CauseDetail {
+    pub async fn load(app: &App, id: CauseId, from: SampleFilter) -> Result<Self, ApiError> {
+        let filter = CauseFilter { cause: Some(id.clone()), ..CauseFilter::default() };
+        let Causes { mut causes, unobserved_sources } =
+            app.engine.call(move |engine| Causes::read(engine, &filter)).await?;
+        let cause = causes.pop().ok_or_else(|| ApiError::not_found(format!("dlqd knows no cause {id}")))?;
+        let add_history = move |ledger: &Reader| {
+            let samples = ledger.samples(&id, from.source.as_deref(), from.queue.as_deref(), MAX_SAMPLES)?;
+            let resolved_by = match cause.resolved_at {
+                Some(at) => ledger.history::<ResolvedMark>(History::ResolvedMark, Some(&id), at, 1)?.pop(),
+                None => None,
+            };
+            Ok(Self { cause, resolved_by: resolved_by.map(|mark| mark.by), samples, unobserved_sources })
+        };
+        Ok(app.engine.read(add_history).await?)
+    }
+}
+
+/// Get the sources, the queues with every measure, the firing alerts, the throttles and dlqd's own health. Scope: read.
 #[utoipa::path(get, path = "/v1/status", responses((status = 200, body = Status)))]
 async fn status(_: CanRead, State(app): State<App>) -> Result<Json<Status>, ApiError> {
     Ok(Json(app.engine.call(|engine| engine.status()).await?))
 }
 
-/// The error distribution, busiest first. Scope: read.
+/// List the causes, busiest first. Scope: read.
 #[utoipa::path(get, path = "/v1/causes", params(CauseFilter), responses((status = 200, body = Causes)))]
 async fn causes(
     _: CanRead,
     State(app): State<App>,
     QueryParams(filter): QueryParams<CauseFilter>,
 ) -> Result<Json<Causes>, ApiError> {
-    Ok(Json(Causes { causes: app.engine.call(move |engine| engine.causes(&filter)).await? }))
+    Ok(Json(app.engine.call(move |engine| Causes::read(engine, &filter)).await?))
 }
 
-/// One cause, with masked samples. Scope: read.
-#[utoipa::path(get, path = "/v1/causes/{id}", params(("id" = String, Path)), responses((status = 200, body = CauseDetail), (status = 404)))]
-async fn cause(_: CanRead, State(app): State<App>, Path(id): Path<CauseId>) -> Result<Json<CauseDetail>, ApiError> {
-    CauseDetail::load(&app, id).await.map(Json)
+/// Get one cause, with masked samples. Scope: read.
+#[utoipa::path(
+    get, path = "/v1/causes/{id}", params(("id" = String, Path), SampleFilter),
+    responses((status = 200, body = CauseDetail), (status = 404)),
+)]
+async fn cause(
+    _: CanRead,
+    State(app): State<App>,
+    Path(id): Path<CauseId>,
+    QueryParams(filter): QueryParams<SampleFilter>,
+) -> Result<Json<CauseDetail>, ApiError> {
+    CauseDetail::load(&app, id, filter).await.map(Json)
 }
 
-/// Inflow over time, by job type. Scope: read.
+/// Get the dead letters over time, by job type. Scope: read.
 #[utoipa::path(get, path = "/v1/inflow", params(ChartQuery), responses((status = 200, body = Chart)))]
 async fn inflow(
     _: CanRead,
@@ -107,34 +155,37 @@ async fn inflow(
     Ok(Json(app.engine.chart(query).await??))
 }
 
-/// The alerts that fire now. Scope: read.
+/// List the alerts that are firing now. Scope: read.
 #[utoipa::path(get, path = "/v1/alerts", responses((status = 200, body = FiringAlerts)))]
 async fn alerts(_: CanRead, State(app): State<App>) -> Result<Json<FiringAlerts>, ApiError> {
     Ok(Json(FiringAlerts { alerts: app.engine.call(|engine| engine.alerts()).await? }))
 }
 
-/// The latest thousand changes of state, newest first. Scope: read.
-#[utoipa::path(get, path = "/v1/alerts/history", params(Since), responses((status = 200, body = AlertHistory)))]
+/// List the latest thousand times that an alert fired, was updated or resolved, newest first. Scope: read.
+#[utoipa::path(get, path = "/v1/alerts/history", params(SinceQuery), responses((status = 200, body = AlertHistory)))]
 async fn alert_history(
     _: CanRead,
     State(app): State<App>,
-    QueryParams(query): QueryParams<Since>,
+    QueryParams(query): QueryParams<SinceQuery>,
 ) -> Result<Json<AlertHistory>, ApiError> {
-    let since = query.since.unwrap_or_default();
-    Ok(Json(AlertHistory {
-        alerts: app.engine.read(move |ledger| ledger.history(History::Alert, None, since, MAX_HISTORY)).await?,
-    }))
+    Ok(Json(AlertHistory { alerts: read_history(&app, History::Alert, query).await? }))
 }
 
-/// The latest thousand deploys, newest first. Scope: read.
-#[utoipa::path(get, path = "/v1/deploys", params(Since), responses((status = 200, body = Deploys)))]
+/// List the latest thousand deploys, newest first. Scope: read.
+#[utoipa::path(get, path = "/v1/deploys", params(SinceQuery), responses((status = 200, body = DeployList)))]
 async fn deploys(
     _: CanRead,
     State(app): State<App>,
-    QueryParams(query): QueryParams<Since>,
-) -> Result<Json<Deploys>, ApiError> {
-    let since = query.since.unwrap_or_default();
-    Ok(Json(Deploys {
-        deploys: app.engine.read(move |ledger| ledger.history(History::Deploy, None, since, MAX_HISTORY)).await?,
-    }))
+    QueryParams(query): QueryParams<SinceQuery>,
+) -> Result<Json<DeployList>, ApiError> {
+    Ok(Json(DeployList { deploys: read_history(&app, History::Deploy, query).await? }))
+}
+
+async fn read_history<T: DeserializeOwned + Send + 'static>(
+    app: &App,
+    kind: History,
+    query: SinceQuery,
+) -> Result<Vec<T>, ApiError> {
+    let since = query.since.unwrap_or(Time::EPOCH);
+    Ok(app.engine.read(move |ledger| ledger.history(kind, None, since, MAX_HISTORY)).await?)
 }

@@ -136,8 +136,6 @@ fn check(names: [Option<&Name>; 4], duration: Span, reason: &str) -> Result<(), 
     let names = || names.iter().flatten();
     Err(ApiError::bad_request(if names().any(|name| name.is_empty() || name.len() > MAX_NAME_BYTES) {
         format!("a name has from 1 to {MAX_NAME_BYTES} bytes")
-    } else if names().any(|name| name.contains('*')) {
-        "a throttle takes exact names, not patterns: leave out the job type or version to mean all".into()
     } else if duration == Span::ZERO || duration > LONGEST_THROTTLE {
         "give a time of more than 0s, and up to 7d".into()
     } else if reason.len() > MAX_REASON_BYTES {
@@ -145,6 +143,15 @@ fn check(names: [Option<&Name>; 4], duration: Span, reason: &str) -> Result<(), 
     } else {
         return Ok(());
     }))
+}
+
+/// Refuses a name that was probably meant as a pattern. The page skips this check, since its names are never typed.
+fn refuse_patterns(names: [Option<&Name>; 4]) -> Result<(), ApiError> {
+    if names.iter().flatten().any(|name| name.contains('*')) {
+        let advice = "a throttle takes exact names, not patterns: leave out the job type or version to mean all";
+        return Err(ApiError::bad_request(advice));
+    }
+    Ok(())
 }
 
 /// A queue that has had no dead letter may be unknown, and can be throttled all the same.
@@ -280,6 +287,7 @@ async fn set_throttle(
     State(app): State<App>,
     JsonBody(new): JsonBody<NewThrottle>,
 ) -> Result<Json<Throttle>, ApiError> {
+    refuse_patterns([new.source.as_ref(), Some(&new.queue), new.job_type.as_ref(), new.version.as_ref()])?;
     new.set(&app, admin.0.name).await.map(Json)
 }
 
@@ -293,5 +301,6 @@ async fn clear_throttles(
     State(app): State<App>,
     JsonBody(which): JsonBody<ClearThrottle>,
 ) -> Result<Json<ThrottleList>, ApiError> {
+    refuse_patterns([which.source.as_ref(), Some(&which.queue), which.job_type.as_ref(), which.version.as_ref()])?;
     Ok(Json(ThrottleList { throttles: which.clear(&app, admin.0.name).await? }))
 }

@@ -25,7 +25,7 @@ pub use name::Name;
 pub use queue::{Finding, Inflow, QueueState};
 pub use recent::Recent;
 pub use secret::Secret;
-pub use span::Span;
+pub use span::{Span, SpanError};
 pub use text::{clip, printable, printable_lines};
 pub use time::Time;
 

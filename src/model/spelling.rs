@@ -43,6 +43,19 @@ pub fn precise_seconds(seconds: f64) -> String {
     }
 }
 
+/// Cuts the middle out of a text that has more than `max_chars` characters. The end is kept, because it is often
+/// what tells two names or titles apart.
+pub fn shorten(text: &str, max_chars: usize) -> String {
+    let length = text.chars().count();
+    if length <= max_chars {
+        return text.into();
+    }
+    let end_chars = max_chars / 2;
+    let start: String = text.chars().take(max_chars.saturating_sub(end_chars + 1)).collect();
+    let end: String = text.chars().skip(length - end_chars).collect();
+    format!("{start}…{end}")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -56,6 +69,12 @@ mod tests {
     fn a_precise_time_is_rounded_and_not_cut() {
         let texts = [0.25, 2.971, 20.0, 64.9, 93_500.0].map(precise_seconds);
         assert_eq!(texts, ["250ms", "2.97s", "20s", "1m 5s", "1d 2h"]);
+    }
+
+    #[test]
+    fn a_long_text_keeps_its_start_and_its_end() {
+        assert_eq!(shorten("결제 failed in toCents", 15), "결제 fail…toCents");
+        assert_eq!(shorten("short", 5), "short");
     }
 
     #[test]

@@ -1,32 +1,40 @@
-//! Alerts, as the pages show them.
+//! How the pages show alerts: as rows of a list, or as a card.
+//!
+//! The card is what an alert's link leads to. It answers four questions: what broke, why, since when, and whether a
+//! deploy did it.
 
 use maud::{Markup, html};
 
 use super::link::{Link, Subject};
 use super::session::Visitor;
 use super::timeline::{self, Timeline};
-use super::{controls, format, throttles};
+use super::{controls, format, throttle_controls};
 use crate::engine::AlertView;
 use crate::measures::CauseView;
 use crate::model::{Alert, AlertState, Rule, Span, Time, UNKNOWN};
 use crate::throttle::Throttle;
 
-const MAX_LISTED: usize = 8;
+/// How many alerts a page lists before it links to the page of all alerts. More would push its chart out of sight.
+const MAX_IN_SHORT_LIST: usize = 8;
+/// A cause that was first seen this long before its alert is not new, and the card says so.
+const OLD_CAUSE_AGE: Span = Span::from_hours(1);
 
-/// What is known around an alert, beyond the alert itself.
+/// What an alert's card shows beyond the alert itself.
 pub struct AlertContext<'a> {
     pub visitor: &'a Visitor,
     pub timeline: &'a Timeline,
+    /// The causes in the alert's queue or job type, the most common first.
     pub causes: &'a [CauseView],
+    /// The throttles on the alert's queue.
     pub throttles: &'a [Throttle],
     pub now: Time,
 }
 
-/// Answers the four questions of someone who has just been woken.
-pub fn firing(view: &AlertView, context: &AlertContext<'_>) -> Markup {
+/// The card of an alert that is firing.
+pub fn firing_card(view: &AlertView, context: &AlertContext<'_>) -> Markup {
     let alert = &view.alert;
-    let applies = |Throttle { lease, .. }: &&Throttle| lease.job_type.is_none() || lease.job_type == alert.job_type;
     let id = format!("alert-{}", alert.key().replace(' ', "%20"));
+    let applies = |throttle: &&Throttle| throttle.lease.job_type.is_none() || throttle.lease.job_type == alert.job_type;
     html! { section id=(id) class={ "card incident " (alert.severity.as_str()) } {
         div.lead {
             div {
@@ -34,43 +42,75 @@ pub fn firing(view: &AlertView, context: &AlertContext<'_>) -> Markup {
                 p { (alert.summary) }
             }
             div.actions {
-                @if let Some(url) = &view.runbook { span.button { (format::outside(Some(url), "Runbook")) } }
+                @if let Some(url) = &view.runbook { span.button { (format::external_link(Some(url), "Runbook")) } }
                 (controls::silence(context.visitor, "Silence this alert", &Subject::of_alert(alert), Some(alert.rule)))
-                @if let Some(cause) = &alert.cause { a.button.primary href={ (Link::cause(cause)) "#samples" } { "Stack trace" } }
+                @if let Some(link) = cause_in_queue(alert) { a.button.primary href={ (link) "#samples" } { "Stack trace" } }
             }
         }
         (answers(alert, context))
-        @for throttle in context.throttles.iter().filter(applies) { (throttles::line(throttle, context.now)) }
+        @for throttle in context.throttles.iter().filter(applies) {
+            (throttle_controls::line_with_lift(context.visitor, throttle, context.now))
+        }
     } }
 }
 
-/// For someone who follows a link after the trouble has ended.
-pub fn ended(alert: &Alert, context: &AlertContext<'_>) -> Markup {
+/// The card of an alert that has resolved, for someone who follows its link late.
+pub fn resolved_card(alert: &Alert, context: &AlertContext<'_>) -> Markup {
     html! { section #ended .card.incident.good {
         div.lead {
             div {
                 h2 { span.badge.good { "resolved " (format::ago(alert.at, context.now)) } bdi { (alert.headline()) } }
                 p { (alert.summary) }
             }
-            @if let Some(cause) = &alert.cause { div.actions { a.button href=(Link::cause(cause)) { "Open the cause" } } }
+            @if let Some(link) = cause_in_queue(alert) { div.actions { a.button href=(link) { "Open the cause" } } }
         }
         (answers(alert, context))
     } }
 }
 
-pub fn list(alerts: &[AlertView], now: Time) -> Markup {
+/// The first few of `alerts`, with a link to the page of all alerts if there are more.
+pub fn short_list(alerts: &[AlertView], visitor: &Visitor, now: Time) -> Markup {
+    let (listed, rest) = alerts.split_at(alerts.len().min(MAX_IN_SHORT_LIST));
     html! {
-        ul.alerts { @for view in alerts.iter().take(MAX_LISTED) { (item(&view.alert, badges(view), view.alert.fired_at, now)) } }
-        @if alerts.len() > MAX_LISTED { p.more { "And " (format::count((alerts.len() - MAX_LISTED) as u64)) " more." } }
+        (firing_list(listed, visitor, now))
+        @if !rest.is_empty() { p.more {
+            span { "And " (format::count(rest.len() as u64)) " more." }
+            a href=(Link::to("alerts")) { "Show all alerts" }
+        } }
     }
 }
 
-pub fn resolved_list(alerts: &[&Alert], now: Time) -> Markup {
-    html! { ul.alerts { @for alert in alerts { (item(alert, html! { span.badge.good { "resolved" } }, alert.at, now)) } } }
+pub fn firing_list(alerts: &[AlertView], visitor: &Visitor, now: Time) -> Markup {
+    html! { ul.alerts { @for view in alerts {
+        @let alert = &view.alert;
+        li.with-control data-key={ (alert.key()) (alert.fired_at) } {
+            (row_text(alert, badges(view), alert.fired_at, now))
+            div.actions { (controls::silence(visitor, "Silence", &Subject::of_alert(alert), Some(alert.rule))) }
+        }
+    } } }
 }
 
-fn item(alert: &Alert, badges: Markup, at: Time, now: Time) -> Markup {
-    html! { li data-key={ (alert.key()) (alert.fired_at) } {
+pub fn resolved_list(alerts: &[&Alert], now: Time) -> Markup {
+    html! { ul.alerts { @for alert in alerts {
+        li data-key={ (alert.key()) (alert.fired_at) } {
+            (row_text(alert, html! { span.badge.good { "resolved" } }, alert.at, now))
+        }
+    } } }
+}
+
+/// A rule's name in words, such as "oldest age".
+pub fn rule_name(rule: Rule) -> String {
+    rule.as_str().replace('_', " ")
+}
+
+/// The link to an alert's cause, with only the samples from the alert's own queue.
+fn cause_in_queue(alert: &Alert) -> Option<Link> {
+    let link = Link::cause(alert.cause.as_ref()?);
+    Some(link.with("source", &alert.source).with_optional("queue", alert.queue.as_deref()))
+}
+
+fn row_text(alert: &Alert, badges: Markup, at: Time, now: Time) -> Markup {
+    html! { div.alert-text {
         div.line {
             (badges)
             @if alert.queue.is_some() {
@@ -81,13 +121,9 @@ fn item(alert: &Alert, badges: Markup, at: Time, now: Time) -> Markup {
             @if let Some(blamed) = alert.blamed() { span.tag.deploy { (blamed) } }
             small { (format::ago(at, now)) }
         }
-        @if let Some(title) = &alert.cause_title { p.error.cut { (title) } }
+        @if let Some(title) = &alert.cause_title { p.error { (title) } }
         p.hint { (alert.summary) }
     } }
-}
-
-pub fn rule_name(rule: Rule) -> String {
-    rule.as_str().replace('_', " ")
 }
 
 fn badges(view: &AlertView) -> Markup {
@@ -99,80 +135,94 @@ fn badges(view: &AlertView) -> Markup {
 }
 
 fn answers(alert: &Alert, context: &AlertContext<'_>) -> Markup {
-    let since = timeline::onset(alert);
-    let cause = context.causes.iter().find(|cause| Some(&cause.cause) == alert.cause.as_ref());
+    let onset = timeline::onset(alert);
     html! { dl.answers {
-        div {
-            dt { "What broke" }
-            dd.answer { @match alert.job_type.as_ref().filter(|job_type| **job_type != UNKNOWN) {
-                Some(job_type) => (job_type),
-                None => (alert.queue.as_ref().unwrap_or(&alert.source)),
-            } }
-            dd { @if alert.state == AlertState::Resolved { "For " (format::age(alert.at - since)) } @else { (extent(alert)) } }
-        }
-        div.why {
-            dt { "Why" }
-            @if let Some((id, title)) = alert.cause.as_ref().zip(alert.cause_title.as_ref()) {
-                dd.answer { a href=(Link::cause(id)) { (title) } }
-                dd { @if let Some(nature) = alert.nature { (format::nature(nature)) " " (cause.map_or(nature.meaning().into(), CauseView::retry_advice)) } }
-            } @else if let Some(commonest) = context.causes.first() {
-                dd.answer { a href=(Link::cause(&commonest.cause)) { (commonest.title) } }
-                dd { "The alert names no single cause. This is the commonest here." }
-            } @else {
-                dd.answer { (format::unknown("dlqd has seen no error here")) }
-            }
-        }
-        div {
-            dt { "Since when" }
-            dd.answer { (format::ago(since, context.now)) }
-            dd {
-                (format::moment(since))
-                @if let Some(cause) = cause.filter(|cause| since - cause.first_seen > Span::from_hours(1)) {
-                    br; "Cause first seen " (format::ago(cause.first_seen, context.now))
-                }
-            }
-        }
-        div { dt { "Was it a deploy?" } (blame(alert, since, context.timeline)) }
+        div { dt { "What broke" } (what_broke(alert, onset)) }
+        div.why { dt { "Why" } (why(alert, context.causes)) }
+        div { dt { "Since when" } (since_when(alert, onset, context)) }
+        div { dt { "Was it a deploy?" } (which_deploy(alert, onset, context.timeline)) }
     } }
 }
 
-/// The evidence, in the rule's own unit.
-fn extent(alert: &Alert) -> String {
-    let Some(evidence) = &alert.evidence else { return String::new() };
-    let observed = evidence.observed;
-    let expected = evidence.expected;
-    let letters = format::counted(observed.round() as u64, "dead letter");
-    match (alert.rule, evidence.failure_share, evidence.window_seconds) {
-        (Rule::ReplayDrop, ..) => format!("{} of replays succeed", format::percent(observed)),
-        (Rule::OldestAge, ..) => {
-            format!("{} old; the limit is {}", format::seconds(observed), format::seconds(expected))
-        }
-        (Rule::Depth, ..) => format!("{letters}; the limit is {}", format::count(expected as u64)),
-        (Rule::Expiring | Rule::SourceDown, ..) => String::new(),
-        (_, Some(share), _) => format!("{} of these jobs fail", format::percent(share)),
-        (_, None, Some(window)) => format!("{letters} in {}", format::seconds(window)),
-        (_, None, None) => letters,
+fn what_broke(alert: &Alert, onset: Time) -> Markup {
+    let name = match &alert.job_type {
+        Some(job_type) if *job_type != UNKNOWN => job_type,
+        _ => alert.queue.as_ref().unwrap_or(&alert.source),
+    };
+    html! {
+        dd.answer { (name) }
+        dd { @if alert.state == AlertState::Resolved { "For " (format::age(alert.at - onset)) } @else { (extent(alert)) } }
     }
 }
 
-fn blame(alert: &Alert, since: Time, timeline: &Timeline) -> Markup {
-    if let Some(version) = &alert.version {
-        let deployed = timeline.deploys.iter().find(|view| timeline::is_blamed(view, alert));
-        let name = html! { bdi { (alert.service.as_deref().unwrap_or("version")) } " " code { (version) } };
-        return html! {
-            dd.answer { "Likely: " (format::outside(alert.deploy_url.as_deref(), name)) }
-            dd { @match deployed {
-                Some(view) if view.at <= since => { "Deployed " (format::age(since - view.at)) " before it began" }
-                Some(_) => "It began during the rollout",
-                None if alert.service.is_none() => "This version is new on the dead letters",
-                None => {}
-            } }
-        };
+/// How bad it is, in the unit of the alert's rule.
+fn extent(alert: &Alert) -> String {
+    let Some(evidence) = &alert.evidence else { return String::new() };
+    let observed = evidence.observed;
+    let limit = evidence.expected;
+    let dead_letters = format::counted(observed.round() as u64, "dead letter");
+    match alert.rule {
+        Rule::ReplayDrop => format!("{} of replays succeed", format::percent(observed)),
+        Rule::OldestAge => format!("{} old; the limit is {}", format::seconds(observed), format::seconds(limit)),
+        Rule::Depth => format!("{dead_letters}; the limit is {}", format::count(limit as u64)),
+        Rule::Expiring | Rule::SourceDown => String::new(),
+        Rule::Spike | Rule::Regression | Rule::Critical => match (evidence.failure_share, evidence.window_seconds) {
+            (Some(share), _) => format!("{} of these jobs fail", format::percent(share)),
+            (None, Some(window)) => format!("{dead_letters} in {}", format::seconds(window)),
+            (None, None) => dead_letters,
+        },
     }
-    html! { @match timeline.deploy_before(since) {
-        Some(view) => {
+}
+
+fn why(alert: &Alert, causes: &[CauseView]) -> Markup {
+    html! {
+        @if let (Some(link), Some(title)) = (cause_in_queue(alert), &alert.cause_title) {
+            dd.answer { a href=(link) { (title) } }
+            dd { @if let Some(nature) = alert.nature { (format::nature(nature)) " " (cause_of(alert, causes).map_or(nature.meaning().into(), CauseView::retry_advice)) } }
+        } @else if let Some(most_common) = causes.first() {
+            dd.answer { (format::cause_link(&most_common.cause, Some(&most_common.title))) }
+            dd { "The alert names no single cause. This is the most common one here." }
+        } @else {
+            dd.answer { (format::unknown("dlqd has seen no error here")) }
+        }
+    }
+}
+
+fn cause_of<'a>(alert: &Alert, causes: &'a [CauseView]) -> Option<&'a CauseView> {
+    causes.iter().find(|cause| Some(&cause.cause) == alert.cause.as_ref())
+}
+
+fn since_when(alert: &Alert, onset: Time, context: &AlertContext<'_>) -> Markup {
+    let first_seen = cause_of(alert, context.causes).map_or(onset, |cause| cause.first_seen);
+    html! {
+        dd.answer { (format::ago(onset, context.now)) }
+        dd {
+            (format::date_time(onset))
+            @if onset - first_seen > OLD_CAUSE_AGE { br; "Cause first seen " (format::ago(first_seen, context.now)) }
+        }
+    }
+}
+
+fn which_deploy(alert: &Alert, onset: Time, timeline: &Timeline) -> Markup {
+    let Some(version) = &alert.version else { return no_deploy_blamed(onset, timeline) };
+    let deploy = timeline.deploys.iter().find(|deploy| timeline::is_blamed(deploy, alert));
+    let name = html! { bdi { (alert.service.as_deref().unwrap_or("version")) } " " code { (version) } };
+    html! {
+        dd.answer { "Likely: " (format::external_link(alert.deploy_url.as_deref(), name)) }
+        dd { @match deploy {
+            Some(deploy) if deploy.at <= onset => { "Deployed " (format::age(onset - deploy.at)) " before it began" }
+            Some(_) => "It began during the rollout",
+            None if alert.service.is_none() => "This version is new on the dead letters",
+            None => {}
+        } }
+    }
+}
+
+fn no_deploy_blamed(onset: Time, timeline: &Timeline) -> Markup {
+    html! { @match timeline.deploy_before(onset) {
+        Some(deploy) => {
             dd.answer { "None is blamed" }
-            dd { "The last was " (timeline::deploy_name(view)) ", " (format::age(since - view.at)) " before it began" }
+            dd { "The last was " (timeline::deploy_name(deploy)) ", " (format::age(onset - deploy.at)) " before it began" }
         }
         None if timeline.knows_deploys => {
             dd.answer { "None is blamed" }

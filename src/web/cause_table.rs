@@ -1,4 +1,4 @@
-//! Lists of causes: one queue's error distribution, and the page of all.
+//! Tables of causes: the page that lists the causes of all queues, and the table on a queue's page.
 
 use axum::extract::State;
 use maud::{Markup, html};
@@ -6,91 +6,124 @@ use maud::{Markup, html};
 use super::layout::{self, Page};
 use super::link::Link;
 use super::session::Visitor;
-use super::{chart, format};
-use crate::engine::{CauseFilter, Chart, Range};
+use super::{chart, format, health};
+use crate::engine::{CauseFilter, Chart, Engine, Range};
 use crate::http::{ApiError, App};
 use crate::measures::CauseView;
 use crate::model::{Span, Time};
 
+/// How many causes the page of all causes lists. The browser fetches all of them again at each update.
 const MAX_LISTED: usize = 100;
+/// How long a cause keeps the badge "new".
 const NEW_FOR: Span = Span::from_days(1);
+
+/// How the rows of a queue's table are coloured.
+#[derive(Clone, Copy, PartialEq)]
+pub enum RowColours {
+    /// Each cause has its colour in the chart above the table.
+    AsInChart,
+    /// The chart is not split by cause, so all rows have one colour.
+    Uniform,
+}
 
 pub async fn page(visitor: Visitor, State(app): State<App>) -> Result<Markup, ApiError> {
     let filter = CauseFilter { limit: Some(MAX_LISTED), ..CauseFilter::default() };
-    let (causes, now) = app.engine.call(move |engine| (engine.causes(&filter), engine.now())).await?;
-    let content = html! {
-        (layout::list_heading("Causes", "Each is one thing to fix, whichever queues it shows in. The busiest come first."))
-        div.width.stack { section.card {
-            @if causes.is_empty() {
-                (format::empty("No causes yet", "dlqd groups the errors on dead letters into causes as they arrive."))
-            } @else { table {
-                thead { tr { th { "Cause" } th.number { "Last hour" } th.number { "In all" } th.share.wide { "Share" } } }
-                tbody { @for cause in &causes { tr data-key=(cause.cause) {
-                    td { (name(cause, place(cause), now)) }
-                    td.number { (format::count(cause.last_hour)) }
-                    td.number { (format::count(cause.dead_letters + cause.backlog)) }
-                    td.share.wide { (share((cause.share * 1e6).ceil() as u64, 1_000_000, &chart::colour(0))) }
-                } } }
-            } }
-            @if causes.len() == MAX_LISTED { p.more { "The busiest " (MAX_LISTED) ". A queue's page lists all of its own." } }
+    let read = move |engine: &mut Engine| (engine.causes(&filter), engine.sources(), engine.now());
+    let (causes, sources, now) = app.engine.call(read).await?;
+    let table = html! { table {
+        thead { tr {
+            th { "Cause" } th.number { "Last hour" } th.number { "All time" } th.share.wide { "Share of all time" }
         } }
+        tbody { @for cause in &causes { tr data-key=(cause.cause) {
+            td { (title_cell(cause, &main_queue(cause), now)) }
+            td.number { (format::observed_count(cause.last_hour, cause.last_hour_complete)) }
+            td.number { (format::count(cause.dead_letters + cause.backlog)) }
+            td.share.wide { (share_bar(cause.share, &chart::colour(0))) }
+        } } }
+    } };
+    let about =
+        "Each cause is one thing to fix, in whichever queues it occurs. The busiest in the last hour come first.";
+    let content = html! {
+        (layout::list_heading("Causes", about))
+        div.width.stack {
+            (health::unobserved_sources(&sources))
+            section.card {
+                @if causes.is_empty() {
+                    (format::empty_state("No causes yet", "dlqd groups the errors on dead letters into causes as they arrive."))
+                } @else {
+                    (table)
+                }
+                @if causes.len() == MAX_LISTED {
+                    p.more { "These are the busiest " (MAX_LISTED) ". A queue's page lists all of its own causes." }
+                }
+            }
+        }
     };
     Ok(Page::new("Causes", "causes").render(&visitor, content))
 }
 
-/// Shares are of the dead letters in the chart. With `is_legend`, each cause has its colour in it.
-pub fn distribution(causes: &[CauseView], chart: &Chart, range: Range, is_legend: bool, now: Time) -> Markup {
-    let all = chart.causes.iter().map(|(_, count)| count).sum();
+/// The table of a queue's or a job type's causes. Its counts and shares cover the time range of `chart`.
+pub fn in_range(causes: &[CauseView], chart: &Chart, range: Range, colours: RowColours, now: Time) -> Markup {
+    let total_in_range: u64 = chart.causes.iter().map(|(_, count)| count).sum();
+    let unobserved = chart::unobserved_steps(chart, None);
+    let is_complete = !chart::has_interruption(chart);
     html! { table {
         thead { tr {
-            th { "Cause" } th.trend.wide { "Trend" } th.number { "Last " (range.as_str()) } th.share.wide { "Share" }
+            th { "Cause" } th.trend.wide { "Trend" } th.number { "Last " (range.as_str()) }
+            th.share.wide { "Share of last " (range.as_str()) }
         } }
         tbody { @for (index, cause) in causes.iter().enumerate() {
-            @let colour = chart::colour(if is_legend { index } else { 0 });
+            @let colour = chart::colour(if colours == RowColours::AsInChart { index } else { 0 });
             @let counts = chart.trend(&cause.cause);
-            @let count: u64 = counts.iter().sum();
-            // The chart was read a moment after the totals.
-            @let in_all = count.max(cause.dead_letters + cause.backlog);
+            @let in_range: u64 = counts.iter().sum();
+            // The chart was read a moment after the totals, so it can be ahead of them.
+            @let all_time = in_range.max(cause.dead_letters + cause.backlog);
             tr data-key=(cause.cause) {
-                td { (name(cause, format!("{} in all", format::count(in_all)), now)) }
-                td.trend.wide { (chart::sparkline(counts, &colour)) }
-                td.number { (format::count(count)) }
-                td.share.wide { (share(count, all, &colour)) }
+                td { (title_cell(cause, &format!("{} in all", format::count(all_time)), now)) }
+                td.trend.wide { (chart::sparkline(counts, &unobserved, &colour)) }
+                td.number { (format::observed_count(in_range, is_complete)) }
+                td.share.wide { (share_bar(in_range as f64 / total_in_range.max(1) as f64, &colour)) }
             }
         } }
     } }
 }
 
-pub fn status(cause: &CauseView, now: Time) -> Markup {
+/// The badge "new", "resolved" or "returned". Other causes have none.
+pub fn status_badge(cause: &CauseView, now: Time) -> Markup {
     html! { @match cause.resolved_at {
-        Some(at) if cause.last_seen > at => span.badge.critical title="It has come back since it was marked as resolved" { "returned" },
-        Some(_) => span.badge.good { "resolved" },
+        Some(resolved_at) if cause.last_seen > resolved_at => {
+            span.badge.critical title="It has come back since it was marked as resolved" { "returned" }
+        }
+        Some(_) => span.badge.good title="Someone marked it as resolved" { "resolved" },
         None if now - cause.first_seen < NEW_FOR => span.badge.info title="First seen in the last day" { "new" },
         None => {}
     } }
 }
 
-fn name(cause: &CauseView, detail: String, now: Time) -> Markup {
+/// The title is never cut, because its end is often what tells two causes apart.
+fn title_cell(cause: &CauseView, detail: &str, now: Time) -> Markup {
     html! {
-        a.name.covers.clamp href=(Link::cause(&cause.cause)) { (cause.title) }
+        a.name.covers.title href=(Link::cause(&cause.cause)) { (cause.title) }
         div.line {
-            (status(cause, now))
+            (status_badge(cause, now))
             (format::nature(cause.nature))
             small {
                 @if let Some(basis) = cause.nature_basis { "based on " (basis.description()) " · " }
                 @if let Some(summary) = cause.replay_summary() { (summary) " · " }
-                (detail) " · last " (format::ago(cause.last_seen, now))
+                (detail) " · last seen " (format::ago(cause.last_seen, now))
             }
         }
     }
 }
 
-fn place(cause: &CauseView) -> String {
-    let Some(first) = cause.places.first() else { return String::new() };
-    let is_elsewhere = cause.places.iter().any(|place| (&place.source, &place.queue) != (&first.source, &first.queue));
-    format!("{}{}", first.queue, if is_elsewhere { " and more" } else { "" })
+/// The queue in which the cause is busiest, with "and more" if it occurs in other queues too.
+fn main_queue(cause: &CauseView) -> String {
+    let Some(busiest) = cause.places.first() else { return String::new() };
+    let has_others = cause.places.iter().any(|place| place.source != busiest.source || place.queue != busiest.queue);
+    if has_others { format!("{} and more", busiest.queue) } else { busiest.queue.to_string() }
 }
 
-fn share(part: u64, whole: u64, colour: &str) -> Markup {
-    html! { @if part > 0 { div { (chart::meter(&[(colour, part)], whole)) span { (format::percent(part as f64 / whole as f64)) } } } }
+fn share_bar(share: f64, colour: &str) -> Markup {
+    let per_thousand = (share * 1000.0).ceil() as u64;
+    html! { @if share > 0.0 { div { (chart::meter(&[(colour, per_thousand)], 1000)) span { (format::percent(share)) } } } }
 }

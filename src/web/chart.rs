@@ -1,32 +1,75 @@
-//! Inline SVG. Shapes stretch with the page, and text is placed in percentages so that it keeps its size.
+//! Draws charts as inline SVG: the stacked bars of inflow, sparklines and meters.
+//!
+//! Shapes stretch with the page. Text is placed in percentages of the width, so that it keeps its size. Time that
+//! dlqd did not observe is marked, so that it does not look like a time without dead letters.
 
 use std::fmt::Write;
 
 use maud::{Markup, html};
 
+use super::chart_markers::{self, TimeAxis, percentage};
 use super::format;
 use super::link::Link;
 use super::timeline::Timeline;
 use crate::engine::{Chart, Range};
-use crate::model::{Span, Time};
+use crate::measures::{Gap, GapReason};
+use crate::model::Time;
 
-/// As many as the style sheet has colours for. The rest share a grey.
+/// How many colours the style sheet has for layers. All further layers share one grey.
 const COLOURS: usize = 5;
-const MAX_MARKERS: usize = 60;
-/// In percent of the width.
-const LABEL_ROOM: f64 = 24.0;
-/// A bar is at least this share of the height, so that one dead letter shows beside thousands.
-const THINNEST: f64 = 0.008;
+/// The height of the bars' coordinate system. In it, each step of the chart is one unit wide.
 const HEIGHT: f64 = 1000.0;
+/// The least height of a bar, as a share of the chart's, so that one dead letter still shows beside thousands.
+const THINNEST_BAR: f64 = 0.008;
+/// The most grid lines above the zero line. More would crowd the labels on a phone.
+const MAX_GRID_LINES: u64 = 4;
+/// The most bars in a sparkline, which is about 100 pixels wide.
+const SPARKLINE_BARS: usize = 30;
+/// A sparkline's scale reaches at least this count, so that one stray dead letter does not look like a spike.
+const SPARKLINE_LEAST_SCALE: u64 = 5;
+/// The longest name in a tooltip, in characters.
+const TOOLTIP_NAME_LENGTH: usize = 48;
 
-/// One colour of the stacked bars.
-pub struct Layer {
+/// One colour of the stacked bars, such as one job type.
+pub struct BarLayer {
     pub name: String,
     pub link: Option<Link>,
+    /// The dead letters in each step of the chart.
     pub counts: Vec<u64>,
 }
 
-pub fn ranges(current: Range, here: &Link) -> Markup {
+/// The vertical scale of a chart.
+#[derive(Debug, PartialEq)]
+struct GridLines {
+    /// The count between two grid lines: 1, 2 or 5 times a power of ten.
+    spacing: u64,
+    /// The number of lines above zero.
+    lines: u64,
+}
+
+impl GridLines {
+    fn reaching(highest: u64) -> Self {
+        let mut round_numbers = (0..19).flat_map(|power| [1, 2, 5].map(|digit| digit * 10u64.pow(power)));
+        let spacing = round_numbers.find(|spacing| highest.div_ceil(*spacing) <= MAX_GRID_LINES).unwrap_or(highest);
+        Self { spacing, lines: highest.div_ceil(spacing).max(2) }
+    }
+
+    /// The count at the top of the chart.
+    fn top(&self) -> f64 {
+        (self.spacing * self.lines) as f64
+    }
+
+    fn draw(&self) -> Markup {
+        html! { @for line in 0..=self.lines {
+            @let y = percentage(100.0 - 100.0 * line as f64 / self.lines as f64);
+            line.grid x2="100%" y1=(y) y2=(y) {}
+            text.level x="-8" y=(y) { (short_count(self.spacing * line)) }
+        } }
+    }
+}
+
+/// The links that switch a chart to another time range.
+pub fn range_links(current: Range, here: &Link) -> Markup {
     html! { nav.segments aria-label="Time range" { @for range in Range::ALL {
         a href=(here.set("range", Some(range.as_str()))) aria-current=[(range == current).then_some("true")] {
             (range.as_str())
@@ -34,7 +77,7 @@ pub fn ranges(current: Range, here: &Link) -> Markup {
     } } }
 }
 
-/// Wide enough to show how the trouble began or, with none, the latest dead letter.
+/// The shortest range that shows how an alert began or, with no alert, the latest dead letter.
 pub fn fitting_range(onset: Option<Time>, last_seen: Option<Time>, now: Time) -> Range {
     match onset {
         Some(onset) => Range::holding(now - onset),
@@ -42,215 +85,245 @@ pub fn fitting_range(onset: Option<Time>, last_seen: Option<Time>, now: Time) ->
     }
 }
 
-/// `layers` come busiest first.
-pub fn inflow(chart: &Chart, layers: Vec<Layer>, timeline: &Timeline, now: Time) -> Markup {
-    let layers = fold(layers);
+/// The chart of dead letters over time, with alerts and deploys marked. `layers` must come busiest first.
+pub fn inflow(chart: &Chart, layers: Vec<BarLayer>, timeline: &Timeline, now: Time) -> Markup {
+    let layers = merge_small_layers(layers);
     let totals: Vec<u64> = (0..chart.steps).map(|step| layers.iter().map(|layer| layer.counts[step]).sum()).collect();
-    let usual_most = chart.usual.iter().flatten().map(|band| band.upper.ceil() as u64).max();
-    let (gap, lines) = scale(totals.iter().copied().chain(usual_most).max().unwrap_or(0));
-    let top = (gap * lines) as f64;
-    let step = Span::from_secs(chart.step_seconds as i64);
-    let length = Span::from_millis(step.millis() * chart.steps as i64);
-    let x = |at: Time| (100.0 * (at - chart.from).seconds() / length.seconds()).min(100.0);
-    let total = totals.iter().sum();
-    let spans: Vec<_> = timeline.alert_spans(now).filter(|(_, end)| *end > chart.from).take(MAX_MARKERS).collect();
-    let mut deploys: Vec<_> = timeline.deploys.iter().filter(|deploy| deploy.at >= chart.from).collect();
-    // A deploy that is blamed has the first claim to a label, ahead of its rollback.
-    deploys.sort_by_cached_key(|deploy| !timeline.blames(deploy));
-    deploys.truncate(MAX_MARKERS);
-    let mut labels = Vec::new();
-    let summary = format!("{} in the last {}", format::counted(total, "dead letter"), length.rounded());
+    let total: u64 = totals.iter().sum();
+    let highest_usual = chart.usual.iter().flatten().map(|band| band.upper.ceil() as u64).max();
+    let grid = GridLines::reaching(totals.iter().copied().chain(highest_usual).max().unwrap_or(0));
+    let axis = TimeAxis::of(chart);
+    let alert_shading = chart_markers::alerts(&axis, timeline, now);
+    let deploy_lines = chart_markers::deploys(&axis, timeline);
+    let has_gaps = !chart.unobserved.is_empty();
+
+    let length = axis.length().rounded();
+    let caveat = if has_gaps { ", some of which dlqd did not observe" } else { "" };
+    let description = format!("{} in the last {length}{caveat}", format::counted(total, "dead letter"));
     html! { figure.chart {
-        svg.plot role="img" aria-label=(summary) {
-            @for (start, end) in &spans {
-                rect.alerting x=(share(x(*start))) width=(share((x(*end) - x(*start)).max(0.3))) height="100%" {}
-            }
-            @for line in 0..=lines {
-                @let y = share(100.0 - 100.0 * line as f64 / lines as f64);
-                line.grid x2="100%" y1=(y) y2=(y) {}
-                text.level x="-8" y=(y) { (compact(gap * line)) }
-            }
+        svg.plot role="img" aria-label=(description) {
+            (chart_markers::gaps(&unobserved_steps(chart, None)))
+            @if let Some(shading) = &alert_shading { (shading) }
+            (grid.draw())
             svg viewBox={ "0 0 " (chart.steps) " " (HEIGHT) } preserveAspectRatio="none" {
-                @let (band, expected) = usual(chart, top);
-                path.band d=(band) {}
-                @for (index, bars) in stack(&layers, &totals, top).iter().enumerate() {
+                path.band d=(usual_area(chart, grid.top())) {}
+                @for (index, bars) in stacked_bars(&layers, &totals, grid.top()).iter().enumerate() {
                     path class=(colour(index)) d=(bars) {}
                 }
-                path.expected d=(expected) {}
-                @for index in 0..chart.steps {
-                    @let start = chart.from + Span::from_millis(step.millis() * index as i64);
-                    rect.step x=(index) width="1" height=(HEIGHT) data-from=(start.millis())
-                        data-tip=(tip(chart, &layers, index, totals[index])) {}
+                path.expected d=(expected_line(chart, grid.top())) {}
+                @for step in 0..chart.steps {
+                    rect.step x=(step) width="1" height=(HEIGHT) data-from=(axis.start_of(step).millis())
+                        data-tip=(tooltip(chart, &layers, step, totals[step])) {}
                 }
             }
-            (ticks(chart.from, length, x))
-            @for view in &deploys {
-                @let (at, deploy) = (x(view.at), &view.deploy);
-                g.deploy {
-                    title { "Deploy of " (deploy.service) " " (deploy.version) }
-                    line x1=(share(at)) x2=(share(at)) y1="-4" y2="100%" {}
-                    circle cx=(share(at)) cy="-4" r="3.5" {}
-                    @if let Some(anchor) = label_anchor(at, &mut labels) {
-                        text x=(share(at)) y="-13" text-anchor=(anchor) {
-                            tspan.wide { (format::short(&deploy.service, 16)) " " } (format::short(&deploy.version, 10))
-                        }
-                    }
-                }
-            }
-            @if total == 0 { text.none x="50%" y="42%" { "No dead letters in the last " (length.rounded()) } }
+            (chart_markers::time_labels(&axis))
+            @if let Some(lines) = &deploy_lines { (lines) }
+            @if total == 0 { text.none x="50%" y="42%" {
+                @if has_gaps { "None seen while dlqd was watching" } @else { "No dead letters in the last " (length) }
+            } }
         }
         figcaption { ul.legend {
-            @for (index, layer) in layers.iter().enumerate() { li {
-                i class=(colour(index)) {}
-                @if let Some(link) = &layer.link { a.cut href=(link) { (layer.name) } } @else { span.cut { (layer.name) } }
-                b { (format::count(layer.counts.iter().sum())) }
-            } }
-            @if usual_most.is_some() {
+            @for (index, layer) in layers.iter().enumerate() { (legend_entry(layer, index)) }
+            @if highest_usual.is_some() {
                 li { i.band {} "Usual range" }
             } @else if !chart.usual.is_empty() {
                 li.unknown { "Usual range not known yet" }
             }
-            @if !spans.is_empty() { li { i.alerting {} "Alert firing" } }
-            @if !deploys.is_empty() { li { i.deploy {} "Deploy" } }
-            li.unit { "Bars of " (step.rounded()) }
+            @if has_gaps { li { i.unobserved {} "Not observed" } }
+            @if alert_shading.is_some() { li { i.alerting {} "Alert firing" } }
+            @if deploy_lines.is_some() { li { i.deploy {} "Deploy" } }
+            li.unit { "Bars of " (axis.step.rounded()) }
         } }
     } }
 }
 
-pub fn sparkline(counts: &[u64], tone: &str) -> Markup {
-    let sums: Vec<u64> = counts.chunks(counts.len().div_ceil(30).max(1)).map(|chunk| chunk.iter().sum()).collect();
-    // A stray dead letter must not look like a spike.
-    let most = sums.iter().copied().fold(5, u64::max);
-    let mut path = String::new();
-    for (index, sum) in sums.iter().enumerate().filter(|(_, sum)| **sum > 0) {
-        _ = write!(path, "M{} 24v-{}", index * 4 + 2, (sum * 24 / most).max(2));
+/// For each step of the chart, whether dlqd missed any part of it. With a `source`, only its gaps count.
+pub fn unobserved_steps(chart: &Chart, source: Option<&str>) -> Vec<bool> {
+    let is_relevant = |gap: &Gap| source.is_none_or(|source| gap.source == source);
+    (0..chart.steps).map(|step| gaps_in_step(chart, step).any(is_relevant)).collect()
+}
+
+/// Whether dlqd lost sight of a source in the chart's range. The time before it first watched does not count.
+pub fn has_interruption(chart: &Chart) -> bool {
+    chart.unobserved.iter().any(|gap| gap.reason != GapReason::NotWatchedYet)
+}
+
+/// A small bar chart for a table's row. `counts` is empty or as long as `unobserved`. `colour` is a CSS class.
+pub fn sparkline(counts: &[u64], unobserved: &[bool], colour: &str) -> Markup {
+    let steps_per_bar = unobserved.len().div_ceil(SPARKLINE_BARS).max(1);
+    let sums: Vec<u64> = counts.chunks(steps_per_bar).map(|steps| steps.iter().sum()).collect();
+    let highest = sums.iter().copied().fold(SPARKLINE_LEAST_SCALE, u64::max);
+    // Each bar has a column that is 4 units wide and 24 high.
+    let mut bars = String::new();
+    for (index, sum) in sums.iter().enumerate() {
+        if *sum > 0 {
+            _ = write!(bars, "M{} 24v-{}", index * 4 + 2, (sum * 24 / highest).max(2));
+        }
     }
+    let width = unobserved.len().div_ceil(steps_per_bar).max(1) * 4;
     html! {
-        svg class={ "spark " (tone) } viewBox={ "0 0 " (sums.len().max(1) * 4) " 24" } preserveAspectRatio="none"
-            aria-hidden="true" { path d=(path) {} }
+        svg class={ "spark " (colour) } viewBox={ "0 0 " (width) " 24" } preserveAspectRatio="none" aria-hidden="true" {
+            (chart_markers::gap_rectangles(unobserved))
+            path d=(bars) {}
+        }
     }
 }
 
-/// Parts of a whole side by side, each with its class.
+/// A horizontal bar that shows parts of a whole side by side. Each part is a CSS class and a count.
 pub fn meter(parts: &[(&str, u64)], whole: u64) -> Markup {
-    let width = |part: u64| share(100.0 * part as f64 / whole.max(1) as f64);
-    html! { svg.meter aria-hidden="true" { @for (index, (class, part)) in parts.iter().enumerate() {
-        rect class=(class) x=(width(parts[..index].iter().map(|(_, part)| part).sum())) width=(width(*part))
-            height="100%" {}
+    let width = |count: u64| percentage(100.0 * count as f64 / whole.max(1) as f64);
+    html! { svg.meter aria-hidden="true" { @for (index, (class, count)) in parts.iter().enumerate() {
+        @let before: u64 = parts[..index].iter().map(|(_, count)| count).sum();
+        rect class=(class) x=(width(before)) width=(width(*count)) height="100%" {}
     } } }
 }
 
-/// The class of a layer, by its place.
+/// The CSS class that colours the layer at `index`.
 pub fn colour(index: usize) -> String {
     format!("series{}", index.min(COLOURS))
 }
 
-fn fold(mut layers: Vec<Layer>) -> Vec<Layer> {
+fn gaps_in_step(chart: &Chart, step: usize) -> impl Iterator<Item = &Gap> {
+    let axis = TimeAxis::of(chart);
+    let start = axis.start_of(step);
+    let end = axis.start_of(step + 1);
+    chart.unobserved.iter().filter(move |gap| gap.from < end && gap.to > start)
+}
+
+/// Adds up the layers that have no colour of their own into one.
+fn merge_small_layers(mut layers: Vec<BarLayer>) -> Vec<BarLayer> {
     if layers.len() > COLOURS + 1 {
-        let rest = layers.split_off(COLOURS);
-        let sum = |step| rest.iter().map(|layer| layer.counts[step]).sum();
-        let counts = (0..rest[0].counts.len()).map(sum).collect();
-        layers.push(Layer { name: format!("{} more", rest.len()), link: None, counts });
+        let small = layers.split_off(COLOURS);
+        let steps = small[0].counts.len();
+        let counts = (0..steps).map(|step| small.iter().map(|layer| layer.counts[step]).sum()).collect();
+        layers.push(BarLayer { name: format!("{} more", small.len()), link: None, counts });
     }
     layers
 }
 
-/// A round distance between grid lines, and how many of them reach `most`.
-fn scale(most: u64) -> (u64, u64) {
-    let round = (0..19).flat_map(|power| [1, 2, 5].map(|digit| digit * 10u64.pow(power)));
-    let gap = round.into_iter().find(|gap| most.div_ceil(*gap) <= 4).unwrap_or(most);
-    (gap, most.div_ceil(gap).max(2))
-}
-
-/// One path for each layer.
-fn stack(layers: &[Layer], totals: &[u64], top: f64) -> Vec<String> {
+/// The SVG path of each layer's bars. `top` is the count at the top of the chart.
+fn stacked_bars(layers: &[BarLayer], totals: &[u64], top: f64) -> Vec<String> {
     let mut paths = vec![String::new(); layers.len()];
     for (step, total) in totals.iter().enumerate() {
-        let each = HEIGHT * (1.0 / top).max(THINNEST / *total as f64);
-        let mut floor = HEIGHT;
-        for (layer, path) in layers.iter().zip(&mut paths).filter(|(layer, _)| layer.counts[step] > 0) {
-            let roof = floor - each * layer.counts[step] as f64;
-            _ = write!(path, "M{step}.12 {floor:.0}V{roof:.0}h.76V{floor:.0}z");
-            floor = roof;
+        let height_of_one = HEIGHT * (1.0 / top).max(THINNEST_BAR / *total as f64);
+        let mut bottom = HEIGHT;
+        for (layer, path) in layers.iter().zip(&mut paths) {
+            if layer.counts[step] > 0 {
+                let upper_edge = bottom - height_of_one * layer.counts[step] as f64;
+                // The bar is 0.76 wide, which leaves 0.12 of its step free on each side.
+                _ = write!(path, "M{step}.12 {bottom:.0}V{upper_edge:.0}h.76V{bottom:.0}z");
+                bottom = upper_edge;
+            }
         }
     }
     paths
 }
 
-/// The area up to the upper bound, and the line of what is expected.
-fn usual(chart: &Chart, top: f64) -> (String, String) {
-    let mut area = String::new();
-    let mut line = String::new();
+/// The SVG path of the area from zero up to the highest count that is usual.
+fn usual_area(chart: &Chart, top: f64) -> String {
+    let mut path = String::new();
     for (step, band) in chart.usual.iter().enumerate() {
-        let Some(band) = band else { continue };
-        let y = |value: f64| HEIGHT * (1.0 - value / top);
-        let is_joined = step > 0 && chart.usual[step - 1].is_some();
-        _ = write!(area, "M{step} {HEIGHT}V{:.0}h1V{HEIGHT}z", y(band.upper));
-        _ = write!(line, "{}{step} {:.0}h1", if is_joined { 'L' } else { 'M' }, y(band.expected));
+        if let Some(band) = band {
+            _ = write!(path, "M{step} {HEIGHT}V{:.0}h1V{HEIGHT}z", y_of(band.upper, top));
+        }
     }
-    (area, line)
+    path
 }
 
-fn tip(chart: &Chart, layers: &[Layer], step: usize, total: u64) -> String {
-    let mut text = format::counted(total, "dead letter");
-    for layer in layers.iter().filter(|layer| layers.len() > 1 && layer.counts[step] > 0) {
-        _ = write!(text, "\n{} · {}", format::count(layer.counts[step]), format::short(&layer.name, 36));
+/// The SVG path of the expected count. It is interrupted where that count is not known.
+fn expected_line(chart: &Chart, top: f64) -> String {
+    let mut path = String::new();
+    for (step, band) in chart.usual.iter().enumerate() {
+        if let Some(band) = band {
+            let continues = step > 0 && chart.usual[step - 1].is_some();
+            let command = if continues { 'L' } else { 'M' };
+            _ = write!(path, "{command}{step} {:.0}h1", y_of(band.expected, top));
+        }
+    }
+    path
+}
+
+fn y_of(count: f64, top: f64) -> f64 {
+    HEIGHT * (1.0 - count / top)
+}
+
+fn tooltip(chart: &Chart, layers: &[BarLayer], step: usize, total: u64) -> String {
+    let dead_letters = format::counted(total, "dead letter");
+    let mut lines = match gaps_in_step(chart, step).next() {
+        None => vec![dead_letters],
+        Some(gap) if total == 0 => vec![format!("Unknown: {}", gap_reason(gap))],
+        Some(gap) => vec![format!("At least {dead_letters}: {}", gap_reason(gap))],
+    };
+    if layers.len() > 1 {
+        for layer in layers.iter().filter(|layer| layer.counts[step] > 0) {
+            let name = format::shorten(&layer.name, TOOLTIP_NAME_LENGTH);
+            lines.push(format!("{} · {name}", format::count(layer.counts[step])));
+        }
     }
     if let Some(Some(band)) = chart.usual.get(step) {
-        _ = write!(text, "\nUsually about {:.1}, and up to {:.0}", band.expected, band.upper);
+        lines.push(format!("Usually about {:.1}, and up to {:.0}", band.expected, band.upper));
     }
-    text
+    lines.join("\n")
 }
 
-fn ticks(from: Time, length: Span, x: impl Fn(Time) -> f64) -> Markup {
-    let choices = [3, 10, 60, 240, 1440].map(Span::from_mins);
-    let every = choices.into_iter().find(|every| length.millis() / every.millis() <= 7).unwrap_or(Span::from_days(5));
-    let (style, format) = if every < Span::from_days(1) { ("clock", "%H:%M") } else { ("day", "%b %-d") };
-    let moments = std::iter::successors(Some(from.floor(every) + every), |at| Some(*at + every));
-    html! { @for at in moments.take_while(|at| x(*at) < 98.0) {
-        text.tick.wide[at.millis() / every.millis() % 2 == 1] x=(share(x(at))) y="100%" dy="18" data-at=(at.millis())
-            data-as=(style) { (at.utc().format(format)) }
+fn gap_reason(gap: &Gap) -> String {
+    match gap.reason {
+        GapReason::SourceDown => format!("dlqd could not see {}", gap.source),
+        GapReason::NotRunning => "dlqd was not running".into(),
+        GapReason::NotWatchedYet => format!("dlqd did not watch {} yet", gap.source),
+    }
+}
+
+fn legend_entry(layer: &BarLayer, index: usize) -> Markup {
+    html! { li {
+        i class=(colour(index)) {}
+        @match &layer.link {
+            Some(link) => a.layer href=(link) { (layer.name) },
+            None => span.layer { (layer.name) },
+        }
+        b { (format::count(layer.counts.iter().sum())) }
     } }
 }
 
-/// `None` when the label would run into one of those placed so far.
-fn label_anchor(at: f64, labels: &mut Vec<f64>) -> Option<&'static str> {
-    let (anchor, middle) = match at {
-        ..8.0 => ("start", at + 6.0),
-        92.0.. => ("end", at - 6.0),
-        _ => ("middle", at),
-    };
-    labels.iter().all(|other| (other - middle).abs() >= LABEL_ROOM).then(|| {
-        labels.push(middle);
-        anchor
-    })
-}
-
-fn compact(value: u64) -> String {
-    match value {
-        ..1000 => value.to_string(),
-        1000..1_000_000 => format!("{}k", value as f64 / 1e3),
-        _ => format!("{}M", value as f64 / 1e6),
+/// A count for the vertical axis, such as `1.5k`.
+fn short_count(count: u64) -> String {
+    match count {
+        ..1000 => count.to_string(),
+        1000..1_000_000 => format!("{}k", count as f64 / 1e3),
+        _ => format!("{}M", count as f64 / 1e6),
     }
-}
-
-fn share(percent: f64) -> String {
-    format!("{percent:.2}%")
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::Span;
 
     #[test]
     fn the_scale_is_round_and_reaches_the_highest_bar() {
-        assert_eq!([0, 4, 5, 81, 1500].map(scale), [(1, 2), (1, 4), (2, 3), (50, 2), (500, 3)]);
+        for (highest, spacing, lines) in [(0, 1, 2), (4, 1, 4), (5, 2, 3), (81, 50, 2), (1500, 500, 3)] {
+            assert_eq!(GridLines::reaching(highest), GridLines { spacing, lines });
+        }
     }
 
     #[test]
     fn layers_beyond_the_colours_are_added_up() {
-        let folded = fold((0..9).map(|_| Layer { name: String::new(), link: None, counts: vec![1, 2] }).collect());
-        let last = folded.last().unwrap();
-        assert_eq!((folded.len(), &*last.name, &last.counts[..]), (6, "4 more", &[4, 8][..]));
+        let layers = (0..9).map(|_| BarLayer { name: String::new(), link: None, counts: vec![1, 2] });
+        let merged = merge_small_layers(layers.collect());
+        assert_eq!(merged.len(), 6);
+        assert_eq!(merged[5].name, "4 more");
+        assert_eq!(merged[5].counts, [4, 8]);
+    }
+
+    #[test]
+    fn a_gap_marks_every_step_that_it_touches_and_only_for_its_source() {
+        let mut chart = Chart::empty(Range::Hour, Time::now());
+        let axis = TimeAxis::of(&chart);
+        let from = axis.start_of(3) + Span::from_secs(59);
+        chart.unobserved =
+            vec![Gap { source: "main".into(), from, to: axis.start_of(6), reason: GapReason::SourceDown }];
+        assert_eq!(unobserved_steps(&chart, Some("main"))[2..7], [false, true, true, true, false]);
+        assert!(!unobserved_steps(&chart, Some("spare")).contains(&true));
+        assert_eq!(tooltip(&chart, &[], 4, 0), "Unknown: dlqd could not see main");
     }
 }

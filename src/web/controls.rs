@@ -1,90 +1,174 @@
-//! The buttons and forms that change things.
+//! The buttons and forms with which an admin changes things, and the forms for silences and replays.
 //!
-//! What a form is about travels in its action's query string, because a browser alters some characters in a field.
+//! The names of a form's queue and job type travel in the query string of its address, not in hidden fields,
+//! because a browser alters some characters in a field, such as line breaks.
 
 use maud::{Markup, html};
 
 use super::link::{Link, Subject};
 use super::session::Visitor;
+use super::submission::{self, FormValues};
 use crate::engine::SourceView;
 use crate::model::{Name, PUSH, Rule};
 
-const DURATIONS: [(&str, &str); 5] =
+/// Each choice as it is sent, and as it is shown. The first is the default.
+const SILENCE_DURATIONS: [(&str, &str); 5] =
     [("1h", "1 hour"), ("4h", "4 hours"), ("12h", "12 hours"), ("1d", "1 day"), ("7d", "7 days")];
-const MAX_PLACES: usize = 5;
 
-/// Someone who may only read gets a link to sign in again in place of the control.
-pub fn for_admin(visitor: &Visitor, label: &str, control: Markup) -> Markup {
-    let sign_in = Link::to("sign-in").back_to(&visitor.here);
-    html! { @if visitor.is_admin() { (control) } @else {
-        a.button.locked href=(sign_in) title="Your token can only read. Sign in with an admin token." { (label) }
-    } }
+/// A dead letter queue, named with its source.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct QueueAddress {
+    pub source: Name,
+    pub queue: Name,
 }
 
+/// Shows `control` to an admin. Someone who may only read gets a link to sign in again in its place.
+pub fn for_admin(visitor: &Visitor, label: &str, control: Markup) -> Markup {
+    if visitor.is_admin() {
+        return control;
+    }
+    let sign_in = Link::to("sign-in").back_to(&visitor.here);
+    html! { a.button.locked href=(sign_in) title="Your token can only read. Sign in with an admin token." { (label) } }
+}
+
+/// A form that takes effect once, even if it is sent twice.
+pub fn form(action: &Link, fields: Markup) -> Markup {
+    html! { form.fields method="post" action=(action) { (submission::id_field()) (fields) } }
+}
+
+/// A form that is a single button.
 pub fn button(visitor: &Visitor, label: &str, action: Link) -> Markup {
-    let form =
-        html! { form data-key=(label) method="post" action=(action.back_to(&visitor.here)) { button { (label) } } };
+    let form = html! { form data-key=(label) method="post" action=(action.back_to(&visitor.here)) {
+        (submission::id_field())
+        button { (label) }
+    } };
     for_admin(visitor, label, form)
 }
 
+/// A button that opens a small panel, which usually holds a form.
+pub fn menu(visitor: &Visitor, label: &str, panel: Markup) -> Markup {
+    for_admin(visitor, label, html! { details.menu data-key=(label) { summary.button { (label) } (panel) } })
+}
+
+/// A list to choose one of `choices` from. Each choice is the value that is sent, and the text that is shown.
+pub fn select(label: &str, name: &str, choices: &[(&str, &str)], values: &FormValues) -> Markup {
+    html! { label { (label) select name=(name) { @for (value, text) in choices {
+        option value=(value) selected[values.get(name) == Some(value)] { (text) }
+    } } } }
+}
+
+pub fn reason_field(values: &FormValues) -> Markup {
+    html! { label {
+        "Reason"
+        input name="reason" value=[values.get("reason")] maxlength="300" placeholder="Optional" autocomplete="off";
+    } }
+}
+
+/// The menu that silences `subject`. With a `rule`, it silences only the alerts of that rule.
 pub fn silence(visitor: &Visitor, label: &str, subject: &Subject, rule: Option<Rule>) -> Markup {
-    let action = subject.link("silences").maybe("rule", rule.map(Rule::as_str)).back_to(&visitor.here);
-    let form = html! { form.fields method="post" action=(action) {
-        p.hint {
-            "Nothing is sent for "
-            @match (rule, &subject.cause, &subject.job_type) {
-                (Some(_), ..) => "this alert",
-                (_, Some(_), _) => "alerts that name this cause",
-                (_, _, Some(_)) => "this job type",
-                _ => "this queue",
-            }
-            ". Alerts still show here, and still throttle."
-        }
-        label { "For" select name="duration" { @for (value, name) in DURATIONS { option value=(value) { (name) } } } }
-        label { "Reason" input name="reason" maxlength="500" placeholder="Optional" autocomplete="off"; }
+    let action = subject.link("silences").with_optional("rule", rule.map(Rule::as_str)).back_to(&visitor.here);
+    let silenced = if rule.is_some() {
+        "this alert"
+    } else if subject.cause.is_some() {
+        "alerts that name this cause"
+    } else if subject.job_type.is_some() {
+        "this job type"
+    } else {
+        "this queue"
+    };
+    let fields = html! {
+        p.hint { "Nothing is sent for " (silenced) ". Alerts still show here, and they still throttle producers." }
+        (silence_fields(&FormValues::default()))
+    };
+    menu(visitor, label, form(&action, fields))
+}
+
+pub fn silence_fields(values: &FormValues) -> Markup {
+    html! {
+        (select("For", "duration", &SILENCE_DURATIONS, values))
+        (reason_field(values))
         button.primary { "Add the silence" }
-    } };
-    menu(visitor, label, form)
+    }
 }
 
-/// `places` are the sources and queues that it could be planned on.
-pub fn replay(visitor: &Visitor, subject: &Subject, places: &[(Name, Name)], sources: &[SourceView]) -> Markup {
-    let source = |name: &Name| sources.iter().find(|source| source.name == *name);
-    let open: Vec<_> = places.iter().filter(|(name, _)| source(name).is_some_and(|it| it.allows_replay)).collect();
-    let action = |(source, queue): &(Name, Name)| {
-        let place = Subject { source: Some(source.clone()), queue: Some(queue.clone()), ..subject.clone() };
-        place.link("replays").back_to(&visitor.here)
+/// The menu that plans a replay of `subject`. It has a button for each of `queues` whose source allows replay.
+pub fn replay(visitor: &Visitor, subject: &Subject, queues: &[QueueAddress], sources: &[SourceView]) -> Markup {
+    let allows_replay = |name: &Name| sources.iter().any(|source| source.name == *name && source.allows_replay);
+    let replayable: Vec<_> = queues.iter().filter(|address| allows_replay(&address.source)).collect();
+    let Some(first) = replayable.first() else {
+        return menu(visitor, "Replay", why_no_replay(queues));
     };
-    let content = match (open.first(), places.iter().find(|(source, _)| *source != PUSH)) {
-        (Some(first), _) => html! { form.fields method="post" action=(action(first)) {
-            p.hint { "First you get a plan. Nothing moves until someone approves it." }
-            div.choices role="radiogroup" aria-label="What to do" {
-                label { input type="radio" name="action" value="replay" checked; "Replay in stages" }
-                label { input type="radio" name="action" value="dismiss"; "Dismiss for good" }
+    let action = |address: &QueueAddress| {
+        let QueueAddress { source, queue } = address.clone();
+        let in_queue = Subject { source: Some(source), queue: Some(queue), ..subject.clone() };
+        in_queue.link("replays").back_to(&visitor.here)
+    };
+    let fields = html! {
+        p.hint { "First you get a plan. Nothing moves until someone approves it." }
+        (replay_fields(&FormValues::default()))
+        div.plans { @for address in &replayable {
+            button.primary data-key=(action(address)) formaction=(action(address)) {
+                "Make a plan" @if queues.len() > 1 { " for " (address.queue) " on " (address.source) }
             }
-            details.narrowing { summary { "Narrow it down" } div.pairs {
-                label { "Newer than" input name="newer_than" placeholder="2h" autocomplete="off"; }
-                label { "Older than" input name="older_than" placeholder="15m" autocomplete="off"; }
-                label { "At most" input name="limit" type="number" min="1" placeholder="All"; }
-                label { "Send to" input name="target" placeholder="Their origin" autocomplete="off"; }
-            } }
-            @for place in open.iter().take(MAX_PLACES) {
-                button.primary data-key=(action(place)) formaction=(action(place)) {
-                    "Make a plan" @if places.len() > 1 { " for " (place.1) " on " (place.0) }
-                }
-            }
-        } },
-        (None, Some((source, _))) => html! { div.fields { p {
-            "Replay is off for the source " b { (source) } ". Add " code { "?replay=on" } " to its URL, or set "
-            code { "replay.allow" } " in its config."
-        } } },
-        (None, None) => {
-            html! { div.fields { p { "These dead letters were pushed to dlqd, so it cannot reach their queue." } } }
+        } }
+        @if replayable.len() < queues.len() { p.hint { "dlqd is not allowed or not able to replay the other queues." } }
+    };
+    menu(visitor, "Replay", form(&action(first), fields))
+}
+
+/// The fields of the replay form, without its buttons.
+pub fn replay_fields(values: &FormValues) -> Markup {
+    let is_dismissal = values.get("action") == Some("dismiss");
+    let was_sent = values.get("action").is_some();
+    let text_field = |label: &str, name: &str, example: &str| {
+        html! { label { (label) input name=(name) value=[values.get(name)] placeholder=(example) autocomplete="off"; } }
+    };
+    html! {
+        div.choices role="radiogroup" aria-label="What to do" {
+            label { input type="radio" name="action" value="replay" checked[!is_dismissal]; "Replay in stages" }
+            label { input type="radio" name="action" value="dismiss" checked[is_dismissal]; "Dismiss for good" }
         }
-    };
-    menu(visitor, "Replay", content)
+        details.narrowing open[was_sent] { summary { "Narrow it down" } div.pairs {
+            (text_field("Newer than", "newer_than", "2h"))
+            (text_field("Older than", "older_than", "15m"))
+            label { "At most" input name="limit" value=[values.get("limit")] type="number" min="1" placeholder="All"; }
+            (text_field("Send to", "target", "Their origin"))
+        } }
+    }
 }
 
-fn menu(visitor: &Visitor, label: &str, content: Markup) -> Markup {
-    for_admin(visitor, label, html! { details.menu data-key=(label) { summary.button { (label) } (content) } })
+fn why_no_replay(queues: &[QueueAddress]) -> Markup {
+    html! { div.fields { p { @match queues.iter().find(|address| address.source != PUSH) {
+        Some(address) => {
+            "Replay is off for the source " b { (address.source) } ". Add " code { "?replay=on" }
+            " to its URL, or set " code { "replay.allow" } " in its config."
+        }
+        None => "These dead letters were pushed to dlqd, so it cannot reach their queue.",
+    } } } }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Scope;
+    use crate::http::access::Caller;
+    use crate::model::SourceStatus;
+
+    #[test]
+    fn a_plan_is_offered_for_every_queue() {
+        let caller = Caller { name: "ann".into(), scope: Scope::Admin };
+        let visitor = Visitor { caller, has_token: false, here: Link::home() };
+        let address = |number| QueueAddress { source: "main".into(), queue: format!("queue-{number}").into() };
+        let queues: Vec<_> = (0..7).map(address).collect();
+        let source = SourceView {
+            name: "main".into(),
+            broker: "BullMQ".into(),
+            sight: SourceStatus::Up,
+            error: None,
+            allows_replay: true,
+            findings: None,
+        };
+        let menu = replay(&visitor, &Subject::default(), &queues, &[source]).0;
+        assert_eq!(menu.matches("Make a plan for queue-").count(), 7);
+    }
 }

@@ -1,18 +1,28 @@
-//! What surrounds every page.
+//! The parts that all pages share: the HTML document, the top bar, the heading, and cards.
 
-use maud::{DOCTYPE, Markup, Render, html};
+use maud::{DOCTYPE, Markup, PreEscaped, Render, html};
 
-use super::assets;
 use super::link::Link;
 use super::session::Visitor;
+use super::{assets, format};
+use crate::model::printable_lines;
 
-const SECTIONS: [(&str, &str); 4] =
-    [("", "Overview"), ("causes", "Causes"), ("replays", "Replays"), ("silences", "Silences")];
+/// The entries of the top bar: each one's path and label.
+const SECTIONS: [(&str, &str); 6] = [
+    ("", "Overview"),
+    ("alerts", "Alerts"),
+    ("causes", "Causes"),
+    ("throttles", "Throttles"),
+    ("replays", "Replays"),
+    ("silences", "Silences"),
+];
+/// How often an open page updates itself. More often gives fresher figures, and more work for the engine.
 pub const REFRESH_SECONDS: u32 = 5;
 
+/// A page with the top bar, which updates itself.
 pub struct Page<'a> {
     pub title: &'a str,
-    /// The path of the entry in the top bar that it belongs under.
+    /// The path of the top bar's entry that the page belongs under.
     pub section: &'a str,
     pub refresh_seconds: u32,
 }
@@ -22,44 +32,55 @@ impl<'a> Page<'a> {
         Self { title, section, refresh_seconds: REFRESH_SECONDS }
     }
 
+    /// The whole document. The script fills in `#stale`, `#tip` and `#zone`.
     pub fn render(self, visitor: &Visitor, content: Markup) -> Markup {
         let body = html! {
             a.skip href="#content" { "Skip to content" }
-            header.top { div.width {
-                (brand())
-                nav aria-label="Sections" { @for (path, name) in SECTIONS {
-                    a href=(Link::to(path)) aria-current=[(path == self.section).then_some("page")] { (name) }
-                } }
-                div.tools {
-                    span.live title="This page updates by itself" { "Live" }
-                    button #theme .quiet type="button" aria-label="Switch between light and dark" title="Light or dark" {
-                        svg viewBox="0 0 16 16" aria-hidden="true" {
-                            circle cx="8" cy="8" r="6.25" {}
-                            path d="M8 2a6 6 0 0 1 0 12z" {}
-                        }
-                    }
-                    @if visitor.has_token {
-                        form method="post" action=(Link::to("sign-out")) {
-                            button.quiet title={ "Signed in as " (visitor.caller.name) } { "Sign out" }
-                        }
-                    }
-                }
-            } }
+            (self.top_bar(visitor))
             p #stale role="alert" hidden {}
             main #content data-refresh=(self.refresh_seconds) { (content) }
             div #tip hidden {}
             footer.width { "dlqd " (env!("CARGO_PKG_VERSION")) " · Times are in " span #zone { "UTC" } }
         };
-        document(self.title, body)
+        document(self.title, 0, body)
+    }
+
+    fn top_bar(&self, visitor: &Visitor) -> Markup {
+        html! { header.top { div.width {
+            (logo(0))
+            nav aria-label="Sections" { @for (path, label) in SECTIONS {
+                a href=(Link::to(path)) aria-current=[(path == self.section).then_some("page")] { (label) }
+            } }
+            div.tools {
+                span.live title="This page updates by itself" { "Live" }
+                button #theme .quiet type="button" aria-label="Switch between light and dark" title="Light or dark" {
+                    svg viewBox="0 0 16 16" aria-hidden="true" {
+                        circle cx="8" cy="8" r="6.25" {}
+                        path d="M8 2a6 6 0 0 1 0 12z" {}
+                    }
+                }
+                @if visitor.has_token {
+                    form method="post" action=(Link::to("sign-out")) {
+                        button.quiet title={ "Signed in as " (visitor.caller.name) } { "Sign out" }
+                    }
+                }
+            }
+        } } }
     }
 }
 
-/// A page with no data on it, for someone who may not be signed in.
+/// A small page with no top bar and no figures, which is safe to show to someone who is not signed in.
 pub fn notice(title: &str, content: Markup) -> Markup {
-    document(title, html! { main.notice { (brand()) section.card { h1 { (title) } (content) } } })
+    notice_in_folder(0, title, content)
 }
 
-/// The band at the top of a page: where it is, what it is, and what can be done.
+/// A notice for an address such as `/a/b`, whose relative links must first go up `folders_deep` folders.
+pub fn notice_in_folder(folders_deep: usize, title: &str, content: Markup) -> Markup {
+    let body = html! { main.notice { (logo(folders_deep)) section.card { h1 { (title) } (content) } } };
+    document(title, folders_deep, body)
+}
+
+/// The band at the top of a page: the breadcrumb trail, the title, a line about the subject, and the buttons.
 pub fn heading(trail: Markup, title: impl Render, about: Markup, actions: Markup) -> Markup {
     html! { header.heading { div.width {
         div.titles { nav.trail aria-label="Breadcrumb" { (trail) } h1 { (title) } div.about { (about) } }
@@ -67,32 +88,46 @@ pub fn heading(trail: Markup, title: impl Render, about: Markup, actions: Markup
     } } }
 }
 
-/// The band for a page that lists things.
+/// The heading of a page that lists things, which has no trail and no buttons.
 pub fn list_heading(title: &str, about: &str) -> Markup {
     heading(html! {}, title, html! { (about) }, html! {})
 }
 
+/// A box with a title. `aside` goes to the right of the title.
 pub fn card(id: &str, title: &str, aside: impl Render, content: Markup) -> Markup {
     html! { section.card id=(id) { header { h2 { (title) } div.aside { (aside) } } (content) } }
 }
 
-fn brand() -> Markup {
-    html! { a.brand href=(Link::home()) { img src=(assets::link("icon.svg")) alt="" width="24" height="24"; "dlqd" } }
+/// The link under a list that shows only `shown` of its `total` rows. It adds `all=true` to the page's address.
+pub fn show_all_link(total: usize, shown: usize, noun: &str, here: &Link) -> Markup {
+    html! { @if total > shown {
+        p.more { a href=(here.set("all", Some("true"))) { "Show all " (format::counted(total as u64, noun)) } }
+    } }
 }
 
-fn document(title: &str, body: Markup) -> Markup {
-    html! {
+fn logo(folders_deep: usize) -> Markup {
+    html! { a.brand href=(Link::home().up(folders_deep)) {
+        img src=(assets::link("icon.svg").up(folders_deep)) alt="" width="24" height="24";
+        "dlqd"
+    } }
+}
+
+fn document(title: &str, folders_deep: usize, body: Markup) -> Markup {
+    let asset = |name: &str| assets::link(name).up(folders_deep);
+    let document = html! {
         (DOCTYPE)
         html lang="en" {
             head {
                 meta charset="utf-8";
                 meta name="viewport" content="width=device-width, initial-scale=1";
                 title { (title) " · dlqd" }
-                link rel="icon" href=(assets::link("icon.svg"));
-                link rel="stylesheet" href=(assets::link("style.css"));
-                script src=(assets::link("live.js")) {}
+                link rel="icon" href=(asset("icon.svg"));
+                link rel="stylesheet" href=(asset("style.css"));
+                script src=(asset("live.js")) {}
             }
             body { (body) }
         }
-    }
+    };
+    // Dead letters lose their control characters when they arrive. This covers other text, such as a silence's reason.
+    PreEscaped(printable_lines(&document.0).into_owned())
 }

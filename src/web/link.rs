@@ -1,4 +1,6 @@
-//! Relative links. Names travel in the query string, where any character is safe.
+//! Builds the relative links between pages.
+//!
+//! The names of queues and job types travel in the query string, where any character can be escaped safely.
 
 use axum::http::{Method, Uri};
 use axum::response::Redirect;
@@ -9,8 +11,10 @@ use url::form_urlencoded;
 use crate::engine::{ChartQuery, Range};
 use crate::model::{Alert, CauseId, Name};
 
-const PAGES: [&str; 7] = ["", "queue", "causes", "cause", "replays", "replay", "silences"];
+/// The pages that a form may return to. Any other target becomes the overview, so no link can redirect elsewhere.
+const PAGES: [&str; 9] = ["", "alerts", "queue", "causes", "cause", "throttles", "replays", "replay", "silences"];
 
+/// A relative address, such as `./queue?source=main&queue=billing`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Link(String);
 
@@ -35,48 +39,68 @@ impl Link {
         Self::to("replay").with("id", id)
     }
 
-    /// The page that a request is for or, if it sends a form, came from. Whatever it claims, that is one of ours.
+    /// The link to the address of a request that matched one of the page's routes.
+    pub fn same_as(uri: &Uri) -> Self {
+        Self::to(uri.path().trim_start_matches('/')).with_query(uri.query().unwrap_or_default())
+    }
+
+    /// The page that the visitor is on. For a form or the sign-in page, it is the one that the parameter `back` names.
     pub fn of_request(method: &Method, uri: &Uri) -> Self {
         let query = uri.query().unwrap_or_default();
-        let is_page = *method == Method::GET && uri.path() != "/sign-in";
-        let back = pairs(query).find(|(key, _)| key == "back").map(|(_, back)| back);
-        let (path, query) = match &back {
-            Some(back) if !is_page => back.split_once('?').unwrap_or((back, "")),
-            _ if is_page => (uri.path(), query),
-            _ => return Self::home(),
-        };
-        match PAGES.into_iter().find(|page| *page == path.trim_start_matches(['.', '/'])) {
-            Some(page) => pairs(query).fold(Self::to(page), |link, (key, value)| link.with(&key, &value)),
-            None => Self::home(),
+        if *method == Method::GET && uri.path() != "/sign-in" {
+            return Self::own_page(uri.path(), query);
+        }
+        let Some((_, back)) = parameters(query).find(|(key, _)| key == "back") else { return Self::home() };
+        let (path, query) = back.split_once('?').unwrap_or((&back, ""));
+        Self::own_page(path, query)
+    }
+
+    /// Adds a parameter.
+    pub fn with(mut self, key: &str, value: &str) -> Self {
+        if !self.0.contains('?') {
+            self.0.push('?');
+        }
+        let query_start = self.0.find('?').map_or(0, |mark| mark + 1);
+        Self(form_urlencoded::Serializer::for_suffix(self.0, query_start).append_pair(key, value).finish())
+    }
+
+    /// Adds a parameter if it has a value.
+    pub fn with_optional(self, key: &str, value: Option<&str>) -> Self {
+        match value {
+            Some(value) => self.with(key, value),
+            None => self,
         }
     }
 
-    pub fn with(mut self, key: &str, value: &str) -> Self {
-        let start = self.0.find('?').unwrap_or_else(|| {
-            self.0.push('?');
-            self.0.len() - 1
-        });
-        Self(form_urlencoded::Serializer::for_suffix(self.0, start + 1).append_pair(key, value).finish())
-    }
-
-    /// Replaces or removes one parameter.
+    /// Replaces a parameter or, with `None`, removes it.
     pub fn set(&self, key: &str, value: Option<&str>) -> Self {
         let (page, query) = self.0.split_once('?').unwrap_or((&self.0, ""));
-        let others = pairs(query).filter(|(other, _)| other != key);
-        others.fold(Self(page.into()), |link, (key, value)| link.with(&key, &value)).maybe(key, value)
+        let others = parameters(query).filter(|(other, _)| other != key);
+        others.fold(Self(page.into()), |link, (key, value)| link.with(&key, &value)).with_optional(key, value)
     }
 
-    pub fn maybe(self, key: &str, value: Option<&str>) -> Self {
-        value.into_iter().fold(self, |link, value| link.with(key, value))
-    }
-
-    /// For a form's action: where to go afterwards.
+    /// Adds the page to return to. It is for the address of a form.
     pub fn back_to(self, page: &Self) -> Self {
         self.with("back", &page.0)
     }
 
+    /// The same target, as seen from an address that is `folders` below the pages.
+    pub fn up(self, folders: usize) -> Self {
+        Self("../".repeat(folders) + &self.0)
+    }
+
     pub fn redirect(&self) -> Redirect {
         Redirect::to(&self.0)
+    }
+
+    fn own_page(path: &str, query: &str) -> Self {
+        let page = path.trim_start_matches(['.', '/']);
+        if PAGES.contains(&page) { Self::to(page).with_query(query) } else { Self::home() }
+    }
+
+    /// Adds every parameter of `query`. Each is escaped anew, since the text comes from a request.
+    fn with_query(self, query: &str) -> Self {
+        parameters(query).fold(self, |link, (key, value)| link.with(&key, &value))
     }
 }
 
@@ -86,11 +110,11 @@ impl Render for Link {
     }
 }
 
-fn pairs(query: &str) -> form_urlencoded::Parse<'_> {
+fn parameters(query: &str) -> form_urlencoded::Parse<'_> {
     form_urlencoded::parse(query.as_bytes())
 }
 
-/// What a page or a form is about, by exact names.
+/// What a page or a form is about. Its names are exact names, never patterns.
 #[derive(Clone, Default, Deserialize)]
 pub struct Subject {
     pub source: Option<Name>,
@@ -100,18 +124,22 @@ pub struct Subject {
 }
 
 impl Subject {
+    /// The source, queue and job type of an alert.
     pub fn of_alert(alert: &Alert) -> Self {
         let Alert { source, queue, job_type, .. } = alert.clone();
         Self { source: Some(source), queue, job_type, cause: None }
     }
 
+    /// The link to `page`, with this subject in its query string.
     pub fn link(&self, page: &str) -> Link {
-        let parts =
-            [("source", &self.source), ("queue", &self.queue), ("job_type", &self.job_type), ("cause", &self.cause)];
-        parts.into_iter().fold(Link::to(page), |link, (key, name)| link.maybe(key, name.as_deref()))
+        Link::to(page)
+            .with_optional("source", self.source.as_deref())
+            .with_optional("queue", self.queue.as_deref())
+            .with_optional("job_type", self.job_type.as_deref())
+            .with_optional("cause", self.cause.as_deref())
     }
 
-    pub fn chart(&self, range: Range) -> ChartQuery {
+    pub fn chart_query(&self, range: Range) -> ChartQuery {
         let Self { source, queue, job_type, cause } = self.clone();
         ChartQuery { source, queue, job_type, cause, range }
     }

@@ -1,6 +1,8 @@
-// Keeps the page up to date, and shows times in the reader's zone. Every link and form works without it.
+// The page's only script. Every few seconds it fetches the page again and applies the differences. It also shows
+// times in the reader's time zone, and handles menus, tooltips and the theme. Every link and form works without it.
 
-const PATIENCE_MS = 10_000;
+// How long an update may take before the page says that dlqd cannot be reached.
+const UPDATE_TIMEOUT_MS = 10_000;
 const CLOCK = { hour: "2-digit", minute: "2-digit", hourCycle: "h23" };
 const DAY = { month: "short", day: "numeric" };
 const FORMATS = {
@@ -12,7 +14,8 @@ const root = document.documentElement;
 let updatedAt = Date.now();
 let timer;
 
-function localise(page) {
+// Rewrites each time in the reader's zone. `data-at` holds the time, and `data-as` says how to show it.
+function showLocalTimes(page) {
   for (const element of page.querySelectorAll("[data-at]")) {
     const { at, as } = element.dataset;
     if (as === "title") element.title = FORMATS.full.format(at);
@@ -20,6 +23,7 @@ function localise(page) {
   }
 }
 
+// The key by which a node is matched with its counterpart in the fresh page.
 function keyOf(node) {
   return node.id || node.dataset?.key || `${node.nodeName}.${node.classList?.[0] ?? ""}`;
 }
@@ -27,19 +31,30 @@ function keyOf(node) {
 // Makes `old` look like `fresh` by changing only what differs. Nodes that stay keep their focus, text and scroll.
 function morph(old, fresh) {
   if (old.isEqualNode(fresh)) return;
+  // A form keeps its id, or an update between the two clicks of a double click would make them two submissions.
+  if (old.name === "submission") return;
   if (old.nodeType !== Node.ELEMENT_NODE) {
     old.nodeValue = fresh.nodeValue;
     return;
   }
+  morphAttributes(old, fresh);
+  morphChildren(old, fresh);
+}
+
+// Leaves `open` alone, since the reader decides which menus and samples are open.
+function morphAttributes(old, fresh) {
   for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
     const value = fresh.getAttribute(name);
     if (name === "open" || value === old.getAttribute(name)) continue;
     if (value === null) old.removeAttribute(name);
     else old.setAttribute(name, value);
   }
-  const unclaimed = Map.groupBy(old.childNodes, keyOf);
+}
+
+function morphChildren(old, fresh) {
+  const unmatched = Map.groupBy(old.childNodes, keyOf);
   const wanted = [...fresh.childNodes].map((child) => {
-    const match = unclaimed.get(keyOf(child))?.shift();
+    const match = unmatched.get(keyOf(child))?.shift();
     if (match?.nodeName !== child.nodeName) {
       match?.remove();
       return child;
@@ -47,32 +62,33 @@ function morph(old, fresh) {
     morph(match, child);
     return match;
   });
-  for (const child of [...unclaimed.values()].flat()) child.remove();
+  for (const child of [...unmatched.values()].flat()) child.remove();
   wanted.forEach((child, index) => {
     if (old.childNodes[index] !== child) old.insertBefore(child, old.childNodes[index] ?? null);
   });
 }
 
-// Returns what went wrong, if anything.
+// Fetches the page and applies it. Returns a message if that fails.
 async function update() {
-  const reply = await fetch(location.href, { signal: AbortSignal.timeout(PATIENCE_MS) });
+  const reply = await fetch(location.href, { signal: AbortSignal.timeout(UPDATE_TIMEOUT_MS) });
   if (reply.status === 401 || reply.status === 403) return "You are signed out: reload to sign in again.";
   const page = new DOMParser().parseFromString(await reply.text(), "text/html");
   const content = page.querySelector("[data-refresh]");
   if (!content) return page.querySelector(".notice p")?.textContent ?? `dlqd cannot be reached (${reply.status}).`;
   const focused = document.activeElement;
-  localise(content);
+  showLocalTimes(content);
   morph(document.querySelector("main"), content);
-  // A row that moves up the ranking loses the focus on its way.
+  // A row loses the focus when it moves to another place in its table.
   if (document.activeElement !== focused) focused.focus({ preventScroll: true });
   document.title = page.title;
   updatedAt = Date.now();
 }
 
+// Updates the page, shows or hides the warning that it is out of date, and schedules the next update.
 async function refresh() {
   const problem = await update().catch(() => "dlqd cannot be reached.");
   const banner = document.getElementById("stale");
-  const text = problem ? `${problem} This is how things stood at ${FORMATS.full.format(updatedAt)}. Still trying.` : "";
+  const text = problem ? `${problem} The figures below are from ${FORMATS.full.format(updatedAt)}. Still trying.` : "";
   if (banner.textContent !== text) banner.textContent = text;
   banner.hidden = !problem;
   root.classList.toggle("stale", Boolean(problem));
@@ -94,6 +110,7 @@ function closeMenus(except) {
   }
 }
 
+// Shows the tooltip of the chart's bar under the pointer.
 function showTip(event) {
   const tip = document.getElementById("tip");
   if (!tip) return;
@@ -116,7 +133,7 @@ function switchTheme() {
 }
 
 document.addEventListener("DOMContentLoaded", () => {
-  localise(document);
+  showLocalTimes(document);
   document.getElementById("zone")?.replaceChildren(FORMATS.full.resolvedOptions().timeZone);
   document.getElementById("theme")?.addEventListener("click", switchTheme);
   schedule();
@@ -137,5 +154,5 @@ document.addEventListener("keydown", (event) => {
 });
 
 root.classList.add("scripted");
-// Last, because a browser that blocks storage throws here.
+// This comes last, because it throws in a browser that blocks storage.
 root.dataset.theme = localStorage.getItem("dlqd-theme") ?? "";

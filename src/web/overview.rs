@@ -1,4 +1,4 @@
-//! Every queue, the neediest first.
+//! The front page: the totals, the firing alerts, and every queue, with those that need attention first.
 
 use std::cmp::Reverse;
 
@@ -7,34 +7,66 @@ use foldhash::HashMap;
 use maud::{Markup, html};
 use serde::Deserialize;
 
-use super::chart::{self, Layer};
+use super::chart::{self, BarLayer};
 use super::layout::{self, Page};
 use super::link::Link;
+use super::paging::Paged;
 use super::session::Visitor;
 use super::timeline::Timeline;
 use super::{alerts, format, health, replays, throttles};
 use crate::engine::{AlertView, Chart, Engine, Range, Status};
 use crate::http::{ApiError, App, QueryParams};
 use crate::measures::QueueView;
-use crate::model::{Inflow, Name, UNKNOWN};
+use crate::model::{Inflow, Name, SourceStatus, UNKNOWN};
+use crate::replay::RunView;
+use crate::throttle::{EndedThrottle, Throttle};
 
-const PAGE_SIZE: usize = 50;
+/// How many resolved alerts are shown while none is firing.
 const MAX_RESOLVED: usize = 2;
 
 #[derive(Deserialize)]
 pub struct OverviewPageQuery {
+    /// Lists only the queues whose name or source contains this text.
     #[serde(default)]
     find: String,
     #[serde(default)]
     page: usize,
 }
 
-struct Row<'a> {
+/// What the page reads from the engine.
+struct Overview {
+    status: Status,
+    /// The steps and the gaps of the last hour. The counts come from each queue's view.
+    last_hour: Chart,
+    throttles: Vec<Throttle>,
+    ended_throttles: Vec<EndedThrottle>,
+    unfinished_replays: Vec<RunView>,
+}
+
+/// One row of the table of queues.
+struct QueueRow<'a> {
     queue: &'a QueueView,
-    /// The most severe.
+    /// The most severe alert. One that is not silenced goes before any that is.
     alert: Option<&'a AlertView>,
-    /// The lowest share that is let through.
+    /// The lowest share of jobs that a throttle lets through.
     admit: Option<f64>,
+}
+
+impl Overview {
+    fn read(engine: &mut Engine) -> Self {
+        let now = engine.now();
+        let mut last_hour = Chart::empty(Range::Hour, now);
+        last_hour.unobserved = engine.unobserved_since(None, last_hour.from);
+        let mut unfinished_replays = engine.replays().views();
+        unfinished_replays.retain(|run| !run.state.is_final());
+        Self {
+            status: engine.status(),
+            last_hour,
+            throttles: engine.throttles().list(now),
+            ended_throttles: engine.throttles().effects().ended(now),
+            unfinished_replays,
+        }
+    }
 }
 
 pub async fn page(
@@ -42,55 +74,125 @@ pub async fn page(
     State(app): State<App>,
     QueryParams(query): QueryParams<OverviewPageQuery>,
 ) -> Result<Markup, ApiError> {
-    let gather = |engine: &mut Engine| {
-        let ended = engine.throttles().effects().ended(engine.now());
-        (engine.status(), engine.throttles().list(engine.now()), ended, engine.replays().views())
-    };
-    let (status, held, ended_throttles, mut runs) = app.engine.call(gather).await?;
-    runs.retain(|run| !run.state.is_final());
+    let overview = app.engine.call(Overview::read).await?;
     let timeline = Timeline::load(&app, Vec::new(), |_| true).await?;
-    let alerts = &status.alerts;
+    let status = &overview.status;
     let now = status.at;
-    let resolved: Vec<_> = timeline.just_resolved(now).take(MAX_RESOLVED).collect();
+    let is_browsing_queues = !query.find.is_empty() || query.page > 1;
     let content = html! { div.width.stack {
         h1.unseen { "Overview" }
         (health::warnings(&status.health))
-        @for source in &status.sources { (health::blindness(source)) }
-        @if !status.queues.is_empty() { (totals(&status)) }
+        (health::unobserved_sources(&status.sources))
+        @if !status.queues.is_empty() {
+            dl #totals .card.figures {
+                (alerts_figure(status)) (last_hour_figure(status)) (depth_figure(status)) (oldest_figure(&status.queues))
+            }
+        }
         div.columns {
             div.stack {
-                @if !alerts.is_empty() { (layout::card("alerts", "Firing now", "", alerts::list(alerts, now))) }
-                @else if !resolved.is_empty() {
-                    (layout::card("resolved", "Resolved in the last day", "", alerts::resolved_list(&resolved, now)))
-                }
-                @if status.queues.is_empty() { (welcome(&status)) } @else {
-                    @if query.find.is_empty() && query.page <= 1 { (inflow(&status, &timeline)) }
-                    (queues(&status, &query, &visitor.here))
+                (alerts_card(status, &timeline, &visitor))
+                @if status.queues.is_empty() { (welcome(status)) } @else {
+                    @if !is_browsing_queues { (inflow_card(&overview, &timeline)) }
+                    (queues_card(&overview, &query, &visitor.here))
                 }
             }
             aside.stack {
-                (throttles::card(&held, now))
-                (throttles::ended_card(&ended_throttles, now))
-                (replays::recent(&runs, now))
-                (health::sources(&status.sources, &status.health))
+                (throttles::card(&overview.throttles, now))
+                (throttles::ended_card(&overview.ended_throttles, now))
+                (replays::recent(&overview.unfinished_replays, now))
+                (health::sources_card(&status.sources, &status.health))
                 (timeline.card(now))
             }
         }
     } };
-    let title = if alerts.is_empty() { "Overview".into() } else { format!("({}) Overview", alerts.len()) };
+    let title = match status.alerts.len() {
+        0 => "Overview".into(),
+        firing => format!("({firing}) Overview"),
+    };
     Ok(Page::new(&title, "").render(&visitor, content))
 }
 
-fn inflow(status: &Status, timeline: &Timeline) -> Markup {
-    let layers = status.queues.iter().filter(|queue| queue.last_hour > 0).map(|queue| Layer {
+fn alerts_figure(status: &Status) -> Markup {
+    let firing = status.alerts.len();
+    let silenced = status.alerts.iter().filter(|view| view.silenced).count();
+    let unseen_sources = status.sources.iter().filter(|source| source.sight != SourceStatus::Up).count();
+    let note = html! {
+        @if firing > 0 {
+            (silenced) " silenced"
+        } @else if unseen_sources > 0 {
+            span.state.warning { "Cannot see " (format::counted(unseen_sources as u64, "source")) }
+        } @else {
+            span.state.good { "All quiet" }
+        }
+    };
+    format::figure("Alerts firing", html! { span.alarm[firing > silenced] { (format::count(firing as u64)) } }, note)
+}
+
+fn last_hour_figure(status: &Status) -> Markup {
+    let totals = &status.totals;
+    let active = status.queues.iter().filter(|queue| queue.last_hour > 0).count() as u64;
+    let all = format::counted(status.queues.len() as u64, "queue");
+    let is_lower_bound = status.queues.iter().any(|queue| queue.inflow == Inflow::LowerBound);
+    let inflow = if is_lower_bound { Inflow::LowerBound } else { Inflow::Exact };
+    let value = format::inflow(totals.last_hour, inflow, totals.last_hour_complete);
+    format::figure("Died in the last hour", value, format!("seen in {} of {all}", format::count(active)))
+}
+
+fn depth_figure(status: &Status) -> Markup {
+    let totals = &status.totals;
+    let unknown_queues = status.queues.iter().filter(|queue| queue.depth.is_none() && !queue.gone).count() as u64;
+    let is_estimated = status.queues.iter().any(|queue| queue.depth_estimated);
+    let value = match totals.depth {
+        Some(depth) if totals.depth_complete => format::estimate(format::count(depth), is_estimated),
+        Some(depth @ 1..) => format::at_least(depth, "dlqd cannot see every queue"),
+        _ => format::unknown("dlqd cannot see every queue"),
+    };
+    let note = match unknown_queues {
+        0 => "dead letters".into(),
+        _ => format!("unknown for {}", format::counted(unknown_queues, "queue")),
+    };
+    format::figure("In the queues now", value, note)
+}
+
+fn oldest_figure(queues: &[QueueView]) -> Markup {
+    let with_age = queues.iter().filter_map(|queue| Some((queue.oldest_age_seconds?, queue)));
+    let is_unknown = |queue: &QueueView| queue.oldest_age_seconds.is_none() && queue.depth != Some(0) && !queue.gone;
+    let has_unknown = queues.iter().any(is_unknown);
+    match with_age.max_by(|(one, _), (other, _)| one.total_cmp(other)) {
+        Some((_, queue)) => {
+            let label = if has_unknown { "Oldest known" } else { "Oldest" };
+            format::figure(label, format::oldest(queue), format!("in {}", queue.queue))
+        }
+        None if has_unknown => {
+            format::figure("Oldest", format::unknown("dlqd cannot see the age of any dead letter"), "")
+        }
+        None => format::figure("Oldest", format::no_figure("none"), "every known queue is empty"),
+    }
+}
+
+/// The firing alerts or, while there are none, the latest that resolved.
+fn alerts_card(status: &Status, timeline: &Timeline, visitor: &Visitor) -> Markup {
+    let resolved: Vec<_> = timeline.recently_resolved(status.at).take(MAX_RESOLVED).collect();
+    html! {
+        @if !status.alerts.is_empty() {
+            (layout::card("alerts", "Firing now", "", alerts::short_list(&status.alerts, visitor, status.at)))
+        } @else if !resolved.is_empty() {
+            (layout::card("resolved", "Resolved in the last day", "", alerts::resolved_list(&resolved, status.at)))
+        }
+    }
+}
+
+fn inflow_card(overview: &Overview, timeline: &Timeline) -> Markup {
+    let layers = overview.status.queues.iter().filter(|queue| queue.last_hour > 0).map(|queue| BarLayer {
         name: queue.queue.to_string(),
         link: Some(Link::queue(&queue.source, &queue.queue)),
         counts: queue.per_minute.clone(),
     });
-    let chart = chart::inflow(&Chart::empty(Range::Hour, status.at), layers.collect(), timeline, status.at);
+    let chart = chart::inflow(&overview.last_hour, layers.collect(), timeline, overview.status.at);
     layout::card("fleet", "Inflow in the last hour", "", chart)
 }
 
+/// What the page shows while dlqd knows no queue.
 fn welcome(status: &Status) -> Markup {
     html! { section.card { div.empty {
         @if status.sources.is_empty() {
@@ -105,103 +207,66 @@ fn welcome(status: &Status) -> Markup {
     } } }
 }
 
-fn totals(Status { queues, alerts, .. }: &Status) -> Markup {
-    let deep = || queues.iter().filter(|queue| queue.depth.is_some());
-    let unseen = (queues.len() - deep().count()) as u64;
-    let depth = format::count(deep().filter_map(|queue| queue.depth).sum());
-    let oldest = (queues.iter().filter_map(|queue| Some((queue.oldest_age_seconds?, queue))))
-        .max_by(|(one, _), (other, _)| one.total_cmp(other));
-    let is_short = queues.iter().any(|queue| queue.inflow == Inflow::LowerBound);
-    let last_hour = queues.iter().map(|queue| queue.last_hour).sum();
-    let active = queues.iter().filter(|queue| queue.last_hour > 0).count() as u64;
-    let silenced = alerts.iter().filter(|view| view.silenced).count();
-    html! { dl.card.figures {
-        (format::figure(
-            "Alerts firing",
-            html! { span.alarm[alerts.len() > silenced] { (format::count(alerts.len() as u64)) } },
-            html! { @if alerts.is_empty() { span.state.good { "All quiet" } } @else { (silenced) " silenced" } },
-        ))
-        (format::figure(
-            "Died in the last hour",
-            format::inflow(last_hour, if is_short { Inflow::LowerBound } else { Inflow::Exact }),
-            format!("in {} of {}", format::count(active), format::counted(queues.len() as u64, "queue")),
-        ))
-        (format::figure(
-            "In the queues now",
-            html! { @if deep().next().is_none() { (format::unknown("dlqd cannot see the depth of any queue")) } @else {
-                @if unseen > 0 { "≥" } (format::estimate(depth, deep().any(|queue| queue.depth_estimated)))
-            } },
-            html! { @if unseen > 0 { "unknown for " (format::counted(unseen, "queue")) } @else { "dead letters" } },
-        ))
-        @match oldest {
-            Some((_, queue)) => (format::figure("Oldest", format::oldest(queue), format!("in {}", queue.queue))),
-            None if !queues.is_empty() && queues.iter().all(|queue| queue.depth == Some(0)) => {
-                (format::figure("Oldest", format::nothing("none"), "every queue is empty"))
-            }
-            None => (format::figure("Oldest", format::unknown("dlqd cannot see the age of any dead letter"), "")),
-        }
-    } }
-}
-
-/// Alerts first, then throttles. Among equals the status has the busiest first, then the deepest.
-fn rank<'a>(status: &'a Status, find: &str) -> Vec<Row<'a>> {
-    let mut alerts: HashMap<(&Name, &Name), &AlertView> = HashMap::default();
+/// The queues that match the search: those with alerts first, then the throttled, then the busiest and the deepest.
+fn ranked_queues<'a>(status: &'a Status, search: &str) -> Vec<QueueRow<'a>> {
+    // Both maps are keyed by source and queue. The alerts come most severe first.
+    let mut worst_alerts: HashMap<(&Name, &Name), &AlertView> = HashMap::default();
     for view in &status.alerts {
-        if let Some(queue) = &view.alert.queue {
-            let worst = alerts.entry((&view.alert.source, queue)).or_insert(view);
-            *worst = if worst.silenced && !view.silenced { view } else { worst };
+        let Some(queue) = &view.alert.queue else { continue };
+        let worst = worst_alerts.entry((&view.alert.source, queue)).or_insert(view);
+        if worst.silenced && !view.silenced {
+            *worst = view;
         }
     }
-    let mut admits: HashMap<(&Name, &Name), f64> = HashMap::default();
+    let mut lowest_admits: HashMap<(&Name, &Name), f64> = HashMap::default();
     for lease in &status.throttles {
-        let lowest = admits.entry((&lease.source, &lease.queue)).or_insert(lease.admit);
+        let lowest = lowest_admits.entry((&lease.source, &lease.queue)).or_insert(lease.admit);
         *lowest = lowest.min(lease.admit);
     }
-    let find = find.trim().to_lowercase();
-    let has = |name: &Name| name.to_lowercase().contains(&find);
-    let mut rows: Vec<_> = (status.queues.iter())
-        .filter(|queue| find.is_empty() || has(&queue.queue) || has(&queue.source))
-        .map(|queue| Row {
-            queue,
-            alert: alerts.get(&(&queue.source, &queue.queue)).copied(),
-            admit: admits.get(&(&queue.source, queue.origin.as_ref().unwrap_or(&queue.queue))).copied(),
-        })
-        .collect();
-    rows.sort_by_key(|row| Reverse((row.alert.map(|view| (!view.silenced, view.alert.severity)), row.admit.is_some())));
+
+    let search = search.trim().to_lowercase();
+    let matches = |name: &Name| name.to_lowercase().contains(&search);
+    let mut rows = Vec::new();
+    for queue in status.queues.iter().filter(|queue| matches(&queue.queue) || matches(&queue.source)) {
+        let producers_queue = queue.origin.as_ref().unwrap_or(&queue.queue);
+        let alert = worst_alerts.get(&(&queue.source, &queue.queue)).copied();
+        let admit = lowest_admits.get(&(&queue.source, producers_queue)).copied();
+        rows.push(QueueRow { queue, alert, admit });
+    }
+    // The sort is stable, and the status already has the busiest and deepest queues first.
+    rows.sort_by_key(|row| {
+        let urgency = row.alert.map(|view| (!view.silenced, view.alert.severity));
+        Reverse((urgency, row.admit.is_some()))
+    });
     rows
 }
 
-fn queues(status: &Status, query: &OverviewPageQuery, here: &Link) -> Markup {
-    let rows = rank(status, &query.find);
-    let pages = rows.len().div_ceil(PAGE_SIZE).max(1);
-    let page = query.page.clamp(1, pages);
-    let turn = |page: usize| here.set("page", Some(&page.to_string()));
+fn queues_card(overview: &Overview, query: &OverviewPageQuery, here: &Link) -> Markup {
+    let rows = ranked_queues(&overview.status, &query.find);
+    let paged = Paged::new(&rows, query.page);
     let search = html! { form role="search" action={ (Link::home()) "#queues" } {
         input #find type="search" name="find" value=(query.find) placeholder="Find a queue" aria-label="Find a queue"
             autocomplete="off";
     } };
     let content = html! {
         @if rows.is_empty() {
-            (format::empty("No queue has that in its name", html! { a href=(Link::home()) { "Show all queues" } }))
+            (format::empty_state("No queue has that in its name", html! { a href=(Link::home()) { "Show all queues" } }))
         } @else { table {
             thead { tr {
                 th { "Queue" } th.trend.wide { "Trend" } th.number { "Last hour" } th.number { "Depth" }
                 th.number.wide { "Oldest" }
             } }
-            tbody { @for found in rows.iter().skip((page - 1) * PAGE_SIZE).take(PAGE_SIZE) { (row(found)) } }
+            tbody { @for row in paged.items { (queue_row(row, &overview.last_hour)) } }
         } }
-        @if pages > 1 { nav.more aria-label="Pages" {
-            span { "Page " (page) " of " (pages) " · " (format::counted(rows.len() as u64, "queue")) }
-            @if page > 1 { a.button data-key="previous" href=(turn(page - 1)) { "Previous" } }
-            @if page < pages { a.button data-key="next" href=(turn(page + 1)) { "Next" } }
-        } }
+        (paged.links("queue", here))
     };
     layout::card("queues", "Queues", search, content)
 }
 
-fn row(Row { queue, alert, admit }: &Row<'_>) -> Markup {
+fn queue_row(QueueRow { queue, alert, admit }: &QueueRow<'_>, last_hour: &Chart) -> Markup {
     let link = Link::queue(&queue.source, &queue.queue);
-    let busiest = queue.job_types.first().filter(|job| job.last_hour > 0 && job.job_type != UNKNOWN);
+    let unobserved = chart::unobserved_steps(last_hour, Some(&queue.source));
+    let colour = if alert.is_some() { "critical" } else { "series0" };
     html! { tr data-key=(link) {
         td {
             div.line {
@@ -212,11 +277,17 @@ fn row(Row { queue, alert, admit }: &Row<'_>) -> Markup {
                     }
                 }
                 @if let Some(admit) = admit { span.badge.warning { "throttled to " (format::percent(*admit)) } }
+                @if !queue.observed { span.badge.warning { "not observed" } }
             }
-            small.cut { (queue.source) @if let Some(job) = busiest { " · most from " (job.job_type) } }
+            small.cut {
+                (queue.source)
+                @if let Some(busiest) = queue.job_types.first() {
+                    @if busiest.last_hour > 0 && busiest.job_type != UNKNOWN { " · most from " (busiest.job_type) }
+                }
+            }
         }
-        td.trend.wide { (chart::sparkline(&queue.per_minute, if alert.is_some() { "critical" } else { "series0" })) }
-        td.number { (format::inflow(queue.last_hour, queue.inflow)) }
+        td.trend.wide { (chart::sparkline(&queue.per_minute, &unobserved, colour)) }
+        td.number { (format::inflow(queue.last_hour, queue.inflow, queue.last_hour_complete)) }
         td.number { (format::depth(queue)) }
         td.number.wide { (format::oldest(queue)) }
     } }

@@ -44,7 +44,7 @@ pub async fn page(visitor: Visitor, State(app): State<App>) -> Result<Markup, Ap
         (layout::list_heading("Replays", "Each runs in stages, and halts by itself when the replayed jobs fail."))
         div.width.stack { section.card {
             @if runs.is_empty() {
-                (format::empty("No replays yet", html! {
+                (format::empty_state("No replays yet", html! {
                     "Open a " a href=(Link::to("causes")) { "cause" } " or a " a href=(Link::home()) { "queue" }
                     " and choose Replay. You see a plan before anything moves."
                 }))

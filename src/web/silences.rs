@@ -1,4 +1,6 @@
-//! The silences in force, and adding and ending one.
+//! The page that lists the silences, and the handlers that add and end one.
+
+use std::collections::BTreeMap;
 
 use axum::Form;
 use axum::extract::State;
@@ -11,46 +13,47 @@ use super::link::{Link, Subject};
 use super::session::{Admin, Visitor};
 use super::{controls, format};
 use crate::alerts::{Matcher, Silence};
-use crate::engine::Engine;
-use crate::http::{ApiError, App, NewSilence, QueryParams};
-use crate::model::{Globs, Rule, Span};
+use crate::engine::EndedSilence;
+use crate::http::{ApiError, App, NewSilence, QueryParams, Silences};
+use crate::model::{CauseId, Globs, Rule, Span, Time};
 
 #[derive(Deserialize)]
-pub struct Terms {
+pub struct SilenceForm {
     duration: Span,
     #[serde(default)]
     reason: String,
 }
 
 #[derive(Deserialize)]
-pub struct OfRule {
+pub struct SilencedRule {
+    /// Given when the form is on one alert.
     rule: Option<Rule>,
 }
 
 #[derive(Deserialize)]
-pub struct Ending {
+pub struct SilenceId {
     id: String,
 }
 
 pub async fn page(visitor: Visitor, State(app): State<App>) -> Result<Markup, ApiError> {
-    let list = |engine: &mut Engine| (engine.outbox().silences().cloned().collect::<Vec<_>>(), engine.now());
-    let (mut silences, now) = app.engine.call(list).await?;
+    let Silences { mut silences, ended, cause_titles } = Silences::load(&app).await?;
     silences.sort_by_key(|silence| silence.until);
+    let now = Time::now();
+    let ended_rows = html! { ul.rows { @for ended in &ended { (ended_row(ended, &cause_titles, now)) } } };
     let content = html! {
-        (layout::list_heading("Silences", "A silenced alert is not sent. It still shows here, and still throttles."))
-        div.width.stack { section.card {
-            @if silences.is_empty() {
-                (format::empty("Nothing is silenced", html! {
-                    "Choose Silence on an alert, a queue or a cause, or run " code { "dlqd silence" } "."
-                }))
-            } @else { ul.rows { @for Silence { id, matcher, until, by, reason } in &silences { li data-key=(id) {
-                div {
-                    span.name.sentence { (matcher) }
-                    small { "For another " (format::age(*until - now)) " · by " (by) @if !reason.is_empty() { " · " (reason) } }
+        (layout::list_heading("Silences", "A silenced alert is not sent. It still shows here, and it still throttles producers."))
+        div.width.stack {
+            section #silences .card {
+                @if silences.is_empty() {
+                    (format::empty_state("Nothing is silenced", html! {
+                        "Choose Silence on an alert, a queue or a cause, or run " code { "dlqd silence add" } "."
+                    }))
+                } @else {
+                    ul.rows { @for silence in &silences { (active_row(silence, &cause_titles, &visitor, now)) } }
                 }
-                (controls::button(&visitor, "End", Link::to("unsilence").with("id", id)))
-            } } } }
-        } }
+            }
+            @if !ended.is_empty() { (layout::card("ended", "Ended early", "", ended_rows)) }
+        }
     };
     Ok(Page::new("Silences", "silences").render(&visitor, content))
 }
@@ -59,24 +62,59 @@ pub async fn add(
     Admin(visitor): Admin,
     State(app): State<App>,
     QueryParams(subject): QueryParams<Subject>,
-    QueryParams(OfRule { rule }): QueryParams<OfRule>,
-    Form(Terms { duration, reason }): Form<Terms>,
+    QueryParams(SilencedRule { rule }): QueryParams<SilencedRule>,
+    Form(SilenceForm { duration, reason }): Form<SilenceForm>,
 ) -> Result<Redirect, ApiError> {
-    let [source, queue, job_type] =
-        [subject.source, subject.queue, subject.job_type].map(|name| Globs::literal(name.as_deref()));
-    let matcher = Matcher { source, queue, job_type, cause: subject.cause, rule };
+    let matcher = Matcher {
+        source: Globs::literal(subject.source.as_deref()),
+        queue: Globs::literal(subject.queue.as_deref()),
+        job_type: Globs::literal(subject.job_type.as_deref()),
+        cause: subject.cause,
+        rule,
+    };
     NewSilence { matcher, duration, reason }.add(&app, visitor.caller.name).await?;
-    // An alert shows its silence where it is. Any other would leave no trace on the page that it came from.
-    Ok(if rule.is_some() { visitor.here } else { Link::to("silences") }.redirect())
+    // A silenced alert gets a badge where it is. Any other silence can be seen only on the page of silences.
+    let next_page = if rule.is_some() { visitor.here } else { Link::to("silences") };
+    Ok(next_page.redirect())
 }
 
-/// One that has ended already is no error.
+/// Ends a silence. It is no error if the silence has ended already.
 pub async fn end(
     Admin(visitor): Admin,
     State(app): State<App>,
-    QueryParams(Ending { id }): QueryParams<Ending>,
+    QueryParams(SilenceId { id }): QueryParams<SilenceId>,
 ) -> Result<Redirect, ApiError> {
     let by = visitor.caller.name;
     app.engine.call(move |engine| engine.unsilence(&id, &by)).await?;
     Ok(visitor.here.redirect())
+}
+
+fn active_row(silence: &Silence, cause_titles: &BTreeMap<CauseId, String>, visitor: &Visitor, now: Time) -> Markup {
+    html! { li data-key=(silence.id) {
+        div {
+            (what_is_silenced(&silence.matcher, cause_titles))
+            small { "For another " (format::age(silence.until - now)) " · " (who_and_why(silence)) }
+        }
+        (controls::button(visitor, "End", Link::to("unsilence").with("id", &silence.id)))
+    } }
+}
+
+fn ended_row(ended: &EndedSilence, cause_titles: &BTreeMap<CauseId, String>, now: Time) -> Markup {
+    html! { li data-key=(ended.silence.id) { div {
+        (what_is_silenced(&ended.silence.matcher, cause_titles))
+        small { "Ended " (format::ago(ended.ended_at, now)) " by " bdi { (ended.ended_by) } " · " (who_and_why(&ended.silence)) }
+    } } }
+}
+
+fn what_is_silenced(matcher: &Matcher, cause_titles: &BTreeMap<CauseId, String>) -> Markup {
+    let Some(cause) = &matcher.cause else { return html! { span.name.sentence { (matcher) } } };
+    let other_conditions = Matcher { cause: None, ..matcher.clone() }.to_string();
+    html! { span.name {
+        "Cause " (format::cause_link(cause, cause_titles.get(cause).map(String::as_str)))
+        @if !other_conditions.is_empty() { ", " (other_conditions) }
+    } }
+}
+
+fn who_and_why(silence: &Silence) -> Markup {
+    html! { "added by " bdi { (silence.by) } @if !silence.reason.is_empty() { " · " (silence.reason) } }
 }

@@ -1,4 +1,4 @@
-//! Who gets in, and how much they may send.
+//! Tests of who may call the API, with and without tokens, and of how much they may send.
 
 use std::net::IpAddr;
 

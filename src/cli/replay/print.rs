@@ -4,8 +4,9 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::io;
 
-use crate::cli::output::{plain, print_line, print_table, shorten};
-use crate::model::Time;
+use crate::cli::output::{print_line, print_table};
+use crate::model::spelling::shorten;
+use crate::model::{Time, printable};
 use crate::replay::{Action, RunState, RunView, Stage};
 
 /// The most characters of a cause's title or a reason. More would wrap over many lines.
@@ -80,7 +81,7 @@ pub fn record(view: &RunView) -> io::Result<()> {
 /// The text beside the progress bar: the stage, the counts, and why the run is held up if it is.
 pub fn progress_message(view: &RunView) -> String {
     let stage = view.stages.last().map(|stage| format!("{}: ", stage.name())).unwrap_or_default();
-    let held_up = view.reason.as_ref().map(|reason| format!(" ({})", plain(reason))).unwrap_or_default();
+    let held_up = view.reason.as_ref().map(|reason| format!(" ({})", printable(reason))).unwrap_or_default();
     format!("{stage}{}{held_up}", outcomes(view))
 }
 

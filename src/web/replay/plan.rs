@@ -75,12 +75,10 @@ pub fn selection_card(run: &RunView, causes: &[SelectedCause]) -> Markup {
         dt { "Cause" }
         dd {
             @if request.causes.is_empty() { "any" }
-            @for cause in causes { div { a href=(Link::cause(&cause.id)) {
-                @if let Some(title) = &cause.title { (title) } @else { code { (cause.id) } }
-            } } }
+            @for cause in causes { div { (format::cause_link(&cause.id, cause.title.as_deref())) } }
         }
-        @if let Some(since) = request.since { dt { "Died after" } dd { (format::moment(since)) } }
-        @if let Some(until) = request.until { dt { "Died before" } dd { (format::moment(until)) } }
+        @if let Some(since) = request.since { dt { "Died after" } dd { (format::date_time(since)) } }
+        @if let Some(until) = request.until { dt { "Died before" } dd { (format::date_time(until)) } }
         @if let Some(limit) = request.limit { dt { "At most" } dd { (format::count(limit)) } }
         @if request.include_parked { dt { "Parked" } dd { "included" } }
         @if let Some(target) = &request.target { dt { "Send to" } dd { (target) } }

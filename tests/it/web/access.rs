@@ -1,12 +1,16 @@
+//! Tests of who may see the pages and send the forms, and of signing in and out.
+
 use reqwest::{RequestBuilder, Response};
 use serde_json::Value;
 
-use super::{ADMIN, PRODUCER, READ, client, death, tokens};
+use super::{ADMIN, PRODUCER, READ, client, death, post_form, tokens};
 use crate::support::Daemon;
 
-/// Each with the status that someone who is let in gets.
-const PAGES: [(&str, u16); 7] = [
+/// Every page and every form, each with the status that an admin gets. `CAUSE` stands for the id of a real cause.
+const PAGES: [(&str, u16); 9] = [
     ("/", 200),
+    ("/alerts", 200),
+    ("/throttles", 200),
     ("/queue?source=push&queue=billing", 200),
     ("/causes", 200),
     ("/cause?id=CAUSE", 200),
@@ -14,7 +18,9 @@ const PAGES: [(&str, u16); 7] = [
     ("/replay?id=absent", 404),
     ("/silences", 200),
 ];
-const FORMS: [(&str, u16); 5] = [
+const FORMS: [(&str, u16); 7] = [
+    ("/throttles?source=push&queue=billing", 303),
+    ("/unthrottle?source=push&queue=billing", 303),
     ("/resolve?id=CAUSE", 303),
     ("/silences?queue=billing", 303),
     ("/unsilence?id=absent", 303),
@@ -22,12 +28,22 @@ const FORMS: [(&str, u16); 5] = [
     ("/replay?id=absent&command=approve", 404),
 ];
 
-struct Site {
+/// A daemon that has one dead letter.
+struct TestSite {
     daemon: Daemon,
     cause: String,
 }
 
-impl Site {
+/// A request to a route that not everyone may use.
+struct GuardedRoute {
+    path: &'static str,
+    request: RequestBuilder,
+    is_form: bool,
+    /// The status for someone who is allowed.
+    status: u16,
+}
+
+impl TestSite {
     async fn start(config: &str) -> Self {
         let mut site = Self { daemon: Daemon::start(&[], config).await, cause: String::new() };
         let push = client().post(format!("{}/v1/events", site.daemon.url)).body(death("billing").to_string());
@@ -45,14 +61,14 @@ impl Site {
     }
 
     fn post(&self, path: &str, form: &str) -> RequestBuilder {
-        let request = client().post(self.daemon.url.clone() + &path.replace("CAUSE", &self.cause));
-        request.header("content-type", "application/x-www-form-urlencoded").body(form.to_owned())
+        post_form(&self.daemon, &path.replace("CAUSE", &self.cause), form)
     }
 
-    /// Every route that needs access: its path, a request, whether it changes anything, and the status when let in.
-    fn routes(&self) -> impl Iterator<Item = (&str, RequestBuilder, bool, u16)> {
-        let pages = PAGES.iter().map(|(path, status)| (*path, self.get(path), false, *status));
-        pages.chain(FORMS.iter().map(|(path, status)| (*path, self.post(path, "duration=1h"), true, *status)))
+    fn routes(&self) -> Vec<GuardedRoute> {
+        let page = |(path, status)| GuardedRoute { path, request: self.get(path), is_form: false, status };
+        let values = "duration=1h&percent=50";
+        let form = |(path, status)| GuardedRoute { path, request: self.post(path, values), is_form: true, status };
+        PAGES.map(page).into_iter().chain(FORMS.map(form)).collect()
     }
 
     async fn sign_in(&self, token: &str) -> Response {
@@ -70,6 +86,7 @@ impl Site {
 
     async fn assert_unchanged(&self) {
         assert_eq!(self.api("/v1/silences").await["silences"], serde_json::json!([]));
+        assert_eq!(self.api("/v1/throttles/all").await["throttles"], serde_json::json!([]));
         assert_eq!(self.api("/v1/causes").await["causes"][0]["resolved_at"], Value::Null);
     }
 }
@@ -82,19 +99,20 @@ fn header<'a>(reply: &'a Response, name: &str) -> &'a str {
     reply.headers().get(name).map_or("", |value| value.to_str().unwrap())
 }
 
-/// A refusal is a page under the same policy, says `help`, and gives nothing away.
+/// Asserts that the answer is a page that has the security policy, contains `help`, and shows no data.
 async fn assert_refused(request: RequestBuilder, status: u16, help: &str, path: &str) {
     let reply = send(request).await;
     assert_eq!(reply.status(), status, "{path}");
     assert!(header(&reply, "content-security-policy").starts_with("default-src 'none'"), "{path}");
     let page = reply.text().await.unwrap();
     assert!(page.starts_with("<!DOCTYPE html>") && page.contains(help), "{path}: {page}");
+    assert!(!page.contains("name=\"submission\""), "{path}: a refused caller must get no filled-in form");
     assert!(!page.contains("price is undefined") && !page.contains("charge"), "{path}: {page}");
 }
 
 #[tokio::test]
 async fn every_route_refuses_no_token_a_wrong_token_and_the_wrong_scope() {
-    let site = Site::start(&tokens()).await;
+    let site = TestSite::start(&tokens()).await;
     let read_cookie = site.session_cookie(READ).await;
     let admin_cookie = site.session_cookie(ADMIN).await;
     let (cookie_name, _) = read_cookie.split_once('=').unwrap();
@@ -106,19 +124,20 @@ async fn every_route_refuses_no_token_a_wrong_token_and_the_wrong_scope() {
         ("authorization", format!("Bearer {PRODUCER}"), 403),
     ];
     for (name, value, status) in callers {
-        for (path, request, ..) in site.routes() {
+        for GuardedRoute { path, request, .. } in site.routes() {
             assert_refused(request.header(name, &value), status, "Sign in", path).await;
         }
     }
-    for (path, request, changes, status) in site.routes() {
+    for GuardedRoute { path, request, is_form, status } in site.routes() {
         let request = request.header("cookie", &read_cookie);
-        match changes {
-            true => assert_refused(request, 403, "can only read", path).await,
-            false => assert_eq!(send(request).await.status(), status, "{path}"),
+        if is_form {
+            assert_refused(request, 403, "can only read", path).await;
+        } else {
+            assert_eq!(send(request).await.status(), status, "{path}");
         }
     }
     site.assert_unchanged().await;
-    for (path, request, _, status) in site.routes() {
+    for GuardedRoute { path, request, status, .. } in site.routes() {
         assert_eq!(send(request.header("cookie", &admin_cookie)).await.status(), status, "{path}");
     }
     assert_eq!(site.api("/v1/silences").await["silences"][0]["by"], "token admin");
@@ -127,14 +146,14 @@ async fn every_route_refuses_no_token_a_wrong_token_and_the_wrong_scope() {
 
 #[tokio::test]
 async fn with_no_token_configured_others_are_told_how_to_open_it() {
-    let site = Site::start("").await;
+    let site = TestSite::start("").await;
     for (name, value) in [("x-forwarded-for", "192.0.2.1"), ("host", "dlqd.example.com")] {
-        for (path, request, ..) in site.routes() {
+        for GuardedRoute { path, request, .. } in site.routes() {
             assert_refused(request.header(name, value), 403, "[http.tokens.oncall]", path).await;
         }
     }
     site.assert_unchanged().await;
-    for (path, request, _, status) in site.routes() {
+    for GuardedRoute { path, request, status, .. } in site.routes() {
         assert_eq!(send(request).await.status(), status, "{path}");
     }
     assert_eq!(header(&send(site.get("/sign-in")).await, "location"), "./");
@@ -142,7 +161,7 @@ async fn with_no_token_configured_others_are_told_how_to_open_it() {
 
 #[tokio::test]
 async fn another_sites_page_can_link_here_but_send_no_form() {
-    let site = Site::start(&tokens()).await;
+    let site = TestSite::start(&tokens()).await;
     for (name, value) in [("sec-fetch-site", "cross-site"), ("origin", "https://other.example.com")] {
         for path in FORMS.map(|(path, _)| path).into_iter().chain(["/sign-in", "/sign-out"]) {
             let request = site.post(path, &format!("duration=1h&token={ADMIN}")).bearer_auth(ADMIN);
@@ -156,7 +175,7 @@ async fn another_sites_page_can_link_here_but_send_no_form() {
 
 #[tokio::test]
 async fn signing_in_sets_a_guarded_cookie_and_returns_only_to_our_pages() {
-    let site = Site::start(&tokens()).await;
+    let site = TestSite::start(&tokens()).await;
     for (token, status) in [("wrong", 401), ("", 401), (PRODUCER, 403)] {
         let reply = site.sign_in(token).await;
         assert_eq!((reply.status().as_u16(), header(&reply, "set-cookie")), (status, ""));
@@ -174,13 +193,13 @@ async fn signing_in_sets_a_guarded_cookie_and_returns_only_to_our_pages() {
         assert_eq!(send(site.get(path)).await.status(), 200, "{path}");
     }
 
-    let secure = Site::start(&format!("[http]\npublic_url = \"https://ops.example.com/dlqd\"\n{}", tokens())).await;
+    let secure = TestSite::start(&format!("[http]\npublic_url = \"https://ops.example.com/dlqd\"\n{}", tokens())).await;
     assert!(header(&secure.sign_in(ADMIN).await, "set-cookie").ends_with("; Secure"));
 }
 
 #[tokio::test]
 async fn a_session_outlasts_a_restart_and_ends_for_good_at_sign_out() {
-    let mut site = Site::start(&tokens()).await;
+    let mut site = TestSite::start(&tokens()).await;
     let leaving = site.session_cookie(ADMIN).await;
     let staying = site.session_cookie(ADMIN).await;
     send(site.post("/sign-out", "").header("cookie", &leaving)).await;
@@ -191,7 +210,7 @@ async fn a_session_outlasts_a_restart_and_ends_for_good_at_sign_out() {
 
 #[tokio::test]
 async fn a_session_follows_its_token_through_changes_of_the_config() {
-    let mut site = Site::start(&tokens()).await;
+    let mut site = TestSite::start(&tokens()).await;
     let admin = site.session_cookie(ADMIN).await;
     let reader = site.session_cookie(READ).await;
     let changed = tokens().replace(ADMIN, "another-token-for-the-page");
@@ -202,8 +221,8 @@ async fn a_session_follows_its_token_through_changes_of_the_config() {
 
 #[tokio::test]
 async fn two_daemons_on_one_host_keep_their_cookies_apart() {
-    let first = Site::start(&tokens()).await;
-    let second = Site::start(&tokens()).await;
+    let first = TestSite::start(&tokens()).await;
+    let second = TestSite::start(&tokens()).await;
     let first_cookie = first.session_cookie(READ).await;
     let second_cookie = second.session_cookie(READ).await;
     assert_ne!(first_cookie.split('=').next(), second_cookie.split('=').next());

@@ -1,4 +1,6 @@
-//! Each test sets the scene, and a scenario in `tests/fixtures/web` plays the visitor in Chromium.
+//! Tests of the page in headless Chromium.
+//!
+//! Each test starts a daemon. A scenario in `tests/fixtures/web` then acts as the visitor, and makes the assertions.
 
 use std::process::{Command, Stdio};
 
@@ -6,12 +8,13 @@ use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
 use rdkafka::{ClientConfig, Offset, TopicPartitionList};
 use serde_json::{Value, json};
 
-use super::{ADMIN, PRODUCER, READ, tokens};
+use super::{ADMIN, ALL_CRITICAL, PRODUCER, READ, tokens};
 use crate::bullmq::BullRig;
 use crate::contract::{Job, Rig};
 use crate::kafka::KafkaRig;
 use crate::support::{BINARY, Daemon, Process, eventually, free_port, http, repository, tool, unique};
 
+/// Runs the scenario of that name against the daemon at `url`. The scenario gets `settings` as its arguments.
 async fn play(scenario: &str, url: &str, mut settings: Value) {
     settings["url"] = url.into();
     let mut command = Command::new("node");
@@ -21,6 +24,7 @@ async fn play(scenario: &str, url: &str, mut settings: Value) {
     assert!(status.success(), "{scenario} failed; its error is above");
 }
 
+/// Runs a scenario against a new daemon that has no broker.
 async fn play_on(scenario: &str, config: &str) {
     let daemon = Daemon::start(&[], config).await;
     play(scenario, &daemon.url, json!({"admin": ADMIN, "read": READ, "producer": PRODUCER})).await;
@@ -45,7 +49,7 @@ async fn an_alerts_link_says_what_why_when_and_which_deploy_before_any_click() {
 #[tokio::test]
 #[ignore = "needs Chromium"]
 async fn markup_stays_text_and_any_queue_name_has_a_working_link() {
-    play_on("oddText", "[detect.rules.all]\nqueue = \"*\"\ncritical = true\n").await;
+    play_on("oddText", ALL_CRITICAL).await;
 }
 
 #[tokio::test]
@@ -104,4 +108,13 @@ async fn other_consumer_groups_must_be_accepted_and_a_bad_sample_halts() {
     })
     .await;
     play("otherGroups", &daemon.url, json!({"queue": rig.queue(), "group": group})).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs Chromium and Redis"]
+async fn a_double_click_does_what_one_click_does_with_and_without_javascript() {
+    let rig = BullRig::new().await;
+    let daemon = with_dead_letters(&rig, "[replay]\nmax_rate = 0.01\n").await;
+    rig.fix().await;
+    play("doubleClicks", &daemon.url, json!({"queue": rig.queue()})).await;
 }

@@ -1,9 +1,12 @@
+//! Tests of what the pages show, over plain HTTP.
+
 use dlqd::model::{Span, Time};
 use serde_json::{Value, json};
 
-use super::{client, death};
-use crate::support::{Daemon, free_port};
+use super::{ALL_CRITICAL, between, busiest_cause, client, death, post_form, stack_trace_link, wait_for_alerts};
+use crate::support::Daemon;
 
+/// An event for a dead letter in the queue `billing` that died some time `ago`.
 fn died(ago: Span, job_type: &str, error: &str) -> Value {
     json!({"type": "dead_letter", "queue": "billing", "job_type": job_type, "error": error, "at": Time::now() - ago})
 }
@@ -19,30 +22,23 @@ async fn an_empty_daemon_says_how_to_begin() {
 }
 
 #[tokio::test]
-async fn what_cannot_be_seen_is_unknown_and_not_zero() {
-    let daemon = Daemon::start(&[&format!("redis://127.0.0.1:{}", free_port())], "").await;
-    daemon.push([death("billing")]).await;
-    assert!(daemon.text("/").await.contains("<b>dlqd cannot see "));
-    let page = daemon.text("/queue?queue=billing").await;
-    for figure in ["Depth", "Oldest", "First failure to DLQ", "Enqueue to DLQ"] {
-        let value = page.split_once(&format!("<dt>{figure}</dt>")).unwrap().1.split_once("</dd>").unwrap().0;
-        assert!(value.ends_with(">unknown</span>"), "{figure}: {value}");
-    }
-}
-
-#[tokio::test]
 async fn a_bad_link_or_form_gets_a_page_that_names_the_fault() {
     let daemon = Daemon::start(&[], "").await;
     let get = |path| client().get(format!("{}{path}", daemon.url));
-    let post = |path, form: &str| {
-        let request = client().post(format!("{}{path}", daemon.url)).body(form.to_owned());
-        request.header("content-type", "application/x-www-form-urlencoded")
-    };
+    let post = |path, form: &str| post_form(&daemon, path, form);
+    daemon.push([death("billing")]).await;
     for (request, status, fault) in [
         (get("/queue"), 400, "the parameter &quot;queue&quot; is missing"),
         (get("/queue?queue=%3Cb%3E"), 404, "no queue named “&lt;b&gt;”"),
         (get("/queue?queue=a&range=2h"), 400, "cannot be &quot;2h&quot;: choose one of 15m, 1h, 6h, 24h, 7d, 30d"),
+        (get("/queue?queue=billing&job_type=chrage"), 404, "no dead letter of the job type “chrage”"),
+        (get("/?page=two"), 400, "takes a whole number"),
         (get("/cause?id=absent"), 404, "no cause absent"),
+        (get("/queues"), 404, "no page at <code>/queues</code>"),
+        (get("/queue/billing/charge"), 404, "href=\"../.././style.css"),
+        (get("/resolve"), 405, "cannot be opened directly"),
+        (post("/replays?queue=a", "newer_than=30M"), 400, "minutes or months"),
+        (post("/throttles?source=push&queue=a", "percent=250&duration=1h"), 400, "from 0 to 100"),
         (post("/silences?queue=a", "duration=soon"), 422, "not a length of time"),
         (post("/silences", "duration=1h"), 400, "say what to silence"),
         (post("/replays?queue=a", "newer_than=2"), 400, "give a unit"),
@@ -98,4 +94,58 @@ async fn a_quiet_queue_opens_on_a_range_that_shows_its_last_dead_letter() {
     let daemon = Daemon::start(&[], "").await;
     daemon.push([died(Span::from_days(2), "charge", "TypeError: price is undefined")]).await;
     assert!(daemon.text("/queue?queue=billing").await.contains("1 dead letter in the last 7d"));
+}
+
+#[tokio::test]
+async fn an_unknown_route_of_the_api_is_an_error_in_json() {
+    let daemon = Daemon::start(&[], "").await;
+    let reply = client().get(format!("{}/v1/queues", daemon.url)).send().await.unwrap();
+    assert_eq!(reply.status(), 404);
+    assert!(reply.json::<Value>().await.unwrap()["error"].as_str().unwrap().contains("no route /v1/queues"));
+}
+
+#[tokio::test]
+async fn every_firing_alert_is_listed_on_the_pages_of_alerts() {
+    let daemon = Daemon::start(&[], ALL_CRITICAL).await;
+    daemon.push((0..60).map(|number| death(&format!("queue-{number}")))).await;
+    wait_for_alerts(&daemon, 60).await;
+    assert!(daemon.text("/").await.contains("And 52 more.</span><a href=\"./alerts\">"));
+    let listed = daemon.text("/alerts").await + &daemon.text("/alerts?page=2").await;
+    for number in 0..60 {
+        assert_eq!(listed.matches(&format!("charge in queue-{number}</a>")).count(), 1, "queue-{number}");
+    }
+}
+
+#[tokio::test]
+async fn an_alerts_stack_trace_is_from_its_own_queue() {
+    let daemon = Daemon::start(&[], "[detect.rules.vital]\nqueue = \"billing\"\ncritical = true\n").await;
+    // The same cause is busy in other queues, both before and after.
+    let elsewhere = |name: &'static str| (0..8).map(move |number| death(&format!("{name}-{number}")));
+    daemon.push(elsewhere("before").chain([death("billing")]).chain(elsewhere("after"))).await;
+    wait_for_alerts(&daemon, 1).await;
+    let page = daemon.text(&stack_trace_link(&daemon.text("/queue?queue=billing").await)).await;
+    assert_eq!(page.matches("<dt>queue</dt>").count(), 1);
+    assert!(page.contains("<dt>queue</dt><dd>billing</dd>"));
+}
+
+#[tokio::test]
+async fn silences_name_their_cause_and_who_acted_is_on_record() {
+    let mut daemon = Daemon::start(&[], "").await;
+    daemon.push([death("billing")]).await;
+    let cause = busiest_cause(&daemon).await;
+    let added =
+        daemon.cli(&["silence", "add", "--cause", &cause, "--reason", "a\u{202e}b", "--json"]).await.ok().json();
+    let page = daemon.text("/silences").await;
+    assert!(page.contains("price is undefined</a>") && !page.contains('\u{202e}'), "{page}");
+    assert!(daemon.cli(&["silence"]).await.ok().stdout.contains("price is undefined"));
+
+    for path in [format!("/unsilence?id={}", added["id"].as_str().unwrap()), format!("/resolve?id={cause}")] {
+        let reply = post_form(&daemon, &path, "").header("dlqd-user", "ann").send().await.unwrap();
+        assert_eq!(reply.status(), 303);
+    }
+    daemon.restart().await;
+    assert!(between(&daemon.text("/silences").await, "Ended early", "</ul>").contains("by <bdi>ann (loopback)"));
+    assert!(between(&daemon.text(&format!("/cause?id={cause}")).await, "Marked as", "</b>").contains("ann (loopback)"));
+    assert!(daemon.cli(&["silence"]).await.ok().stdout.contains("ann (loopback)"));
+    assert!(daemon.cli(&["causes", &cause]).await.ok().stdout.contains("by ann (loopback)"));
 }
