@@ -1,4 +1,4 @@
-//! Saves the detector's state as a checkpoint, and restores it.
+//! Encodes the detector's state as a checkpoint, and decodes it.
 //!
 //! A checkpoint is the only copy of what was learned from events that retention has deleted, so every release
 //! must read the checkpoints of all earlier ones. It has one header line that ends with the version of the
@@ -8,12 +8,10 @@
 //! state, including the `model` types that the state holds. Renaming is safe. For any other change:
 //!
 //! 1. Raise [`LAYOUT_VERSION`].
-//! 2. Keep a copy of the types that changed, and convert from them in `Detector::from_checkpoint`.
+//! 2. Keep a copy of the types that changed, and convert from them in [`decode`].
 //! 3. Record the new layout in `tests/fixtures/checkpoints`. A test fails until you do.
 
-use serde::Deserialize;
-
-use super::{Board, DetectConfig, Detector, Facts, Rules};
+use super::state::DetectorState;
 
 /// The version of the state's layout. It does not depend on the version of dlqd.
 pub(super) const LAYOUT_VERSION: u32 = 1;
@@ -27,32 +25,16 @@ pub enum CheckpointError {
     Damaged,
 }
 
-/// The parts of a [`Detector`] that a checkpoint holds, in their stored order.
-#[derive(Default, Deserialize)]
-pub(super) struct SavedState {
-    pub facts: Facts,
-    pub rules: Rules,
-    pub board: Board,
+pub(super) fn encode(state: &DetectorState) -> Vec<u8> {
+    let header = format!("dlqd detect {LAYOUT_VERSION}\n").into_bytes();
+    postcard::to_extend(state, header).expect("plain data always encodes")
 }
 
-impl Detector {
-    pub fn checkpoint(&self) -> Vec<u8> {
-        let header = format!("dlqd detect {LAYOUT_VERSION}\n").into_bytes();
-        postcard::to_extend(&(&self.facts, &self.rules, &self.board), header).expect("plain data always encodes")
-    }
-
-    pub fn restore(config: &DetectConfig, checkpoint: &[u8]) -> Option<Self> {
-        Self::from_checkpoint(config, checkpoint).ok()
-    }
-
-    /// Restores a checkpoint that this release or an earlier one wrote.
-    pub fn from_checkpoint(config: &DetectConfig, checkpoint: &[u8]) -> Result<Self, CheckpointError> {
-        let (version, body) = split_header(checkpoint).ok_or(CheckpointError::Damaged)?;
-        let state = match version {
-            1 => decode(body)?,
-            newer => return Err(CheckpointError::Newer(newer)),
-        };
-        Ok(Self::with_state(config, state))
+pub(super) fn decode(checkpoint: &[u8]) -> Result<DetectorState, CheckpointError> {
+    let (version, body) = split_header(checkpoint).ok_or(CheckpointError::Damaged)?;
+    match version {
+        1 => decode_body(body),
+        newer => Err(CheckpointError::Newer(newer)),
     }
 }
 
@@ -63,7 +45,7 @@ pub(super) fn split_header(checkpoint: &[u8]) -> Option<(u32, &[u8])> {
     Some((version.parse().ok()?, &checkpoint[end + 1..]))
 }
 
-fn decode(body: &[u8]) -> Result<SavedState, CheckpointError> {
+fn decode_body(body: &[u8]) -> Result<DetectorState, CheckpointError> {
     match postcard::take_from_bytes(body) {
         Ok((state, [])) => Ok(state),
         _ => Err(CheckpointError::Damaged),

@@ -1,4 +1,6 @@
-//! The `[detect]` table, laid over the defaults in `rules/defaults.toml`.
+//! The `[detect]` table of the config, and the lookup of the settings for one queue or job type.
+//!
+//! A setting that the config does not give comes from `rules/defaults.toml`.
 
 use std::collections::BTreeMap;
 use std::num::NonZeroU32;
@@ -17,25 +19,26 @@ pub struct DetectConfig {
     pub sensitivity: Option<Sensitivity>,
     /// How long a source may be unreachable before `source_down` fires. The default is 30s.
     pub source_grace: Option<Span>,
-    /// Settings for some queues or job types. For each setting, the most exact rule that has it wins.
-    pub rules: BTreeMap<String, Override>,
+    /// RuleSettings for some queues or job types. For each setting, the most specific rule that has it wins.
+    pub rules: BTreeMap<String, RuleOverride>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
 pub enum Sensitivity {
-    /// Only trouble that is beyond doubt: later alerts, and hardly any false ones.
+    /// Alerts only on clear problems. Alerts come later, and very few are false.
     Low,
-    /// Early alerts, and false ones seldom enough to page a person.
+    /// Alerts early. False alerts are rare enough to page a person.
     Normal,
-    /// The first signs of trouble, at the cost of more false alerts.
+    /// Alerts at the first signs of a problem, with more false alerts.
     High,
 }
 
+/// One `[detect.rules.NAME]` table.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[schemars(rename = "DetectRule")]
-pub struct Override {
+pub struct RuleOverride {
     /// The queues that this rule is for. Leave it out for all.
     pub queue: Globs,
     /// The job types that this rule is for. Leave it out for all.
@@ -44,13 +47,15 @@ pub struct Override {
     pub sensitivity: Option<Sensitivity>,
     /// Fewer dead letters than this are never a spike or regression. The default is 3.
     pub min_deaths: Option<NonZeroU32>,
-    /// The shortest calm that resolves a spike or regression. Raise it for trouble that comes in waves. The default is 1m.
+    /// How long inflow must be normal before a spike or regression resolves. Raise it if failures come in waves.
+    /// The default is 1m.
     pub resolve_after: Option<Span>,
-    /// Fire `critical` when such a job dead-letters, however usual that is.
+    /// Fire `critical` when such a job is dead-lettered, even if that is usual.
     pub critical: Option<bool>,
     /// How many dead letters within `critical_window` fire `critical`. The default is 1.
     pub critical_threshold: Option<NonZeroU32>,
-    /// The time over which `critical_threshold` is counted, and the calm that resolves. The default is 15m.
+    /// The time over which `critical_threshold` is counted. The alert resolves after this long below the threshold.
+    /// The default is 15m.
     pub critical_window: Option<Span>,
     /// Fire `depth` when the queue holds more dead letters than this.
     pub depth: Option<u64>,
@@ -64,15 +69,16 @@ pub struct Override {
     pub off: Option<Vec<Rule>>,
 }
 
+/// The contents of `rules/defaults.toml`.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Defaults {
+struct DefaultRules {
     source_grace: Span,
-    every_queue: Override,
+    every_queue: RuleOverride,
     severity: BTreeMap<Rule, Severity>,
 }
 
-static DEFAULTS: LazyLock<Defaults> = LazyLock::new(|| {
+static DEFAULTS: LazyLock<DefaultRules> = LazyLock::new(|| {
     let file = config::File::from_str(include_str!("../../rules/defaults.toml"), config::FileFormat::Toml);
     let defaults = config::Config::builder().add_source(file).build().and_then(config::Config::try_deserialize);
     defaults.expect("rules/defaults.toml is compiled in, and the tests load it")
@@ -82,9 +88,9 @@ impl DetectConfig {
     /// Refuses a rule that could never have the effect that its author meant.
     pub fn check(&self) -> Result<(), String> {
         for (name, rule) in &self.rules {
-            let of_queue = rule.depth.is_some() || rule.oldest_age.is_some() || rule.expiring.is_some();
+            let has_queue_limit = rule.depth.is_some() || rule.oldest_age.is_some() || rule.expiring.is_some();
             let tunes_critical = rule.critical_threshold.is_some() || rule.critical_window.is_some();
-            let problem = if of_queue && !rule.job_type.is_empty() {
+            let problem = if has_queue_limit && !rule.job_type.is_empty() {
                 "depth, oldest_age and expiring are limits on a whole queue, so move them to a rule without job_type"
             } else if tunes_critical && self.rules.values().all(|rule| rule.critical != Some(true)) {
                 "critical_threshold and critical_window do nothing without critical = true"
@@ -111,33 +117,39 @@ impl DetectConfig {
         queue: Option<&'a str>,
         origin: Option<&'a str>,
         job_type: Option<&'a str>,
-    ) -> Settings<'a> {
-        Settings { config: self, queue, origin, job_type }
+    ) -> RuleSettings<'a> {
+        RuleSettings { config: self, queue, origin, job_type }
     }
 }
 
 /// The settings for one source, queue or job type. Each is looked up when it is asked for.
 #[derive(Clone, Copy)]
-pub(super) struct Settings<'a> {
+pub(super) struct RuleSettings<'a> {
     config: &'a DetectConfig,
     queue: Option<&'a str>,
     origin: Option<&'a str>,
     job_type: Option<&'a str>,
 }
 
-impl Settings<'_> {
+impl RuleSettings<'_> {
     pub fn is_on(&self, rule: Rule) -> bool {
-        !self.chosen(|given| Some(given.off.as_ref()?.contains(&rule))).unwrap_or_default()
+        let is_off = self.configured(|table| Some(table.off.as_ref()?.contains(&rule)));
+        is_off != Some(true)
     }
 
     pub fn severity(&self, rule: Rule) -> Severity {
-        let usual = if self.critical() && rule.is_inflow() { Rule::Critical } else { rule };
-        self.chosen(|given| given.severity).or(DEFAULTS.severity.get(&usual).copied()).unwrap_or(Severity::Warning)
+        // A spike of a critical job type is as severe as the `critical` rule.
+        let default_of = if self.critical() && rule.is_inflow() { Rule::Critical } else { rule };
+        self.configured(|table| table.severity)
+            .or(DEFAULTS.severity.get(&default_of).copied())
+            .unwrap_or(Severity::Warning)
     }
 
-    /// Scales the evidence that a statistical rule asks for.
-    pub fn caution(&self) -> f64 {
-        match self.chosen(|given| given.sensitivity).or(self.config.sensitivity).or(DEFAULTS.every_queue.sensitivity) {
+    /// The factor by which the sensitivity scales the surprise that a statistical rule needs. A higher factor
+    /// alerts later, and less often by chance. docs/detection.md has the measured effect of these three estimates.
+    pub fn threshold_factor(&self) -> f64 {
+        match self.configured(|rule| rule.sensitivity).or(self.config.sensitivity).or(DEFAULTS.every_queue.sensitivity)
+        {
             Some(Sensitivity::Low) => 1.6,
             Some(Sensitivity::Normal) | None => 1.0,
             Some(Sensitivity::High) => 0.65,
@@ -145,52 +157,60 @@ impl Settings<'_> {
     }
 
     pub fn min_deaths(&self) -> f64 {
-        self.get(|given| given.min_deaths).map_or(1, NonZeroU32::get).into()
+        self.configured_or_default(|rule| rule.min_deaths).map_or(1, NonZeroU32::get).into()
     }
 
     pub fn resolve_after(&self) -> Span {
-        self.get(|given| given.resolve_after).unwrap_or_default()
+        self.configured_or_default(|rule| rule.resolve_after).unwrap_or_default()
     }
 
     pub fn critical(&self) -> bool {
-        self.get(|given| given.critical).unwrap_or_default()
+        self.configured_or_default(|rule| rule.critical).unwrap_or_default()
     }
 
     pub fn critical_threshold(&self) -> u64 {
-        self.get(|given| given.critical_threshold).map_or(1, NonZeroU32::get).into()
+        self.configured_or_default(|rule| rule.critical_threshold).map_or(1, NonZeroU32::get).into()
     }
 
     pub fn critical_window(&self) -> Span {
-        self.get(|given| given.critical_window).unwrap_or_default()
+        self.configured_or_default(|rule| rule.critical_window).unwrap_or_default()
     }
 
     pub fn depth(&self) -> Option<u64> {
-        self.get(|given| given.depth).filter(|_| self.is_on(Rule::Depth))
+        self.limit(Rule::Depth, |rule| rule.depth)
     }
 
     pub fn oldest_age(&self) -> Option<Span> {
-        self.get(|given| given.oldest_age).filter(|_| self.is_on(Rule::OldestAge))
+        self.limit(Rule::OldestAge, |rule| rule.oldest_age)
     }
 
     pub fn expiring(&self) -> Option<Span> {
-        self.get(|given| given.expiring).filter(|_| self.is_on(Rule::Expiring))
+        self.limit(Rule::Expiring, |rule| rule.expiring)
     }
 
-    fn get<T>(&self, field: impl Fn(&Override) -> Option<T>) -> Option<T> {
-        self.chosen(&field).or_else(|| field(&DEFAULTS.every_queue))
+    /// The limit of a rule, or `None` if it has none or is turned off.
+    fn limit<T>(&self, rule: Rule, field: impl Fn(&RuleOverride) -> Option<T>) -> Option<T> {
+        if self.is_on(rule) { self.configured_or_default(field) } else { None }
     }
 
-    /// Between equally exact rules, the last name in the alphabet wins.
-    fn chosen<T>(&self, field: impl Fn(&Override) -> Option<T>) -> Option<T> {
-        let fit = |globs: &Globs, name: Option<&str>| match name {
+    fn configured_or_default<T>(&self, field: impl Fn(&RuleOverride) -> Option<T>) -> Option<T> {
+        self.configured(&field).or_else(|| field(&DEFAULTS.every_queue))
+    }
+
+    /// The value from the most specific `[detect.rules]` table that matches and has this field. The job type counts
+    /// before the queue. Between equally specific tables, the name that is last in the alphabet wins.
+    fn configured<T>(&self, field: impl Fn(&RuleOverride) -> Option<T>) -> Option<T> {
+        // An alert without a queue or job type matches only patterns that match everything.
+        let specificity = |globs: &Globs, name: Option<&str>| match name {
             Some(name) => globs.specificity(name),
             None => globs.specificity("").filter(|&literals| literals == 0),
         };
         let candidates = self.config.rules.values().filter_map(|rule| {
             let value = field(rule)?;
-            let queue = fit(&rule.queue, self.queue).max(fit(&rule.queue, self.origin))?;
-            Some(((fit(&rule.job_type, self.job_type)?, queue), value))
+            let queue = specificity(&rule.queue, self.queue).max(specificity(&rule.queue, self.origin))?;
+            let job_type = specificity(&rule.job_type, self.job_type)?;
+            Some((job_type, queue, value))
         });
-        candidates.max_by_key(|(exactness, _)| *exactness).map(|(_, value)| value)
+        candidates.max_by_key(|(job_type, queue, _)| (*job_type, *queue)).map(|(.., value)| value)
     }
 }

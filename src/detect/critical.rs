@@ -1,105 +1,133 @@
-//! The `critical` rule: any dead letter of a job type that the user marked.
+//! The `critical` rule, for job types that the config marks as critical.
+//!
+//! It fires when such a job type has `critical_threshold` dead letters within `critical_window`, however usual
+//! that is. It resolves when the threshold has not been reached for one window.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::board::{Board, Key, name_cause};
-use super::curve::Curve;
-use super::{World, words};
+use super::active_alerts::ActiveAlerts;
+use super::alert_key::AlertKey;
+use super::context::RuleContext;
+use super::running_total::RunningTotal;
+use super::scheduler::Scheduler;
+use super::words;
 use crate::model::{Death, Evidence, Name, OTHER, Rule, Span, Time};
 
-/// Past this many at once, further job types share one alert for each source.
+/// The most job types with an alert of their own. It limits memory and the number of alerts. Further job types
+/// share one alert for each source, under the name `other`.
 const MAX_JOB_TYPES: usize = 1000;
 
+/// The critical job types that have had a dead letter lately.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Criticals(BTreeMap<Key, Tally>);
+pub struct CriticalRule(BTreeMap<AlertKey, CriticalJobType>);
 
 #[derive(Default, Serialize, Deserialize)]
-struct Tally {
-    deaths: Curve,
-    /// When the threshold was last met.
-    met: Option<Time>,
+struct CriticalJobType {
+    deaths: RunningTotal,
+    /// When the threshold was last reached.
+    threshold_reached: Option<Time>,
+    /// When dlqd last saw one of its dead letters.
     last_seen: Time,
+    /// The queue that producers write to, if that is another one.
     origin: Option<Name>,
 }
 
-impl Criticals {
-    pub fn died(&mut self, source: &Name, death: &Death, at: Time, world: World<'_>, board: &mut Board) {
-        let settings = world.config.settings(Some(&death.queue), death.origin.as_deref(), Some(&death.job_type));
+impl CriticalRule {
+    pub fn on_death(
+        &mut self,
+        source: &Name,
+        death: &Death,
+        at: Time,
+        context: RuleContext<'_>,
+        alerts: &mut ActiveAlerts,
+        scheduler: &mut Scheduler,
+    ) {
+        let settings = context.config.settings(Some(&death.queue), death.origin.as_deref(), Some(&death.job_type));
         if !settings.critical() || !settings.is_on(Rule::Critical) {
             return;
         }
-        let mut key = Key::new(Rule::Critical, source, Some(&death.queue), Some(&death.job_type));
+        let mut key = AlertKey::new(Rule::Critical, source, Some(&death.queue), Some(&death.job_type));
         if self.0.len() >= MAX_JOB_TYPES && !self.0.contains_key(&key) {
             key.queue = Some(OTHER.into());
             key.job_type = Some(OTHER.into());
         }
-        let tally = self.0.entry(key.clone()).or_default();
+        let now = context.now();
         let window = settings.critical_window();
-        tally.last_seen = board.now;
-        tally.origin = death.origin.clone();
-        let at = tally.deaths.extent().map_or(at, |(_, last)| at.max(last));
-        tally.deaths.add(at - Span::from_millis(1), at, death.count.into());
-        board.wake(&key, board.now + window);
-        let count = tally.deaths.between(at - window, at).round();
+        let job_type = self.0.entry(key.clone()).or_default();
+        job_type.last_seen = now;
+        job_type.origin = death.origin.clone();
+        // A dead letter that arrives out of order counts at the time of the latest one.
+        let at = job_type.deaths.last_time().map_or(at, |last| at.max(last));
+        job_type.deaths.add(at - Span::from_millis(1), at, death.count.into());
+        scheduler.schedule(&key, now + window, now);
+
+        let count = job_type.deaths.between(at - window, at).round();
         let threshold = settings.critical_threshold() as f64;
-        if count < threshold {
+        // In a flood, the alert is rewritten once for each batch, and not for each dead letter.
+        if count < threshold || job_type.threshold_reached == Some(now) {
             return;
         }
-        // A flood need not restate the alert for every death.
-        if tally.met.replace(board.now) == Some(board.now) {
-            return;
-        }
-        let told = board.firing.get(&key).and_then(|alert| alert.evidence.as_ref());
-        let since = told.map_or(at, |told| board.clock.steady(told.since));
-        let summary = match count {
-            1.0 => "A job of this critical type was dead-lettered.".into(),
-            _ => format!("{} of this critical job type within {}.", words::dead_letters(count), window.rounded()),
+        job_type.threshold_reached = Some(now);
+        let since = alerts.problem_start(&key, context.clock).unwrap_or(at);
+        let summary = if count == 1.0 {
+            "A job of this critical type was dead-lettered.".into()
+        } else {
+            format!("{} of this critical job type within {}.", words::dead_letters(count), window.rounded())
         };
-        let mut alert = key.draft(Rule::Critical, settings, summary);
-        name_cause(&mut alert, &death.cause);
+        let mut alert = key.new_alert(Rule::Critical, settings, summary);
+        alert.set_cause(&death.cause);
         alert.origin = death.origin.clone();
         alert.evidence =
             Some(Evidence { window_seconds: Some(window.seconds()), ..Evidence::of_limit(count, threshold, since) });
-        board.raise(&key, alert);
+        alerts.raise(&key, alert, context.clock);
     }
 
-    pub fn adopt(&mut self, key: &Key, origin: &Option<Name>, now: Time) {
-        let tally = self.0.entry(key.clone()).or_insert_with(|| Tally { origin: origin.clone(), ..Tally::default() });
-        tally.last_seen = tally.last_seen.max(*tally.met.get_or_insert(now));
+    /// Takes over an alert that fired before a restart and is missing from the restored state, so that it can resolve.
+    pub fn adopt(&mut self, key: &AlertKey, origin: &Option<Name>, now: Time) {
+        let new = || CriticalJobType { origin: origin.clone(), ..CriticalJobType::default() };
+        let job_type = self.0.entry(key.clone()).or_insert_with(new);
+        let threshold_reached = *job_type.threshold_reached.get_or_insert(now);
+        job_type.last_seen = job_type.last_seen.max(threshold_reached);
     }
 
-    pub fn forget(&mut self, gone: impl Fn(&Key) -> bool) {
-        self.0.retain(|key, _| !gone(key));
+    pub fn forget(&mut self, should_forget: impl Fn(&AlertKey) -> bool) {
+        self.0.retain(|key, _| !should_forget(key));
     }
 
-    pub fn review(&mut self, key: &Key, world: World<'_>, board: &mut Board) {
-        let Some(tally) = self.0.get_mut(key) else { return };
-        let settings = key.settings(world.config, tally.origin.as_ref());
+    /// Resolves the alert and forgets the job type, each when its time has come.
+    pub fn review(
+        &mut self,
+        key: &AlertKey,
+        context: RuleContext<'_>,
+        alerts: &mut ActiveAlerts,
+        scheduler: &mut Scheduler,
+    ) {
+        let Some(job_type) = self.0.get_mut(key) else { return };
+        let now = context.now();
+        let settings = key.settings(context.config, job_type.origin.as_ref());
         let window = settings.critical_window();
-        let shared = key.job_type.as_deref() == Some(OTHER);
-        if !shared && (!settings.critical() || !settings.is_on(Rule::Critical)) {
-            board.switched_off(key);
+        let is_shared_alert = key.job_type.as_deref() == Some(OTHER);
+        if !is_shared_alert && (!settings.critical() || !settings.is_on(Rule::Critical)) {
+            alerts.resolve_as_disabled(key, context.clock);
         }
-        let firing = board.is_firing(key);
-        let calm = match tally.met {
-            Some(met) if firing => world.watch.sighted(met, board.now),
-            _ => board.now - tally.last_seen,
+        let is_firing = alerts.is_firing(key);
+        let waited = match job_type.threshold_reached {
+            Some(reached) if is_firing => context.observation.observed_between(reached, now),
+            _ => now - job_type.last_seen,
         };
-        if calm < window {
-            if !firing || !world.watch.is_blind() {
-                board.wake(key, board.now + Span::from_millis(window.millis() - calm.millis()));
+        if waited < window {
+            // A firing alert of an unobserved source is reviewed when the source is back.
+            if !is_firing || context.observation.is_observed() {
+                scheduler.schedule(key, now + Span::from_millis(window.millis() - waited.millis()), now);
             }
-            return;
-        }
-        let quiet = board.now - tally.last_seen >= window;
-        let what = if quiet { "No more dead letters" } else { "Under the threshold" };
-        board.resolve(key, format!("{what} for {}.", window.rounded()));
-        if quiet {
+        } else if now - job_type.last_seen >= window {
+            alerts.resolve(key, format!("No more dead letters for {}.", window.rounded()), context.clock);
             self.0.remove(key);
         } else {
-            board.wake(key, board.now + window);
+            alerts.resolve(key, format!("Under the threshold for {}.", window.rounded()), context.clock);
+            scheduler.schedule(key, now + window, now);
         }
     }
 }

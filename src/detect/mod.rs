@@ -1,240 +1,236 @@
 //! Decides which alerts fire. It reads no clock and does no I/O.
 //!
-//! Each rule acts on events, and on reviews that it books on the [`Board`] for fixed moments. Nothing
-//! runs between those, so idle time is free. Every map is ordered, so that two runs agree.
+//! The [`Detector`] passes each event to the rules: `inflow` (`spike` and `regression`), `critical`, `levels`
+//! (`depth`, `oldest_age` and `expiring`), `replay_drop` and `source_down`. A rule reads a `RuleContext`, raises
+//! and resolves alerts in `ActiveAlerts`, and asks the `Scheduler` for a *review* when it must look again later.
+//!
+//! Every map is ordered, so the same events always give the same alerts in the same order.
 
-mod board;
+mod active_alerts;
+mod alert_key;
 mod checkpoint;
+mod clock;
 mod config;
 mod context;
 mod critical;
-mod curve;
+mod deploys;
 mod inflow;
 mod levels;
+mod observation;
 mod periods;
-mod replays;
+mod replay_drop;
+mod running_total;
+mod scheduler;
 mod shares;
-mod sight;
+mod source_down;
+mod state;
 mod stats;
 #[cfg(test)]
 mod tests;
+mod throttles;
 mod words;
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
-
-use self::board::{Board, Key};
+use self::alert_key::AlertKey;
 pub use self::checkpoint::CheckpointError;
-use self::checkpoint::SavedState;
-pub use self::config::{DetectConfig, Override, Sensitivity};
-use self::context::{Deploys, Throttles};
-use self::critical::Criticals;
-use self::inflow::Inflow;
-use self::levels::{Contents, Levels};
-use self::replays::Replays;
+pub use self::config::{DetectConfig, RuleOverride, Sensitivity};
+pub use self::inflow::Band;
+use self::levels::ReportedContents;
+use self::periods::TimeRange;
 pub use self::shares::{Share, Shares};
-use self::sight::Watch;
+use self::state::DetectorState;
+use self::throttles::ThrottledJobs;
 use crate::model::{Alert, AlertState, Event, Fact, Name, Outcome, Rule, SourceStatus, Span, Time};
 
-/// A death that claims to be this late comes from a clock that was never set.
-const ABSURDLY_LATE: Span = Span::from_days(3650);
-/// No alert fires and resolves within this time.
-const JUST_FIRED: Span = Span::from_secs(10);
+/// An event that claims to be this old comes from a machine whose clock was never set. It counts as happening now.
+const IMPOSSIBLE_AGE: Span = Span::from_days(3650);
+/// The shortest time in which a spike can fire and resolve. A younger alert that receivers do not know of after a
+/// restart was never sent to them. An older one was resolved just before the restart.
+const MIN_ALERT_LIFETIME: Span = Span::from_secs(10);
 
-/// Dead letters that are usual in an interval.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Band {
-    pub expected: f64,
-    pub upper: f64,
-}
-
-/// Call `handle` for each event in order of `seen_at`, and `advance` as time passes. The alerts
-/// depend on the events alone, never on when or how often `advance` is called.
+/// Turns events into alerts.
+///
+/// Call `handle` for each event in order of `seen_at`, and call `advance` as time passes. The alerts depend only
+/// on the events, and not on when or how often `advance` is called.
 pub struct Detector {
     config: DetectConfig,
-    reconfigured: bool,
-    /// What `adopt` was given. It takes effect once the reviews from before the restart have run.
-    told: Option<Vec<Alert>>,
-    facts: Facts,
-    rules: Rules,
-    board: Board,
-}
-
-/// What the rules consult, and none of them changes.
-#[derive(Default, Serialize, Deserialize)]
-struct Facts {
-    watches: BTreeMap<Name, Watch>,
-    deploys: Deploys,
-    throttles: Throttles,
-    shares: Shares,
-}
-
-#[derive(Default, Serialize, Deserialize)]
-struct Rules {
-    inflow: Inflow,
-    criticals: Criticals,
-    levels: Levels,
-    replays: Replays,
-}
-
-/// The facts as they concern one source.
-#[derive(Clone, Copy)]
-struct World<'a> {
-    config: &'a DetectConfig,
-    watch: &'a Watch,
-    deploys: &'a Deploys,
-    throttles: &'a Throttles,
-    shares: &'a Shares,
-}
-
-impl Facts {
-    fn world<'a>(&'a self, config: &'a DetectConfig, source: &str) -> Option<World<'a>> {
-        let Self { watches, deploys, throttles, shares } = self;
-        Some(World { config, watch: watches.get(source)?, deploys, throttles, shares })
-    }
+    /// Whether the config has changed since the last step.
+    config_changed: bool,
+    /// The alerts that were given to `adopt`. They take effect after the reviews from before the restart have run.
+    alerts_to_adopt: Option<Vec<Alert>>,
+    state: DetectorState,
 }
 
 impl Detector {
     pub fn new(config: &DetectConfig) -> Self {
-        Self::with_state(config, Default::default())
+        Self { config: config.clone(), config_changed: false, alerts_to_adopt: None, state: DetectorState::default() }
     }
 
+    pub fn restore(config: &DetectConfig, checkpoint: &[u8]) -> Option<Self> {
+        Self::from_checkpoint(config, checkpoint).ok()
+    }
+
+    /// Restores a checkpoint that this release or an earlier one wrote.
+    pub fn from_checkpoint(config: &DetectConfig, checkpoint: &[u8]) -> Result<Self, CheckpointError> {
+        Ok(Self { state: checkpoint::decode(checkpoint)?, ..Self::new(config) })
+    }
+
+    pub fn checkpoint(&self) -> Vec<u8> {
+        checkpoint::encode(&self.state)
+    }
+
+    /// Sets a new config. The next step applies it to the alerts that are firing.
     pub fn reconfigure(&mut self, config: &DetectConfig) {
-        self.reconfigured |= self.config != *config;
+        self.config_changed |= self.config != *config;
         self.config = config.clone();
     }
 
-    /// After a restart, makes the firing alerts exactly those that receivers were told of.
-    pub fn adopt(&mut self, firing: &[Alert]) {
-        self.told = Some(firing.to_vec());
+    /// After a restart, makes the firing alerts agree with those that receivers were notified of.
+    pub fn adopt(&mut self, notified: &[Alert]) {
+        self.alerts_to_adopt = Some(notified.to_vec());
     }
 
+    /// Handles one event, and appends the alerts that fired, were updated or resolved to `changes`.
     pub fn handle(&mut self, event: &Event, changes: &mut Vec<Alert>) {
         if let Fact::ClockJumped { by_millis } = event.fact {
-            self.board.clock.jump(by_millis);
+            self.state.clock.on_jump(by_millis);
         }
-        let at = self.board.clock.steady(event.at);
-        let seen_at = self.board.clock.steady(event.seen_at);
-        // dlqd was not running after `at`, so no review took place.
-        let reached =
-            if matches!(event.fact, Fact::SourceStatus { sight: SourceStatus::Starting, .. }) { at } else { seen_at };
-        self.run_until(reached);
-        self.board.now = self.board.now.max(reached);
-        let now = self.board.now;
-        self.apply(event, if now - at > ABSURDLY_LATE { now } else { at.min(now) });
-        changes.append(&mut self.board.changes);
+        let at = self.state.clock.to_steady(event.at);
+        let seen_at = self.state.clock.to_steady(event.seen_at);
+        // At a restart, `at` is when dlqd stopped. No review ran between then and `seen_at`.
+        let is_restart = matches!(event.fact, Fact::SourceStatus { sight: SourceStatus::Starting, .. });
+        let running_until = if is_restart { at } else { seen_at };
+        self.run_until(running_until);
+        self.state.clock.advance_to(running_until);
+        let now = self.state.clock.now;
+        let at = if now - at > IMPOSSIBLE_AGE { now } else { at.min(now) };
+        self.apply(event, at);
+        changes.append(&mut self.state.alerts.changes);
     }
 
-    /// Runs the reviews that are due before `now`, since an event may still come at `now` itself.
+    /// Runs the reviews that are due before `now`. Those due at `now` wait, because an event may still arrive then.
     pub fn advance(&mut self, now: Time, changes: &mut Vec<Alert>) {
-        self.run_until(self.board.clock.steady(now));
-        changes.append(&mut self.board.changes);
+        self.run_until(self.state.clock.to_steady(now));
+        changes.append(&mut self.state.alerts.changes);
     }
 
-    /// The firing alerts with their latest evidence, which moves on without a change of state.
+    /// The firing alerts with their latest evidence. Evidence can change without the alert appearing in `changes`.
     pub fn firing(&self) -> Vec<Alert> {
-        self.told.clone().unwrap_or_else(|| self.board.firing.values().cloned().collect())
+        self.alerts_to_adopt.clone().unwrap_or_else(|| self.state.alerts.firing.values().cloned().collect())
     }
 
-    /// What is usual between two times for a queue, or one job type in it. `None` while it is not known.
+    /// How many dead letters are usual between two times for a queue, or for one job type in it. It is `None`
+    /// until enough is known.
     pub fn usual(&self, source: &str, queue: &str, job_type: Option<&str>, from: Time, to: Time) -> Option<Band> {
-        let watch = self.facts.watches.get(source)?;
-        let clock = self.board.clock;
-        let interval = (clock.steady(from), clock.steady(to));
-        self.rules.inflow.usual(source, queue, job_type, interval, watch, self.board.now)
+        let DetectorState { facts, rules, clock, .. } = &self.state;
+        let period = TimeRange { start: clock.to_steady(from), end: clock.to_steady(to) };
+        rules.inflow.usual(source, queue, job_type, period, facts.context(&self.config, *clock, source)?)
     }
 
-    fn with_state(config: &DetectConfig, state: SavedState) -> Self {
-        let SavedState { facts, rules, board } = state;
-        Self { config: config.clone(), reconfigured: false, told: None, facts, rules, board }
-    }
-
+    /// Runs the reviews that are due before `limit`, and then applies any waiting `adopt` or `reconfigure`.
     fn run_until(&mut self, limit: Time) {
-        while let Some(key) = self.board.next_due(limit) {
+        while let Some((at, key)) = self.state.scheduler.pop_due(limit) {
+            self.state.clock.advance_to(at);
             self.review(&key);
         }
-        if let Some(told) = self.told.take() {
-            self.board.now = self.board.now.max(limit);
-            self.take_over(told);
+        if let Some(notified) = self.alerts_to_adopt.take() {
+            self.state.clock.advance_to(limit);
+            self.reconcile(notified);
         }
-        if std::mem::take(&mut self.reconfigured) {
-            self.board.now = self.board.now.max(limit);
+        if self.config_changed {
+            self.config_changed = false;
+            self.state.clock.advance_to(limit);
             self.review_all(|_| true);
         }
     }
 
-    fn review(&mut self, key: &Key) {
-        let (Some(world), board) = (self.facts.world(&self.config, &key.source), &mut self.board) else { return };
+    fn review(&mut self, key: &AlertKey) {
+        let DetectorState { facts, rules, clock, alerts, scheduler } = &mut self.state;
+        let Some(context) = facts.context(&self.config, *clock, &key.source) else { return };
         match key.rule {
-            Rule::Spike | Rule::Regression => self.rules.inflow.review(key, world, board),
-            Rule::ReplayDrop => self.rules.replays.review(key, world, board),
-            Rule::Critical => self.rules.criticals.review(key, world, board),
-            Rule::OldestAge | Rule::Depth | Rule::Expiring => self.rules.levels.review(key, world, board),
-            Rule::SourceDown => world.watch.review(key, world.config, board),
+            Rule::Spike | Rule::Regression => rules.inflow.review(key, context, alerts, scheduler),
+            Rule::ReplayDrop => rules.replay_drop.review(key, context, alerts, scheduler),
+            Rule::Critical => rules.critical.review(key, context, alerts, scheduler),
+            Rule::OldestAge | Rule::Depth | Rule::Expiring => rules.levels.review(key, context, alerts, scheduler),
+            Rule::SourceDown => source_down::review(key, context, alerts, scheduler),
         }
     }
 
-    fn review_all(&mut self, wanted: impl Fn(&Key) -> bool) {
-        let sources = self.facts.watches.keys().map(|source| Key::new(Rule::SourceDown, source, None, None));
-        let open = self.board.firing.keys().chain(self.rules.inflow.open()).cloned();
-        let keys: Vec<Key> = sources.chain(open).chain(self.rules.levels.keys()).filter(wanted).collect();
-        keys.iter().for_each(|key| self.review(key));
+    /// Reviews every wanted key that is firing, or that could fire without a new event.
+    fn review_all(&mut self, is_wanted: impl Fn(&AlertKey) -> bool) {
+        let DetectorState { facts, rules, alerts, .. } = &self.state;
+        let sources = facts.sources.keys().map(|source| AlertKey::new(Rule::SourceDown, source, None, None));
+        let open = alerts.firing.keys().chain(rules.inflow.open_keys()).cloned();
+        let keys: Vec<AlertKey> = sources.chain(open).chain(rules.levels.keys()).filter(is_wanted).collect();
+        for key in &keys {
+            self.review(key);
+        }
     }
 
-    fn review_incidents(&mut self, wanted: impl Fn(&Key) -> bool) {
-        let keys: Vec<Key> = self.rules.inflow.open().filter(|key| wanted(key)).cloned().collect();
-        keys.iter().for_each(|key| self.review(key));
+    /// Reviews the wanted job types that have an anomaly.
+    fn review_inflow(&mut self, is_wanted: impl Fn(&AlertKey) -> bool) {
+        let keys: Vec<AlertKey> = self.state.rules.inflow.open_keys().filter(|key| is_wanted(key)).cloned().collect();
+        for key in &keys {
+            self.review(key);
+        }
     }
 
+    /// Gives an event to the facts and rules that need it. `at` is its steady time.
     fn apply(&mut self, event: &Event, at: Time) {
+        let DetectorState { facts, rules, clock, alerts, scheduler } = &mut self.state;
         let source = &event.source;
-        let now = self.board.now;
-        let clock = self.board.clock;
-        self.facts.shares.handle_at(event, at, now);
-        if let Fact::SourceStatus { sight, reason } = &event.fact {
-            return self.sighted(source, *sight, reason, at);
-        }
-        match self.facts.watches.get_mut(source) {
-            Some(watch) if watch.since.is_some() => {}
-            Some(watch) => watch.since = matches!(event.fact, Fact::DeadLetter(_)).then_some(now),
-            None => self.facts.watches.entry(source.clone()).or_default().since = Some(now),
-        }
-        let (Some(world), rules, board) = (self.facts.world(&self.config, source), &mut self.rules, &mut self.board)
-        else {
+        let now = clock.now;
+        facts.shares.handle_at(event, at, now);
+        if let Fact::SourceStatus { sight: status, reason } = &event.fact {
+            self.on_source_status(source, *status, reason, at);
             return;
-        };
+        }
+        // A backtest's file may have no status events, and a source may send dead letters before it reports "up".
+        match facts.sources.get_mut(source) {
+            None => facts.sources.entry(source.clone()).or_default().first_observed = Some(now),
+            Some(observation) if matches!(event.fact, Fact::DeadLetter(_)) => {
+                observation.first_observed.get_or_insert(now);
+            }
+            Some(_) => {}
+        }
+        let Some(context) = facts.context(&self.config, *clock, source) else { return };
         match &event.fact {
             Fact::DeadLetter(death) => {
-                rules.inflow.died(source, death, at, world, board);
+                rules.inflow.on_death(source, death, at, context, alerts, scheduler);
                 if !death.backlog && !self.config.rules.is_empty() {
-                    rules.criticals.died(source, death, at, world, board);
+                    rules.critical.on_death(source, death, at, context, alerts, scheduler);
                 }
             }
             Fact::Deploy(deploy) => {
-                self.facts.deploys.add(at, deploy);
-                self.review_incidents(|_| true);
+                facts.deploys.add(at, deploy);
+                self.review_inflow(|_| true);
             }
             Fact::Replay { queue, job_type, outcome, .. } if *outcome != Outcome::Unknown => {
-                let key = Key::new(Rule::ReplayDrop, source, Some(queue), job_type.as_ref());
-                rules.replays.ended(key, *outcome == Outcome::Succeeded, world, board);
+                let key = AlertKey::new(Rule::ReplayDrop, source, Some(queue), job_type.as_ref());
+                rules.replay_drop.on_outcome(key, *outcome == Outcome::Succeeded, context, alerts, scheduler);
             }
             Fact::BacklogRead { queue, complete_since } => {
-                rules.inflow.backlog_read(source, queue, complete_since.map(|at| clock.steady(at)), world.watch, now);
+                rules.inflow.on_backlog_read(source, queue, complete_since.map(|at| clock.to_steady(at)), context);
             }
             Fact::Depth { queue, depth, oldest_at, expires_at } => {
-                let [oldest_at, expires_at] = [oldest_at, expires_at].map(|at| at.map(|at| clock.steady(at)));
-                rules.inflow.depth(source, queue, *depth, world.watch, now);
-                rules.levels.report(source, queue, Contents { depth: *depth, oldest_at, expires_at }, world, board);
+                let contents = ReportedContents {
+                    depth: *depth,
+                    oldest_at: oldest_at.map(|at| clock.to_steady(at)),
+                    expires_at: expires_at.map(|at| clock.to_steady(at)),
+                };
+                rules.inflow.on_depth(source, queue, *depth, context);
+                rules.levels.on_contents(source, queue, contents, context, alerts, scheduler);
             }
-            Fact::Expired { queue, count } => rules.levels.expired(source, queue, *count),
+            Fact::Expired { queue, count } => rules.levels.on_expired(source, queue, *count),
             Fact::QueueGone { queue } => self.forget(source, Some(queue), "The queue is gone, or no longer watched."),
             Fact::Throttled { queue, job_type, version, admit, recovering, .. } => {
-                self.facts.throttles.set(source, queue, (job_type.clone(), version.clone()), *admit, *recovering);
-                self.review_incidents(|key| job_type.is_none() || key.job_type == *job_type);
+                let jobs = ThrottledJobs { job_type: job_type.clone(), version: version.clone() };
+                facts.throttles.set(source, queue, jobs, *admit, *recovering);
+                self.review_inflow(|key| job_type.is_none() || key.job_type == *job_type);
             }
-            Fact::CauseResolved { cause } => rules.inflow.fixed.mark(cause, at),
-            Fact::Regrouped => rules.inflow.regrouped(now),
+            Fact::CauseResolved { cause } => rules.inflow.on_cause_resolved(cause, at),
+            Fact::Regrouped => rules.inflow.on_regrouped(now),
             Fact::Replay { .. }
             | Fact::Throughput { .. }
             | Fact::Missed { .. }
@@ -243,74 +239,72 @@ impl Detector {
         }
     }
 
-    fn sighted(&mut self, source: &Name, sight: SourceStatus, reason: &Option<String>, at: Time) {
-        if sight == SourceStatus::Removed {
+    fn on_source_status(&mut self, source: &Name, status: SourceStatus, reason: &Option<String>, at: Time) {
+        if status == SourceStatus::Removed {
             self.forget(source, None, "The source was removed from the config.");
-            self.facts.watches.remove(source);
+            self.state.facts.sources.remove(source);
             return;
         }
-        let watch = self.facts.watches.entry(source.clone()).or_default();
-        let regained = sight == SourceStatus::Up && watch.is_blind();
-        watch.report(sight, reason, at);
-        if regained {
+        let observation = self.state.facts.sources.entry(source.clone()).or_default();
+        let is_back = status == SourceStatus::Up && !observation.is_observed();
+        observation.on_status(status, reason, at);
+        if is_back {
             self.review_all(|key| key.source == *source);
         } else {
-            self.review(&Key::new(Rule::SourceDown, source, None, None));
+            self.review(&AlertKey::new(Rule::SourceDown, source, None, None));
         }
     }
 
-    fn forget(&mut self, source: &Name, queue: Option<&Name>, why: &str) {
-        let gone = |key: &Key| key.is_within(source, queue);
-        let firing: Vec<Key> = self.board.firing.keys().filter(|key| gone(key)).cloned().collect();
-        firing.iter().for_each(|key| _ = self.board.resolve(key, why));
-        self.rules.end(gone, self.board.now);
-        self.rules.levels.forget(source, queue);
+    /// Resolves the alerts of a queue, or of a whole source, and drops their state. A queue keeps its baselines,
+    /// because it may come back.
+    fn forget(&mut self, source: &Name, queue: Option<&Name>, summary: &str) {
+        let DetectorState { rules, clock, alerts, .. } = &mut self.state;
+        let is_gone = |key: &AlertKey| key.is_within(source, queue);
+        let firing: Vec<AlertKey> = alerts.firing.keys().filter(|key| is_gone(key)).cloned().collect();
+        for key in &firing {
+            alerts.resolve(key, summary, *clock);
+        }
+        rules.discard_alerts(is_gone, clock.now);
+        rules.levels.forget(source, queue);
         if queue.is_none() {
-            self.rules.inflow.forget(source);
+            rules.inflow.forget_source(source);
         }
     }
 
-    fn take_over(&mut self, told: Vec<Alert>) {
-        let now = self.board.now;
-        let board = &mut self.board;
-        let told: BTreeMap<Key, Alert> = told.into_iter().map(|alert| (Key::of(&alert), alert)).collect();
-        let mut found = std::mem::take(&mut board.firing);
-        board.changes.clear();
-        for (key, alert) in told {
-            let agreed = found.remove(&key);
-            self.facts.watches.entry(key.source.clone()).or_default();
-            let Some(world) = self.facts.world(&self.config, &key.source) else { continue };
-            match key.rule {
-                _ if agreed.is_some() => {}
-                Rule::Spike | Rule::Regression => self.rules.inflow.adopt(&key, &alert, world, board),
-                Rule::ReplayDrop => self.rules.replays.adopt(&key, &alert, board),
-                Rule::Critical => self.rules.criticals.adopt(&key, &alert.origin, now),
-                Rule::OldestAge | Rule::Depth | Rule::Expiring | Rule::SourceDown => {}
+    /// Replaces the alerts that the restored state has as firing with those that receivers were notified of.
+    fn reconcile(&mut self, notified: Vec<Alert>) {
+        let DetectorState { facts, rules, clock, alerts, .. } = &mut self.state;
+        let notified: BTreeMap<AlertKey, Alert> =
+            notified.into_iter().map(|alert| (AlertKey::of(&alert), alert)).collect();
+        let mut restored = std::mem::take(&mut alerts.firing);
+        alerts.changes.clear();
+        for (key, alert) in notified {
+            facts.sources.entry(key.source.clone()).or_default();
+            let Some(context) = facts.context(&self.config, *clock, &key.source) else { continue };
+            let own = restored.remove(&key);
+            if own.is_none() {
+                match key.rule {
+                    Rule::Spike | Rule::Regression => rules.inflow.adopt(&key, &alert, context),
+                    Rule::ReplayDrop => rules.replay_drop.adopt(&key, &alert, context),
+                    Rule::Critical => rules.critical.adopt(&key, &alert.origin, clock.now),
+                    Rule::OldestAge | Rule::Depth | Rule::Expiring | Rule::SourceDown => {}
+                }
             }
-            // The evidence has moved on since they were told.
-            board.firing.insert(key, agreed.filter(|own| own.at == alert.at).unwrap_or(Alert { link: None, ..alert }));
+            // If both have the same latest change, the restored alert has the newer evidence.
+            let alert = own.filter(|own| own.at == alert.at).unwrap_or(Alert { link: None, ..alert });
+            alerts.firing.insert(key, alert);
         }
-        // The rest were either resolved just before the restart, or fired too late to be told.
-        found.retain(|key, alert| {
-            let untold = now - board.clock.steady(alert.fired_at) < JUST_FIRED;
-            if untold {
-                let evidence = alert.evidence.clone().map(|mut evidence| {
-                    evidence.since = board.clock.steady(evidence.since);
-                    evidence
-                });
-                board.raise(key, Alert { state: AlertState::Firing, evidence, ..alert.clone() });
-            }
-            !untold
-        });
-        self.rules.end(|key| found.contains_key(key), now);
-    }
-}
 
-impl Rules {
-    /// Drops what is known of some alerts without a word, so that only new trouble fires them again.
-    fn end(&mut self, ended: impl Fn(&Key) -> bool, now: Time) {
-        self.inflow.end(&ended, now);
-        self.criticals.forget(&ended);
-        self.replays.forget(&ended);
+        // Receivers do not know of the remaining alerts. The young ones fire now, and the others had resolved.
+        let never_sent =
+            |_: &AlertKey, alert: &mut Alert| clock.now - clock.to_steady(alert.fired_at) < MIN_ALERT_LIFETIME;
+        for (key, mut alert) in restored.extract_if(.., never_sent) {
+            alert.state = AlertState::Firing;
+            if let Some(evidence) = &mut alert.evidence {
+                evidence.since = clock.to_steady(evidence.since);
+            }
+            alerts.raise(&key, alert, *clock);
+        }
+        rules.discard_alerts(|key| restored.contains_key(key), clock.now);
     }
 }

@@ -1,37 +1,55 @@
-//! A bounded list of past intervals, such as those in which a source could not be seen.
+//! A list of past periods with a limited length, such as the periods in which a source was unobserved.
 
 use serde::{Deserialize, Serialize};
 
 use crate::model::{Span, Time};
 
+/// The most periods in one list. More take memory in every series. With fewer, short periods are forgotten sooner.
 const MAX_PERIODS: usize = 64;
 
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct TimeRange {
+    pub start: Time,
+    pub end: Time,
+}
+
+impl TimeRange {
+    pub fn length(self) -> Span {
+        self.end - self.start
+    }
+}
+
+/// Periods that do not overlap, oldest first.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Periods(Vec<(Time, Time)>);
+pub struct Periods(Vec<TimeRange>);
 
 impl Periods {
-    /// When full, it forgets the shortest of the older half.
-    pub fn push(&mut self, from: Time, to: Time) {
+    /// Adds a period, or extends the latest one if they overlap. A full list forgets the shortest period of its
+    /// older half.
+    pub fn push(&mut self, start: Time, end: Time) {
         match self.0.last_mut() {
-            Some(last) if from <= last.1 => last.1 = last.1.max(to),
-            _ => self.0.push((from, to)),
+            Some(last) if start <= last.end => last.end = last.end.max(end),
+            _ => self.0.push(TimeRange { start, end }),
         }
         if self.0.len() > MAX_PERIODS {
-            let shortest = (0..MAX_PERIODS / 2).min_by_key(|&index| self.0[index].1 - self.0[index].0);
+            let shortest = (0..MAX_PERIODS / 2).min_by_key(|&index| self.0[index].length());
             self.0.remove(shortest.unwrap_or_default());
         }
     }
 
-    pub fn last(&self) -> Option<(Time, Time)> {
+    pub fn last(&self) -> Option<TimeRange> {
         self.0.last().copied()
     }
 
-    /// Those that touch an interval, newest first.
-    pub fn touching(&self, from: Time, to: Time) -> impl Iterator<Item = (Time, Time)> {
-        self.0.iter().rev().take_while(move |period| period.1 >= from).filter(move |period| period.0 <= to).copied()
+    /// The periods that have at least one moment between `from` and `to`, newest first.
+    pub fn touching(&self, from: Time, to: Time) -> impl Iterator<Item = TimeRange> {
+        let newest_first = self.0.iter().rev().copied();
+        newest_first.take_while(move |period| period.end >= from).filter(move |period| period.start <= to)
     }
 
+    /// How much of the time between `from` and `to` lies within the periods.
     pub fn overlap(&self, from: Time, to: Time) -> Span {
-        Span::from_millis(self.touching(from, to).map(|(start, end)| (end.min(to) - start.max(from)).millis()).sum())
+        let overlaps = self.touching(from, to).map(|period| period.end.min(to) - period.start.max(from));
+        Span::from_millis(overlaps.map(Span::millis).sum())
     }
 }

@@ -1,17 +1,20 @@
-//! Numbers and times as a summary spells them.
+//! Formats numbers and durations for the summaries of alerts.
 
 use crate::model::Span;
 pub use crate::model::spelling::percent;
 use crate::model::spelling::{count, counted};
 
+/// A rounded count with its noun, such as "1 dead letter" or "12 dead letters".
 pub fn dead_letters(count: f64) -> String {
     counted(count.round() as u64, "dead letter")
 }
 
+/// A number, rounded to a whole one.
 pub fn number(value: f64) -> String {
     count(value.round() as u64)
 }
 
-pub fn length(span: Span) -> String {
+/// A duration such as "3h 5m". Anything shorter than a second is written as "1s".
+pub fn duration(span: Span) -> String {
     span.max(Span::from_secs(1)).rounded()
 }

@@ -1,333 +1,275 @@
-//! The `spike` and `regression` rules.
+//! The `spike` and `regression` rules, which watch *inflow*: the rate at which dead letters arrive.
 //!
-//! Every job type, and every cause within it, is a [`series`]. A death makes it [`scan`] the windows that end
-//! there against its [`baseline`]. A surprising window that neither a [`schedule`] nor [`traffic`] explains is
-//! [`trouble`], and a job type's troubles make one [`incident`], which looks for a deploy to [`blame`].
+//! Each job type, and each cause within it, is a *series*. Every dead letter goes through a pipeline of four
+//! stages. A stage imports only from the stages before it.
+//!
+//! 1. `baseline` learns what is usual for a series.
+//! 2. `anomaly` finds that a series is far above that, and later that it is back to normal.
+//! 3. `blame` finds the deploy or version that started the anomaly.
+//! 4. `alert` turns all anomalies of a job type into one alert. With a blame it is a regression, otherwise a spike.
+//!
+//! `job_type`, `queue` and this file hold the state and drive the stages. `counts`, `context`, `memory` and
+//! `versions` are shared by all stages.
 
+mod alert;
+mod anomaly;
 mod baseline;
 mod blame;
-mod gate;
-mod history;
-mod incident;
-mod job;
+mod context;
+mod counts;
+mod job_type;
+mod memory;
 mod queue;
-mod recent;
-mod scan;
-mod schedule;
-mod series;
-mod summary;
-mod traffic;
-mod trouble;
+mod resolved_causes;
 mod usual;
+mod versions;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use self::blame::Versions;
-use self::incident::Incident;
-use self::job::Job;
-use self::queue::Queue;
-use super::World;
-use super::board::{Board, Key};
-use super::config::Settings;
-use super::context::{Admitted, Fixed};
-use super::shares::Reports;
-use super::sight::Watch;
-use crate::model::{Alert, Death, Deploy, Name, OTHER, Rule, Span, Time};
-
-/// Deaths within this time of a first one are one clump: one bad batch or one hiccup, not many accidents.
-const CLUMP: Span = Span::from_secs(10);
-/// A share of fewer jobs would mislead.
-const FEWEST_JOBS: f64 = 10.0;
-const MAX_QUEUES: usize = 5000;
-const MAX_SERIES: usize = 30_000;
-/// At 12 bytes each. Past it, the busiest series lose their oldest days.
-const MAX_SLOTS: usize = 1_200_000;
-const SWEEP_INTERVAL: Span = Span::from_hours(6);
-const CROWDED_SWEEP_INTERVAL: Span = Span::from_mins(2);
-
-/// Everything is counted in two units. Clumps show a slow, steady leak, and deaths show a flood.
-type Counts = [f64; 2];
-const DEATHS: usize = 0;
-const CLUMPS: usize = 1;
-const UNITS: [usize; 2] = [DEATHS, CLUMPS];
-
-#[inline(always)]
-fn each(count: impl Fn(usize) -> f64) -> Counts {
-    [count(DEATHS), count(CLUMPS)]
-}
-
-fn add(a: Counts, b: Counts) -> Counts {
-    [a[0] + b[0], a[1] + b[1]]
-}
-
-/// Never below zero.
-fn less(a: Counts, b: Counts) -> Counts {
-    [(a[0] - b[0]).max(0.0), (a[1] - b[1]).max(0.0)]
-}
+use self::alert::lifecycle::AlertProgress;
+use self::memory::{InflowMemory, MAX_SLOTS};
+use self::queue::QueueInflow;
+use self::resolved_causes::ResolvedCauses;
+pub use self::usual::Band;
+use super::active_alerts::ActiveAlerts;
+use super::alert_key::AlertKey;
+use super::context::RuleContext;
+use super::periods::TimeRange;
+use super::scheduler::Scheduler;
+use crate::model::{Alert, CauseId, Death, Name, OTHER, Rule, Time};
 
 #[derive(Default, Serialize, Deserialize)]
-pub(super) struct Inflow {
-    /// By source, then by name.
-    queues: BTreeMap<Name, BTreeMap<Name, Box<Queue>>>,
-    /// The job types with an incident, told of or not.
-    open: BTreeSet<Key>,
-    pub fixed: Fixed,
-    usage: Usage,
+pub(super) struct InflowRules {
+    queues: InflowQueues,
+    /// The job types that have an anomaly, whether or not their alert has fired.
+    open: BTreeSet<AlertKey>,
+    resolved_causes: ResolvedCauses,
+    memory: InflowMemory,
 }
 
-#[derive(Default, Serialize, Deserialize)]
-struct Usage {
-    queues: usize,
-    series: usize,
-    slots: usize,
-    crowded: bool,
-    swept: Time,
-    deaths_since_sweep: usize,
-}
-
-impl Usage {
-    fn is_full(&self) -> bool {
-        self.series >= MAX_SERIES
-    }
-}
-
-/// What a job type's series need to know of their surroundings.
-struct Scene<'a> {
-    world: World<'a>,
-    settings: Settings<'a>,
-    now: Time,
-    source: &'a Name,
-    queue: &'a Name,
-    origin: Option<&'a Name>,
-    job_type: &'a Name,
-    /// The queue's versions, [`Queue::since`] and [`Queue::watched`].
-    versions: &'a Versions,
-    since: Time,
-    watched: Time,
-    time_to_die: Span,
-}
-
-impl Scene<'_> {
-    /// Newest first.
-    fn deploys(&self, from: Time, to: Time) -> impl Iterator<Item = (Time, &Deploy)> {
-        self.world.deploys.between(self.queue, self.origin.map(|name| &**name), from, to)
-    }
-
-    fn reports(&self) -> Option<(&Reports, bool, bool)> {
-        self.world.shares.reports(self.source, self.origin.unwrap_or(self.queue), self.job_type)
-    }
-
-    /// Over the last minute of the trouble, where the job type's own throughput is known.
-    fn failure_share(&self, onset: Time) -> Option<f64> {
-        let from = onset.max(self.now - Span::from_mins(1));
-        let share = self.world.shares.since(self.source, self.origin.unwrap_or(self.queue), self.job_type, from)?;
-        // The first report may reach back to before the trouble.
-        let jobs = self.reports()?.0.jobs.between(from.max(share.from), share.until);
-        let deaths = share.deaths * if from > onset { jobs / share.jobs } else { 1.0 };
-        (!share.whole_queue && jobs >= FEWEST_JOBS).then(|| (deaths / jobs).min(1.0))
-    }
-
-    fn admitted(&self, version: Option<&Name>) -> Admitted {
-        self.world.throttles.admitted(self.source, self.origin.unwrap_or(self.queue), self.job_type, version)
-    }
-}
-
-impl Queue {
-    /// Calls `visit` with a job type and its scene.
-    fn visit<T>(
+impl InflowRules {
+    pub fn on_death(
         &mut self,
-        [source, queue, job_type]: [&Name; 3],
-        world: World<'_>,
-        now: Time,
-        visit: impl FnOnce(&mut Job, &Scene<'_>) -> T,
-    ) -> Option<T> {
-        let since = self.since();
-        let watched = self.watched;
-        let versions = &self.versions;
-        let job = self.jobs.get_mut(job_type)?;
-        let origin = job.origin.clone();
-        let time_to_die = job.time_to_die;
-        let settings = world.config.settings(Some(queue), origin.as_deref(), Some(job_type));
-        let origin = origin.as_ref();
-        let scene =
-            Scene { world, settings, now, source, queue, origin, job_type, versions, since, watched, time_to_die };
-        Some(visit(job, &scene))
-    }
-}
+        source: &Name,
+        death: &Death,
+        at: Time,
+        context: RuleContext<'_>,
+        alerts: &mut ActiveAlerts,
+        scheduler: &mut Scheduler,
+    ) {
+        let now = context.now();
+        // Only dead letters start a sweep, so that idle time costs nothing.
+        self.memory.deaths_since_sweep += 1;
+        if self.memory.is_sweep_due(now) {
+            self.sweep(now);
+        }
+        let marked_resolved_at =
+            if death.backlog { None } else { self.resolved_causes.take_if_back(&death.cause.id, at) };
 
-impl Inflow {
-    pub fn died(&mut self, source: &Name, death: &Death, at: Time, world: World<'_>, board: &mut Board) {
-        let now = board.now;
-        self.sweep_if_due(now);
-        let fixed_at = if death.backlog { None } else { self.fixed.returned(&death.cause.id, at) };
-        let (other, admitted);
-        let mut name = &death.queue;
-        let queue = match self.queues.get_mut(source).and_then(|queues| queues.get_mut(name)) {
+        // A queue or job type for which there is no room counts as `other`.
+        let mut queue_name = death.queue.clone();
+        let queue = match self.queues.get_mut(source, &queue_name) {
             Some(known) => known,
             None => {
-                if self.usage.queues >= MAX_QUEUES {
-                    other = Name::from(OTHER);
-                    name = &other;
-                    self.usage.crowded = true;
+                if !self.memory.has_room_for_queue() {
+                    queue_name = OTHER.into();
+                    self.memory.crowded = true;
                 }
-                queue_in(&mut self.queues, &mut self.usage, source, name, || {
-                    let queue = Queue::new(world.watch, !death.backlog, now);
-                    let deployed =
-                        world.deploys.between(name, death.origin.as_deref(), queue.watched, at).next().is_some();
-                    if deployed && !death.backlog { queue.after_deploy() } else { queue }
-                })
+                let new = || QueueInflow::with_first_death(&queue_name, death, at, context);
+                self.queues.get_or_add(source, &queue_name, &mut self.memory, new)
             }
         };
-        queue.saw(death, at, world.watch, now);
-        let mut job_type = &death.job_type;
-        let touched = match queue.jobs.get_mut(job_type) {
-            Some(job) => job.add(death, at, fixed_at, now, &mut self.usage),
+        queue.on_death(death, at, context);
+        let mut job_type = death.job_type.clone();
+        let job = match queue.job_types.get_mut(&job_type) {
+            Some(known) => known,
             None => {
-                admitted = queue.admit(job_type, &mut self.usage);
-                job_type = &admitted;
-                self.usage.crowded = self.usage.crowded || queue.is_crowded();
-                let Some(job) = queue.jobs.get_mut(job_type) else { return };
-                job.add(death, at, fixed_at, now, &mut self.usage)
+                job_type = queue.add_job_type(&job_type, &mut self.memory);
+                self.memory.crowded |= queue.is_full();
+                let Some(added) = queue.job_types.get_mut(&job_type) else { return };
+                added
             }
         };
-        if !death.backlog
-            && queue.visit([source, name, job_type], world, now, |job, scene| job.examine(touched, scene)) == Some(true)
-        {
-            self.review(&Key::new(Rule::Spike, source, Some(name), Some(job_type)), world, board);
+        let pending = job.series.add(death, at, now, &mut self.memory);
+        if death.backlog {
+            return;
+        }
+        let needs_review = queue.with_job_type(source, &queue_name, &job_type, context, |job, context| {
+            job.search(pending, marked_resolved_at, context)
+        });
+        if needs_review.unwrap_or(false) {
+            let key = AlertKey::new(Rule::Spike, source, Some(&queue_name), Some(&job_type));
+            self.review(&key, context, alerts, scheduler);
         }
     }
 
-    pub fn backlog_read(
+    /// Records that a queue's backlog has been read, and since when it holds every dead letter.
+    pub fn on_backlog_read(
         &mut self,
         source: &Name,
         queue: &Name,
         complete_since: Option<Time>,
-        watch: &Watch,
-        now: Time,
+        context: RuleContext<'_>,
     ) {
-        if let Some(queue) = self.reported_queue(source, queue, watch, now) {
-            queue.backlog_read(complete_since);
+        if let Some(queue) = self.discovered_queue(source, queue, context) {
+            queue.on_backlog_read(complete_since);
         }
     }
 
-    pub fn depth(&mut self, source: &Name, queue: &Name, depth: Option<u64>, watch: &Watch, now: Time) {
-        if let Some(queue) = self.reported_queue(source, queue, watch, now) {
-            queue.depth(depth);
+    pub fn on_depth(&mut self, source: &Name, queue: &Name, depth: Option<u64>, context: RuleContext<'_>) {
+        if let Some(queue) = self.discovered_queue(source, queue, context) {
+            queue.on_depth(depth);
         }
     }
 
-    pub fn review(&mut self, key: &Key, world: World<'_>, board: &mut Board) {
-        let (Some(name), Some(job_type)) = (&key.queue, &key.job_type) else { return };
-        let Some(queue) = self.queues.get_mut(&key.source).and_then(|queues| queues.get_mut(name)) else { return };
-        let open =
-            queue.visit([&key.source, name, job_type], world, board.now, |job, scene| job.review(key, scene, board));
-        if open != Some(true) {
+    pub fn on_cause_resolved(&mut self, cause: &CauseId, at: Time) {
+        self.resolved_causes.mark(cause, at);
+    }
+
+    /// Records that errors are grouped into causes differently from now on.
+    pub fn on_regrouped(&mut self, now: Time) {
+        for job in self.queues.iter_mut().flat_map(|queue| queue.job_types.values_mut()) {
+            job.series.on_regrouped(now);
+        }
+    }
+
+    pub fn review(
+        &mut self,
+        key: &AlertKey,
+        context: RuleContext<'_>,
+        alerts: &mut ActiveAlerts,
+        scheduler: &mut Scheduler,
+    ) {
+        let (Some(queue_name), Some(job_type)) = (&key.queue, &key.job_type) else { return };
+        let Some(queue) = self.queues.get_mut(&key.source, queue_name) else { return };
+        let progress = queue.with_job_type(&key.source, queue_name, job_type, context, |job, context| {
+            job.review(key, context, alerts, scheduler)
+        });
+        if progress != Some(AlertProgress::StillOpen) {
             self.open.remove(key);
         } else if !self.open.contains(key) {
             self.open.insert(key.clone());
         }
     }
 
-    pub fn open(&self) -> impl Iterator<Item = &Key> {
+    /// The keys of the job types that have an anomaly.
+    pub fn open_keys(&self) -> impl Iterator<Item = &AlertKey> {
         self.open.iter()
     }
 
-    pub fn regrouped(&mut self, now: Time) {
-        self.all_queues().flat_map(|queue| queue.jobs.values_mut()).for_each(|job| job.regrouped(now));
+    /// The band of usual counts in a period, for a queue or for one job type in it.
+    pub fn usual(
+        &self,
+        source: &str,
+        queue: &str,
+        job_type: Option<&str>,
+        period: TimeRange,
+        context: RuleContext<'_>,
+    ) -> Option<Band> {
+        usual::band(self.queues.get(source, queue)?, job_type, period, context)
     }
 
-    /// Takes on an alert that receivers know of and the history did not raise, so that it can resolve.
-    pub fn adopt(&mut self, key: &Key, alert: &Alert, world: World<'_>, board: &Board) {
-        let (Some(name), Some(job_type), now) = (&key.queue, &key.job_type, board.now) else { return };
-        let queue =
-            queue_in(&mut self.queues, &mut self.usage, &key.source, name, || Queue::new(world.watch, true, now));
-        queue.jobs.entry(job_type.clone()).or_default().origin = alert.origin.clone();
-        let told = alert.evidence.as_ref().map(|told| (board.clock.steady(told.since).min(now), told.observed));
-        let (onset, deaths) = told.unwrap_or((now, 0.0));
-        queue.visit([&key.source, name, job_type], world, now, |job, scene| {
-            if job.incident.is_none() {
-                let whole = &mut job.whole;
-                if whole.last < onset {
-                    whole.last = now;
-                    whole.last_heard = now;
-                }
-                let times = (onset, whole.last);
-                job::declare(whole, None, times, deaths, scene);
-                job.incident = Incident::open(job, scene).map(Box::new);
-            }
-            job.incident.iter_mut().for_each(|incident| incident.inherit());
+    /// Takes over an alert that fired before a restart and is missing from the restored state, so that it can resolve.
+    pub fn adopt(&mut self, key: &AlertKey, alert: &Alert, context: RuleContext<'_>) {
+        let (Some(queue_name), Some(job_type)) = (&key.queue, &key.job_type) else { return };
+        let new = || QueueInflow::watched_with_source(context);
+        let queue = self.queues.get_or_add(&key.source, queue_name, &mut self.memory, new);
+        queue.job_types.entry(job_type.clone()).or_default().series.origin = alert.origin.clone();
+        let now = context.now();
+        let onset = alert.evidence.as_ref().map_or(now, |evidence| context.clock.to_steady(evidence.since).min(now));
+        let deaths = alert.evidence.as_ref().map_or(0.0, |evidence| evidence.observed);
+        queue.with_job_type(&key.source, queue_name, job_type, context, |job, context| {
+            job.adopt(onset, deaths, context)
         });
         self.open.insert(key.clone());
     }
 
-    pub fn end(&mut self, ended: impl Fn(&Key) -> bool, now: Time) {
-        for key in self.open.extract_if(.., |key| ended(key)) {
-            let queue = self.queues.get_mut(&key.source).and_then(|queues| queues.get_mut(key.queue.as_ref()?));
-            if let Some(job) = queue.and_then(|queue| queue.jobs.get_mut(key.job_type.as_ref()?)) {
-                job.incident = None;
-                job.series_mut().for_each(|series| series.end_trouble(now, true));
+    /// Drops some alerts and ends their anomalies, without reporting anything.
+    pub fn discard_alerts(&mut self, should_discard: impl Fn(&AlertKey) -> bool, now: Time) {
+        for key in self.open.extract_if(.., |key| should_discard(key)) {
+            if let (Some(queue), Some(job_type)) = (&key.queue, &key.job_type)
+                && let Some(queue) = self.queues.get_mut(&key.source, queue)
+                && let Some(job) = queue.job_types.get_mut(job_type)
+            {
+                job.discard_alert(now);
             }
         }
     }
 
-    pub fn forget(&mut self, source: &Name) {
-        self.queues.remove(source);
+    pub fn forget_source(&mut self, source: &Name) {
+        self.queues.0.remove(source);
     }
 
-    fn reported_queue(&mut self, source: &Name, name: &Name, watch: &Watch, now: Time) -> Option<&mut Queue> {
-        let known = self.queues.get(source).is_some_and(|queues| queues.contains_key(name));
-        (known || self.usage.queues < MAX_QUEUES)
-            .then(|| queue_in(&mut self.queues, &mut self.usage, source, name, || Queue::new(watch, false, now)))
-    }
-
-    fn all_queues(&mut self) -> impl Iterator<Item = &mut Box<Queue>> {
-        self.queues.values_mut().flat_map(BTreeMap::values_mut)
-    }
-
-    /// Deaths pay for sweeps, so that idle time costs nothing.
-    fn sweep_if_due(&mut self, now: Time) {
-        let usage = &mut self.usage;
-        usage.deaths_since_sweep += 1;
-        let short_of_space = usage.is_full() || usage.queues >= MAX_QUEUES;
-        let interval = if usage.crowded || short_of_space { CROWDED_SWEEP_INTERVAL } else { SWEEP_INTERVAL };
-        let paid = usage.deaths_since_sweep >= usage.series / 16;
-        if !(paid && now - usage.swept >= interval) && usage.slots < MAX_SLOTS {
-            return;
+    /// A queue that its source has reported on. A new one is added if there is room.
+    fn discovered_queue(&mut self, source: &Name, name: &Name, context: RuleContext<'_>) -> Option<&mut QueueInflow> {
+        if self.memory.has_room_for_queue() {
+            Some(self.queues.get_or_add(source, name, &mut self.memory, || QueueInflow::discovered(context)))
+        } else {
+            self.queues.get_mut(source, name)
         }
-        let jobs = self.all_queues().flat_map(|queue| queue.jobs.values());
-        let lengths: Vec<usize> = jobs.flat_map(|job| job.series()).map(|series| series.history.len()).collect();
+    }
+
+    /// Drops old history and idle series, and counts the memory that remains in use.
+    fn sweep(&mut self, now: Time) {
+        let is_memory_full = self.memory.is_full();
+        let max_slots = self.max_slots_per_series();
+        let mut memory = InflowMemory { last_sweep: now, ..InflowMemory::default() };
+        for queues in self.queues.0.values_mut() {
+            queues.retain(|_, queue| {
+                queue.sweep(now, is_memory_full, max_slots);
+                for series in queue.job_types.values().flat_map(|job| job.series.iter()) {
+                    memory.series += 1;
+                    memory.slots += series.history.len();
+                }
+                let is_kept = !is_memory_full || !queue.job_types.is_empty();
+                memory.queues += usize::from(is_kept);
+                is_kept
+            });
+        }
+        self.memory = memory;
+    }
+
+    /// The most history that one series may keep, so that all series together use at most 90% of `MAX_SLOTS`.
+    fn max_slots_per_series(&mut self) -> usize {
+        let jobs = self.queues.iter_mut().flat_map(|queue| queue.job_types.values());
+        let lengths: Vec<usize> = jobs.flat_map(|job| job.series.iter()).map(|series| series.history.len()).collect();
         let mut max_slots = lengths.iter().copied().max().unwrap_or_default();
         while lengths.iter().map(|&length| length.min(max_slots)).sum::<usize>() > MAX_SLOTS * 9 / 10 {
             max_slots = max_slots * 9 / 10;
         }
-        let mut usage = Usage { swept: now, ..Usage::default() };
-        for queues in self.queues.values_mut() {
-            queues.retain(|_, queue| {
-                queue.sweep(now, short_of_space, max_slots);
-                for series in queue.jobs.values().flat_map(|job| job.series()) {
-                    usage.series += 1;
-                    usage.slots += series.history.len();
-                }
-                let kept = !(short_of_space && queue.jobs.is_empty());
-                usage.queues += usize::from(kept);
-                kept
-            });
-        }
-        self.usage = usage;
+        max_slots
     }
 }
 
-fn queue_in<'a>(
-    queues: &'a mut BTreeMap<Name, BTreeMap<Name, Box<Queue>>>,
-    usage: &mut Usage,
-    source: &Name,
-    name: &Name,
-    new: impl FnOnce() -> Queue,
-) -> &'a mut Queue {
-    queues.entry(source.clone()).or_default().entry(name.clone()).or_insert_with(|| {
-        usage.queues += 1;
-        Box::new(new())
-    })
+/// The queues by source, and then by name.
+#[derive(Default, Serialize, Deserialize)]
+struct InflowQueues(BTreeMap<Name, BTreeMap<Name, Box<QueueInflow>>>);
+
+impl InflowQueues {
+    fn get(&self, source: &str, name: &str) -> Option<&QueueInflow> {
+        self.0.get(source)?.get(name).map(Box::as_ref)
+    }
+
+    fn get_mut(&mut self, source: &Name, name: &Name) -> Option<&mut QueueInflow> {
+        self.0.get_mut(source)?.get_mut(name).map(Box::as_mut)
+    }
+
+    fn get_or_add(
+        &mut self,
+        source: &Name,
+        name: &Name,
+        memory: &mut InflowMemory,
+        new: impl FnOnce() -> QueueInflow,
+    ) -> &mut QueueInflow {
+        self.0.entry(source.clone()).or_default().entry(name.clone()).or_insert_with(|| {
+            memory.queues += 1;
+            Box::new(new())
+        })
+    }
+
+    fn iter_mut(&mut self) -> impl Iterator<Item = &mut Box<QueueInflow>> {
+        self.0.values_mut().flat_map(BTreeMap::values_mut)
+    }
 }

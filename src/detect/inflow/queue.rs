@@ -1,155 +1,240 @@
-//! One queue's job types, and how far back its quiet can be trusted.
+//! One queue's job types, and how far back dlqd knows that queue's dead letters.
+//!
+//! The second matters most at a first start. The longer a queue is known to have been quiet, the sooner a rise is
+//! an anomaly. But if dlqd assumes quiet that it did not see, it alerts on a flow that was always there.
+//! The time constants here make that trade-off. They are estimates, checked by the tests of a first start.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::super::sight::Watch;
-use super::Usage;
-use super::blame::Versions;
-use super::history::RETENTION;
-use super::job::Job;
-use super::series::Series;
+use super::anomaly::series::InflowSeries;
+use super::baseline::history::HISTORY_LENGTH;
+use super::context::SeriesContext;
+use super::job_type::JobTypeInflow;
+use super::memory::InflowMemory;
+use super::versions::SeenVersions;
+use crate::detect::context::RuleContext;
 use crate::model::{Death, Name, OTHER, Span, Time};
 
+/// The most job types in one queue, so that one queue cannot use up all series.
 const MAX_JOB_TYPES: usize = 1000;
-/// Beyond this many job types, the first death of each new one goes to `other`, where a flood of them shows.
+/// Past this many job types, the first dead letter of each new one counts as `other`. A flood in which every job
+/// type is different then shows there.
 const MANY_JOB_TYPES: usize = 64;
-/// A source takes up to this long to get round to all of its queues.
-const SETTING_UP: Span = Span::from_secs(30);
-/// The quiet that an empty queue is credited with. Its dead letters may be deleted as they come, so
-/// the credit is small until they are seen to stay.
-const EMPTY: Span = Span::from_secs(5);
-const EMPTY_AND_KEEPING: Span = Span::from_mins(10);
-/// Just enough for a flood to stand out.
-const BEFORE_DEPLOY: Span = Span::from_millis(2500);
-const KEPT_DEPTH: u64 = 10;
-/// Late deaths from before watching began are its past, if they come this close to it.
-const ADJOINING: Span = Span::from_mins(10);
-/// Older late deaths are its past too, if the queue then stays quiet for this long. A flow that follows them
-/// sooner was probably running all along, and is only missing from them.
+/// When memory is short, a series that has had dead letters in only one slot is dropped after this much idle time.
+const ONE_OFF_LIFETIME: Span = Span::from_mins(10);
+/// How long a source may take to find all of its queues. A queue that appears later is new, so it was quiet before.
+const DISCOVERY_TIME: Span = Span::from_secs(30);
+/// The quiet that is assumed before a queue was found empty. It is short, because the broker may delete dead
+/// letters as they come.
+const QUIET_IF_EMPTY: Span = Span::from_secs(5);
+/// The quiet that is assumed for such a queue once its depth shows that dead letters stay in it.
+const QUIET_IF_EMPTY_AND_KEEPING: Span = Span::from_mins(10);
+/// The depth that shows that dead letters stay in a queue.
+const KEEPING_DEPTH: u64 = 10;
+/// The quiet that is assumed if a queue's first dead letter follows a deploy. It is just enough to find a flood.
+const QUIET_BEFORE_DEPLOY: Span = Span::from_millis(2500);
+/// Late dead letters from before watching began are the queue's complete past, if they reach this close to that time.
+const MAX_GAP_AFTER_HISTORY: Span = Span::from_mins(10);
+/// Older ones are its complete past too, if the queue stays quiet for this long after they arrive. A flow that
+/// follows them sooner was probably running all along, and is only missing from them.
 const PAUSE_AFTER_HISTORY: Span = Span::from_secs(3);
-const IDLE_NEWCOMER: Span = Span::from_mins(10);
 
 #[derive(Default, Serialize, Deserialize)]
-pub struct Queue {
-    pub jobs: BTreeMap<Name, Box<Job>>,
-    pub versions: Versions,
-    /// Since when every death has been reported as inflow.
-    pub watched: Time,
+pub struct QueueInflow {
+    pub job_types: BTreeMap<Name, Box<JobTypeInflow>>,
+    versions: SeenVersions,
+    /// Since when dlqd has seen the queue's dead letters as they happened.
+    pub watched_since: Time,
+    /// Since when the backlog, or a pushed history, holds every dead letter.
     complete_since: Option<Time>,
-    /// The first and last death that was reported as inflow but happened before `watched`.
-    early: Option<(Time, Time)>,
-    /// `None` until the first report of its depth.
-    credit: Option<Span>,
-    /// A job type that is not in `jobs` may have had deaths up to this time.
-    forgot: Time,
+    late_history: Option<LateHistory>,
+    /// How long the queue is assumed to have been quiet before `watched_since`. It is `None` until there is evidence.
+    assumed_quiet: Option<Span>,
+    /// A job type that is not in `job_types` may have had dead letters up to this time.
+    forgotten_until: Time,
 }
 
-impl Queue {
-    /// A queue that turns up on a source that was being watched had no deaths until now.
-    pub fn new(watch: &Watch, by_inflow: bool, now: Time) -> Self {
-        let since = watch.since.unwrap_or(now);
-        Self { watched: if by_inflow || now - since > SETTING_UP { since } else { now }, ..Self::default() }
+/// The times of the first and last dead letters that were reported as new, but happened before watching began.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+struct LateHistory {
+    first: Time,
+    last: Time,
+}
+
+impl QueueInflow {
+    /// A queue that counts as watched for as long as its source has been.
+    pub fn watched_with_source(context: RuleContext<'_>) -> Self {
+        Self { watched_since: context.observation.first_observed.unwrap_or(context.now()), ..Self::default() }
     }
 
-    /// Deaths that begin only after a deploy were hardly flowing before it, however little was watched.
-    pub fn after_deploy(self) -> Self {
-        Self { credit: Some(BEFORE_DEPLOY), ..self }
+    /// A queue that its source has just found.
+    pub fn discovered(context: RuleContext<'_>) -> Self {
+        let mut queue = Self::watched_with_source(context);
+        if context.now() - queue.watched_since <= DISCOVERY_TIME {
+            queue.watched_since = context.now();
+        }
+        queue
     }
 
-    /// Since when no death is missing.
-    pub fn since(&self) -> Time {
-        let early = self.early.filter(|&(_, last)| self.watched - last <= ADJOINING).map(|(first, _)| first);
-        let credited = self.watched - self.credit.unwrap_or_default();
-        self.complete_since.or(early).map_or(credited, |known| known.min(credited))
+    /// A queue that dlqd first hears of through this dead letter.
+    pub fn with_first_death(name: &Name, death: &Death, at: Time, context: RuleContext<'_>) -> Self {
+        if death.backlog {
+            return Self::discovered(context);
+        }
+        let mut queue = Self::watched_with_source(context);
+        // Failures that begin only after a deploy were probably not flowing before it.
+        if context.deploys.between(name, death.origin.as_deref(), queue.watched_since, at).next().is_some() {
+            queue.assumed_quiet = Some(QUIET_BEFORE_DEPLOY);
+        }
+        queue
     }
 
-    pub fn backlog_read(&mut self, complete_since: Option<Time>) {
+    /// Since when dlqd knows, or assumes that it knows, all of the queue's dead letters.
+    pub fn known_since(&self) -> Time {
+        let adjoining_history =
+            self.late_history.filter(|history| self.watched_since - history.last <= MAX_GAP_AFTER_HISTORY);
+        let complete_since = self.complete_since.or(adjoining_history.map(|history| history.first));
+        let quiet_since = self.watched_since - self.assumed_quiet.unwrap_or_default();
+        complete_since.map_or(quiet_since, |complete_since| complete_since.min(quiet_since))
+    }
+
+    /// Calls `visit` with one of the job types and its context. Returns `None` if there is no such job type.
+    pub fn with_job_type<T>(
+        &mut self,
+        source: &Name,
+        queue: &Name,
+        job_type: &Name,
+        rule: RuleContext<'_>,
+        visit: impl FnOnce(&mut JobTypeInflow, &SeriesContext<'_>) -> T,
+    ) -> Option<T> {
+        let known_since = self.known_since();
+        let job = self.job_types.get_mut(job_type)?;
+        let origin = job.series.origin.clone();
+        let context = SeriesContext {
+            rule,
+            settings: rule.config.settings(Some(queue), origin.as_deref(), Some(job_type)),
+            now: rule.now(),
+            source,
+            queue,
+            origin: origin.as_ref(),
+            job_type,
+            queue_versions: &self.versions,
+            known_since,
+            watched_since: self.watched_since,
+            time_to_die: job.series.time_to_die,
+        };
+        Some(visit(job, &context))
+    }
+
+    pub fn on_backlog_read(&mut self, complete_since: Option<Time>) {
         self.complete_since = complete_since;
-        self.jobs.values_mut().flat_map(|job| job.series_mut()).for_each(|series| {
-            series.baseline.take_if(|_| series.trouble.is_none());
-        });
+        // The baselines are learned again, now with the backlog.
+        for series in self.job_types.values_mut().flat_map(|job| job.series.iter_mut()) {
+            if series.anomaly.is_none() {
+                series.baseline = None;
+            }
+        }
     }
 
-    pub fn depth(&mut self, depth: Option<u64>) {
-        self.credit = match (self.credit, depth) {
-            (None, Some(0)) if self.jobs.is_empty() => Some(EMPTY),
+    pub fn on_depth(&mut self, depth: Option<u64>) {
+        self.assumed_quiet = match (self.assumed_quiet, depth) {
+            (None, Some(0)) if self.job_types.is_empty() => Some(QUIET_IF_EMPTY),
             (None, Some(_)) => Some(Span::ZERO),
-            (Some(EMPTY), Some(KEPT_DEPTH..)) => Some(EMPTY_AND_KEEPING),
-            (credit, _) => credit,
+            (Some(QUIET_IF_EMPTY), Some(KEEPING_DEPTH..)) => Some(QUIET_IF_EMPTY_AND_KEEPING),
+            (unchanged, _) => unchanged,
         };
     }
 
-    pub fn saw(&mut self, death: &Death, at: Time, watch: &Watch, now: Time) {
-        self.versions.saw(&death.version, at);
-        // A rise in depth is of dead letters that stay.
-        if u64::from(death.count) >= KEPT_DEPTH && self.credit == Some(EMPTY) {
-            self.credit = Some(EMPTY_AND_KEEPING);
+    /// Learns what a dead letter says about the queue's past. Call it before the dead letter is added to a job type.
+    pub fn on_death(&mut self, death: &Death, at: Time, context: RuleContext<'_>) {
+        self.versions.add(&death.version, at);
+        // A count above 1 is a rise in depth, so these dead letters stay in the queue.
+        if u64::from(death.count) >= KEEPING_DEPTH && self.assumed_quiet == Some(QUIET_IF_EMPTY) {
+            self.assumed_quiet = Some(QUIET_IF_EMPTY_AND_KEEPING);
         }
         if death.backlog {
-            self.credit = Some(Span::ZERO);
-        } else if at < self.watched {
-            // The source sees further back than when it found the queue. Whole seconds prove nothing.
-            if self.watched - at > Span::from_secs(1) {
-                self.watched = self.watched.min(watch.since.unwrap_or(at));
-            }
-            if at < self.watched {
-                self.early = Some(self.early.map_or((at, at), |(first, last)| (first.min(at), last.max(at))));
-            }
+            self.assumed_quiet = Some(Span::ZERO);
+        } else if at < self.watched_since {
+            self.on_late_death(at, context);
         } else if self.complete_since.is_none()
-            && let Some((first, _)) = self.early
-            && self.has_paused_after_history(now)
+            && let Some(history) = self.late_history
+            && self.has_paused_after_history(context.now())
         {
-            self.complete_since = Some(first);
+            self.complete_since = Some(history.first);
         }
     }
 
-    /// Whether all its deaths so far are from before watching began, and none was reported in the last moments.
-    fn has_paused_after_history(&self, now: Time) -> bool {
-        let mut series = self.jobs.values().map(|job| &job.whole);
-        series.all(|series| series.last < self.watched && now - series.last_heard >= PAUSE_AFTER_HISTORY)
-    }
-
-    /// The job type under which a death of one that is not in `jobs` counts.
-    pub fn admit(&mut self, job_type: &Name, usage: &mut Usage) -> Name {
-        let known = self.jobs.len();
-        let room = known < MAX_JOB_TYPES && !usage.is_full();
-        let counted = if room && known < MANY_JOB_TYPES { job_type.clone() } else { OTHER.into() };
-        for (name, since) in [(&counted, Time::EPOCH), (job_type, self.forgot)].into_iter().rev() {
-            if (room || *name == counted) && !self.jobs.contains_key(name) {
-                self.jobs.insert(name.clone(), Box::new(Job::since(since)));
-                usage.series += 1;
+    /// Adds a job type if there is room. Returns the name under which its first dead letter counts.
+    pub fn add_job_type(&mut self, job_type: &Name, memory: &mut InflowMemory) -> Name {
+        let count = self.job_types.len();
+        if count < MAX_JOB_TYPES && memory.has_room_for_series() {
+            self.job_types.insert(job_type.clone(), Box::new(JobTypeInflow::new(self.forgotten_until)));
+            memory.series += 1;
+            if count < MANY_JOB_TYPES {
+                return job_type.clone();
             }
         }
-        counted
+        let other = Name::from(OTHER);
+        if !self.job_types.contains_key(&other) {
+            let known_since = if *job_type == other { self.forgotten_until } else { Time::EPOCH };
+            self.job_types.insert(other.clone(), Box::new(JobTypeInflow::new(known_since)));
+            memory.series += 1;
+        }
+        other
     }
 
-    /// Drops what is too old to matter, and job types that came once when space is short.
-    pub fn sweep(&mut self, now: Time, short_of_space: bool, max_slots: usize) {
-        let crowded = short_of_space || self.jobs.len() >= MAX_JOB_TYPES / 2;
-        self.jobs.retain(|_, job| {
-            for series in job.series_mut().filter(|series| series.trouble.is_none()) {
-                series.recent.expire(now);
-                series.recent.runs.shrink_to_fit();
+    pub fn is_full(&self) -> bool {
+        self.job_types.len() >= MAX_JOB_TYPES
+    }
+
+    /// Drops old history, and the series that have long been idle. No series keeps more than `max_slots` slots.
+    pub fn sweep(&mut self, now: Time, is_memory_full: bool, max_slots: usize) {
+        let is_crowded = is_memory_full || self.job_types.len() >= MAX_JOB_TYPES / 2;
+        let is_unused = |series: &InflowSeries| {
+            let idle = now - series.last_death_at;
+            let is_one_off = series.history.len() <= 1 && idle > ONE_OFF_LIFETIME;
+            series.anomaly.is_none() && ((is_crowded && is_one_off) || idle > HISTORY_LENGTH)
+        };
+        self.job_types.retain(|_, job| {
+            for series in job.series.iter_mut() {
+                if series.anomaly.is_none() {
+                    series.recent.expire(now);
+                    series.recent.groups.shrink_to_fit();
+                }
+                series.history.trim(now, max_slots);
             }
-            job.series_mut().for_each(|series| series.history.trim(now, max_slots));
-            let is_spent = |series: &Series| {
-                let one_off = crowded && series.history.len() <= 1 && now - series.last > IDLE_NEWCOMER;
-                series.trouble.is_none() && (one_off || now - series.last > RETENTION)
-            };
-            for (_, spent) in job.causes.extract_if(.., |(_, series)| is_spent(series)) {
-                job.forgot = job.forgot.max(spent.last);
+            for dropped in job.series.causes.extract_if(.., |cause| is_unused(&cause.series)) {
+                job.series.forgotten_until = job.series.forgotten_until.max(dropped.series.last_death_at);
             }
-            let spent = job.incident.is_none() && job.causes.is_empty() && is_spent(&job.whole);
-            if spent {
-                self.forgot = self.forgot.max(job.whole.last);
+            let is_dropped = !job.has_open_alert() && job.series.causes.is_empty() && is_unused(&job.series.all);
+            if is_dropped {
+                self.forgotten_until = self.forgotten_until.max(job.series.all.last_death_at);
             }
-            !spent
+            !is_dropped
         });
     }
 
-    pub fn is_crowded(&self) -> bool {
-        self.jobs.len() >= MAX_JOB_TYPES
+    /// Handles a dead letter that is reported as new, but happened before watching began.
+    fn on_late_death(&mut self, at: Time, context: RuleContext<'_>) {
+        // The source can see further back than when it found the queue. A difference of up to a second does not
+        // show that, because some brokers give whole seconds.
+        if self.watched_since - at > Span::from_secs(1) {
+            self.watched_since = self.watched_since.min(context.observation.first_observed.unwrap_or(at));
+        }
+        if at < self.watched_since {
+            let history = self.late_history.get_or_insert(LateHistory { first: at, last: at });
+            history.first = history.first.min(at);
+            history.last = history.last.max(at);
+        }
+    }
+
+    /// Whether all dead letters so far are from before watching began, and none has arrived in the last moments.
+    fn has_paused_after_history(&self, now: Time) -> bool {
+        let mut series = self.job_types.values().map(|job| &job.series.all);
+        series.all(|series| {
+            series.last_death_at < self.watched_since && now - series.last_received_at >= PAUSE_AFTER_HISTORY
+        })
     }
 }

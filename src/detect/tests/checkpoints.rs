@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 
 use super::*;
 use crate::detect::CheckpointError;
-use crate::detect::checkpoint::{LAYOUT_VERSION, SavedState, split_header};
+use crate::detect::checkpoint::{LAYOUT_VERSION, split_header};
+use crate::detect::state::DetectorState;
 
 fn fixtures() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures")
@@ -22,7 +23,7 @@ fn released_checkpoint(ledger: &str) -> Vec<u8> {
 #[test]
 fn the_layout_of_the_state_is_the_recorded_layout_of_its_version() {
     let path = fixtures().join(format!("checkpoints/layout-{LAYOUT_VERSION}.txt"));
-    let layout = layout::describe::<SavedState>();
+    let layout = layout::describe::<DetectorState>();
     if fs::read_to_string(&path).ok().as_ref() != Some(&layout) {
         let new_path = path.with_extension("new");
         fs::write(&new_path, layout).unwrap();

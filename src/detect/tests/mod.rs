@@ -1,4 +1,6 @@
-//! Histories on a virtual clock. Times are seconds from a Monday's midnight.
+//! Helpers for the detector's tests, which play scenarios on a virtual clock.
+//!
+//! Times are seconds from midnight on a Monday, and rates are per second.
 
 mod blame;
 mod bounds;
@@ -70,31 +72,32 @@ fn death_of(job_type: &str, cause: &str) -> Death {
     Death { job_type: job_type.into(), ..death(cause) }
 }
 
-/// Events may be added in any order.
+/// The events of one source, and the config to play them with. Events may be added in any order.
 #[derive(Clone)]
-struct History {
+struct Scenario {
     events: Vec<Event>,
     config: DetectConfig,
     random: fastrand::Rng,
 }
 
-impl History {
+impl Scenario {
     /// A source that comes up at 0.
     fn new() -> Self {
         Self::seeded(1)
     }
 
     fn seeded(seed: u64) -> Self {
-        let mut history =
+        let mut scenario =
             Self { events: Vec::new(), config: DetectConfig::default(), random: fastrand::Rng::with_seed(seed) };
-        history.sight(-0.1, SourceStatus::Starting).sight(0.0, SourceStatus::Up);
-        history
+        scenario.status(-0.1, SourceStatus::Starting).status(0.0, SourceStatus::Up);
+        scenario
     }
 
     fn configured(toml: &str) -> Self {
         Self { config: config(toml), ..Self::new() }
     }
 
+    /// Adds a fact that happens at `at` and reaches dlqd at `seen_at`.
     fn late(&mut self, at: f64, seen_at: f64, fact: Fact) -> &mut Self {
         self.events.push(Event { fact, at: time(at), seen_at: time(seen_at), source: SOURCE.into() });
         self
@@ -104,39 +107,44 @@ impl History {
         self.late(at, at, fact)
     }
 
-    fn sight(&mut self, at: f64, sight: SourceStatus) -> &mut Self {
-        self.at(
-            at,
-            Fact::SourceStatus { sight, reason: (sight == SourceStatus::Down).then(|| "connection refused".into()) },
-        )
+    fn status(&mut self, at: f64, status: SourceStatus) -> &mut Self {
+        let reason = (status == SourceStatus::Down).then(|| "connection refused".into());
+        self.at(at, Fact::SourceStatus { sight: status, reason })
     }
 
     fn died(&mut self, at: f64, death: &Death) -> &mut Self {
         self.at(at, Fact::DeadLetter(death.clone()))
     }
 
-    /// Random moments, `rate` a second.
-    fn moments(&mut self, during: Range<f64>, rate: f64) -> Vec<f64> {
+    /// Random times at this average rate.
+    fn random_times(&mut self, during: Range<f64>, rate: f64) -> Vec<f64> {
         let next = |at: &f64| Some(at - (1.0 - self.random.f64()).ln() / rate);
         std::iter::successors(Some(during.start), next).skip(1).take_while(|at| *at < during.end).collect()
     }
 
-    fn flow(&mut self, during: Range<f64>, rate: f64, death: &Death) -> &mut Self {
-        self.moments(during, rate).into_iter().for_each(|at| _ = self.died(at, death));
+    /// Adds dead letters at random times, at this average rate.
+    fn random_deaths(&mut self, during: Range<f64>, rate: f64, death: &Death) -> &mut Self {
+        for at in self.random_times(during, rate) {
+            self.died(at, death);
+        }
         self
     }
 
-    /// Evenly spaced, from the first moment on.
-    fn stream(&mut self, during: Range<f64>, rate: f64, death: &Death) -> &mut Self {
-        every(1.0 / rate, during).for_each(|at| _ = self.died(at, death));
+    /// Adds evenly spaced dead letters. The first is at the start of the range.
+    fn even_deaths(&mut self, during: Range<f64>, rate: f64, death: &Death) -> &mut Self {
+        for at in every(1.0 / rate, during) {
+            self.died(at, death);
+        }
         self
     }
 
-    /// Found at `seen_at`, in random order.
-    fn backlog(&mut self, mut moments: Vec<f64>, seen_at: f64, death: &Death) -> &mut Self {
-        self.random.shuffle(&mut moments);
+    /// Adds dead letters that dlqd finds in the backlog at `seen_at`, in random order.
+    fn backlog(&mut self, mut times: Vec<f64>, seen_at: f64, death: &Death) -> &mut Self {
+        self.random.shuffle(&mut times);
         let fact = Fact::DeadLetter(Death { backlog: true, ..death.clone() });
-        moments.into_iter().for_each(|at| _ = self.late(at, seen_at, fact.clone()));
+        for at in times {
+            self.late(at, seen_at, fact.clone());
+        }
         self
     }
 
@@ -152,7 +160,7 @@ impl History {
         self.at(at, deploy("shop", version, QUEUE))
     }
 
-    /// `rate` jobs a second, reported at the end of each `interval`.
+    /// Adds throughput of `rate` jobs a second, reported at the end of each `interval`.
     fn traffic(&mut self, during: Range<f64>, rate: f64, interval: f64) -> &mut Self {
         for (index, at) in every(interval, during).enumerate() {
             let total = |index: usize| (index as f64 * rate * interval) as u64;
@@ -175,21 +183,25 @@ impl History {
         events
     }
 
-    fn play(&self, until: f64) -> (Detector, Changes) {
+    /// Gives a new detector the events up to `until`.
+    fn play(&self, until: f64) -> Played {
         let mut detector = Detector::new(&self.config);
         let mut changes = Vec::new();
         let events = self.ordered().into_iter().take_while(|event| event.seen_at <= time(until));
-        events.for_each(|event| detector.handle(event, &mut changes));
+        for event in events {
+            detector.handle(event, &mut changes);
+        }
         detector.advance(time(until), &mut changes);
-        (detector, Changes(changes))
+        Played { detector, changes: AlertChanges(changes) }
     }
 
-    /// Plays it all, and a quiet day after.
-    fn run(&self) -> Changes {
-        self.play(self.events.iter().map(|event| seconds(event.seen_at)).fold(0.0, f64::max) + DAY).1
+    /// Plays all events, and then one day without any.
+    fn run(&self) -> AlertChanges {
+        self.play(self.events.iter().map(|event| seconds(event.seen_at)).fold(0.0, f64::max) + DAY).changes
     }
 }
 
+/// Evenly spaced times.
 fn every(step: f64, during: Range<f64>) -> impl Iterator<Item = f64> {
     (0..).map(move |index| during.start + f64::from(index) * step).take_while(move |at| *at < during.end - 1e-6)
 }
@@ -198,43 +210,51 @@ fn deploy(service: &str, version: &str, queue: &str) -> Fact {
     Fact::Deploy(Deploy { service: service.into(), version: version.into(), queues: Globs::new([queue]), url: None })
 }
 
-struct Changes(Vec<Alert>);
+struct Played {
+    detector: Detector,
+    changes: AlertChanges,
+}
 
-impl Changes {
-    fn pages(&self) -> Vec<&Alert> {
+/// Every firing, update and resolution, in order.
+struct AlertChanges(Vec<Alert>);
+
+impl AlertChanges {
+    fn firings(&self) -> Vec<&Alert> {
         self.0.iter().filter(|alert| alert.state == AlertState::Firing).collect()
     }
 
-    fn after(mut self, from: f64) -> Self {
+    /// Keeps only the alerts that fired from this time on.
+    fn fired_after(mut self, from: f64) -> Self {
         self.0.retain(|alert| alert.fired_at >= time(from));
         self
     }
 
     #[track_caller]
-    fn none(&self) {
+    fn assert_none(&self) {
         assert!(self.0.is_empty(), "{self}");
     }
 
     /// Checks that exactly one alert fired, and when. Returns what it last said while firing.
     #[track_caller]
-    fn one(&self, fired: Range<f64>) -> &Alert {
-        assert!(self.pages().len() == 1 && fired.contains(&seconds(self.0[0].at)), "not one in {fired:?}:\n{self}");
+    fn assert_one_fired(&self, fired: Range<f64>) -> &Alert {
+        assert!(self.firings().len() == 1 && fired.contains(&seconds(self.0[0].at)), "not one in {fired:?}:\n{self}");
         self.0.iter().rfind(|alert| alert.state != AlertState::Resolved).unwrap()
     }
 
+    /// Checks that the last change is a resolution within this time, and returns it.
     #[track_caller]
-    fn resolved(&self, within: Range<f64>) -> &Alert {
+    fn assert_resolved(&self, within: Range<f64>) -> &Alert {
         let last =
             self.0.last().filter(|last| last.state == AlertState::Resolved && within.contains(&seconds(last.at)));
         last.unwrap_or_else(|| panic!("not resolved in {within:?}:\n{self}"))
     }
 
-    fn story(&self) -> Vec<(AlertState, Rule)> {
+    fn states_and_rules(&self) -> Vec<(AlertState, Rule)> {
         self.0.iter().map(|alert| (alert.state, alert.rule)).collect()
     }
 }
 
-impl std::fmt::Display for Changes {
+impl std::fmt::Display for AlertChanges {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         self.0.iter().take(12).try_for_each(|alert| {
             writeln!(

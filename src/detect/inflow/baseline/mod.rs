@@ -1,0 +1,11 @@
+//! Stage 1 of the inflow pipeline: what is usual for a series of dead letters.
+//!
+//! `history` and `recent` record the series. `model` learns a baseline from the history, with help from
+//! `training`. A `forecast` is the count to expect in some interval. `batches` recognises scheduled batch jobs.
+
+pub mod batches;
+pub mod forecast;
+pub mod history;
+pub mod model;
+pub mod recent;
+mod training;
