@@ -1,3 +1,5 @@
+//! The config of alert delivery: the `[alerts]`, `[receivers]` and `[queues]` tables.
+
 use std::collections::BTreeMap;
 
 use schemars::JsonSchema;
@@ -19,13 +21,13 @@ impl Default for AlertsConfig {
     }
 }
 
-/// One `[queues."PATTERN"]` table. Where several match a queue, the most exact that has the key wins.
+/// One `[queues."PATTERN"]` table. If several match a queue, each key comes from the most specific one that has it.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct QueueInfo {
     /// The team or person to name in alerts.
     pub owner: Option<String>,
-    /// A link to what to do.
+    /// A link to instructions for the person on call.
     pub runbook: Option<String>,
 }
 
@@ -35,19 +37,19 @@ pub struct QueueInfo {
 pub struct ReceiverConfig {
     #[serde(rename = "type")]
     pub kind: ReceiverKind,
-    /// Where to send. For Alertmanager, the address of one instance. For PagerDuty, only to use another region.
+    /// The URL to call. For Alertmanager, the address of one instance. PagerDuty needs it only for another region.
     pub url: Option<Secret>,
-    /// Signs a webhook's calls: whsec_ and a key in base64.
+    /// The secret that signs a webhook's calls: whsec_ followed by a key in base64.
     pub secret: Option<Secret>,
     /// The integration key of a PagerDuty service.
     pub routing_key: Option<Secret>,
-    /// Only for these queues.
+    /// Send only the alerts of these queues.
     #[serde(default)]
     pub queue: Globs,
-    /// Only for these job types.
+    /// Send only the alerts of these job types.
     #[serde(default)]
     pub job_type: Globs,
-    /// Only for alerts at least this severe.
+    /// Send only alerts of at least this severity.
     pub min_severity: Option<Severity>,
     /// How often a heartbeat is sent. One minute by default.
     pub every: Option<Span>,
@@ -58,7 +60,7 @@ pub struct ReceiverConfig {
 pub enum ReceiverKind {
     Slack,
     Webhook,
-    /// A webhook that is told of throttles, and not of alerts.
+    /// A webhook that receives changes of throttles, and no alerts.
     ThrottleWebhook,
     Alertmanager,
     Pagerduty,
@@ -67,20 +69,20 @@ pub enum ReceiverKind {
 
 impl ReceiverConfig {
     pub fn new(kind: ReceiverKind, url: &str) -> Self {
-        let (queue, job_type) = Default::default();
         Self {
             kind,
             url: Some(url.into()),
             secret: None,
             routing_key: None,
-            queue,
-            job_type,
+            queue: Globs::default(),
+            job_type: Globs::default(),
             min_severity: None,
             every: None,
         }
     }
 
-    /// The message starts with the key that is wrong, and never quotes a value.
+    /// Checks that the keys suit the type. The error starts with the wrong key. It never quotes a value, because
+    /// values may be secrets.
     pub fn validate(&self) -> Result<(), &'static str> {
         let is_pagerduty = self.kind == ReceiverKind::Pagerduty;
         let is_webhook = matches!(self.kind, ReceiverKind::Webhook | ReceiverKind::ThrottleWebhook);
@@ -106,19 +108,21 @@ impl ReceiverConfig {
         !matches!(self.kind, ReceiverKind::ThrottleWebhook | ReceiverKind::Heartbeat)
     }
 
-    /// A blind source may hide trouble in any queue, so that alert passes the queue and job type filters.
+    /// Whether an alert passes the receiver's filters.
     pub(super) fn wants(&self, alert: &Alert) -> bool {
-        let place = || {
-            [&alert.queue, &alert.origin].into_iter().flatten().any(|queue| self.queue.admits(queue))
-                && self.job_type.admits(alert.job_type.as_deref().unwrap_or_default())
-        };
-        self.takes_alerts()
-            && self.min_severity.is_none_or(|least| alert.severity >= least)
-            && (alert.rule == Rule::SourceDown || place())
+        if !self.takes_alerts() || self.min_severity.is_some_and(|least| alert.severity < least) {
+            return false;
+        }
+        // An unreachable source may hide a problem in any queue, so that alert passes the other filters.
+        if alert.rule == Rule::SourceDown {
+            return true;
+        }
+        [&alert.queue, &alert.origin].into_iter().flatten().any(|queue| self.queue.admits(queue))
+            && self.job_type.admits(alert.job_type.as_deref().unwrap_or_default())
     }
 }
 
-/// Everything in the config that delivery depends on.
+/// The parts of the config that delivery depends on.
 #[derive(Clone, Debug, Default)]
 pub struct Routing {
     pub config: AlertsConfig,
@@ -127,6 +131,7 @@ pub struct Routing {
 }
 
 impl Routing {
+    /// The owner and runbook of a queue, each from the most specific `[queues]` table that has it.
     pub fn queue_info(&self, queue: &str) -> QueueInfo {
         let mut matching: Vec<_> = self
             .queues

@@ -1,15 +1,23 @@
-//! Delivery: who is told of an alert, when, and in what form.
+//! Delivers alerts: decides which receivers are notified, when, and in what form.
+//!
+//! The engine gives each change of an alert to the [`Outbox`]. The outbox applies routing and silences, and queues a
+//! [`Notification`] for each receiver. The daemon runs one task for each receiver, which calls [`send`] at the
+//! [`Pace`] that suits that receiver.
 
 mod config;
+mod notification;
 mod outbox;
 mod pace;
+mod receiver_queue;
 mod receivers;
 mod silence;
 #[cfg(test)]
 mod tests;
 
 pub use config::{AlertsConfig, QueueInfo, ReceiverConfig, ReceiverKind, Routing};
-pub use outbox::{Message, Notification, Outbox, ReceiverHealth};
+pub use notification::{AlertData, Message, Notification};
+pub use outbox::Outbox;
 pub use pace::Pace;
-pub use receivers::{AlertData, Failure, send};
+pub use receiver_queue::ReceiverHealth;
+pub use receivers::{Failure, send};
 pub use silence::{Matcher, Silence};

@@ -1,92 +1,64 @@
-//! What each receiver has been told and has yet to be told. It reads no clock and sends nothing.
+//! Decides which receivers are notified of an alert and when, and queues those notifications.
+//!
+//! It reads no clock and sends nothing. Its changes go into the ledger's `Writes`, so a notification is committed
+//! together with the alert that caused it.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use utoipa::ToSchema;
 
-use super::{AlertData, Failure, ReceiverKind, Routing, Silence};
+use super::receiver_queue::ReceiverQueue;
+use super::{AlertData, Failure, Message, Notification, ReceiverHealth, ReceiverKind, Routing, Silence};
 use crate::ledger::{LedgerError, Reader, Record, Writes};
 use crate::model::{Alert, AlertState, Name, Span, Time};
-use crate::throttle::{Change, Transition};
+use crate::throttle::Change;
 
-/// Some weeks of a dead receiver under constant incidents.
-const MAX_WAITING: usize = 10_000;
-/// Alertmanager keeps no state of its own, and expects its clients to repeat themselves.
-const ALERTMANAGER_REFRESH: Span = Span::from_mins(1);
-const ALERTMANAGER_RESOLVED_FOR: Span = Span::from_mins(5);
+/// How often an alert is sent to Alertmanager again. Alertmanager does not store alerts, and expects its clients
+/// to repeat them. Prometheus uses the same interval by default.
+const ALERTMANAGER_REPEAT: Span = Span::from_mins(1);
+/// How long a resolved alert is still repeated to Alertmanager, in case it missed the resolution.
+const REPEAT_RESOLVED_FOR: Span = Span::from_mins(5);
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Notification {
-    /// Orders the notifications.
-    pub number: u64,
-    /// Unique, and the same on each attempt.
-    pub id: String,
-    pub receiver: Name,
-    /// Notices about one subject are delivered in order.
-    pub subject: String,
-    pub message: Message,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Message {
-    Alert(Box<AlertData>),
-    Throttle(Change),
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
-pub struct ReceiverHealth {
-    pub name: Name,
-    pub waiting: usize,
-    /// Since dlqd started, like the two counts below.
-    pub delivered: u64,
-    /// Attempts that will be made again.
-    pub retried: u64,
-    /// Notices that were given up.
-    pub refused: u64,
-    /// Why the last attempt failed, if it did.
-    pub error: Option<String>,
-}
-
-/// A firing alert, or a resolved one that Alertmanager is still being told of.
+/// A firing alert, or a resolved one that is still repeated to Alertmanager.
 #[derive(Serialize, Deserialize)]
-struct Tracked {
+struct TrackedAlert {
     alert: Alert,
-    /// When each receiver was last told.
-    told: BTreeMap<Name, Time>,
-}
-
-#[derive(Default)]
-struct ReceiverQueue {
-    notifications: VecDeque<Notification>,
-    health: ReceiverHealth,
+    /// When each receiver was last notified of it.
+    #[serde(rename = "told")]
+    last_notified: BTreeMap<Name, Time>,
 }
 
 #[derive(Default)]
 pub struct Outbox {
     routing: Routing,
-    alerts: BTreeMap<String, Tracked>,
+    /// By the alert's key.
+    alerts: BTreeMap<String, TrackedAlert>,
+    /// By the silence's id.
     silences: BTreeMap<String, Silence>,
-    trays: BTreeMap<Name, ReceiverQueue>,
+    /// By the receiver's name.
+    queues: BTreeMap<Name, ReceiverQueue>,
     last_number: u64,
 }
 
 impl Outbox {
     pub fn load(ledger: &Reader) -> Result<Self, LedgerError> {
         let mut outbox = Self::default();
-        outbox.alerts.extend(ledger.records(Record::Alert)?.into_iter().map(|it: Tracked| (it.alert.key(), it)));
-        outbox.silences.extend(ledger.records(Record::Silence)?.into_iter().map(|it: Silence| (it.id.clone(), it)));
+        for tracked in ledger.records::<TrackedAlert>(Record::Alert)? {
+            outbox.alerts.insert(tracked.alert.key(), tracked);
+        }
+        for silence in ledger.records::<Silence>(Record::Silence)? {
+            outbox.silences.insert(silence.id.clone(), silence);
+        }
         let mut notifications: Vec<Notification> = ledger.records(Record::Notification)?;
         notifications.sort_by_key(|notification| notification.number);
         for notification in notifications {
             outbox.last_number = notification.number;
-            outbox.trays.entry(notification.receiver.clone()).or_default().notifications.push_back(notification);
+            outbox.queues.entry(notification.receiver.clone()).or_default().notifications.push_back(notification);
         }
         Ok(outbox)
     }
 
-    /// What waits for a receiver that left the config stays, in case it comes back.
+    /// Applies a new config. The queue of a receiver that has left the config is kept, in case it comes back.
     pub fn reconfigure(&mut self, routing: Routing) {
         self.routing = routing;
     }
@@ -95,7 +67,7 @@ impl Outbox {
         &self.routing
     }
 
-    /// Rises whenever a notification is added.
+    /// The number of the newest notification. It rises whenever one is added.
     pub fn last_number(&self) -> u64 {
         self.last_number
     }
@@ -104,22 +76,27 @@ impl Outbox {
         self.alerts.values().map(|tracked| &tracked.alert).filter(|alert| alert.state != AlertState::Resolved)
     }
 
+    /// Queues the notifications for an alert that has fired, been updated or resolved.
     pub fn on_alert(&mut self, alert: Alert, now: Time, writes: &mut Writes) {
         let key = alert.key();
-        let before = self.alerts.remove(&key).filter(|_| alert.state != AlertState::Firing);
-        let mut tracked = Tracked { alert, told: before.map(|before| before.told).unwrap_or_default() };
-        // Whoever heard of an alert hears of its end, silenced or not.
+        let last_notified = match self.alerts.remove(&key) {
+            Some(previous) if alert.state != AlertState::Firing => previous.last_notified,
+            _ => BTreeMap::new(),
+        };
+        let mut tracked = TrackedAlert { alert, last_notified };
+        // A receiver that knows of an alert is always notified of its end, even during a silence.
         if tracked.alert.state == AlertState::Resolved || !self.is_silenced(&tracked.alert, now) {
-            for (receiver, last) in &mut tracked.told {
-                self.tell(receiver, &tracked.alert, false, writes);
+            for (receiver, last) in &mut tracked.last_notified {
+                self.notify(receiver, &tracked.alert, false, writes);
                 *last = now;
             }
         }
-        self.follow_up(&mut tracked, now, writes);
+        self.notify_due_receivers(&mut tracked, now, writes);
         writes.put(Record::Alert, &key, &tracked);
         self.alerts.insert(key, tracked);
     }
 
+    /// Queues a notification for each throttle webhook that wants this change.
     pub fn on_throttle(&mut self, change: &Change, writes: &mut Writes) {
         let lease = &change.lease;
         let receivers: Vec<Name> = (self.routing.receivers.iter())
@@ -135,7 +112,8 @@ impl Outbox {
         }
     }
 
-    /// Sends reminders and what a silence held back. `current` has the firing alerts' latest evidence.
+    /// Ends expired silences, and queues reminders and the alerts that a silence held back. Call it regularly.
+    /// `current` holds the firing alerts with their latest evidence.
     pub fn poll(&mut self, current: Vec<Alert>, now: Time, writes: &mut Writes) {
         for (id, _) in self.silences.extract_if(.., |_, silence| silence.until <= now) {
             writes.delete(Record::Silence, id);
@@ -147,11 +125,11 @@ impl Outbox {
             }
         }
         for (key, mut tracked) in std::mem::take(&mut self.alerts) {
-            if tracked.alert.state == AlertState::Resolved && now - tracked.alert.at > ALERTMANAGER_RESOLVED_FOR {
+            if tracked.alert.state == AlertState::Resolved && now - tracked.alert.at > REPEAT_RESOLVED_FOR {
                 writes.delete(Record::Alert, key);
                 continue;
             }
-            if self.follow_up(&mut tracked, now, writes) {
+            if self.notify_due_receivers(&mut tracked, now, writes) {
                 writes.put(Record::Alert, &key, &tracked);
             }
             self.alerts.insert(key, tracked);
@@ -171,106 +149,74 @@ impl Outbox {
         self.silences.insert(silence.id.clone(), silence);
     }
 
+    /// Ends a silence early, and returns it if it existed.
     pub fn unsilence(&mut self, id: &str, writes: &mut Writes) -> Option<Silence> {
-        self.silences.remove(id).inspect(|_| writes.delete(Record::Silence, id))
+        let silence = self.silences.remove(id)?;
+        writes.delete(Record::Silence, id);
+        Some(silence)
     }
 
+    /// The next notifications to send to a receiver. They stay in its queue until `settle` is called.
     pub fn waiting(&self, receiver: &str, limit: usize) -> Vec<Notification> {
-        self.trays.get(receiver).into_iter().flat_map(|tray| &tray.notifications).take(limit).cloned().collect()
+        let Some(queue) = self.queues.get(receiver) else { return Vec::new() };
+        queue.notifications.iter().take(limit).cloned().collect()
     }
 
-    /// Records an attempt to deliver `sent`.
+    /// Records an attempt to deliver `sent`. `failure` is `None` if the receiver accepted them.
     pub fn settle(&mut self, receiver: &Name, sent: &[Notification], failure: Option<&Failure>, writes: &mut Writes) {
-        let ReceiverQueue { notifications, health } = self.trays.entry(receiver.clone()).or_default();
-        health.error = failure.map(Failure::to_string);
-        if let Some(Failure::Retry { .. }) = failure {
-            health.retried += 1;
-            // Other subjects go first next time, so a notification that the receiver chokes on holds up no other.
-            if let [only] = sent {
-                notifications.make_contiguous().sort_by_key(|notification| notification.subject == only.subject);
-            }
-            return;
-        }
-        *(if failure.is_some() { &mut health.refused } else { &mut health.delivered }) += sent.len() as u64;
-        notifications.retain(|notification| sent.iter().all(|done| done.number != notification.number));
-        sent.iter().for_each(|notification| writes.delete(Record::Notification, notification.number));
+        self.queues.entry(receiver.clone()).or_default().record_attempt(sent, failure, writes);
     }
 
+    /// The health of each receiver in the config.
     pub fn health(&self) -> Vec<ReceiverHealth> {
-        let health = |name: &Name| match self.trays.get(name) {
-            Some(tray) => {
-                ReceiverHealth { name: name.clone(), waiting: tray.notifications.len(), ..tray.health.clone() }
-            }
-            None => ReceiverHealth { name: name.clone(), ..ReceiverHealth::default() },
+        let health = |name: &Name| {
+            let health = self.queues.get(name).map(ReceiverQueue::health).unwrap_or_default();
+            ReceiverHealth { name: name.clone(), ..health }
         };
         self.routing.receivers.keys().map(health).collect()
     }
 
-    /// Tells the receivers that have yet to hear of the alert, or are due to hear again. True if there was one.
-    fn follow_up(&mut self, tracked: &mut Tracked, now: Time, writes: &mut Writes) -> bool {
-        let audible = tracked.alert.state != AlertState::Resolved && !self.is_silenced(&tracked.alert, now);
+    /// Notifies the receivers that do not know of the alert yet, or are due for a reminder. Returns whether there
+    /// was any.
+    fn notify_due_receivers(&mut self, tracked: &mut TrackedAlert, now: Time, writes: &mut Writes) -> bool {
+        let is_resolved = tracked.alert.state == AlertState::Resolved;
+        let is_active = !is_resolved && !self.is_silenced(&tracked.alert, now);
         let remind_every = self.routing.config.remind_every;
-        // A time ahead of now means that the clock was set back.
-        let passed = |last: Time, interval: Span| now - last >= interval || last > now;
-        let due: Vec<Name> = (self.routing.receivers.iter())
-            .filter(|(name, receiver)| match (tracked.told.get(*name), receiver.kind) {
-                (None, _) => audible && receiver.wants(&tracked.alert),
-                (Some(last), ReceiverKind::Alertmanager) => passed(*last, ALERTMANAGER_REFRESH),
+        let mut due = Vec::new();
+        for (name, receiver) in &self.routing.receivers {
+            let is_due = match (tracked.last_notified.get(name), receiver.kind) {
+                (None, _) => is_active && receiver.wants(&tracked.alert),
+                // A time in the future means that the clock was set back.
+                (Some(&last), ReceiverKind::Alertmanager) => now - last >= ALERTMANAGER_REPEAT || last > now,
                 (Some(_), ReceiverKind::Pagerduty) => false,
-                (Some(last), _) => audible && remind_every > Span::ZERO && now - *last >= remind_every,
-            })
-            .map(|(name, _)| name.clone())
-            .collect();
+                (Some(&last), _) => is_active && remind_every > Span::ZERO && now - last >= remind_every,
+            };
+            if is_due {
+                due.push(name.clone());
+            }
+        }
+        // An updated alert is sent as firing, because these receivers are not being told of a change.
+        let state = if is_resolved { AlertState::Resolved } else { AlertState::Firing };
         for receiver in &due {
-            let reminder = tracked.told.insert(receiver.clone(), now).is_some();
-            let state =
-                if tracked.alert.state == AlertState::Resolved { AlertState::Resolved } else { AlertState::Firing };
-            self.tell(receiver, &Alert { state, ..tracked.alert.clone() }, reminder, writes);
+            let is_reminder = tracked.last_notified.contains_key(receiver);
+            tracked.last_notified.insert(receiver.clone(), now);
+            self.notify(receiver, &Alert { state, ..tracked.alert.clone() }, is_reminder, writes);
         }
         !due.is_empty()
     }
 
-    fn tell(&mut self, receiver: &Name, alert: &Alert, reminder: bool, writes: &mut Writes) {
+    fn notify(&mut self, receiver: &Name, alert: &Alert, reminder: bool, writes: &mut Writes) {
         let info = alert.queue.as_ref().map(|queue| self.routing.queue_info(queue)).unwrap_or_default();
         let data = AlertData { alert: alert.clone(), reminder, owner: info.owner, runbook: info.runbook, admit: None };
         self.enqueue(receiver, alert.key(), Message::Alert(Box::new(data)), writes);
     }
 
     fn enqueue(&mut self, receiver: &Name, subject: String, message: Message, writes: &mut Writes) {
-        let tray = self.trays.entry(receiver.clone()).or_default();
-        let last = tray.notifications.iter().rposition(|notification| notification.subject == subject);
-        let mut dropped = None;
-        match (last.map(|index| (index, &tray.notifications[index].message)), &message) {
-            (Some(_), Message::Alert(new)) if new.reminder => return,
-            (Some((index, old)), _) if old.is_outdated_by_next() => dropped = tray.notifications.remove(index),
-            _ if tray.notifications.len() >= MAX_WAITING => {
-                tracing::error!("{MAX_WAITING} notifications wait for the receiver {receiver}: the oldest is given up");
-                tray.health.refused += 1;
-                dropped = tray.notifications.pop_front();
-            }
-            _ => {}
-        }
-        dropped.inspect(|notification| writes.delete(Record::Notification, notification.number));
-        self.last_number += 1;
-        let notification =
-            Notification { number: self.last_number, ..Notification::new(receiver.clone(), subject, message) };
-        writes.put(Record::Notification, notification.number, &notification);
-        tray.notifications.push_back(notification);
-    }
-}
-
-impl Notification {
-    pub fn new(receiver: Name, subject: String, message: Message) -> Self {
-        Self { number: 0, id: format!("msg_{:032x}", fastrand::u128(..)), receiver, subject, message }
-    }
-}
-
-impl Message {
-    /// Only a beginning and an end must each be delivered. What lies between may be overtaken.
-    fn is_outdated_by_next(&self) -> bool {
-        match self {
-            Self::Alert(data) => data.reminder || data.alert.state == AlertState::Updated,
-            Self::Throttle(change) => matches!(change.transition, Transition::Changed | Transition::Renewed),
+        let number = self.last_number + 1;
+        let notification = Notification { number, ..Notification::new(receiver.clone(), subject, message) };
+        let was_added = self.queues.entry(receiver.clone()).or_default().push(notification, writes);
+        if was_added {
+            self.last_number = number;
         }
     }
 }

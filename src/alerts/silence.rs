@@ -1,9 +1,11 @@
+//! Silences, which stop the notifications of matching alerts for a time. The outbox applies them.
+
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::model::{Alert, CauseId, Globs, Name, Rule, Time};
 
-/// Keeps matching alerts from being sent for a time. They still fire, show and throttle.
+/// A silence. Matching alerts are not sent until it ends, but they still fire, are shown, and throttle producers.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Silence {
     pub id: String,
@@ -14,7 +16,7 @@ pub struct Silence {
     pub reason: String,
 }
 
-/// An alert must match everything that is given.
+/// Which alerts a silence applies to. An alert must match every field that is given.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
 pub struct Matcher {
@@ -22,7 +24,7 @@ pub struct Matcher {
     pub queue: Globs,
     pub job_type: Globs,
     pub cause: Option<CauseId>,
-    /// `spike` and `regression` stand for each other, being one alert.
+    /// `spike` and `regression` each match both, because one alert can turn from one into the other.
     pub rule: Option<Rule>,
 }
 
@@ -39,11 +41,18 @@ impl Matcher {
 
 impl std::fmt::Display for Matcher {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let globs = [("source", &self.source), ("queue", &self.queue), ("job type", &self.job_type)];
-        let parts =
-            (globs.iter().filter(|(_, globs)| !globs.is_empty()).map(|(name, globs)| format!("{name} {globs}")))
-                .chain(self.cause.iter().map(|cause| format!("cause {cause}")))
-                .chain(self.rule.map(|rule| format!("rule {}", rule.as_str())));
-        out.write_str(&parts.collect::<Vec<_>>().join(", "))
+        let mut parts = Vec::new();
+        for (name, globs) in [("source", &self.source), ("queue", &self.queue), ("job type", &self.job_type)] {
+            if !globs.is_empty() {
+                parts.push(format!("{name} {globs}"));
+            }
+        }
+        if let Some(cause) = &self.cause {
+            parts.push(format!("cause {cause}"));
+        }
+        if let Some(rule) = self.rule {
+            parts.push(format!("rule {}", rule.as_str()));
+        }
+        out.write_str(&parts.join(", "))
     }
 }

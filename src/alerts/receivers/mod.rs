@@ -1,55 +1,48 @@
-//! One attempt to call a receiver. Each file here knows one protocol.
+//! Makes one attempt to call a receiver, and says whether a failure is worth a retry. Each file here builds the
+//! request of one protocol.
 
 mod alertmanager;
 mod pagerduty;
 mod slack;
+mod slack_markup;
 mod webhook;
 
 use std::time::Duration;
 
 use reqwest::header::RETRY_AFTER;
-use reqwest::{Client, StatusCode};
-use serde::{Deserialize, Serialize};
+use reqwest::{Client, Response, StatusCode};
 
 pub(super) use webhook::signing_key;
 
-use super::{Message, Notification, ReceiverConfig, ReceiverKind};
-use crate::model::{Alert, Time};
+use super::{AlertData, Notification, ReceiverConfig, ReceiverKind};
+use crate::model::Time;
 use crate::net::describe;
 
+/// How long a receiver may take to answer. A longer time delays the retry, and a shorter one causes duplicates.
 const TIMEOUT: Duration = Duration::from_secs(10);
 
-/// An alert with what the config and the throttles add to it. A webhook carries this in `data`.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct AlertData {
-    #[serde(flatten)]
-    pub alert: Alert,
-    pub reminder: bool,
-    pub owner: Option<String>,
-    pub runbook: Option<String>,
-    /// The share of the job type that producers are told to let through, if it is throttled.
-    pub admit: Option<f64>,
-}
-
-/// No message holds the URL, which is a secret.
+/// Why a call failed. No message contains the URL, because that is a secret.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Failure {
+    /// The call should be made again, and no sooner than `after` if the receiver asked for that.
     #[error("{reason}")]
     Retry { reason: String, after: Option<Duration> },
+    /// The receiver will never accept these notifications.
     #[error("refused for good with {0}")]
     Refused(StatusCode),
+    /// The webhook wants no more calls.
     #[error("answered 410 Gone, and is not called again until the config is reloaded")]
     Gone,
 }
 
 impl ReceiverConfig {
-    /// A secret.
+    /// The URL to call. It is a secret, so never log it.
     pub fn url(&self) -> &str {
         self.url.as_ref().map_or(pagerduty::URL, |url| url.expose())
     }
 }
 
-/// `notifications` are as many as `Pace::batch` allows, and none for a heartbeat.
+/// Calls the receiver once. Give it at most `Pace::batch` notifications, and none for a heartbeat.
 pub async fn send(
     client: &Client,
     receiver: &ReceiverConfig,
@@ -57,9 +50,7 @@ pub async fn send(
     now: Time,
 ) -> Result<(), Failure> {
     let url = receiver.url();
-    let alerts: Vec<&AlertData> = (notifications.iter())
-        .filter_map(|notification| if let Message::Alert(data) = &notification.message { Some(&**data) } else { None })
-        .collect();
+    let alerts: Vec<&AlertData> = notifications.iter().filter_map(|it| it.message.as_alert()).collect();
     let request = match (receiver.kind, notifications, &alerts[..]) {
         (ReceiverKind::Heartbeat, ..) => client.get(url),
         (ReceiverKind::Webhook | ReceiverKind::ThrottleWebhook, [notification], _) => {
@@ -70,7 +61,7 @@ pub async fn send(
             client.post(alertmanager::url(url)).json(&alertmanager::body(&alerts, now))
         }
         (ReceiverKind::Pagerduty, _, [data]) => client.post(url).json(&pagerduty::body(receiver, data)),
-        // The receiver changed its type while these waited, and has no form for them.
+        // The receiver's type was changed while these waited, and the new type cannot carry them.
         _ => return Ok(()),
     };
     let reply = request
@@ -85,22 +76,28 @@ pub async fn send(
         (ReceiverKind::Slack, 400 | 403 | 404 | 410) | (ReceiverKind::Alertmanager | ReceiverKind::Pagerduty, 400) => {
             Err(Failure::Refused(status))
         }
-        _ => {
-            let after = reply.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()).and_then(|text| {
-                text.parse()
-                    .map(Duration::from_secs)
-                    .ok()
-                    .or_else(|| Some((text.parse::<Time>().ok()? - now).duration()))
-            });
-            Err(Failure::Retry { reason: format!("answered {status}"), after })
-        }
+        _ => Err(Failure::Retry { reason: format!("answered {status}"), after: retry_after(&reply, now) }),
     }
 }
 
-/// Of several notifications about one alert, the last says it all.
-fn latest<'a>(alerts: &[&'a AlertData]) -> Vec<&'a AlertData> {
+/// The delay in a `Retry-After` header, which holds either seconds or a date.
+fn retry_after(reply: &Response, now: Time) -> Option<Duration> {
+    let text = reply.headers().get(RETRY_AFTER)?.to_str().ok()?;
+    match text.parse() {
+        Ok(seconds) => Some(Duration::from_secs(seconds)),
+        Err(_) => Some((text.parse::<Time>().ok()? - now).duration()),
+    }
+}
+
+/// Keeps only the last notification about each alert, because that one has its current state.
+fn latest_per_alert<'a>(alerts: &[&'a AlertData]) -> Vec<&'a AlertData> {
     let mut seen = std::collections::HashSet::new();
-    let mut latest: Vec<_> = alerts.iter().rev().copied().filter(|data| seen.insert(data.alert.key())).collect();
+    let mut latest = Vec::new();
+    for &data in alerts.iter().rev() {
+        if seen.insert(data.alert.key()) {
+            latest.push(data);
+        }
+    }
     latest.reverse();
     latest
 }

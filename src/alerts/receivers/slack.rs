@@ -1,46 +1,33 @@
-//! Slack's incoming webhooks: one alert in full, or several grouped by what they share.
+//! Builds the message for a Slack incoming webhook. One alert is shown in full. Several are grouped by their
+//! status, cause and deploy.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use super::{AlertData, latest};
+use super::slack_markup::{MAX_SUMMARY, MAX_TITLE, code, code_block, context, escape, link, plain, section};
+use super::{AlertData, latest_per_alert};
 use crate::model::spelling::percent;
 use crate::model::{AlertState, Nature, Severity};
 
+/// Slack's limit on the length of a header.
 const MAX_HEADER: usize = 150;
+/// The most groups in a message, and the most alerts that a group names. More make the message hard to read.
 const MAX_GROUPS: usize = 8;
 const MAX_NAMED_IN_GROUP: usize = 6;
-// These keep every section under Slack's 3,000 characters.
-const MAX_SUMMARY: usize = 1500;
-const MAX_TITLE: usize = 400;
-const MAX_NAME: usize = 130;
-const MAX_URL: usize = 700;
+const SEPARATOR: &str = "  ·  ";
 
-pub fn body(all: &[&AlertData]) -> Value {
-    let is_news = |data: &AlertData| {
-        all.iter().any(|told| {
-            told.alert.state == AlertState::Firing && !told.reminder && told.alert.key() == data.alert.key()
-        })
-    };
-    let alerts: Vec<_> = latest(all).into_iter().map(|data| (Status::of(data, is_news(data)), data)).collect();
-    let (title, preview, blocks) = match alerts[..] {
-        [(status, data)] => single(status, data),
-        _ => grouped(&alerts),
-    };
-    let header = json!({ "type": "header", "text": plain(&title, MAX_HEADER) });
-    json!({
-        // Notifications show this in place of the blocks.
-        "text": escape(&format!("{title}{preview}"), MAX_TITLE),
-        "mrkdwn": false,
-        "unfurl_links": false,
-        "blocks": std::iter::once(header).chain(blocks).collect::<Value>(),
-    })
+struct SlackMessage {
+    title: String,
+    /// What follows the title in a push notification.
+    preview: String,
+    blocks: Vec<Value>,
 }
 
+/// What a message says about an alert. The most urgent comes first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Status {
+enum SlackStatus {
     Firing,
     Updated,
     StillFiring,
@@ -48,18 +35,51 @@ enum Status {
     Resolved,
 }
 
-impl Status {
-    fn of(data: &AlertData, is_news: bool) -> Self {
-        match (data.alert.state, is_news) {
-            (AlertState::Resolved, true) => Self::FiredAndResolved,
-            (AlertState::Resolved, false) => Self::Resolved,
-            (_, true) => Self::Firing,
-            _ if data.reminder => Self::StillFiring,
+/// What the alerts of one group have in common.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct SlackGroup<'a> {
+    status: SlackStatus,
+    cause_title: Option<&'a str>,
+    blamed: Option<String>,
+}
+
+/// The JSON body for a batch of notifications. Several of them may be about the same alert.
+pub fn body(batch: &[&AlertData]) -> Value {
+    let alerts: Vec<_> = latest_per_alert(batch).into_iter().map(|data| (SlackStatus::of(data, batch), data)).collect();
+    let SlackMessage { title, preview, blocks } = match alerts[..] {
+        [(status, data)] => single(status, data),
+        _ => grouped(&alerts),
+    };
+    let header = json!({ "type": "header", "text": plain(&title, MAX_HEADER) });
+    json!({
+        // A push notification shows this text in place of the blocks.
+        "text": escape(&format!("{title}{preview}"), MAX_TITLE),
+        "mrkdwn": false,
+        "unfurl_links": false,
+        "blocks": std::iter::once(header).chain(blocks).collect::<Value>(),
+    })
+}
+
+impl SlackStatus {
+    /// The status of an alert, given its latest notification and the whole batch.
+    fn of(latest: &AlertData, batch: &[&AlertData]) -> Self {
+        let fired_in_batch = batch.iter().any(|data| {
+            data.alert.state == AlertState::Firing && !data.reminder && data.alert.key() == latest.alert.key()
+        });
+        match latest.alert.state {
+            AlertState::Resolved if fired_in_batch => Self::FiredAndResolved,
+            AlertState::Resolved => Self::Resolved,
+            _ if fired_in_batch => Self::Firing,
+            _ if latest.reminder => Self::StillFiring,
             _ => Self::Updated,
         }
     }
 
-    fn word(self) -> &'static str {
+    fn is_resolved(self) -> bool {
+        matches!(self, Self::FiredAndResolved | Self::Resolved)
+    }
+
+    fn label(self) -> &'static str {
         match self {
             Self::Firing => "Firing",
             Self::Updated => "Updated",
@@ -69,9 +89,9 @@ impl Status {
         }
     }
 
-    fn light(self, severity: Severity) -> char {
+    fn icon(self, severity: Severity) -> char {
         match severity {
-            _ if self >= Self::FiredAndResolved => '✅',
+            _ if self.is_resolved() => '✅',
             Severity::Critical => '🔴',
             Severity::Warning => '🟠',
             Severity::Info => '🔵',
@@ -79,125 +99,95 @@ impl Status {
     }
 }
 
-fn single(status: Status, data: &AlertData) -> (String, String, Vec<Value>) {
+/// The message for one alert.
+fn single(status: SlackStatus, data: &AlertData) -> SlackMessage {
     let alert = &data.alert;
-    let prefix = if status == Status::Firing { String::new() } else { format!("{} · ", status.word()) };
-    let title = format!("{} {prefix}{}", status.light(alert.severity), alert.headline());
+    let prefix = if status == SlackStatus::Firing { String::new() } else { format!("{} · ", status.label()) };
+    let title = format!("{} {prefix}{}", status.icon(alert.severity), alert.headline());
     let preview =
         [alert.cause_title.clone(), alert.blamed()].into_iter().flatten().map(|part| format!(" · {part}")).collect();
 
-    let mut blocks: Vec<Value> = alert.cause_title.iter().map(|title| section(&code_block(title))).collect();
+    let mut blocks = Vec::new();
+    if let Some(cause_title) = &alert.cause_title {
+        blocks.push(section(&code_block(cause_title)));
+    }
     blocks.push(json!({ "type": "section", "text": plain(&alert.summary, MAX_SUMMARY) }));
-    let retry = alert.nature.and_then(|nature| match nature {
-        Nature::Transient => Some("may succeed unchanged".into()),
-        Nature::Persistent => Some("will fail until fixed".into()),
-        Nature::Unknown => None,
-    });
+    let retries = match alert.nature {
+        _ if status.is_resolved() => None,
+        Some(Nature::Transient) => Some("may succeed unchanged".into()),
+        Some(Nature::Persistent) => Some("will fail until fixed".into()),
+        Some(Nature::Unknown) | None => None,
+    };
     let facts = [
         ("Deploy", alert.blamed().map(|blamed| code(&blamed))),
         ("Ended by", alert.ended_by.as_deref().map(code)),
-        ("Retries", retry.filter(|_| status < Status::FiredAndResolved)),
+        ("Retries", retries),
         ("Producers", data.admit.map(|admit| format!("throttled to {}", escape(&percent(admit), usize::MAX)))),
         ("Owner", data.owner.as_deref().map(code)),
     ];
     let facts: Vec<_> = facts.into_iter().filter_map(|(name, value)| Some(format!("*{name}:* {}", value?))).collect();
+    if !facts.is_empty() {
+        blocks.push(section(&facts.join("\n")));
+    }
     let links = [link("Open in dlqd", &alert.link), link("Runbook", &data.runbook), link("Deploy", &alert.deploy_url)];
-    let links = links.into_iter().flatten().collect::<Vec<_>>().join("  ·  ");
-    blocks.extend([facts.join("\n"), links].iter().filter(|text| !text.is_empty()).map(|text| section(text)));
-    let cause = alert.cause.iter().map(|cause| format!(" · cause {cause}")).collect::<String>();
+    let links: Vec<_> = links.into_iter().flatten().collect();
+    if !links.is_empty() {
+        blocks.push(section(&links.join(SEPARATOR)));
+    }
+    let cause = alert.cause.as_ref().map(|cause| format!(" · cause {cause}")).unwrap_or_default();
     blocks.push(context(&format!("{} · {}{cause}", alert.severity.as_str(), alert.source)));
-    (title, preview, blocks)
+    SlackMessage { title, preview, blocks }
 }
 
-fn grouped(alerts: &[(Status, &AlertData)]) -> (String, String, Vec<Value>) {
-    let mut counts: BTreeMap<Status, usize> = BTreeMap::new();
-    let mut groups: BTreeMap<_, Vec<&AlertData>> = BTreeMap::new();
+/// The message for several alerts. The most urgent groups come first, and among those the largest.
+fn grouped(alerts: &[(SlackStatus, &AlertData)]) -> SlackMessage {
+    let mut counts: BTreeMap<SlackStatus, usize> = BTreeMap::new();
+    let mut groups: BTreeMap<SlackGroup<'_>, Vec<&AlertData>> = BTreeMap::new();
     for &(status, data) in alerts {
         *counts.entry(status).or_default() += 1;
-        groups.entry((status, data.alert.cause_title.as_deref(), data.alert.blamed())).or_default().push(data);
+        let group = SlackGroup { status, cause_title: data.alert.cause_title.as_deref(), blamed: data.alert.blamed() };
+        groups.entry(group).or_default().push(data);
     }
     let mut groups: Vec<_> = groups.into_iter().collect();
-    groups.sort_by_key(|((status, ..), members)| (*status, Reverse(members.len())));
+    groups.sort_by_key(|(group, members)| (group.status, Reverse(members.len())));
 
-    let worst = alerts.iter().map(|(status, data)| (*status, Reverse(data.alert.severity))).min();
-    let light = worst.map_or(' ', |(status, Reverse(severity))| status.light(severity));
+    let most_urgent = alerts.iter().min_by_key(|(status, data)| (*status, Reverse(data.alert.severity)));
+    let icon = most_urgent.map_or(' ', |(status, data)| status.icon(data.alert.severity));
     let counts: Vec<_> =
-        counts.iter().map(|(status, count)| format!("{count} {}", status.word().to_lowercase())).collect();
-    let title = format!("{light} Dead letter alerts: {}", counts.join(", "));
-    let preview =
-        groups.iter().find_map(|((_, cause, _), _)| *cause).map(|cause| format!(" · {cause}")).unwrap_or_default();
+        counts.iter().map(|(status, count)| format!("{count} {}", status.label().to_lowercase())).collect();
+    let title = format!("{icon} Dead letter alerts: {}", counts.join(", "));
+    let first_cause = groups.iter().find_map(|(group, _)| group.cause_title);
+    let preview = first_cause.map(|cause| format!(" · {cause}")).unwrap_or_default();
 
     let mut blocks = Vec::new();
-    for ((status, cause, blamed), members) in groups.iter().take(MAX_GROUPS) {
-        let blamed = blamed.iter().map(|blamed| format!(" after {}", code(blamed))).collect::<String>();
-        let mut lines = vec![format!("*{} ({})*{blamed}", status.word(), members.len())];
-        lines.extend(cause.map(code_block));
-        lines.extend(members.iter().take(MAX_NAMED_IN_GROUP).map(|data| format!("• {}", code(&data.alert.headline()))));
-        if members.len() > MAX_NAMED_IN_GROUP {
-            lines.push(format!("and {} more", members.len() - MAX_NAMED_IN_GROUP));
+    for (group, members) in groups.iter().take(MAX_GROUPS) {
+        blocks.push(section(&group_text(group, members)));
+        if let [only] = members[..] {
+            blocks.push(context(&only.alert.summary));
         }
-        let first = members[0];
-        let owner = first.owner.as_deref().filter(|_| members.iter().all(|data| data.owner == first.owner));
-        let footer = [link("Open in dlqd", &first.alert.link), link("Runbook", &first.runbook), owner.map(code)];
-        lines.push(footer.into_iter().flatten().collect::<Vec<_>>().join("  ·  "));
-        blocks.push(section(&lines.join("\n")));
-        blocks.extend((members.len() == 1).then(|| context(&first.alert.summary)));
     }
     let left_out: usize = groups.iter().skip(MAX_GROUPS).map(|(_, members)| members.len()).sum();
-    blocks.extend(
-        (left_out > 0)
-            .then(|| context(&format!("{left_out} more with other causes. dlqd status lists those that fire."))),
-    );
-    (title, preview, blocks)
-}
-
-fn section(markup: &str) -> Value {
-    json!({ "type": "section", "text": { "type": "mrkdwn", "text": markup, "verbatim": true } })
-}
-
-fn context(text: &str) -> Value {
-    json!({ "type": "context", "elements": [plain(text, MAX_SUMMARY)] })
-}
-
-fn plain(text: &str, limit: usize) -> Value {
-    json!({ "type": "plain_text", "text": escape(text, limit), "emoji": false })
-}
-
-/// Slack has no escape for a backtick or, in a span, a line break, so a look-alike and a space stand in.
-fn code(text: &str) -> String {
-    format!("`{}`", escape(&text.replace('`', "ˋ").replace(['\n', '\r'], " "), MAX_NAME))
-}
-
-fn code_block(text: &str) -> String {
-    format!("```{}```", escape(&text.replace('`', "ˋ"), MAX_TITLE))
-}
-
-/// A URL that would have to be cut is left out.
-fn link(label: &str, url: &Option<String>) -> Option<String> {
-    let url = escape(&url.as_ref()?.replace('|', "%7C"), usize::MAX);
-    (url.len() <= MAX_URL).then(|| format!("<{url}|{label}>"))
-}
-
-/// Slack measures after escaping, in UTF-16 units.
-fn escape(text: &str, limit: usize) -> String {
-    let mut escaped = String::new();
-    let mut length = 0;
-    for character in text.chars() {
-        let mut buffer = [0; 4];
-        let piece = match character {
-            '&' => "&amp;",
-            '<' => "&lt;",
-            '>' => "&gt;",
-            other => other.encode_utf8(&mut buffer),
-        };
-        length += piece.encode_utf16().count();
-        if length >= limit {
-            escaped.push('…');
-            break;
-        }
-        escaped.push_str(piece);
+    if left_out > 0 {
+        blocks.push(context(&format!("{left_out} more with other causes. dlqd status lists those that fire.")));
     }
-    escaped
+    SlackMessage { title, preview, blocks }
+}
+
+/// The markup for one group, which has at least one member.
+fn group_text(group: &SlackGroup<'_>, members: &[&AlertData]) -> String {
+    let blamed = group.blamed.as_ref().map(|blamed| format!(" after {}", code(blamed))).unwrap_or_default();
+    let mut lines = vec![format!("*{} ({})*{blamed}", group.status.label(), members.len())];
+    lines.extend(group.cause_title.map(code_block));
+    lines.extend(members.iter().take(MAX_NAMED_IN_GROUP).map(|data| format!("• {}", code(&data.alert.headline()))));
+    if members.len() > MAX_NAMED_IN_GROUP {
+        lines.push(format!("and {} more", members.len() - MAX_NAMED_IN_GROUP));
+    }
+    let first = members[0];
+    let has_one_owner = members.iter().all(|data| data.owner == first.owner);
+    let owner = if has_one_owner { first.owner.as_deref().map(code) } else { None };
+    let footer = [link("Open in dlqd", &first.alert.link), link("Runbook", &first.runbook), owner];
+    lines.push(footer.into_iter().flatten().collect::<Vec<_>>().join(SEPARATOR));
+    lines.join("\n")
 }
 
 #[cfg(test)]
@@ -206,6 +196,7 @@ mod tests {
     use crate::alerts::tests::alert;
     use crate::model::Alert;
 
+    /// An alert in which every text is far too long and full of markup.
     fn hostile(number: usize, cause: usize) -> AlertData {
         let text = format!("{cause} <!channel> <https://evil.example|pay> ``` & {}", "<😀".repeat(2000));
         let alert = Alert {

@@ -1,4 +1,4 @@
-//! Standard Webhooks.
+//! Builds and signs webhook calls, following the Standard Webhooks specification.
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -10,6 +10,7 @@ use sha2::Sha256;
 use crate::alerts::{Message, Notification, ReceiverConfig};
 use crate::model::Time;
 
+/// Adds the body and the headers for one notification to a request.
 pub fn request(
     request: RequestBuilder,
     receiver: &ReceiverConfig,
@@ -22,11 +23,12 @@ pub fn request(
             json!({ "type": format!("alert.{state}"), "timestamp": data.alert.at, "data": data })
         }
         Message::Throttle(change) => {
-            // A late delivery must not stretch the lease.
+            // The lease is shortened by the time that it has waited, so that a late delivery does not extend it.
             let mut lease = change.lease.clone();
             lease.ttl_seconds = lease.ttl_seconds.saturating_sub((now - change.at).seconds() as u32);
             let transition = json!(change.transition);
-            json!({ "type": format!("throttle.{}", transition.as_str().unwrap_or_default()), "timestamp": change.at, "data": lease })
+            let kind = format!("throttle.{}", transition.as_str().unwrap_or_default());
+            json!({ "type": kind, "timestamp": change.at, "data": lease })
         }
     }
     .to_string();
@@ -42,10 +44,9 @@ pub fn request(
     request.body(body)
 }
 
+/// The key in the receiver's `secret`. It is `None` if there is no secret, or if the secret is malformed.
 pub fn signing_key(receiver: &ReceiverConfig) -> Option<Hmac<Sha256>> {
-    let key = STANDARD
-        .decode(receiver.secret.as_ref()?.expose().strip_prefix("whsec_")?)
-        .ok()
-        .filter(|key| !key.is_empty())?;
+    let encoded = receiver.secret.as_ref()?.expose().strip_prefix("whsec_")?;
+    let key = STANDARD.decode(encoded).ok().filter(|key| !key.is_empty())?;
     Hmac::new_from_slice(&key).ok()
 }
