@@ -1,4 +1,4 @@
-//! `dlqd throttle`.
+//! `dlqd throttle`: lists, sets and clears the throttles of a running daemon, and shows their history.
 
 use std::io;
 
@@ -6,7 +6,7 @@ use super::client::{DaemonClient, segment};
 use super::output::{or_dash, print_json, print_line, print_table};
 use crate::http::throttles::{ClearThrottle, NewThrottle, ThrottleHistory, ThrottleList, ThrottleOverview};
 use crate::model::{Name, Span, Time};
-use crate::throttle::{Change, Lease, Scope, Throttle};
+use crate::throttle::{Change, Lease, Throttle, ThrottleScope};
 
 #[derive(clap::Args)]
 pub struct ThrottleArgs {
@@ -21,14 +21,14 @@ pub struct ThrottleArgs {
 
 #[derive(clap::Subcommand)]
 enum ThrottleSubcommand {
-    /// List the throttles in force, with report-only ones and exemptions (the default)
+    /// List the throttles and exemptions, with the jobs that each throttle held back (the default)
     List,
     /// Throttle some jobs for a time, in place of any automatic throttle of the same jobs
     Set {
         #[command(flatten)]
-        jobs: Jobs,
+        jobs: ThrottledJobs,
         /// The share to let through, as 0.25 or 25%. 0 pauses, and 1 exempts from automatic throttles
-        #[arg(long, value_parser = share, value_name = "SHARE")]
+        #[arg(long, value_parser = parse_share, value_name = "SHARE")]
         admit: f64,
         /// How long it lasts
         #[arg(long = "for", default_value = "30m")]
@@ -37,7 +37,7 @@ enum ThrottleSubcommand {
     /// End the throttles or exemptions that match
     Clear {
         #[command(flatten)]
-        jobs: Jobs,
+        jobs: ThrottledJobs,
         /// How long an automatic throttle stays off
         #[arg(long = "for", default_value = "30m")]
         duration: Span,
@@ -50,11 +50,12 @@ enum ThrottleSubcommand {
     },
 }
 
+// The options that say which jobs a throttle is for. A doc comment here would replace the subcommands' own help.
 #[derive(clap::Args)]
-struct Jobs {
+struct ThrottledJobs {
     /// The queue that producers write to
     queue: Name,
-    /// [default: all]
+    /// The job type [default: all]
     #[arg(long)]
     job_type: Option<Name>,
     /// The event version [default: all]
@@ -63,7 +64,7 @@ struct Jobs {
     /// Needed only when several sources have such a queue
     #[arg(long)]
     source: Option<Name>,
-    /// For the record, and for producers
+    /// Why. It is recorded, and producers are told
     #[arg(long, default_value = "")]
     reason: String,
 }
@@ -71,31 +72,43 @@ struct Jobs {
 pub async fn run(ThrottleArgs { command, json, server }: ThrottleArgs) -> anyhow::Result<()> {
     match command.unwrap_or(ThrottleSubcommand::List) {
         ThrottleSubcommand::List => {
-            let found: ThrottleOverview = server.get("/v1/throttles/all").await?;
-            if json { print_json(&found) } else { print_overview(&found) }?;
+            let overview: ThrottleOverview = server.get("/v1/throttles/all").await?;
+            if json { print_json(&overview) } else { print_overview(&overview) }?;
         }
-        ThrottleSubcommand::Set { jobs: Jobs { queue, job_type, version, source, reason }, admit, duration } => {
-            let new = NewThrottle { source, queue, job_type, version, admit, duration, reason };
-            let set: Throttle = server.post("/v1/throttles", &new).await?;
-            let state = if admit < 1.0 { format!("throttled to {}", percent(admit)) } else { "exempt".into() };
-            let line = format!("For {duration}, {} are {state}.", describe(&set.lease.scope()));
-            if json { print_json(&set) } else { print_line(line) }?;
+        ThrottleSubcommand::Set { jobs, admit, duration } => {
+            let ThrottledJobs { queue, job_type, version, source, reason } = jobs;
+            let request = NewThrottle { source, queue, job_type, version, admit, duration, reason };
+            let throttle: Throttle = server.post("/v1/throttles", &request).await?;
+            if json { print_json(&throttle) } else { print_set(&throttle.lease, duration) }?;
         }
-        ThrottleSubcommand::Clear { jobs: Jobs { queue, job_type, version, source, reason }, duration } => {
-            let which = ClearThrottle { source, queue, job_type, version, hold_off: Some(duration), reason };
-            let ended: ThrottleList = server.post("/v1/throttles/clear", &which).await?;
-            let print = |ended: &Throttle| {
-                let kind = if ended.lease.admit < 1.0 { "throttle" } else { "exemption" };
-                let more = if ended.by.is_none() { format!(" It stays off for {duration}.") } else { String::new() };
-                print_line(format!("Ended the {kind} of {}.{more}", describe(&ended.lease.scope())))
-            };
-            if json { print_json(&ended) } else { ended.throttles.iter().try_for_each(print) }?;
+        ThrottleSubcommand::Clear { jobs, duration } => {
+            let ThrottledJobs { queue, job_type, version, source, reason } = jobs;
+            let request = ClearThrottle { source, queue, job_type, version, hold_off: Some(duration), reason };
+            let ended: ThrottleList = server.post("/v1/throttles/clear", &request).await?;
+            if json { print_json(&ended) } else { print_cleared(&ended.throttles, duration) }?;
         }
         ThrottleSubcommand::History { queue, limit } => {
-            let queue = queue.iter().map(|queue| format!("&queue={}", segment(queue))).collect::<String>();
-            let found: ThrottleHistory = server.get(&format!("/v1/throttles/history?limit={limit}{queue}")).await?;
-            if json { print_json(&found) } else { print_history(&found.changes) }?;
+            let queue_filter = queue.map(|queue| format!("&queue={}", segment(&queue))).unwrap_or_default();
+            let history: ThrottleHistory =
+                server.get(&format!("/v1/throttles/history?limit={limit}{queue_filter}")).await?;
+            if json { print_json(&history) } else { print_history(&history.changes) }?;
         }
+    }
+    Ok(())
+}
+
+fn print_set(lease: &Lease, duration: Span) -> io::Result<()> {
+    let state =
+        if lease.admit < 1.0 { format!("throttled to {}", exact_percent(lease.admit)) } else { "exempt".into() };
+    print_line(format!("For {duration}, {} are {state}.", describe(&lease.scope())))
+}
+
+fn print_cleared(ended: &[Throttle], hold_off: Span) -> io::Result<()> {
+    for throttle in ended {
+        let kind = if throttle.lease.admit < 1.0 { "throttle" } else { "exemption" };
+        let is_automatic = throttle.by.is_none();
+        let note = if is_automatic { format!(" It stays off for {hold_off}.") } else { String::new() };
+        print_line(format!("Ended the {kind} of {}.{note}", describe(&throttle.lease.scope())))?;
     }
     Ok(())
 }
@@ -150,27 +163,34 @@ fn print_history(changes: &[Change]) -> io::Result<()> {
     print_table(header, changes.iter().rev().map(row))
 }
 
+/// The cells that both tables have: source, queue, job type, version, share and reason.
 fn cells(lease: &Lease, report_only: bool) -> [String; 6] {
     let or_all = |name: &Option<Name>| name.as_deref().unwrap_or("*").to_owned();
-    let admit = percent(lease.admit) + if report_only { " (report only)" } else { "" };
+    let admit = exact_percent(lease.admit) + if report_only { " (report only)" } else { "" };
     let source = lease.source.to_string();
     let queue = lease.queue.to_string();
     [source, queue, or_all(&lease.job_type), or_all(&lease.version), admit, lease.reason.clone()]
 }
 
 /// Names some jobs, as in "charge jobs of version 2 in billing".
-fn describe(scope: &Scope) -> String {
+fn describe(scope: &ThrottleScope) -> String {
     let version = scope.version.as_ref().map(|version| format!(" of version {version}")).unwrap_or_default();
     format!("{} jobs{version} in {}", scope.job_type.as_deref().unwrap_or("all"), scope.queue)
 }
 
-/// A share of 0.1% must not read as a pause.
-fn percent(share: f64) -> String {
+/// A percentage with its decimals, so that a share of 0.1% does not read as a pause.
+fn exact_percent(share: f64) -> String {
     format!("{}%", (share * 1e6).round() / 1e4)
 }
 
-fn share(text: &str) -> Result<f64, &'static str> {
-    let (number, whole) = text.strip_suffix('%').map_or((text, 1.0), |number| (number, 100.0));
-    let share = number.parse().ok().map(|number: f64| number / whole).filter(|share| (0.0..=1.0).contains(share));
-    share.ok_or("give a share from 0 to 1, or from 0% to 100%")
+/// Reads a share that is written as "0.25" or as "25%".
+fn parse_share(text: &str) -> Result<f64, &'static str> {
+    let share = match text.strip_suffix('%') {
+        Some(percent) => percent.parse().map(|percent: f64| percent / 100.0),
+        None => text.parse(),
+    };
+    match share {
+        Ok(share) if (0.0..=1.0).contains(&share) => Ok(share),
+        _ => Err("give a share from 0 to 1, or from 0% to 100%"),
+    }
 }

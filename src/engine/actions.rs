@@ -12,7 +12,7 @@ use crate::ledger::{History, LedgerError, Record};
 use crate::measures::QueueTotals;
 use crate::model::{AlertState, CauseId, Fact, Name, PUSH, Span, Time, printable};
 use crate::replay::{Command, PlannedItem, ReplayError, Request, Run, RunState, RunView};
-use crate::throttle::{Lease, Manual, ProducerReport, Selection, Throttle, TooMany};
+use crate::throttle::{Lease, ManualThrottle, ProducerReport, Throttle, ThrottleSelection, TooManyThrottles};
 
 /// The record of who marked a cause as resolved.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -142,7 +142,7 @@ impl Engine {
     }
 
     /// Sets a throttle by hand. Its queue must already be masked.
-    pub fn set_throttle(&mut self, mut manual: Manual) -> Result<Throttle, TooMany> {
+    pub fn set_throttle(&mut self, mut manual: ManualThrottle) -> Result<Throttle, TooManyThrottles> {
         manual.reason = printable(&manual.reason).into();
         for name in manual.scope.job_type.iter_mut().chain(&mut manual.scope.version) {
             *name = printable(name).as_ref().into();
@@ -151,8 +151,14 @@ impl Engine {
     }
 
     /// Lifts the selected throttles. No automatic throttle takes their place during `hold_off`.
-    pub fn clear_throttles(&mut self, which: &Selection, hold_off: Span, by: &str, reason: &str) -> Vec<Throttle> {
-        let which = Selection { queue: self.queue_mask.name(&which.queue), ..which.clone() };
+    pub fn clear_throttles(
+        &mut self,
+        which: &ThrottleSelection,
+        hold_off: Span,
+        by: &str,
+        reason: &str,
+    ) -> Vec<Throttle> {
+        let which = ThrottleSelection { queue: self.queue_mask.name(&which.queue), ..which.clone() };
         self.throttles.clear(&which, hold_off, by, &printable(reason), self.now)
     }
 

@@ -1,4 +1,5 @@
-//! The leases that producers ask for, and throttles as operators see, set and clear them.
+//! The routes under `/v1/throttles`. Producers poll the leases and report the jobs that they held back. Operators list,
+//! set and clear throttles. The page's forms and `dlqd throttle` use the request types of this file too.
 
 use std::collections::BTreeSet;
 
@@ -16,13 +17,18 @@ use super::{ApiError, App, JsonBody, QueryParams};
 use crate::engine::Engine;
 use crate::ledger::History;
 use crate::model::{Name, PUSH, Span, Time};
-use crate::throttle::{Change, EndedThrottle, Lease, Manual, ProducerReport, Scope, Selection, Throttle};
+use crate::throttle::{
+    Change, EndedThrottle, Lease, ManualThrottle, ProducerReport, Throttle, ThrottleScope, ThrottleSelection,
+};
 
+/// The header whose value changes whenever producers should be told something new.
 const REVISION_HEADER: &str = "dlqd-revision";
-/// Under the idle timeout of most proxies.
+/// The longest long poll. It is under the idle timeout of most proxies.
 const LONGEST_WAIT: Span = Span::from_secs(55);
+/// The longest throttle by hand, so that one which is forgotten still ends.
 const LONGEST_THROTTLE: Span = Span::from_days(7);
-const HOLD_OFF: Span = Span::from_mins(30);
+/// How long a cleared automatic throttle stays off, unless the request says otherwise.
+const DEFAULT_HOLD_OFF: Span = Span::from_mins(30);
 const MAX_NAME_BYTES: usize = 255;
 const MAX_PRODUCER_ID_BYTES: usize = 64;
 const MAX_REASON_BYTES: usize = 1000;
@@ -41,11 +47,14 @@ pub fn routes() -> Router<App> {
         .route("/v1/throttles/clear", post(clear_throttles))
 }
 
+/// The leases in force, as producers get them.
 #[derive(Serialize, Deserialize, ToSchema)]
-pub struct Throttles {
+#[schema(as = Throttles)]
+pub struct LeaseList {
     pub throttles: Vec<Lease>,
 }
 
+/// The throttles that a request to clear has ended.
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct ThrottleList {
     pub throttles: Vec<Throttle>,
@@ -61,13 +70,14 @@ pub struct ThrottleOverview {
     pub connected_producers: u64,
 }
 
+/// The recorded changes of throttles.
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct ThrottleHistory {
     /// Newest first.
     pub changes: Vec<Change>,
 }
 
-/// Unknown keys are refused, since a misspelt one would throttle more than was meant.
+/// A request to set a throttle by hand. Unknown keys are refused, because a misspelt one would throttle more than was meant.
 #[derive(Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct NewThrottle {
@@ -81,13 +91,13 @@ pub struct NewThrottle {
     pub version: Option<Name>,
     /// The share of jobs to let through: 0 pauses, and 1 exempts from automatic throttles.
     pub admit: f64,
-    /// Up to 7d.
+    /// How long it lasts, up to 7d.
     pub duration: Span,
     #[serde(default)]
     pub reason: String,
 }
 
-/// What is left out matches everything.
+/// A request to end throttles. A field that is left out matches everything.
 #[derive(Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ClearThrottle {
@@ -102,16 +112,17 @@ pub struct ClearThrottle {
 }
 
 impl NewThrottle {
+    /// Checks the request, and sets the throttle in the name of `by`.
     pub async fn set(self, app: &App, by: String) -> Result<Throttle, ApiError> {
         let Self { source, queue, job_type, version, admit, duration, reason } = self;
-        check([source.as_ref(), Some(&queue), job_type.as_ref(), version.as_ref()], duration, &reason)?;
+        check_request([source.as_ref(), Some(&queue), job_type.as_ref(), version.as_ref()], duration, &reason)?;
         if !(0.0..=1.0).contains(&admit) {
             return Err(ApiError::bad_request("admit is the share of jobs to let through, from 0 to 1"));
         }
         let set = move |engine: &mut Engine| {
             let queue = engine.queue_mask().name(&queue);
-            let scope = Scope { source: source_of(engine, source, &queue)?, queue, job_type, version };
-            let set = engine.set_throttle(Manual { scope, admit, duration, by, reason });
+            let scope = ThrottleScope { source: source_of(engine, source, &queue)?, queue, job_type, version };
+            let set = engine.set_throttle(ManualThrottle { scope, admit, duration, by, reason });
             set.map_err(|error| ApiError::new(StatusCode::CONFLICT, error))
         };
         app.engine.call(set).await?
@@ -119,30 +130,34 @@ impl NewThrottle {
 }
 
 impl ClearThrottle {
-    /// Returns the throttles that it ended.
+    /// Checks the request, and ends the throttles in the name of `by`. Returns those that it ended.
     pub async fn clear(self, app: &App, by: String) -> Result<Vec<Throttle>, ApiError> {
         let Self { source, queue, job_type, version, hold_off, reason } = self;
-        let hold_off = hold_off.unwrap_or(HOLD_OFF);
-        check([source.as_ref(), Some(&queue), job_type.as_ref(), version.as_ref()], hold_off, &reason)?;
+        let hold_off = hold_off.unwrap_or(DEFAULT_HOLD_OFF);
+        check_request([source.as_ref(), Some(&queue), job_type.as_ref(), version.as_ref()], hold_off, &reason)?;
         let missing =
             ApiError::not_found(format!("no such throttle is in force on {queue:?}; dlqd throttle lists them"));
-        let which = Selection { source, queue, job_type, version };
+        let which = ThrottleSelection { source, queue, job_type, version };
         let clear = move |engine: &mut Engine| engine.clear_throttles(&which, hold_off, &by, &reason);
-        Some(app.engine.call(clear).await?).filter(|ended| !ended.is_empty()).ok_or(missing)
+        let ended = app.engine.call(clear).await?;
+        if ended.is_empty() { Err(missing) } else { Ok(ended) }
     }
 }
 
-fn check(names: [Option<&Name>; 4], duration: Span, reason: &str) -> Result<(), ApiError> {
-    let names = || names.iter().flatten();
-    Err(ApiError::bad_request(if names().any(|name| name.is_empty() || name.len() > MAX_NAME_BYTES) {
-        format!("a name has from 1 to {MAX_NAME_BYTES} bytes")
-    } else if duration == Span::ZERO || duration > LONGEST_THROTTLE {
-        "give a time of more than 0s, and up to 7d".into()
-    } else if reason.len() > MAX_REASON_BYTES {
-        format!("a reason has up to {MAX_REASON_BYTES} bytes")
-    } else {
-        return Ok(());
-    }))
+/// Checks the names, the time and the reason of a request to set or to clear.
+fn check_request(names: [Option<&Name>; 4], duration: Span, reason: &str) -> Result<(), ApiError> {
+    for name in names.into_iter().flatten() {
+        if name.is_empty() || name.len() > MAX_NAME_BYTES {
+            return Err(ApiError::bad_request(format!("a name has from 1 to {MAX_NAME_BYTES} bytes")));
+        }
+    }
+    if duration == Span::ZERO || duration > LONGEST_THROTTLE {
+        return Err(ApiError::bad_request("give a time of more than 0s, and up to 7d"));
+    }
+    if reason.len() > MAX_REASON_BYTES {
+        return Err(ApiError::bad_request(format!("a reason has up to {MAX_REASON_BYTES} bytes")));
+    }
+    Ok(())
 }
 
 /// Refuses a name that was probably meant as a pattern. The page skips this check, since its names are never typed.
@@ -154,7 +169,8 @@ fn refuse_patterns(names: [Option<&Name>; 4]) -> Result<(), ApiError> {
     Ok(())
 }
 
-/// A queue that has had no dead letter may be unknown, and can be throttled all the same.
+/// The source of a throttle on `queue`, which is the queue that producers write to.
+/// dlqd may not know a queue that has had no dead letter. Such a queue can still be throttled.
 fn source_of(engine: &Engine, given: Option<Name>, queue: &Name) -> Result<Name, ApiError> {
     let configured = &engine.config().sources;
     if let Some(source) = given {
@@ -162,15 +178,17 @@ fn source_of(engine: &Engine, given: Option<Name>, queue: &Name) -> Result<Name,
         return (source == PUSH || configured.contains_key(&source)).then_some(source).ok_or(unknown);
     }
     let queues = || engine.totals().queues(engine.now());
-    let fed = queues().filter(|known| known.origin.as_ref().unwrap_or(&known.queue) == queue);
-    let mut sources: BTreeSet<&Name> = fed.map(|known| &known.source).collect();
+    let matching = queues().filter(|known| known.origin.as_ref().unwrap_or(&known.queue) == queue);
+    let mut sources: BTreeSet<&Name> = matching.map(|known| &known.source).collect();
     if sources.is_empty() {
         if let Some(origin) = queues().filter(|known| known.queue == *queue).find_map(|known| known.origin.as_ref()) {
             return Err(ApiError::bad_request(format!(
                 "{queue:?} is a dead letter queue: producers write to {origin:?}"
             )));
         }
-        sources.extend(configured.keys().filter(|_| configured.len() == 1));
+        if configured.len() == 1 {
+            sources.extend(configured.keys());
+        }
     }
     if sources.len() > 1 {
         return Err(ApiError::bad_request(format!("name the source: {queue:?} is on each of {sources:?}")));
@@ -180,7 +198,7 @@ fn source_of(engine: &Engine, given: Option<Name>, queue: &Name) -> Result<Name,
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-struct Poll {
+struct LeasePollQuery {
     /// The `Dlqd-Revision` of the last answer. With any other, or an empty one, the answer comes at once.
     after: Option<String>,
     /// Seconds to wait for a change, up to 55. While a lease is in force, the answer comes in time to renew it.
@@ -198,13 +216,13 @@ fn check_producer_id(id: &str) -> Result<(), ApiError> {
 
 /// The leases in force. Scope: producer or read.
 #[utoipa::path(
-    get, path = "/v1/throttles", params(Poll),
-    responses((status = 200, body = Throttles, headers(("Dlqd-Revision" = String, description = "For `after`")))),
+    get, path = "/v1/throttles", params(LeasePollQuery),
+    responses((status = 200, body = LeaseList, headers(("Dlqd-Revision" = String, description = "For `after`")))),
 )]
 async fn throttles(
     _: CanReadThrottles,
     State(app): State<App>,
-    QueryParams(poll): QueryParams<Poll>,
+    QueryParams(poll): QueryParams<LeasePollQuery>,
 ) -> Result<impl IntoResponse, ApiError> {
     let mut revisions = app.engine.throttle_revision.clone();
     // The revision is read first. If the leases are newer than it, the next poll merely returns at once.
@@ -216,16 +234,18 @@ async fn throttles(
     let read = move |engine: &mut Engine| (engine.poll_leases(producer), engine.throttles().renewal());
     let (mut throttles, renewal) = app.engine.call(read).await?;
 
-    if let Some(wait) = poll.wait.filter(|_| poll.after.is_none_or(|after| after == revision.to_string())) {
+    let is_up_to_date = poll.after.is_none_or(|after| after == revision.to_string());
+    if is_up_to_date && let Some(wait) = poll.wait {
         let wait = Span::from_secs(wait.into()).min(if throttles.is_empty() { LONGEST_WAIT } else { renewal });
         let changed = app.stopping.run_until_cancelled(tokio::time::timeout(wait.duration(), revisions.changed()));
-        if changed.await.is_some() {
+        let is_stopping = changed.await.is_none();
+        if !is_stopping {
             revision = *revisions.borrow();
             throttles = app.engine.call(|engine| engine.leases_for_producers()).await?;
         }
     }
     let headers = [(REVISION_HEADER, revision.to_string())];
-    Ok((headers, [(CACHE_CONTROL, "no-store")], Json(Throttles { throttles })))
+    Ok((headers, [(CACHE_CONTROL, "no-store")], Json(LeaseList { throttles })))
 }
 
 /// Report the jobs that this producer held back. Entries for throttles that dlqd does not know are ignored.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::family::Families;
 use super::labelled::LabelledQueue;
 use crate::engine::Engine;
-use crate::throttle::{HeldJobs, Scope};
+use crate::throttle::{HeldJobs, ThrottleScope};
 
 /// The `job_type` label of a throttle that covers its whole queue.
 const ALL_JOB_TYPES: &str = "*";
@@ -43,7 +43,7 @@ type DeadLetterQueues<'a> = BTreeMap<(&'a str, &'a str), &'a str>;
 
 fn admit_ratios(out: &mut Families, engine: &Engine, queues: &[LabelledQueue], dead_letter_queues: &DeadLetterQueues) {
     let leases = engine.throttles().leases(engine.now());
-    let scopes: Vec<Scope> = leases.iter().map(|lease| lease.scope()).collect();
+    let scopes: Vec<ThrottleScope> = leases.iter().map(|lease| lease.scope()).collect();
     let mut admits: BTreeMap<ThrottleLabels, f64> = BTreeMap::new();
     for (scope, lease) in scopes.iter().zip(&leases) {
         let lowest = admits.entry(ThrottleLabels::of(scope, dead_letter_queues)).or_insert(1.0);
@@ -98,7 +98,7 @@ fn producer_reports(out: &mut Families, engine: &Engine, dead_letter_queues: &De
 }
 
 impl<'a> ThrottleLabels<'a> {
-    fn of(scope: &'a Scope, dead_letter_queues: &DeadLetterQueues<'a>) -> Self {
+    fn of(scope: &'a ThrottleScope, dead_letter_queues: &DeadLetterQueues<'a>) -> Self {
         let source: &str = &scope.source;
         let queue = dead_letter_queues.get(&(source, &*scope.queue)).copied().unwrap_or(&scope.queue);
         Self { source, queue, job_type: scope.job_type.as_deref().unwrap_or(ALL_JOB_TYPES) }

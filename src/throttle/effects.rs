@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use super::report::{DeferredJobs, Effect, EndedThrottle, HeldJobs, ProducerReport};
-use super::{Change, Scope, Transition, shift};
+use super::{Change, ThrottleScope, Transition, shift};
 use crate::model::{Globs, Name, Span, Time, UNKNOWN};
 
 /// A client reports every 5 s while it listens. This allows for two lost reports.
@@ -24,7 +24,7 @@ const MAX_LISTENERS: usize = 20_000;
 
 /// The reports on every throttle that is in force or has ended lately.
 pub struct Effects {
-    records: BTreeMap<Scope, ThrottleRecord>,
+    records: BTreeMap<ThrottleScope, ThrottleRecord>,
     /// The number of entries in all the records' `listeners`.
     listener_count: usize,
     /// When each producer with an id last asked for the leases.
@@ -59,14 +59,14 @@ struct DeferredCount {
 
 /// One throttle's figures for the metrics.
 pub struct ThrottleFigures<'a> {
-    pub scope: &'a Scope,
+    pub scope: &'a ThrottleScope,
     pub total: HeldJobs,
     pub effect: Effect,
 }
 
 impl Effects {
     /// Starts without reports. `ended` lets producers go on reporting the jobs that they release after a restart.
-    pub fn restore(in_force: impl Iterator<Item = Scope>, ended: Vec<(Scope, Time)>) -> Self {
+    pub fn restore(in_force: impl Iterator<Item = ThrottleScope>, ended: Vec<(ThrottleScope, Time)>) -> Self {
         let mut records = BTreeMap::new();
         for (scope, ended_at) in ended {
             records.insert(scope, ThrottleRecord { ended_at: Some(ended_at), ..ThrottleRecord::default() });
@@ -76,7 +76,7 @@ impl Effects {
     }
 
     /// The scopes of the ended throttles, each with the time of its end, for `restore`.
-    pub fn saved(&self) -> Vec<(Scope, Time)> {
+    pub fn saved(&self) -> Vec<(ThrottleScope, Time)> {
         self.records.iter().filter_map(|(scope, record)| Some((scope.clone(), record.ended_at?))).collect()
     }
 
@@ -124,7 +124,7 @@ impl Effects {
             }
         }
 
-        let mut backlogs: BTreeMap<Scope, u64> = BTreeMap::new();
+        let mut backlogs: BTreeMap<ThrottleScope, u64> = BTreeMap::new();
         for deferred in &report.deferred {
             if let Some(scope) = self.scope_that_holds(deferred) {
                 let jobs = backlogs.entry(scope.clone()).or_default();
@@ -173,7 +173,7 @@ impl Effects {
         self.polls.len() as u64
     }
 
-    pub fn effect(&self, scope: &Scope, now: Time) -> Effect {
+    pub fn effect(&self, scope: &ThrottleScope, now: Time) -> Effect {
         let Some(record) = self.records.get(scope) else { return Effect::default() };
         let producers = self.listening(scope, record, now);
         Effect { producers, held: record.held, still_deferred: record.still_deferred(now) }
@@ -203,14 +203,14 @@ impl Effects {
 
     /// Whether producers report that jobs of this type are deferred in the broker.
     pub fn has_deferred_jobs(&self, source: &Name, queue: &Name, job_type: &Name, now: Time) -> bool {
-        let first = Scope { source: source.clone(), queue: queue.clone(), job_type: None, version: None };
+        let first = ThrottleScope { source: source.clone(), queue: queue.clone(), job_type: None, version: None };
         (self.records.range(first..))
             .take_while(|(scope, _)| scope.source == *source && scope.queue == *queue)
             .filter(|(scope, _)| scope.job_type.as_ref().is_none_or(|name| name == job_type))
             .any(|(_, record)| record.still_deferred(now) > Some(0))
     }
 
-    fn begin(&mut self, scope: Scope, now: Time) {
+    fn begin(&mut self, scope: ThrottleScope, now: Time) {
         if self.records.len() >= MAX_THROTTLES && !self.records.contains_key(&scope) {
             let ended = self.records.iter().filter_map(|(scope, record)| Some((record.ended_at?, scope)));
             let Some(oldest) = ended.min().map(|(_, scope)| scope.clone()) else { return };
@@ -227,7 +227,7 @@ impl Effects {
     }
 
     /// The number of producers that listen to a throttle. It is zero only when nothing else could obey it.
-    fn listening(&self, scope: &Scope, record: &ThrottleRecord, now: Time) -> Option<u64> {
+    fn listening(&self, scope: &ThrottleScope, record: &ThrottleRecord, now: Time) -> Option<u64> {
         if record.ended_at.is_some() {
             return None;
         }
@@ -241,9 +241,9 @@ impl Effects {
     }
 
     /// The throttle that deferred jobs are counted for: one in force if possible, and then the most exact one.
-    fn scope_that_holds(&self, deferred: &DeferredJobs) -> Option<&Scope> {
+    fn scope_that_holds(&self, deferred: &DeferredJobs) -> Option<&ThrottleScope> {
         let job_type = deferred.job_type.as_deref().unwrap_or(UNKNOWN);
-        let covers = |scope: &Scope| {
+        let covers = |scope: &ThrottleScope| {
             scope.queue == deferred.queue
                 && scope.job_type.as_deref().is_none_or(|name| name == job_type)
                 && (scope.version.is_none() || scope.version == deferred.version)

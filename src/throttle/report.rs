@@ -6,7 +6,7 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::Scope;
+use super::ThrottleScope;
 use crate::model::spelling::{count, counted};
 use crate::model::{Name, Time};
 
@@ -27,7 +27,7 @@ pub struct ProducerReport {
 #[derive(Clone, Debug, Deserialize, ToSchema)]
 pub struct ThrottleReport {
     #[serde(flatten)]
-    pub scope: Scope,
+    pub scope: ThrottleScope,
     #[serde(flatten)]
     pub jobs: HeldJobs,
 }
@@ -70,7 +70,7 @@ pub struct Effect {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct EndedThrottle {
     #[serde(flatten)]
-    pub scope: Scope,
+    pub scope: ThrottleScope,
     pub ended_at: Time,
     pub effect: Effect,
 }

@@ -23,7 +23,7 @@ use crate::http::{ApiError, App, QueryParams};
 use crate::measures::{CauseView, QueueView};
 use crate::model::{Alert, Name, OTHER, PUSH, Time, UNKNOWN};
 use crate::replay::RunView;
-use crate::throttle::{Scope, Throttle};
+use crate::throttle::{Throttle, ThrottleScope};
 
 /// How many alerts get a whole card. The others are listed briefly, so that the chart stays within reach.
 const MAX_ALERT_CARDS: usize = 3;
@@ -217,7 +217,7 @@ impl QueuePage {
             @if let Some(url) = &info.runbook { span { (format::external_link(Some(url), "Runbook")) } }
             @if let Some(sees) = &queue.sees { span.wide { "dlqd sees " (sees) } }
         };
-        let jobs = Scope {
+        let jobs = ThrottleScope {
             source: queue.source.clone(),
             queue: queue.origin.as_ref().unwrap_or(&queue.queue).clone(),
             job_type: subject.job_type.clone(),

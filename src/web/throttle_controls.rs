@@ -18,7 +18,7 @@ use crate::engine::Engine;
 use crate::http::throttles::{ClearThrottle, NewThrottle};
 use crate::http::{ApiError, App, QueryParams};
 use crate::model::{Span, Time};
-use crate::throttle::{Scope, Throttle};
+use crate::throttle::{Throttle, ThrottleScope};
 
 /// Each choice as it is sent, and as it is shown. The first is the default, as on the command line.
 const DURATIONS: [(&str, &str); 5] =
@@ -71,7 +71,7 @@ pub async fn page(
 }
 
 /// The menu that throttles `jobs`.
-pub fn set_menu(visitor: &Visitor, jobs: &Scope) -> Markup {
+pub fn set_menu(visitor: &Visitor, jobs: &ThrottleScope) -> Markup {
     let fields = html! {
         p.hint {
             "Slows the producers of "
@@ -129,14 +129,14 @@ pub fn lift_fields(values: &FormValues) -> Markup {
 pub async fn set(
     Admin(visitor): Admin,
     State(app): State<App>,
-    QueryParams(jobs): QueryParams<Scope>,
+    QueryParams(jobs): QueryParams<ThrottleScope>,
     Form(form): Form<SetThrottleForm>,
 ) -> Result<Redirect, ApiError> {
     let admit = match form.percent.trim().parse::<f64>() {
         Ok(percent) if (0.0..=100.0).contains(&percent) => percent / 100.0,
         _ => return Err(ApiError::bad_request("the percent of jobs to let through must be a number from 0 to 100")),
     };
-    let Scope { source, queue, job_type, version } = jobs;
+    let ThrottleScope { source, queue, job_type, version } = jobs;
     let SetThrottleForm { duration, reason, .. } = form;
     let throttle = NewThrottle { source: Some(source), queue, job_type, version, admit, duration, reason };
     throttle.set(&app, visitor.caller.name).await?;
@@ -146,17 +146,17 @@ pub async fn set(
 pub async fn lift(
     Admin(visitor): Admin,
     State(app): State<App>,
-    QueryParams(jobs): QueryParams<Scope>,
+    QueryParams(jobs): QueryParams<ThrottleScope>,
     Form(LiftThrottleForm { hold_off, reason }): Form<LiftThrottleForm>,
 ) -> Result<Redirect, ApiError> {
-    let Scope { source, queue, job_type, version } = jobs;
+    let ThrottleScope { source, queue, job_type, version } = jobs;
     let selection = ClearThrottle { source: Some(source), queue, job_type, version, hold_off, reason };
     selection.clear(&app, visitor.caller.name).await?;
     Ok(visitor.here.redirect())
 }
 
 /// The link to `page`, with the jobs that a form is about in its query string.
-fn link_about(page: &str, jobs: &Scope) -> Link {
+fn link_about(page: &str, jobs: &ThrottleScope) -> Link {
     Link::to(page)
         .with("source", &jobs.source)
         .with("queue", &jobs.queue)

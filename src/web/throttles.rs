@@ -4,7 +4,7 @@ use maud::{Markup, html};
 
 use super::{format, layout};
 use crate::model::Time;
-use crate::throttle::{EndedThrottle, Scope, Throttle};
+use crate::throttle::{EndedThrottle, Throttle, ThrottleScope};
 
 /// A card shows this many throttles, so that it leaves room for the cards below it.
 const MAX_LISTED: usize = 6;
@@ -59,7 +59,7 @@ fn ended_line(throttle: &EndedThrottle, now: Time) -> Markup {
     } }
 }
 
-fn producers_of(scope: &Scope) -> Markup {
+fn producers_of(scope: &ThrottleScope) -> Markup {
     html! {
         "Producers of "
         @if let Some(job_type) = &scope.job_type { b { (job_type) } " in " }

@@ -93,7 +93,11 @@ class Client {
     return this.#session.close();
   }
 
-  /** Checks a call's options, and fills them in from the client's. @param {Api.WaitOptions} options @returns {WaitLimit} */
+  /**
+   * Checks a call's options, and fills them in from the client's.
+   * @param {Api.WaitOptions} options
+   * @returns {WaitLimit}
+   */
   #waitLimit(options) {
     const mode = options.mode ?? this.#options.mode ?? "wait";
     const maxWaitMs = options.maxWaitMs ?? this.#options.maxWaitMs ?? DEFAULT_WAIT_MS;

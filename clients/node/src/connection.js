@@ -30,7 +30,8 @@ class Connection {
   }
 
   /**
-   * Sends a GET, or a POST if there is a body. Only a request that sets `keepsProcessAlive` holds up the process's exit.
+   * Sends a GET, or a POST if there is a body. Only a request that sets `keepsProcessAlive` holds up the process's
+   * exit.
    * @param {string} path
    * @param {{ timeoutMs: number, body?: string, keepsProcessAlive?: boolean }} options
    */

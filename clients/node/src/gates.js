@@ -127,12 +127,19 @@ class Gates {
     return this.#waiters.size > 0;
   }
 
-  /** The leases that have not run out. @param {number} now */
+  /**
+   * The leases that have not run out.
+   * @param {number} now
+   */
   leases(now) {
     return this.#all().flatMap((gate) => (gate.expiresAt > now ? [gate.lease] : []));
   }
 
-  /** Replaces the leases with dlqd's latest answer. @param {Lease[]} leases @param {number} now */
+  /**
+   * Replaces the leases with dlqd's latest answer.
+   * @param {Lease[]} leases
+   * @param {number} now
+   */
   update(leases, now) {
     const known = new Map(this.#all().map((gate) => [scopeKey(gate.lease), gate]));
     const gates = leases.map((lease) => {
@@ -173,7 +180,10 @@ class Gates {
     });
   }
 
-  /** Ends each wait whose turn has come or whose time is up. Call it often while calls wait. @param {number} now */
+  /**
+   * Ends each wait whose turn has come or whose time is up. Call it often while calls wait.
+   * @param {number} now
+   */
   tick(now) {
     if (now >= this.#nextExpiry) this.#replaceGates(this.#all(), now);
     for (const gate of this.#all()) gate.tick(now);
@@ -197,14 +207,22 @@ class Gates {
     return [...this.#gatesByQueue.values()].flat();
   }
 
-  /** Offers a call to its strictest gate, and returns that gate if it is closed. @param {Job[]} jobs @param {number} now */
+  /**
+   * Offers a call to its strictest gate, and returns that gate if it is closed.
+   * @param {Job[]} jobs
+   * @param {number} now
+   */
   #closedGate(jobs, now) {
     if (now >= this.#nextExpiry) this.tick(now);
     const gate = this.#strictest(jobs);
     return gate && !gate.offer(jobs.length, now) ? gate : undefined;
   }
 
-  /** Keeps the gates that have not expired, and moves each waiter to its gate. @param {Gate[]} gates @param {number} now */
+  /**
+   * Keeps the gates that have not expired, and moves each waiter to its gate.
+   * @param {Gate[]} gates
+   * @param {number} now
+   */
   #replaceGates(gates, now) {
     this.#gatesByQueue = new Map();
     this.#nextExpiry = Infinity;

@@ -77,7 +77,10 @@ class HeldJobs {
     return throttles.length + deferred.length > 0 ? { throttles, deferred } : undefined;
   }
 
-  /** Keeps the counts of a report that could not be sent. @param {Report} report */
+  /**
+   * Keeps the counts of a report that could not be sent.
+   * @param {Report} report
+   */
   putBack(report) {
     for (const failed of report.throttles) {
       const entry = this.#entry(failed);

@@ -40,7 +40,10 @@ class Session {
   isClosed = false;
   /** Functions to call after each answer. @type {Set<() => void>} */
   answerListeners = new Set();
-  /** Resolves at the first answer, or after a short time without one. Then it is unset. @type {Promise<void> | undefined} */
+  /**
+   * Resolves at the first answer, or after a short time without one. Then it is unset.
+   * @type {Promise<void> | undefined}
+   */
   firstAnswer;
 
   #id = randomUUID();
@@ -82,7 +85,10 @@ class Session {
     this.#connection.close();
   }
 
-  /** Sends the counts of published jobs and of held jobs. @param {{ isLast: boolean }} options */
+  /**
+   * Sends the counts of published jobs and of held jobs.
+   * @param {{ isLast: boolean }} options
+   */
   async report({ isLast }) {
     unreported.delete(this);
     const now = performance.now();
@@ -101,7 +107,11 @@ class Session {
     await Promise.all(posts);
   }
 
-  /** Tells the application of a problem that does not stop its jobs. @param {string} message @param {unknown} [cause] */
+  /**
+   * Tells the application of a problem that does not stop its jobs.
+   * @param {string} message
+   * @param {unknown} [cause]
+   */
   warn(message, cause) {
     const { onError = (error) => process.emitWarning(error.message, "DlqdWarning") } = this.#options;
     const detail = cause instanceof Error && (cause.message || /** @type {NodeJS.ErrnoException} */ (cause).code);
@@ -158,7 +168,11 @@ class Session {
     }
   }
 
-  /** Warns only of the first failure, until everything works again. @param {string} activity @param {unknown} cause */
+  /**
+   * Warns only of the first failure, until everything works again.
+   * @param {string} activity
+   * @param {unknown} cause
+   */
   #noteFailure(activity, cause) {
     const isFirst = this.#failing.size === 0;
     this.#failing.add(activity);

@@ -26,22 +26,35 @@ class Throughput {
     this.#lastTaken = now;
   }
 
-  /** Counts the jobs of one call. @param {Job[]} jobs */
+  /**
+   * Counts the jobs of one call.
+   * @param {Job[]} jobs
+   */
   add(jobs) {
     for (const job of jobs) this.#count(job, 1, 1 / jobs.length);
   }
 
-  /** Counts deferred jobs when they are released. @param {Job} job @param {number} count */
+  /**
+   * Counts deferred jobs when they are released.
+   * @param {Job} job
+   * @param {number} count
+   */
   addReleased(job, count) {
     this.#count(job, count, 0);
   }
 
-  /** The calls a second that a lease covers. @param {Lease} lease */
+  /**
+   * The calls a second that a lease covers.
+   * @param {Lease} lease
+   */
   pace(lease) {
     return [...this.#kinds.values()].reduce((sum, kind) => sum + (covers(lease, kind.job) ? kind.pace : 0), 0);
   }
 
-  /** Returns the events that have not been sent yet, and starts a new count. @param {number} now */
+  /**
+   * Returns the events that have not been sent yet, and starts a new count.
+   * @param {number} now
+   */
   take(now) {
     const seconds = Math.max((now - this.#lastTaken) / 1000, 0.001);
     const events = this.#unsent.splice(0);

@@ -135,7 +135,7 @@ describe("deferral", { concurrency: 4 }, () => {
     assert.deepEqual((await queue.getDelayed()).map((job) => job.data.n).sort(), [-1, -3]);
   });
 
-  test("an incident longer than the deadline lets nothing through, and jobs run once their producer has gone", async (t) => {
+  test("jobs stay deferred past their first deadline, and run once their producer has gone", async (t) => {
     const shop = await startShop(t);
     await shop.client.guard(shop.plainQueue(), { deferMs: 4000 }).addBulk(charges(500));
     shop.work();
@@ -215,7 +215,7 @@ describe("deferral", { concurrency: 4 }, () => {
     await until(() => shop.ran.length === 130);
   });
 
-  test("past the limit on jobs or on Redis's memory, and for a repeatable job, a held job is added as it is", async (t) => {
+  test("a job is added as it is if it repeats, if too many are deferred, or if Redis is nearly full", async (t) => {
     const shop = await startShop(t);
     const limited = shop.client.guard(shop.plainQueue(), { maxDeferred: 3 });
     await limited.add("charge", {}, { repeat: { every: HOUR_MS } });

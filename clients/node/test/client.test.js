@@ -6,6 +6,7 @@ const { lease, startDaemon, until } = require("./daemon.js");
 
 const CHARGE = { queue: "jobs", jobType: "charge" };
 
+/** Looks like a BullMQ queue without Redis, so its jobs wait and are not deferred. */
 class Queue {
   name = "jobs";
   added = [];
@@ -23,7 +24,8 @@ class Queue {
 }
 
 async function connect(context, leases, options) {
-  const [daemon, errors] = [await startDaemon(context, leases), []];
+  const daemon = await startDaemon(context, leases);
+  const errors = [];
   const client = new Client({ url: daemon.url, onError: (error) => errors.push(error), ...options });
   context.after(() => client.close());
   await until(() => daemon.requests.length === 2);
@@ -115,7 +117,8 @@ test("whatever dlqd answers, or if it never does, jobs pass", async (t) => {
     undefined,
   ];
   for (const answer of answers) {
-    const [daemon, errors] = [await startDaemon(t), []];
+    const daemon = await startDaemon(t);
+    const errors = [];
     daemon.override = (_, reply) => [answer?.(reply)];
     const client = new Client({ url: daemon.url, token: "secret", onError: (error) => errors.push(error.message) });
     await client.admit(CHARGE, { mode: "throw" });

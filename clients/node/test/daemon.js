@@ -4,6 +4,7 @@ const http = require("node:http");
 const { text } = require("node:stream/consumers");
 const { setTimeout: sleep } = require("node:timers/promises");
 
+/** A lease that pauses `charge` jobs in the queue `jobs`, with some fields replaced. */
 const lease = (more) => ({
   source: "main",
   queue: "jobs",
@@ -15,7 +16,11 @@ const lease = (more) => ({
   ...more,
 });
 
-/** `override` may answer a request itself, and returns true if it does. */
+/**
+ * Starts the stand-in. `publish` changes its leases, and `reported`, `held` and `stillDeferred` sum up what clients
+ * sent.
+ * A test can set `override` to a function that answers a request itself, and returns true if it does.
+ */
 async function startDaemon(context, throttles = []) {
   const daemon = { throttles, revision: 1, reports: [], heldReports: [], requests: [], override: () => false };
   const polls = [];
@@ -44,7 +49,9 @@ async function startDaemon(context, throttles = []) {
   daemon.held = (outcome) =>
     daemon.heldReports.flatMap((report) => report.throttles).reduce((sum, entry) => sum + entry[outcome], 0);
   daemon.stillDeferred = () =>
-    daemon.heldReports.findLast((report) => report.deferred.length > 0)?.deferred.reduce((sum, it) => sum + it.jobs, 0);
+    daemon.heldReports
+      .findLast((report) => report.deferred.length > 0)
+      ?.deferred.reduce((sum, entry) => sum + entry.jobs, 0);
   daemon.stop = () => server.close().closeAllConnections();
   context.after(daemon.stop);
   return daemon;

@@ -44,7 +44,8 @@ test("installed from its tarball", async (t) => {
         if (client.leases().length === 0) return;
         clearInterval(timer);
         client.admit({ queue: "jobs", jobType: "email" });
-        client.admit({ queue: "jobs", jobType: "charge" }, { maxWaitMs: Infinity }).then(() => console.log("published"));
+        client.admit({ queue: "jobs", jobType: "charge" }, { maxWaitMs: Infinity })
+          .then(() => console.log("published"));
       }, 10);`;
     const output = run(daemon, "commonjs", script);
     await until(() => daemon.reported() === 1);

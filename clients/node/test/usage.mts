@@ -1,4 +1,4 @@
-// Only type-checked: the declarations suit a real BullMQ queue, and the source lives up to them.
+// This file is only type-checked. It shows that index.d.ts fits a real BullMQ queue, and that the source fits index.d.ts.
 import { FlowProducer, Queue } from "bullmq";
 import { admit, Client, guard, guardPublish, ThrottledError } from "dlqd-client";
 import { Client as SourceClient } from "../src/client.js";

@@ -1,3 +1,5 @@
+//! The throttle routes and `dlqd throttle`, on a daemon that gets its events by push and needs no broker.
+
 use std::time::Duration;
 
 use serde_json::{Value, json};
@@ -5,18 +7,20 @@ use serde_json::{Value, json};
 use super::{leases, throttle};
 use crate::support::{Daemon, Receiver, eventually, http};
 
-/// One batch in which every job of a type died.
+/// Pushes 100 jobs of one type, all of which died.
 async fn fail(daemon: &Daemon, job_type: &str) {
     let death = json!({"type": "dead_letter", "queue": "jobs", "job_type": job_type, "error": "TypeError: boom"});
     let throughput = json!({"type": "throughput", "queue": "jobs", "job_type": job_type, "count": 100});
     daemon.push(std::iter::repeat_n(death, 100).chain([throughput])).await;
 }
 
+/// Asks for the leases as a producer does, and returns the revision and the body.
 async fn poll(url: String, query: String) -> (String, Value) {
     let reply = http().get(format!("{url}/v1/throttles?{query}")).send().await.unwrap().error_for_status().unwrap();
     (reply.headers()["dlqd-revision"].to_str().unwrap().into(), reply.json().await.unwrap())
 }
 
+/// The changes on record, newest first.
 async fn history(daemon: &Daemon) -> Vec<Value> {
     throttle(daemon, "history --json").await.ok().json()["changes"].as_array().unwrap().clone()
 }
@@ -38,7 +42,7 @@ async fn a_throttle_set_by_hand_is_published_listed_kept_through_a_crash_and_rec
     assert_eq!(lease, published);
     daemon.wait_for_metric("dlqd_throttle_admit_ratio", &[("job_type", "charge")], 0.25).await;
     let table = throttle(&daemon, "").await.ok().stdout;
-    assert!(["billing", "25%", "set by", "loopback", ": migration"].iter().all(|it| table.contains(it)), "{table}");
+    assert!(["billing", "25%", "set by", "loopback", ": migration"].iter().all(|text| table.contains(text)), "{table}");
 
     let cleared = throttle(&daemon, "clear billing --reason done").await.ok();
     assert_eq!(cleared.stdout, "Ended the throttle of charge jobs in billing.\n");
@@ -140,7 +144,7 @@ async fn report_only_reaches_operators_and_no_producer() {
     assert_eq!(history(&daemon).await[0]["report_only"], true);
     daemon.wait_for_metric("dlqd_throttle_admit_ratio", &[("job_type", "charge")], 1.0).await;
 
-    // Calls keep their order, so this one would have come after it.
+    // Calls keep their order. So if the next throttle comes first, the report-only one was never sent.
     throttle(&daemon, "set other --admit 0.5").await.ok();
     assert_eq!(hook.wait_for("a call", |_| true).await.json["data"]["queue"], "other");
 }
@@ -182,7 +186,7 @@ async fn a_mistake_is_named_and_throttles_nothing() {
 }
 
 #[tokio::test]
-async fn a_producers_token_reads_leases_and_nothing_else() {
+async fn a_producers_token_reads_leases_and_sends_reports_and_does_nothing_else() {
     let token = |scope| format!("[http.tokens.{scope}]\ntoken = 'a-long-token-for-{scope}'\nscope = '{scope}'\n");
     let daemon = Daemon::start(&[], &(token("producer") + &token("read"))).await;
     for (method, path, statuses) in [

@@ -1,4 +1,6 @@
-//! A real BullMQ producer at 200 jobs a second, its workers, and a bad deploy.
+//! A bad deploy under a real BullMQ producer that uses the Node client, with real workers and the real daemon.
+//!
+//! The producer adds 200 `charge` jobs and 20 `email` jobs a second. Only `charge` jobs fail.
 
 use serde_json::{Value, json};
 
@@ -17,6 +19,7 @@ async fn start_traffic(redis: &Redis, daemon: &Daemon, guard: Value) -> App {
     app
 }
 
+/// Announces a deploy, and makes every `charge` job fail or succeed from now on.
 async fn deploy(daemon: &Daemon, app: &App, version: &str, broken: bool) {
     daemon.cli(&["deploy", "payments", version]).await.ok();
     app.run(&format!("state.traffic.broken = {broken}")).await;
@@ -26,7 +29,7 @@ async fn deploy(daemon: &Daemon, app: &App, version: &str, broken: bool) {
 async fn settle(daemon: &Daemon, app: &App) -> Value {
     let script = "const { stop, charge, email } = state.traffic;
         stop();
-        await until(() => [charge, email].every((it) => it.offered === it.refused + it.finished));
+        await until(() => [charge, email].every((counts) => counts.offered === counts.refused + counts.finished));
         return [charge, email];";
     let [charge, email] = serde_json::from_value::<[Value; 2]>(app.run(script).await).unwrap();
     assert!(email["offered"].as_u64() > Some(0) && email["held"] == 0 && email["dead"] == 0, "{email}");
@@ -48,7 +51,7 @@ async fn a_bad_deploy_reaches_slack_the_metrics_the_producers_and_the_throttle_w
 
     deploy(&daemon, &app, "4f2a91c", true).await;
     let named = ["charge", "billing", "TypeError", "currency", "payments", "4f2a91c"];
-    slack.wait_for("the job type, error and deploy", |call| named.iter().all(|it| call.body.contains(it))).await;
+    slack.wait_for("the job type, error and deploy", |call| named.iter().all(|text| call.body.contains(text))).await;
     let lease = leases(&daemon, 1).await.remove(0);
     assert_eq!(
         (&lease["queue"], &lease["job_type"], &lease["version"]),
@@ -62,10 +65,10 @@ async fn a_bad_deploy_reaches_slack_the_metrics_the_producers_and_the_throttle_w
     deploy(&daemon, &app, "9be03d7", false).await;
     let released = hook.wait_for("the release", |call| call.json["type"] == "throttle.released").await;
     assert!(released.json["data"]["admit"] == 1.0 && released.headers.contains_key("webhook-signature"));
-    let mut heard: Vec<_> = hook.calls().iter().map(|call| call.json["type"].as_str().unwrap().to_owned()).collect();
-    heard.retain(|kind| kind != "throttle.renewed");
-    heard.dedup();
-    assert_eq!(heard, ["throttle.engaged", "throttle.changed", "throttle.released"]);
+    let mut kinds: Vec<_> = hook.calls().iter().map(|call| call.json["type"].as_str().unwrap().to_owned()).collect();
+    kinds.retain(|kind| kind != "throttle.renewed");
+    kinds.dedup();
+    assert_eq!(kinds, ["throttle.engaged", "throttle.changed", "throttle.released"]);
     daemon.wait_for_metric("dlqd_alerts_firing", &[], 0.0).await;
 
     let charge = settle(&daemon, &app).await;

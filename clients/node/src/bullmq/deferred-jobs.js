@@ -135,7 +135,10 @@ class DeferredJobs {
     return isLifted ? "release" : undefined;
   }
 
-  /** Passes a round's counts on to dlqd, and checks them against the limits. @param {Round} round */
+  /**
+   * Passes a round's counts on to dlqd, and checks them against the limits.
+   * @param {Round} round
+   */
   #record(round) {
     const counts = [];
     let total = 0;
@@ -159,7 +162,10 @@ class DeferredJobs {
     }
   }
 
-  /** Promoting one job through BullMQ wakes an idle worker, in whichever way this version does that. @param {string} id */
+  /**
+   * Promoting one job through BullMQ wakes an idle worker, in whichever way this version does that.
+   * @param {string} id
+   */
   async #wakeWorkers(id) {
     const job = new this.#owner.Job(this.#queue, "", {}, {}, id);
     // It fails when a worker was awake and has taken the job already.
@@ -205,7 +211,10 @@ function groupOf(job) {
   return JSON.stringify([job.queue, job.jobType, job.version]);
 }
 
-/** The name comes from the text, so that two versions of this package can share a connection. @param {string} lua */
+/**
+ * The name comes from the text, so that two versions of this package can share a connection.
+ * @param {string} lua
+ */
 function namedScript(lua) {
   return { name: `dlqd${createHash("sha256").update(lua).digest("hex").slice(0, 12)}`, lua };
 }

@@ -117,7 +117,11 @@ class BullMqGuard {
     this.#limits = { deferMs, maxDeferred };
   }
 
-  /** The jobs of some nodes and of all their children. @param {Node[]} nodes @returns {Job[]} */
+  /**
+   * The jobs of some nodes and of all their children.
+   * @param {Node[]} nodes
+   * @returns {Job[]}
+   */
   describeAll(nodes) {
     return nodes.flatMap((node) => [this.#describe(node), ...this.describeAll(node.children ?? [])]);
   }
@@ -154,7 +158,10 @@ class BullMqGuard {
     return added;
   }
 
-  /** Starts to look after a queue's deferred jobs, unless that has begun already. @param {any} queue */
+  /**
+   * Starts to look after a queue's deferred jobs, unless that has begun already.
+   * @param {any} queue
+   */
   deferredJobsOf(queue) {
     const key = this.#queueKey(queue.opts?.prefix, queue.name);
     if (!this.#queues.has(key) && this.#queues.size < MAX_QUEUES) {
@@ -187,7 +194,11 @@ class BullMqGuard {
     return { node: { ...node, opts }, job, hold, children: [] };
   }
 
-  /** BullMQ refuses a delay on a repeatable job. @param {Node} node @param {Job} job */
+  /**
+   * BullMQ refuses a delay on a repeatable job.
+   * @param {Node} node
+   * @param {Job} job
+   */
   #canDefer(node, job) {
     const deferredJobs = this.#queues.get(this.#queueKey(node.prefix, job.queue));
     const hasRoom = deferredJobs ? !deferredJobs.isFull : this.#queues.size < MAX_QUEUES;
@@ -207,7 +218,8 @@ class BullMqGuard {
 }
 
 /**
- * Gives every plan, children included, with the job that BullMQ made of it. A `FlowProducer` that is closing makes none.
+ * Gives every plan, children included, with the job that BullMQ made of it. A `FlowProducer` that is closing makes
+ * none.
  * @param {Plan[]} plans @param {AddedNode[] | undefined} added
  * @returns {Generator<{ plan: Plan, job: any }>}
  */
@@ -220,7 +232,10 @@ function* pairWithResults(plans, added) {
   }
 }
 
-/** Does to the options that the caller gets back what the index script does to the stored ones. @param {any} opts */
+/**
+ * Does to the options that the caller gets back what the index script does to the stored ones.
+ * @param {any} opts
+ */
 function restoreOwnDelay(opts) {
   if (opts[OWN_DELAY_OPTION] === false) {
     delete opts.delay;

@@ -1,7 +1,8 @@
 // The two Lua scripts that keep track of deferred BullMQ jobs in Redis.
 //
-// A deferred job is an ordinary delayed job, so BullMQ runs it at its deadline even if every producer has gone. An index
-// beside the queue lets any producer extend that deadline, or bring it forward. A group is the jobs of one type and
+// A deferred job is an ordinary delayed job, so BullMQ runs it at its deadline even if every producer has gone. An
+// index beside the queue lets any producer extend that deadline, or bring it forward. A group is the jobs of one type
+// and
 // version. The keys start with `<prefix>:<queue>:dlqd:`.
 //
 //   groups             set    the groups that have deferred jobs
@@ -114,7 +115,8 @@ end
 -- Every deadline moves by the same step, so the jobs stay as spread out as they arrived.
 local function extendDeadlines(group)
   local deadlines = index .. "deadlines:" .. group
-  local near = redis.call("ZRANGEBYSCORE", deadlines, 0, nowScore + halfDeferral, "WITHSCORES", "LIMIT", 0, EXTEND_BATCH)
+  local soon = nowScore + halfDeferral
+  local near = redis.call("ZRANGEBYSCORE", deadlines, 0, soon, "WITHSCORES", "LIMIT", 0, EXTEND_BATCH)
   for position = 1, #near, 2 do
     local id = near[position]
     local deadline = tonumber(near[position + 1])

@@ -50,7 +50,9 @@ public final class DlqdClient implements AutoCloseable {
     return publishAndCount(job, publish);
   }
 
-  /** Calls {@code park} at once if the job is held back, and otherwise {@code publish}. If parking throws, it publishes. */
+  /**
+   * Calls {@code park} at once if the job is held back, and otherwise {@code publish}. If parking throws, it publishes.
+   */
   public <T> T publishOrPark(Job job, Supplier<T> publish, Supplier<T> park) {
     Optional<Lease> heldBy = offer(job);
     if (heldBy.isPresent()) {
@@ -59,7 +61,8 @@ public final class DlqdClient implements AutoCloseable {
         session.heldJobs.count(heldBy.get().scope(), Outcome.PARKED, 1);
         return result;
       } catch (RuntimeException error) {
-        Session.LOG.log(System.Logger.Level.WARNING, "cannot park a job for " + job.queue() + ", so it is published", error);
+        String message = "cannot park a job for " + job.queue() + ", so it is published";
+        Session.LOG.log(System.Logger.Level.WARNING, message, error);
       }
     }
     return publishAndCount(job, publish);

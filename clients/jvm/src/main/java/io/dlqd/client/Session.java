@@ -162,7 +162,8 @@ final class Session {
 
   private void post(String path, String body, Runnable keepForRetry) throws InterruptedException {
     try {
-      send(HttpRequest.newBuilder(URI.create(url + path)).POST(HttpRequest.BodyPublishers.ofString(body)), REPORT_TIMEOUT);
+      var request = HttpRequest.newBuilder(URI.create(url + path)).POST(HttpRequest.BodyPublishers.ofString(body));
+      send(request, REPORT_TIMEOUT);
       failing.remove(path);
     } catch (IOException | RuntimeException error) {
       if (!(error instanceof RefusedRequest)) {

@@ -22,7 +22,9 @@ import org.junit.jupiter.api.BeforeEach;
 import org.junit.jupiter.api.Test;
 import org.junit.jupiter.api.Timeout;
 
-/** The client against a stand-in for dlqd on loopback. tests/it/throttle runs it with the real one and a real broker. */
+/**
+ * The client against a stand-in for dlqd on loopback. tests/it/throttle runs it with the real one and a real broker.
+ */
 @Timeout(60)
 class DlqdClientTest {
   private static final Job CHARGE = new Job("jobs", "charge");

@@ -15,7 +15,9 @@ import org.junit.jupiter.api.DynamicTest;
 import org.junit.jupiter.api.Test;
 import org.junit.jupiter.api.TestFactory;
 
-/** Runs the cases of clients/vectors.json, which the Node and Python clients run too, and the gates on a virtual clock. */
+/**
+ * Runs the cases of clients/vectors.json, which the Node and Python clients run too, and the gates on a virtual clock.
+ */
 class VectorsTest {
   private final Map<?, ?> vectors;
 
