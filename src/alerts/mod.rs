@@ -19,5 +19,5 @@ pub use notification::{AlertData, Message, Notification};
 pub use outbox::Outbox;
 pub use pace::Pace;
 pub use receiver_queue::ReceiverHealth;
-pub use receivers::{Failure, send};
+pub use receivers::{DeliveryFailure, send};
 pub use silence::{Matcher, Silence};

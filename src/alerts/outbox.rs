@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::receiver_queue::ReceiverQueue;
-use super::{AlertData, Failure, Message, Notification, ReceiverHealth, ReceiverKind, Routing, Silence};
+use super::{AlertData, DeliveryFailure, Message, Notification, ReceiverHealth, ReceiverKind, Routing, Silence};
 use crate::ledger::{LedgerError, Reader, Record, Writes};
 use crate::model::{Alert, AlertState, Name, Span, Time};
 use crate::throttle::Change;
@@ -163,7 +163,13 @@ impl Outbox {
     }
 
     /// Records an attempt to deliver `sent`. `failure` is `None` if the receiver accepted them.
-    pub fn settle(&mut self, receiver: &Name, sent: &[Notification], failure: Option<&Failure>, writes: &mut Writes) {
+    pub fn settle(
+        &mut self,
+        receiver: &Name,
+        sent: &[Notification],
+        failure: Option<&DeliveryFailure>,
+        writes: &mut Writes,
+    ) {
         self.queues.entry(receiver.clone()).or_default().record_attempt(sent, failure, writes);
     }
 

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use super::{Failure, ReceiverKind};
+use super::{DeliveryFailure, ReceiverKind};
 
 /// The pause in seconds after the first, second, third and each later Slack message of a busy period. Alerts that
 /// fire during a pause are sent as one message. Longer pauses mean fewer messages, but later ones.
@@ -53,8 +53,8 @@ impl Pace {
     }
 
     /// How long to wait after a call. `failure` is `None` if the call succeeded.
-    pub fn after_attempt(&mut self, failure: Option<&Failure>) -> Duration {
-        if let Some(Failure::Retry { after, .. }) = failure {
+    pub fn after_attempt(&mut self, failure: Option<&DeliveryFailure>) -> Duration {
+        if let Some(DeliveryFailure::Retry { after, .. }) = failure {
             let backoff = FIRST_RETRY.saturating_mul(1 << self.failures.min(16)).min(LONGEST_RETRY);
             self.failures += 1;
             let with_jitter = backoff.mul_f64(0.75 + fastrand::f64() / 4.0);
@@ -79,7 +79,7 @@ mod tests {
     #[test]
     fn an_hour_of_failures_is_retried_every_minute_and_retry_after_is_obeyed() {
         let mut pace = Pace::new(ReceiverKind::Webhook);
-        let retry = |after| Failure::Retry { reason: String::new(), after };
+        let retry = |after| DeliveryFailure::Retry { reason: String::new(), after };
         let pauses: Vec<_> = (0..100).map(|_| pace.after_attempt(Some(&retry(None)))).collect();
         assert!(pauses[0] <= FIRST_RETRY && pauses[99] >= LONGEST_RETRY / 2 && pauses[99] <= LONGEST_RETRY);
         assert_eq!(pace.after_attempt(None), Duration::ZERO);

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Failure, Notification};
+use super::{DeliveryFailure, Notification};
 use crate::ledger::{Record, Writes};
 use crate::model::Name;
 
@@ -59,12 +59,12 @@ impl ReceiverQueue {
     }
 
     /// Records an attempt to deliver `sent`. They stay in the queue only if the failure is worth a retry.
-    pub fn record_attempt(&mut self, sent: &[Notification], failure: Option<&Failure>, writes: &mut Writes) {
-        self.health.error = failure.map(Failure::to_string);
+    pub fn record_attempt(&mut self, sent: &[Notification], failure: Option<&DeliveryFailure>, writes: &mut Writes) {
+        self.health.error = failure.map(DeliveryFailure::to_string);
         match failure {
             None => self.health.delivered += sent.len() as u64,
-            Some(Failure::Refused(_) | Failure::Gone) => self.health.refused += sent.len() as u64,
-            Some(Failure::Retry { .. }) => {
+            Some(DeliveryFailure::Refused(_) | DeliveryFailure::Gone) => self.health.refused += sent.len() as u64,
+            Some(DeliveryFailure::Retry { .. }) => {
                 self.health.retried += 1;
                 // Other subjects go first next time, so that one notification that always fails blocks no other.
                 if let [failed] = sent {

@@ -125,7 +125,7 @@ fn a_notification_that_keeps_failing_holds_up_only_its_own_alert() {
     fixture.outbox.settle(
         &"r".into(),
         &first,
-        Some(&Failure::Retry { reason: String::new(), after: None }),
+        Some(&DeliveryFailure::Retry { reason: String::new(), after: None }),
         &mut fixture.writes,
     );
     assert_eq!(

@@ -8,7 +8,7 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use tracing::{error, info, warn};
 
-use crate::alerts::{self, Failure, Notification, Pace, ReceiverConfig, ReceiverKind};
+use crate::alerts::{self, DeliveryFailure, Notification, Pace, ReceiverConfig, ReceiverKind};
 use crate::engine::{EngineHandle, Stopped};
 use crate::model::{Name, Span, Time};
 
@@ -37,7 +37,7 @@ impl Notifier {
         let mut pace = Pace::new(self.receiver.kind);
         let mut added = self.engine.notifications.clone();
         let mut idle_since = None;
-        let mut last_failure = None::<Failure>;
+        let mut last_failure = None::<DeliveryFailure>;
         let pause = async |duration: Duration| _ = stop.run_until_cancelled(sleep(duration)).await;
         loop {
             added.mark_unchanged();
@@ -59,7 +59,7 @@ impl Notifier {
             }
             let failure = match last_failure {
                 // The receiver has said that it is gone for good, so it is not called again.
-                Some(Failure::Gone) => Some(Failure::Gone),
+                Some(DeliveryFailure::Gone) => Some(DeliveryFailure::Gone),
                 _ => alerts::send(&self.client, &self.receiver, &notifications, Time::now()).await.err(),
             };
             self.log(notifications.len(), failure.as_ref(), last_failure.as_ref());
@@ -87,18 +87,18 @@ impl Notifier {
         }
     }
 
-    async fn record(&self, notifications: Vec<Notification>, failure: Option<Failure>) -> Result<(), Stopped> {
+    async fn record(&self, notifications: Vec<Notification>, failure: Option<DeliveryFailure>) -> Result<(), Stopped> {
         let name = self.name.clone();
         self.engine.call(move |engine| engine.record_delivery(&name, &notifications, failure.as_ref())).await
     }
 
     /// Logs each lost notification, and each time that the receiver stops or starts answering.
-    fn log(&self, count: usize, failure: Option<&Failure>, before: Option<&Failure>) {
+    fn log(&self, count: usize, failure: Option<&DeliveryFailure>, before: Option<&DeliveryFailure>) {
         let name = &self.name;
         match (failure, before) {
-            (None, None) | (Some(Failure::Retry { .. }), Some(Failure::Retry { .. })) => {}
+            (None, None) | (Some(DeliveryFailure::Retry { .. }), Some(DeliveryFailure::Retry { .. })) => {}
             (None, Some(_)) => info!("the receiver {name} answers again"),
-            (Some(failure @ Failure::Retry { .. }), _) => {
+            (Some(failure @ DeliveryFailure::Retry { .. }), _) => {
                 warn!("cannot reach the receiver {name}, and will keep trying: {failure}")
             }
             (Some(failure), _) => {

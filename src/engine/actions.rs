@@ -7,7 +7,7 @@ use tracing::info;
 use utoipa::ToSchema;
 
 use super::Engine;
-use crate::alerts::{Failure, Matcher, Message, Notification, ReceiverKind, Silence};
+use crate::alerts::{DeliveryFailure, Matcher, Message, Notification, ReceiverKind, Silence};
 use crate::ledger::{History, LedgerError, Record};
 use crate::measures::QueueTotals;
 use crate::model::{AlertState, CauseId, Fact, Name, PUSH, Span, Time, printable};
@@ -195,7 +195,7 @@ impl Engine {
     }
 
     /// Records the result of an attempt to deliver notifications to a receiver.
-    pub fn record_delivery(&mut self, receiver: &Name, sent: &[Notification], failure: Option<&Failure>) {
+    pub fn record_delivery(&mut self, receiver: &Name, sent: &[Notification], failure: Option<&DeliveryFailure>) {
         self.outbox.settle(receiver, sent, failure, &mut self.ledger.writes);
     }
 

@@ -23,7 +23,7 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Why a call failed. No message contains the URL, because that is a secret.
 #[derive(Clone, Debug, thiserror::Error)]
-pub enum Failure {
+pub enum DeliveryFailure {
     /// The call should be made again, and no sooner than `after` if the receiver asked for that.
     #[error("{reason}")]
     Retry { reason: String, after: Option<Duration> },
@@ -48,7 +48,7 @@ pub async fn send(
     receiver: &ReceiverConfig,
     notifications: &[Notification],
     now: Time,
-) -> Result<(), Failure> {
+) -> Result<(), DeliveryFailure> {
     let url = receiver.url();
     let alerts: Vec<&AlertData> = notifications.iter().filter_map(|it| it.message.as_alert()).collect();
     let request = match (receiver.kind, notifications, &alerts[..]) {
@@ -68,15 +68,15 @@ pub async fn send(
         .timeout(TIMEOUT)
         .send()
         .await
-        .map_err(|error| Failure::Retry { reason: describe(error), after: None })?;
+        .map_err(|error| DeliveryFailure::Retry { reason: describe(error), after: None })?;
     let status = reply.status();
     match (receiver.kind, status.as_u16()) {
         (_, 200..300) => Ok(()),
-        (ReceiverKind::Webhook | ReceiverKind::ThrottleWebhook, 410) => Err(Failure::Gone),
+        (ReceiverKind::Webhook | ReceiverKind::ThrottleWebhook, 410) => Err(DeliveryFailure::Gone),
         (ReceiverKind::Slack, 400 | 403 | 404 | 410) | (ReceiverKind::Alertmanager | ReceiverKind::Pagerduty, 400) => {
-            Err(Failure::Refused(status))
+            Err(DeliveryFailure::Refused(status))
         }
-        _ => Err(Failure::Retry { reason: format!("answered {status}"), after: retry_after(&reply, now) }),
+        _ => Err(DeliveryFailure::Retry { reason: format!("answered {status}"), after: retry_after(&reply, now) }),
     }
 }
 
