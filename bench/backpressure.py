@@ -17,8 +17,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from bullmq import redis
 from common import BINARY, ROOT, TOOLS, Daemon, daemon, memory_mib, report, run_parts, running, wait_until
+from redis_server import redis
 from kafka import kafka
 
 FIXTURES = ROOT / "tests/fixtures/throttle"

@@ -1,23 +1,29 @@
-"""dlqd on BullMQ: a large backlog, a busy queue, a flood, and memory. Arguments pick among these."""
+"""Measures dlqd on BullMQ. Name the parts to run, or none for all of them.
+
+backlog     reading 200,000 failed jobs, beside BullMQ's own getFailed
+busy        following a busy queue, and how much that slows its workers
+flood       the time from a flood of dead letters to the webhook
+prometheus  the same time through an exporter, Prometheus and Alertmanager
+memory      memory and CPU with many idle queues
+idle        commands a second with three idle queues
+slow_link   scan, watch, alert and replay with 1,000 queues, 40 ms away
+large       memory and stalls through every operation on 2,000,000 failed jobs (DLQD_BENCH_JOBS sets the number)
+"""
 
 import json
-import os
 import random
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
 
+from bullmq_large import large
+from bullmq_slow_link import over_slow_link
 from common import (
     BINARY,
-    ROOT,
-    TOOLS,
     Daemon,
     cpu_seconds,
     daemon,
@@ -26,50 +32,15 @@ from common import (
     memory_mib,
     quantile,
     report,
+    run_parts,
     running,
     wait_until,
     webhook,
 )
+from redis_server import NODE_ENV, PIPES, Redis, redis
 
 BACKLOG = 200_000
 FLOODS = 20
-PIPES: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
-NODE_ENV = {**os.environ, "NODE_PATH": str(TOOLS / "bullmq/node_modules")}
-
-
-class Redis:
-    def __init__(self, pid: int, port: int) -> None:
-        self.pid, self.port, self.url = pid, port, f"redis://127.0.0.1:{port}"
-
-    def call(self, *words: str) -> Any:
-        reply = subprocess.run(["redis-cli", "-p", str(self.port), "--json", *words], capture_output=True, check=False)
-        return json.loads(reply.stdout or "null")
-
-    def node(self, *args: object) -> list[str]:
-        return ["node", str(ROOT / "tests/fixtures/bullmq/bench.js"), str(self.port), *map(str, args)]
-
-    def run(self, *args: object) -> Any:
-        return json.loads(subprocess.check_output(self.node(*args), env=NODE_ENV) or "null")
-
-    def cost(self, work: Callable[[], object]) -> dict[str, float]:
-        """What a piece of work takes, and what it takes from Redis."""
-        self.call("SLOWLOG", "RESET")
-        cpu, started = cpu_seconds(self.pid), time.monotonic()
-        work()
-        seconds, used = time.monotonic() - started, cpu_seconds(self.pid) - cpu
-        slow = [entry[2] / 1000 for entry in self.call("SLOWLOG", "GET", "-1")]
-        return {"seconds": seconds, "redis_cpu_seconds": used, "slowest_command_ms": max(slow, default=0.0)}
-
-
-@contextmanager
-def redis() -> Iterator[Redis]:
-    port = free_port()
-    options = ["--bind", "127.0.0.1", "--save", "", "--slowlog-log-slower-than", "200", "--slowlog-max-len", "100000"]
-    command = ["redis-server", "--port", str(port), *options]
-    with tempfile.TemporaryDirectory() as folder, running(command, cwd=folder, stdout=subprocess.DEVNULL) as process:
-        server = Redis(process.pid, port)
-        wait_until("Redis", lambda: server.call("PING"))
-        yield server
 
 
 def has_read_backlog(dlqd: Daemon) -> bool:
@@ -112,15 +83,15 @@ def busy() -> None:
         report(f"bullmq following {work}", **figures, missed_events=missed, dlqd_cores=statistics.median(cpu))
 
 
-def flood(large: Redis | None = None) -> None:
-    """From the first death of a flood to the webhook. With `large`, dlqd is reading that server's backlog meanwhile."""
+def flood(catching_up: Redis | None = None) -> None:
+    """From the first death of a flood to the webhook. dlqd reads the backlog of `catching_up` meanwhile."""
     delays = []
     with redis() as server, running(server.node("flood", FLOODS), env=NODE_ENV, **PIPES) as app:
         assert app.stdin and app.stdout and json.loads(app.stdout.readline())["ready"]
-        for number in range(FLOODS // 2 if large else FLOODS):
+        for number in range(FLOODS // 2 if catching_up else FLOODS):
             queue = f"queue-{number}"
             config = f"[sources.main]\nurl = '{server.url}'\ninclude = '{queue}'\n"
-            config += f"[sources.large]\nurl = '{large.url}'" if large else ""
+            config += f"[sources.large]\nurl = '{catching_up.url}'" if catching_up else ""
             with webhook() as (url, calls), daemon("--webhook", url, config=config) as dlqd:
                 wait_until(queue, partial(shows, dlqd, queue))
                 time.sleep(random.uniform(0.1, 0.3))
@@ -128,7 +99,7 @@ def flood(large: Redis | None = None) -> None:
                 began = json.loads(app.stdout.readline())["began"]
                 wait_until("an alert", lambda: calls, patience=30)
                 delays.append(calls[0][0] - began)
-    work = "bullmq flood to webhook" + (" during a catch-up" if large else "")
+    work = "bullmq flood to webhook" + (" during a catch-up" if catching_up else "")
     report(work, floods=len(delays), p50_seconds=quantile(delays, 0.5), p99_seconds=quantile(delays, 0.99))
 
 
@@ -201,13 +172,29 @@ def memory() -> None:
                 )
 
 
+def idle() -> None:
+    """Counts the commands that three idle queues cost, at the default poll interval and at a longer one."""
+    for interval, seconds in (("100ms", 8), ("1s", 40)):
+        with redis() as server:
+            server.run("queues", 3)
+            with daemon(config=f"[sources.main]\nurl = '{server.url}'\nbullmq.poll_interval = '{interval}'"):
+                # The first audit comes three seconds after the start.
+                time.sleep(5)
+                server.call("CONFIG", "RESETSTAT")
+                time.sleep(seconds)
+                report(f"bullmq idle at {interval}", commands_per_second=server.commands_processed() / seconds)
+
+
 if __name__ == "__main__":
-    parts: dict[str, Callable[[], None]] = {
-        "backlog": backlog,
-        "busy": busy,
-        "flood": flood,
-        "prometheus": prometheus_flood,
-        "memory": memory,
-    }
-    for name in sys.argv[1:] or parts:
-        parts[name]()
+    run_parts(
+        {
+            "backlog": backlog,
+            "busy": busy,
+            "flood": flood,
+            "prometheus": prometheus_flood,
+            "memory": memory,
+            "idle": idle,
+            "slow_link": over_slow_link,
+            "large": large,
+        }
+    )

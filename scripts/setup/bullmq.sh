@@ -1,11 +1,14 @@
 #!/usr/bin/env bash
-# Redis, Node, the four generations of BullMQ that the tests run as real workers, and faketime to skew a clock.
+# Debian's Redis, Redis 6.2, Valkey, the four generations of BullMQ that the tests run as real workers,
+# and faketime to skew a clock.
 # shellcheck source=scripts/setup/common.sh
 source "$(dirname "$0")/common.sh"
 
 command -v redis-server >/dev/null || debian redis-server
 command -v npm >/dev/null || debian nodejs npm
 debian faketime
+conda redis6 redis-server=6.2
+conda valkey valkey-server=9.1
 
 manifest=$ROOT/tests/fixtures/bullmq/package.json
 folder=$DLQD_TOOLS/bullmq

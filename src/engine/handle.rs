@@ -238,13 +238,13 @@ impl Store for EngineHandle {
         // What waits for room on the disk is taken first, so that a commit in between loses nothing.
         let name = source.clone();
         let mut identities =
-            self.call(move |engine| engine.ledger.writes.identities(&name).collect::<foldhash::HashSet<_>>()).await?;
+            self.call(move |engine| engine.ledger.writes.identities(&name).collect::<Vec<_>>()).await?;
         let query = move |ledger: &Reader| {
             ledger.identities(Some(&source), since, |_, batch| {
                 identities.extend(batch);
                 true
             })?;
-            Ok(Known { identities, horizon: ledger.horizon()? })
+            Ok(Known::new(identities, ledger.horizon()?))
         };
         self.read(query).await.map_err(|error| SourceError::Unavailable(format!("cannot read the ledger: {error}")))
     }

@@ -3,13 +3,16 @@
 use std::collections::BTreeMap;
 use std::mem;
 use std::sync::Arc;
+use std::time::Instant;
 
 use async_trait::async_trait;
-use foldhash::HashSet;
 
 use super::{Cursor, SourceError, cursor};
 use crate::intake::{DeadLetter, HashKey, Intake};
-use crate::model::{Fact, Identity, Name, Outcome, QueueState, SourceStatus, Time};
+use crate::model::{CauseId, Fact, Failure, Identity, Name, Outcome, QueueState, SourceStatus, Span, Time};
+
+/// A clock that seems to have moved by less than this was only read at a slightly different moment.
+const SMALLEST_CLOCK_CHANGE: Span = Span::from_secs(5);
 
 /// Everything in a batch is stored together or not at all.
 #[derive(Debug, Default)]
@@ -24,9 +27,21 @@ pub struct Batch {
 /// The deaths that the ledger has already counted.
 #[derive(Debug, Default)]
 pub struct Known {
-    pub identities: HashSet<Identity>,
+    /// In order. A sorted list takes less than half the memory of a hash set.
+    identities: Vec<Identity>,
     /// Retention has deleted the identities of deaths seen before this. Take those as counted.
     pub horizon: Time,
+}
+
+impl Known {
+    pub fn new(mut identities: Vec<Identity>, horizon: Time) -> Self {
+        identities.sort_unstable();
+        Self { identities, horizon }
+    }
+
+    pub fn contains(&self, identity: Identity) -> bool {
+        self.identities.binary_search(&identity).is_ok()
+    }
 }
 
 /// The other end of a feed.
@@ -60,23 +75,36 @@ pub struct Feed {
     intake: Intake,
     key: HashKey,
     first_watched: Time,
+    /// When this process began to watch the source, by a clock that cannot be set.
+    created: Instant,
     batch: Batch,
     up: bool,
 }
 
 impl Feed {
     pub fn new(source: Name, store: Arc<dyn Store>, intake: Intake, key: HashKey, first_watched: Time) -> Self {
-        Self { source, store, intake, key, first_watched, batch: Batch::default(), up: false }
+        Self { source, store, intake, key, first_watched, created: Instant::now(), batch: Batch::default(), up: false }
     }
 
     /// Another feed for the same source with an empty batch, for a task that runs beside this one.
     pub fn fork(&self) -> Self {
-        Self::new(self.source.clone(), self.store.clone(), self.intake.clone(), self.key, self.first_watched)
+        let fork =
+            Self::new(self.source.clone(), self.store.clone(), self.intake.clone(), self.key, self.first_watched);
+        Self { created: self.created, ..fork }
     }
 
     /// When this ledger first watched the source. What died earlier is backlog.
+    ///
+    /// If the clock was fast at that time and has been corrected since, the stored time lies in the future. The start
+    /// of this process is used then, so that new deaths are not taken for backlog.
     pub fn first_watched(&self) -> Time {
-        self.first_watched
+        let process_start = Time::now() - Span::from(self.created.elapsed());
+        if self.first_watched - process_start > SMALLEST_CLOCK_CHANGE { process_start } else { self.first_watched }
+    }
+
+    /// The cause that `died` would give to a dead letter with this error.
+    pub fn cause_of(&mut self, failure: &Failure<'_>) -> CauseId {
+        self.intake.classifier().classify(failure).cause.id.clone()
     }
 
     /// A keyed hash of coordinates within this source, safe to store.

@@ -1,86 +1,119 @@
-//! Finds queues. BullMQ keeps no list of them, so it takes a walk through the keys.
+//! Finds the queues in Redis.
+//!
+//! BullMQ keeps no list of its queues, so dlqd walks through all the keys with `SCAN` and looks for a queue's `meta`
+//! and `events` keys. When the config lists the queues, only those are checked.
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use foldhash::HashSet;
-use futures_util::future::try_join_all;
 use redis::{Value, cmd, pipe};
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::letter::Letter;
-use super::link::{Link, on};
-use super::queue::Queue;
-use super::reply::Reply;
-use super::server::{explain, refused_command};
-use super::stream::Info;
+use super::connections::{Connections, Master, command, concurrently};
+use super::errors::{explain, refused_command};
+use super::queue::BullQueue;
+use super::reply::ReplyExt;
+use super::stream::StreamInfo;
 use crate::model::Name;
 use crate::sources::{SourceConfig, SourceError};
 
-/// Matches both `:meta` and `:events`, since a queue can have either without the other.
-const PATTERN: &str = "*:[me][ev][te][an]*";
+/// It matches both `:meta` and `:events`, since a queue can have either key without the other.
+const KEY_PATTERN: &str = "*:[me][ev][te][an]*";
+/// Larger steps need fewer round trips. This many keys hold Redis for about a millisecond.
 const KEYS_PER_STEP: usize = 1000;
-/// A step costs Redis about a millisecond, so these are 2% and 0.5% of its time.
-const STEP_PAUSE: Duration = Duration::from_millis(50);
-const RELAXED_STEP_PAUSE: Duration = Duration::from_millis(200);
-const PASS_INTERVAL: Duration = Duration::from_millis(500);
-/// When a walk takes longer, the workers' connection names are the quicker way to a new queue.
-const SLOW_PASS: Duration = Duration::from_secs(1);
+/// How many possible queues are checked in one round trip. Each check holds two events in memory.
+const CHECKS_AT_ONCE: usize = 1000;
+/// Bounds the memory for keys that dlqd may not read. Any further ones are tried again on each walk.
+const MAX_UNREADABLE: usize = 1000;
 
-pub enum Sighting {
-    Queues(Vec<Queue>),
+// These are counted in poll intervals, which are 100 ms by default. Lower values find a new queue sooner, and cost
+// Redis more.
+/// The pause between two steps of a walk. By default the walk then takes 2% of Redis's time.
+const STEP_PAUSE: f64 = 0.5;
+/// The pause when workers' names also reveal new queues. By default the walk then takes 0.5% of Redis's time.
+const RELAXED_STEP_PAUSE: f64 = 2.0;
+/// The shortest time from the start of one walk to the start of the next.
+const WALK_INTERVAL: f64 = 5.0;
+/// When a walk takes longer than this, dlqd also reads the workers' names, about this often.
+const SLOW_WALK: f64 = 10.0;
+
+/// What `Discovery::keep_looking` reports.
+pub enum Discovered {
+    Queues(Vec<BullQueue>),
     /// Every queue that existed at the start has been reported.
-    FirstPassDone,
+    FirstWalkDone,
 }
 
-/// The queues that a running watcher has found, which spares the daemon's audits and replays a walk of their own.
-pub type Roster = Arc<Mutex<Weak<Mutex<HashSet<Name>>>>>;
+type QueueBases = Mutex<HashSet<Name>>;
 
-pub struct Directory {
-    link: Link,
+/// The queues that a running watcher has found. They spare the daemon's audits and replays a walk of their own.
+#[derive(Clone, Default)]
+pub struct WatchedQueues(Arc<Mutex<Weak<QueueBases>>>);
+
+pub struct Discovery {
+    redis: Connections,
     config: Arc<SourceConfig>,
-    /// Queues that need not be reported again.
-    reported: Arc<Mutex<HashSet<Name>>>,
-    roster: Roster,
-    /// The queues that envelopes come from, once they are known to be watched.
-    watched_sources: Mutex<HashSet<Name>>,
+    /// The queues that need not be reported again.
+    reported: Arc<QueueBases>,
+    watched_queues: WatchedQueues,
+    /// The queues for which `counted_among` has already said yes.
+    counted: QueueBases,
+    /// The labels of possible queues whose keys the Redis user may not read.
     unreadable: Mutex<HashSet<Name>>,
 }
 
-/// Where a walk through every master's keys has got to.
+/// How far a walk through every master's keys has come.
 #[derive(Default)]
-struct Walk {
+struct KeyWalk {
     master: usize,
     cursor: u64,
+    is_done: bool,
 }
 
-impl Directory {
-    pub fn new(link: Link, config: Arc<SourceConfig>, roster: Roster) -> Self {
-        let empty = Mutex::default;
-        Self { link, config, reported: Arc::default(), roster, watched_sources: empty(), unreadable: empty() }
+impl Discovery {
+    pub fn new(redis: Connections, config: Arc<SourceConfig>, watched_queues: WatchedQueues) -> Self {
+        Self {
+            redis,
+            config,
+            reported: Arc::default(),
+            watched_queues,
+            counted: Mutex::default(),
+            unreadable: Mutex::default(),
+        }
     }
 
-    pub fn queue(&self, name: &str) -> Queue {
-        Queue::named(name, &self.config.bullmq.envelope)
+    /// Describes the queue with this label or base, without asking Redis.
+    pub fn queue(&self, name: &str) -> BullQueue {
+        BullQueue::named(name, &self.config.bullmq.envelope)
     }
 
-    pub fn admits(&self, queue: &Queue) -> bool {
+    /// Whether the config lets dlqd watch this queue.
+    pub fn is_selected(&self, queue: &BullQueue) -> bool {
         let listed = &self.config.bullmq.queues;
         self.config.watches(&queue.label)
             && (listed.is_empty() || listed.iter().any(|name| queue.label == &**name || queue.base == &**name))
     }
 
-    /// Every watched queue, from the roster or else from one walk at full speed.
-    pub async fn all(&self) -> Result<Vec<Queue>, SourceError> {
-        let roster = self.roster.lock().unwrap().upgrade();
-        let mut walk = roster.is_none().then(Walk::default);
-        let mut queues: Vec<_> =
-            roster.map_or_else(Vec::new, |bases| bases.lock().unwrap().iter().map(|base| self.queue(base)).collect());
-        while walk.is_some() {
-            queues.extend(self.step(&mut walk).await?);
+    /// Every selected queue, in order of label. Without a running watcher, it takes one walk at full speed.
+    pub async fn all(&self) -> Result<Vec<BullQueue>, SourceError> {
+        let watched = self.watched_queues.0.lock().unwrap().upgrade();
+        let mut queues = Vec::new();
+        if let Some(bases) = watched {
+            queues.extend(bases.lock().unwrap().iter().map(|base| self.queue(base)));
+        } else {
+            let mut walk = KeyWalk::default();
+            while !walk.is_done {
+                let mut candidates = Vec::new();
+                while !walk.is_done && candidates.len() < 2 * CHECKS_AT_ONCE {
+                    candidates.extend(self.next_candidates(&mut walk, true).await?);
+                }
+                queues.extend(self.confirm(candidates).await?);
+            }
         }
         if queues.is_empty() && !self.unreadable.lock().unwrap().is_empty() {
             return Err(SourceError::Denied("the Redis user has no access to the keys of any queue".into()));
@@ -89,171 +122,168 @@ impl Directory {
         Ok(queues)
     }
 
-    /// Reports each queue once, as it appears. It returns only on an error.
-    pub async fn patrol(&self, sightings: UnboundedSender<Sighting>) -> SourceError {
-        let report = |queues: Vec<Queue>| _ = queues.is_empty() || sightings.send(Sighting::Queues(queues)).is_ok();
-        let mut first_pass = true;
-        let mut lists_clients = true;
-        let mut next_listing = Instant::now();
+    /// Walks through the keys again and again, and reports each queue once. It returns only with an error.
+    pub async fn keep_looking(&self, reports: UnboundedSender<Discovered>) -> Result<(), SourceError> {
+        let polls = |count| self.config.bullmq.polls(count);
+        let mut is_first_walk = true;
+        let mut last_walk_time = Duration::ZERO;
+        let mut may_list_clients = true;
+        let mut next_client_listing = Instant::now();
         loop {
             let started = Instant::now();
-            let mut walk = Some(Walk::default());
-            while walk.is_some() {
-                match self.step(&mut walk).await {
-                    Ok(queues) => report(queues),
-                    Err(error) => return error,
-                }
-                let by_clients = lists_clients && started.elapsed() > SLOW_PASS;
-                if by_clients && Instant::now() >= next_listing {
+            let mut walk = KeyWalk::default();
+            while !walk.is_done {
+                let mut candidates = self.next_candidates(&mut walk, is_first_walk).await?;
+                let is_slow = started.elapsed() > polls(SLOW_WALK);
+                let uses_workers = may_list_clients && (is_slow || last_walk_time > polls(SLOW_WALK));
+                if uses_workers && Instant::now() >= next_client_listing {
                     let asked = Instant::now();
-                    match self.served_by_workers().await {
-                        Ok(Some(queues)) => report(queues),
-                        Ok(None) => lists_clients = false,
-                        Err(error) => return error,
+                    match self.queues_of_workers().await {
+                        Some(bases) => candidates.extend(bases),
+                        None => may_list_clients = false,
                     }
-                    next_listing = asked + (asked.elapsed() * 50).clamp(SLOW_PASS, SLOW_PASS * 3);
+                    // With many clients the list is slow to make, so it is then asked for less often.
+                    let round_trips = self.redis.masters().iter().map(Master::round_trip).sum();
+                    let work = asked.elapsed().saturating_sub(round_trips);
+                    next_client_listing = asked + (work * 50).clamp(polls(SLOW_WALK), polls(3.0 * SLOW_WALK));
                 }
-                if !first_pass && walk.is_some() {
-                    sleep(if by_clients { RELAXED_STEP_PAUSE } else { STEP_PAUSE }).await;
+                let queues = self.confirm(candidates).await?;
+                if !queues.is_empty() {
+                    _ = reports.send(Discovered::Queues(queues));
+                }
+                if !is_first_walk && !walk.is_done {
+                    sleep(polls(if uses_workers && is_slow { RELAXED_STEP_PAUSE } else { STEP_PAUSE })).await;
                 }
             }
-            if std::mem::take(&mut first_pass) {
-                *self.roster.lock().unwrap() = Arc::downgrade(&self.reported);
-                _ = sightings.send(Sighting::FirstPassDone);
+            last_walk_time = started.elapsed();
+            if is_first_walk {
+                is_first_walk = false;
+                *self.watched_queues.0.lock().unwrap() = Arc::downgrade(&self.reported);
+                _ = reports.send(Discovered::FirstWalkDone);
             }
-            sleep_until(started + PASS_INTERVAL).await;
+            sleep_until(started + polls(WALK_INTERVAL)).await;
         }
     }
 
-    /// Notes a queue that is followed already. False if it was reported before.
-    pub fn claim(&self, queue: &Queue) -> bool {
+    /// Marks a queue as reported. Returns false if it already was.
+    pub fn mark_reported(&self, queue: &BullQueue) -> bool {
         self.reported.lock().unwrap().insert(queue.base.clone())
     }
 
-    /// Lets a queue that is gone be found again.
-    pub fn release(&self, queue: &Queue) {
+    /// Lets a queue that is gone be reported again when it comes back.
+    pub fn forget(&self, queue: &BullQueue) {
         self.reported.lock().unwrap().remove(&queue.base);
     }
 
-    /// Whether dlqd counts the deaths of this queue itself, so that an envelope from it is only a copy.
-    async fn counts_deaths_of(&self, base: &Name) -> Result<bool, SourceError> {
-        if self.watched_sources.lock().unwrap().contains(base) {
-            return Ok(true);
-        }
-        let queue = self.queue(base);
-        let counted = !queue.holds_envelopes && self.admits(&queue) && self.exists(&queue).await?;
-        if counted {
-            self.watched_sources.lock().unwrap().insert(queue.base);
-        }
-        Ok(counted)
+    /// Picks the queues whose deaths dlqd counts directly. An envelope from such a queue is only a copy.
+    pub async fn counted_among(&self, mut bases: BTreeSet<Name>) -> Result<BTreeSet<Name>, SourceError> {
+        let is_counted = |base: &Name| self.counted.lock().unwrap().contains(base);
+        let mut unchecked: Vec<_> =
+            bases.iter().filter(|base| !is_counted(base)).map(|base| self.queue(base)).collect();
+        unchecked.retain(|queue| !queue.holds_envelopes && self.is_selected(queue));
+        let existing = self.existing(unchecked).await?;
+        self.counted.lock().unwrap().extend(existing.into_iter().map(|queue| queue.base));
+        bases.retain(is_counted);
+        Ok(bases)
     }
 
-    /// Drops the envelopes whose deaths are counted on their own queue, and tells whether there were any.
-    pub async fn drop_copies(&self, letters: &mut Vec<Letter>) -> Result<bool, SourceError> {
-        let origins: HashSet<_> = letters.iter().filter_map(|letter| letter.origin.clone()).collect();
-        let before = letters.len();
-        for origin in origins {
-            if self.counts_deaths_of(&origin).await? {
-                letters.retain(|letter| letter.origin.as_ref() != Some(&origin));
-            }
-        }
-        Ok(letters.len() < before)
+    /// Picks the queues that exist.
+    pub async fn existing(&self, queues: Vec<BullQueue>) -> Result<Vec<BullQueue>, SourceError> {
+        let checks: Vec<_> = queues.iter().map(|queue| self.exists(queue)).collect();
+        let answers = concurrently(CHECKS_AT_ONCE, checks).await?;
+        Ok(queues.into_iter().zip(answers).filter_map(|(queue, exists)| exists.then_some(queue)).collect())
     }
 
-    pub async fn is_paired(&self, queue: &Queue) -> Result<bool, SourceError> {
-        for source in &queue.sources {
-            if self.counts_deaths_of(source).await? {
-                return Ok(true);
-            }
-        }
-        Ok(false)
-    }
-
-    /// A job id or another program's key can end like a queue's key, so the content decides.
-    pub async fn exists(&self, queue: &Queue) -> Result<bool, SourceError> {
-        let scattered = self.link.slot(&queue.base) != self.link.slot(&queue.key("events"))
-            || self.link.slot(&queue.base) != self.link.slot(&queue.key("meta"));
-        if scattered || self.unreadable.lock().unwrap().contains(&queue.label) {
+    /// Whether BullMQ has created this queue. Other keys can have names like a queue's, so the content decides.
+    pub async fn exists(&self, queue: &BullQueue) -> Result<bool, SourceError> {
+        // On a cluster, a queue without a hash tag leaves a `meta` key behind, but can never hold a job.
+        let slot = self.redis.slot(&queue.base);
+        let is_in_one_slot = ["events", "meta"].iter().all(|suffix| self.redis.slot(&queue.key(suffix)) == slot);
+        if !is_in_one_slot || self.unreadable.lock().unwrap().contains(&queue.label) {
             return Ok(false);
         }
         let mut commands = pipe();
-        commands.add_command(on(queue.key("meta"), "HMGET", "opts.maxLenEvents")).add_command(Info::command(queue));
-        match self.link.master(queue).run(&mut commands).await {
+        commands.add_command(command("HMGET", queue.key("meta"), "opts.maxLenEvents"));
+        commands.add_command(StreamInfo::command(queue));
+        match self.redis.master(queue).run(&mut commands).await {
             Ok(replies) => {
-                let names_a_job = |end| {
+                let has_meta = *replies[0].item(0) != Value::Nil;
+                let is_job_event = |end| {
                     let fields = replies[1].field(end).item(1);
                     fields.item(0).text() == Some("event") && fields.item(2).text() == Some("jobId")
                 };
-                Ok(*replies[0].item(0) != Value::Nil || names_a_job("first-entry") || names_a_job("last-entry"))
+                Ok(has_meta || is_job_event("first-entry") || is_job_event("last-entry"))
             }
             Err(error) if error.code() == Some("NOPERM") && refused_command(&error).is_none() => {
-                let mut unreadable = self.unreadable.lock().unwrap();
-                // The name is left out: a key that cannot be read may be anything, and may hold a user's id.
-                if unreadable.is_empty() {
-                    tracing::warn!(
-                        "the Redis user has no access to some keys that may be queues; they are not watched"
-                    );
-                }
-                if unreadable.len() < KEYS_PER_STEP {
-                    unreadable.insert(queue.label.clone());
-                }
+                self.note_unreadable(queue);
                 Ok(false)
             }
             Err(error) => Err(explain(&error, "looking for queues")),
         }
     }
 
-    /// Takes one step, and ends the walk after the last.
-    async fn step(&self, walk: &mut Option<Walk>) -> Result<Vec<Queue>, SourceError> {
-        let (Some(mut at), true) = (walk.take(), self.config.bullmq.queues.is_empty()) else {
-            return self.confirm(self.config.bullmq.queues.clone()).await;
-        };
-        let scan = on(at.cursor, "SCAN", ("MATCH", PATTERN, "COUNT", KEYS_PER_STEP));
-        let page = self.link.masters()[at.master].call(scan).await.map_err(|e| explain(&e, "looking for queues"))?;
-        at.cursor = page.item(0).text().and_then(|cursor| cursor.parse().ok()).unwrap_or_default();
-        at.master += usize::from(at.cursor == 0);
-        *walk = Some(at).filter(|at| at.master < self.link.masters().len());
-        let keys = page.item(1).items().iter().filter_map(Reply::text);
-        let bases = keys.filter_map(|key| key.strip_suffix(":meta").or_else(|| key.strip_suffix(":events")));
-        self.confirm(bases.filter(|base| base.contains(':')).map(String::from).collect()).await
+    fn note_unreadable(&self, queue: &BullQueue) {
+        let mut unreadable = self.unreadable.lock().unwrap();
+        // The name is not logged. A key that cannot be read may be anything, and may hold a user's id.
+        if unreadable.is_empty() {
+            tracing::warn!("the Redis user has no access to some keys that may be queues; they are not watched");
+        }
+        if unreadable.len() < MAX_UNREADABLE {
+            unreadable.insert(queue.label.clone());
+        }
     }
 
-    /// A worker names its connection `prefix:BASE64_NAME`, and may add `:w:ITS_NAME`. `None` if Redis will not tell.
-    async fn served_by_workers(&self) -> Result<Option<Vec<Queue>>, SourceError> {
-        let base = |name: &str| {
-            let (prefix, encoded) = name.split(":w:").next()?.rsplit_once(':')?;
+    /// Takes one step of a walk, and returns the names that may be queues.
+    /// `is_urgent` allows larger steps over a slow link.
+    async fn next_candidates(&self, walk: &mut KeyWalk, is_urgent: bool) -> Result<Vec<String>, SourceError> {
+        if !self.config.bullmq.queues.is_empty() {
+            walk.is_done = true;
+            return Ok(self.config.bullmq.queues.clone());
+        }
+        let master = &self.redis.masters()[walk.master];
+        let count = if is_urgent { KEYS_PER_STEP * master.batch_scale() } else { KEYS_PER_STEP };
+        let mut scan = cmd("SCAN");
+        scan.arg((walk.cursor, "MATCH", KEY_PATTERN, "COUNT", count));
+        let page = master.call(scan).await.map_err(|error| explain(&error, "looking for queues"))?;
+        walk.cursor = page.item(0).text().and_then(|cursor| cursor.parse().ok()).unwrap_or_default();
+        if walk.cursor == 0 {
+            walk.master += 1;
+            walk.is_done = walk.master == self.redis.masters().len();
+        }
+        let keys = page.item(1).items().iter().filter_map(ReplyExt::text);
+        let bases = keys.filter_map(|key| key.strip_suffix(":meta").or_else(|| key.strip_suffix(":events")));
+        Ok(bases.filter(|base| base.contains(':')).map(String::from).collect())
+    }
+
+    /// The bases of the queues that have a worker. Returns `None` if Redis does not list its clients.
+    async fn queues_of_workers(&self) -> Option<Vec<String>> {
+        // A worker names its connection `prefix:BASE64_QUEUE_NAME`, and may add `:w:WORKER_NAME`.
+        let base_in = |connection_name: &str| {
+            let (prefix, encoded) = connection_name.split(":w:").next()?.rsplit_once(':')?;
             Some(format!("{prefix}:{}", String::from_utf8(BASE64_STANDARD.decode(encoded).ok()?).ok()?))
         };
         let mut bases = Vec::new();
-        for master in self.link.masters() {
-            let mut listing = cmd("CLIENT");
-            listing.arg("LIST");
-            let Ok(clients) = master.call(listing).await else { return Ok(None) };
+        for master in self.redis.masters() {
+            let mut list_clients = cmd("CLIENT");
+            list_clients.arg("LIST");
+            let clients = master.call(list_clients).await.ok()?;
             let words = clients.text().unwrap_or_default().split(' ');
-            bases.extend(words.filter_map(|word| base(word.strip_prefix("name=")?)));
+            bases.extend(words.filter_map(|word| base_in(word.strip_prefix("name=")?)));
         }
-        self.confirm(bases).await.map(Some)
+        Some(bases)
     }
 
-    /// Of the candidates, those that are real, watched and new.
-    async fn confirm(&self, mut names: Vec<String>) -> Result<Vec<Queue>, SourceError> {
-        {
-            let reported = self.reported.lock().unwrap();
-            names.retain(|name| !reported.contains(&**name));
-        }
-        names.sort_unstable();
-        names.dedup();
-        let mut queues: Vec<_> = names.iter().map(|name| self.queue(name)).collect();
-        queues.retain(|queue| self.admits(queue) && !self.reported.lock().unwrap().contains(&queue.base));
-        let mut real = Vec::new();
-        for few in queues.chunks(32) {
-            real.extend(try_join_all(few.iter().map(|queue| self.exists(queue)).collect::<Vec<_>>()).await?);
-        }
-        Ok(queues
-            .into_iter()
-            .zip(real)
-            .filter(|(queue, real)| *real && self.claim(queue))
-            .map(|found| found.0)
-            .collect())
+    /// Picks the candidates that are selected, real and new, and marks them as reported.
+    async fn confirm(&self, mut candidates: Vec<String>) -> Result<Vec<BullQueue>, SourceError> {
+        let is_new = |base: &str| !self.reported.lock().unwrap().contains(base);
+        candidates.retain(|name| is_new(name));
+        candidates.sort_unstable();
+        candidates.dedup();
+        let mut queues: Vec<_> = candidates.iter().map(|name| self.queue(name)).collect();
+        // A name from the config may be a label, so the base is checked as well.
+        queues.retain(|queue| self.is_selected(queue) && is_new(&queue.base));
+        let mut queues = self.existing(queues).await?;
+        queues.retain(|queue| self.mark_reported(queue));
+        Ok(queues)
     }
 }

@@ -1,18 +1,30 @@
-//! BullMQ on Redis. Dead letters are a queue's failed set, or the waiting jobs of an envelope queue such as `jobs-dlq`.
+//! The source for BullMQ, a Node job queue that keeps its jobs in Redis.
+//!
+//! A queue's dead letters are the jobs in its `failed` set. Some applications also copy each dead job into a queue
+//! without a worker, such as `jobs-dlq`. Such a copy is called an envelope. The dead letters of an envelope queue are
+//! its waiting jobs.
+//!
+//! - `server`, `connections`, `reply` and `errors` talk to Redis.
+//! - `queue`, `job`, `dead_job`, `listing`, `snapshot`, `stream` and `stream_cursor` read BullMQ's keys.
+//! - `discover` finds the queues.
+//! - `watch`, `scan`, `audit` and `replay` do what the `Source` trait asks for.
 
 mod audit;
 mod config;
-mod contents;
+mod connections;
+mod dead_job;
 mod discover;
+mod errors;
 mod job;
-mod letter;
-mod link;
+mod listing;
 mod queue;
 mod replay;
 mod reply;
 mod scan;
 mod server;
+mod snapshot;
 mod stream;
+mod stream_cursor;
 mod watch;
 
 use std::sync::Arc;
@@ -21,35 +33,41 @@ use async_trait::async_trait;
 use tokio_util::sync::CancellationToken;
 
 pub use config::BullMqConfig;
-use discover::{Directory, Roster};
-use link::Link;
-use server::Server;
+use connections::Connections;
+use discover::{Discovery, WatchedQueues};
+use replay::BullMqReplayer;
+use server::RedisServer;
 
 use super::{Feed, Inventory, Lookup, Reach, Replayer, Source, SourceConfig, SourceError};
 use crate::model::{Finding, Name};
 
 struct BullMq {
     config: Arc<SourceConfig>,
-    server: Server,
-    roster: Roster,
+    server: RedisServer,
+    watched_queues: WatchedQueues,
 }
 
+/// Checks the settings and builds the source, without connecting.
 pub fn open(_name: &Name, config: &SourceConfig) -> Result<Arc<dyn Source>, SourceError> {
     let mut lookups = config.job_type.iter().chain(&config.version).chain(config.keep.values());
     if lookups.any(|lookup| matches!(lookup, Lookup::Header(_))) {
         return Err(SourceError::Config("BullMQ jobs have no headers: give a path into the job's data".into()));
     }
+    config.bullmq.validate()?;
     Ok(Arc::new(BullMq {
-        server: Server::new(&config.endpoint()?, &config.bullmq)?,
+        server: RedisServer::new(&config.endpoint()?, &config.bullmq)?,
         config: Arc::new(config.clone()),
-        roster: Roster::default(),
+        watched_queues: WatchedQueues::default(),
     }))
 }
 
 impl BullMq {
-    async fn connect(&self) -> Result<(Link, Directory), SourceError> {
-        let link = Link::open(&self.server).await?;
-        Ok((link.clone(), Directory::new(link, self.config.clone(), self.roster.clone())))
+    /// Opens new connections for one scan, audit or replay.
+    async fn connect(&self) -> Result<(Connections, Discovery), SourceError> {
+        let connections = Connections::open(&self.server).await?;
+        connections.compare_clocks().await?;
+        let discovery = Discovery::new(connections.clone(), self.config.clone(), self.watched_queues.clone());
+        Ok((connections, discovery))
     }
 }
 
@@ -64,16 +82,17 @@ impl Source for BullMq {
     }
 
     async fn scan(&self, reach: Reach, inventory: &mut dyn Inventory) -> Result<(), SourceError> {
-        let (link, directory) = self.connect().await?;
-        scan::scan(&link, &directory, &self.config, reach, inventory).await
+        let (redis, discovery) = self.connect().await?;
+        scan::scan(&redis, &discovery, &self.config, reach, inventory).await
     }
 
     async fn audit(&self) -> Result<Vec<Finding>, SourceError> {
-        let (link, directory) = self.connect().await?;
-        audit::audit(&link, &directory).await
+        let (redis, discovery) = self.connect().await?;
+        audit::audit(&redis, &discovery).await
     }
 
     async fn replayer(&self, queue: &str, target: Option<&str>, feed: Feed) -> Result<Box<dyn Replayer>, SourceError> {
-        Ok(Box::new(replay::Replay::open(&self.config, self.connect().await?, queue, target, feed).await?))
+        let (reader, discovery) = self.connect().await?;
+        Ok(Box::new(BullMqReplayer::open(&self.config, reader, discovery, queue, target, feed).await?))
     }
 }

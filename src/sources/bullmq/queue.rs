@@ -1,9 +1,13 @@
-//! A queue's keys and label, and which of the two patterns it follows.
+//! A BullMQ queue's name, its keys in Redis, and whether it holds failed jobs or envelopes.
+//!
+//! A queue has two names. Its base, `prefix:name`, starts each of its keys. Its label is what users see: the base
+//! without the default prefix `bull`.
 
 use super::config::EnvelopeConfig;
 use crate::model::Name;
 
 const DEFAULT_PREFIX: &str = "bull";
+/// A queue whose name starts or ends with one of these words holds envelopes, unless the config says otherwise.
 const ENVELOPE_WORDS: [&str; 8] = [
     "dlq",
     "dead-letter",
@@ -17,41 +21,43 @@ const ENVELOPE_WORDS: [&str; 8] = [
 const SEPARATORS: [char; 3] = ['-', '_', '.'];
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Queue {
-    /// What each of its keys starts with: `prefix:name`. Either part may hold colons.
+pub struct BullQueue {
+    /// The start of each of its keys: `prefix:name`. Either part may hold colons.
     pub base: Name,
     pub label: Name,
-    /// Its dead letters are its waiting jobs, and not its failed set.
+    /// True when its waiting jobs are copies of jobs that died in other queues.
     pub holds_envelopes: bool,
-    /// The bases of the queues that its envelopes come from, going by its name or the config.
+    /// The bases of the queues that its envelopes come from, as far as its name or the config tells.
     pub sources: Vec<Name>,
 }
 
-impl Queue {
-    /// `name` is a label or a base.
+impl BullQueue {
+    /// Describes the queue with this label or base. The queue need not exist.
     pub fn named(name: &str, config: &EnvelopeConfig) -> Self {
-        let base = qualified(DEFAULT_PREFIX, name);
+        let base = with_prefix(DEFAULT_PREFIX, name);
         let label = label_of(&base);
-        let (prefix, bare) = base.rsplit_once(':').unwrap_or_default();
-        let stem = envelope_stem(bare);
-        let configured = config.sources.get(label).or_else(|| config.sources.get(&*base));
-        let holds_envelopes =
-            configured.is_some() || config.queues.as_ref().map_or(stem.is_some(), |globs| globs.matches(label));
-        let sources = match configured {
-            Some(names) => names.iter().map(|name| qualified(prefix, name)).collect(),
-            None => {
-                stem.filter(|stem| holds_envelopes && !stem.is_empty()).iter().map(|s| qualified(prefix, s)).collect()
-            }
+        let (prefix, bare_name) = base.rsplit_once(':').unwrap_or_default();
+        let source_in_name = source_in_name(bare_name);
+        let configured_sources = config.sources.get(label).or_else(|| config.sources.get(&*base));
+        let matches_name = config.queues.as_ref().map_or(source_in_name.is_some(), |globs| globs.matches(label));
+        let holds_envelopes = configured_sources.is_some() || matches_name;
+        let sources = match (configured_sources, source_in_name) {
+            (Some(names), _) => names.iter().map(|name| with_prefix(prefix, name)).collect(),
+            (None, Some(name)) if holds_envelopes && !name.is_empty() => vec![with_prefix(prefix, &name)],
+            (None, _) => Vec::new(),
         };
         Self { label: label.into(), holds_envelopes, sources, base }
     }
 
-    /// The base of the queue that an envelope means by `name`.
-    pub fn neighbour(&self, name: &str) -> Name {
-        qualified(self.base.rsplit_once(':').unwrap_or_default().0, name)
+    /// The base of the queue that an envelope in this queue calls `name`. It has the same prefix, unless it gives one.
+    pub fn base_of_sibling(&self, name: &str) -> Name {
+        let (prefix, _) = self.base.rsplit_once(':').unwrap_or_default();
+        with_prefix(prefix, name)
     }
 
-    /// The field of a job's hash that says when it became a dead letter here.
+    /// The field of a job's hash that says when the job became a dead letter of this queue.
+    ///
+    /// Its value is called the job's stamp. A job can die more than once, and the stamp tells those deaths apart.
     pub fn stamp_field(&self) -> &'static str {
         if self.holds_envelopes { "timestamp" } else { "finishedOn" }
     }
@@ -72,22 +78,29 @@ pub fn label_of(base: &str) -> &str {
     }
 }
 
-fn qualified(prefix: &str, name: &str) -> Name {
+/// Turns a name into a base. A name with a colon is a base already.
+fn with_prefix(prefix: &str, name: &str) -> Name {
     if name.contains(':') { name.into() } else { format!("{prefix}:{name}").into() }
 }
 
-/// `jobs` for `jobs-dlq`, empty for a plain `dlq`, and `None` for an ordinary queue.
-fn envelope_stem(name: &str) -> Option<String> {
+/// The queue that an envelope queue is named after: `jobs` for `jobs-dlq`, and empty for a plain `dlq`.
+/// Returns `None` for the name of an ordinary queue.
+fn source_in_name(name: &str) -> Option<String> {
+    // On a cluster the whole name may be a hash tag, as in `{jobs-dlq}`. Its source is then `{jobs}`.
     if let Some(tag) = name.strip_prefix('{').and_then(|name| name.strip_suffix('}')) {
-        return envelope_stem(tag.trim_matches(['{', '}'])).map(|s| if s.is_empty() { s } else { format!("{{{s}}}") });
+        let source = source_in_name(tag.trim_matches(['{', '}']))?;
+        return Some(if source.is_empty() { source } else { format!("{{{source}}}") });
     }
-    let lower = name.to_ascii_lowercase();
-    let ending = ENVELOPE_WORDS.iter().find_map(|word| lower.strip_suffix(word)).map(|rest| &name[..rest.len()]);
-    let starting = || {
-        let rest = ENVELOPE_WORDS.iter().rev().find_map(|word| lower.strip_prefix(word)?.strip_prefix(SEPARATORS))?;
-        Some(&name[name.len() - rest.len()..])
+    let lowercase = name.to_ascii_lowercase();
+    let source = if let Some(rest) = ENVELOPE_WORDS.iter().find_map(|word| lowercase.strip_suffix(word)) {
+        &name[..rest.len()]
+    } else {
+        // In reverse, so that `dead-letter-queue` is tried before `dead-letter`.
+        let mut words = ENVELOPE_WORDS.iter().rev();
+        let rest = words.find_map(|word| lowercase.strip_prefix(word)?.strip_prefix(SEPARATORS))?;
+        &name[name.len() - rest.len()..]
     };
-    ending.or_else(starting).map(|stem| stem.trim_end_matches(SEPARATORS).to_owned())
+    Some(source.trim_end_matches(SEPARATORS).to_owned())
 }
 
 #[cfg(test)]
@@ -98,9 +111,9 @@ mod tests {
     fn a_label_drops_only_the_default_prefix_and_leads_back_to_its_queue() {
         for (base, label) in [("bull:a", "a"), ("app:a", "app:a"), ("bull:eu:a", "bull:eu:a"), ("{bull}:a", "{bull}:a")]
         {
-            let queue = Queue::named(base, &EnvelopeConfig::default());
+            let queue = BullQueue::named(base, &EnvelopeConfig::default());
             assert_eq!(queue.label, label);
-            assert_eq!(Queue::named(label, &EnvelopeConfig::default()), queue);
+            assert_eq!(BullQueue::named(label, &EnvelopeConfig::default()), queue);
         }
     }
 
@@ -114,10 +127,10 @@ mod tests {
             ("{jobs}.dead-letter", Some("bull:{jobs}")),
             ("dead-letter-queue", None),
         ] {
-            let queue = Queue::named(name, &EnvelopeConfig::default());
+            let queue = BullQueue::named(name, &EnvelopeConfig::default());
             assert!(queue.holds_envelopes, "{name}");
             assert_eq!(queue.sources.first().map(|base| &**base), source);
         }
-        assert!(!Queue::named("letters", &EnvelopeConfig::default()).holds_envelopes);
+        assert!(!BullQueue::named("letters", &EnvelopeConfig::default()).holds_envelopes);
     }
 }

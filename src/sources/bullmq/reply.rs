@@ -1,16 +1,20 @@
-//! Lenient access to Redis's replies: a value of another shape reads as absent.
+//! Helpers for reading Redis's replies.
+//!
+//! Any program can write to Redis, so a value of an unexpected shape is read as absent. It is never an error.
 
 use bstr::ByteVec;
 use redis::Value;
 
-pub trait Reply {
+/// Accessors for `redis::Value`.
+pub trait ReplyExt {
     fn bytes(&self) -> Option<&[u8]>;
     fn items(&self) -> &[Value];
     fn into_bytes(self) -> Option<Vec<u8>>;
     fn into_items(self) -> Vec<Value>;
-    /// An integer, or text that holds one, as a score does.
+    /// The value as an integer. Text that holds a number, such as a score, is accepted too.
     fn number(&self) -> Option<i64>;
 
+    /// The value as an integer that is not negative.
     fn count(&self) -> Option<u64> {
         self.number()?.try_into().ok()
     }
@@ -30,14 +34,14 @@ pub trait Reply {
         self.items().get(index).unwrap_or(&Value::Nil)
     }
 
-    /// Looks into a list of alternating names and values.
+    /// The value that follows `name` in a list of alternating names and values.
     fn field(&self, name: &str) -> &Value {
         let pair = self.items().chunks_exact(2).find(|pair| pair[0].bytes() == Some(name.as_bytes()));
         pair.map_or(&Value::Nil, |pair| &pair[1])
     }
 }
 
-impl Reply for Value {
+impl ReplyExt for Value {
     fn bytes(&self) -> Option<&[u8]> {
         match self {
             Self::BulkString(bytes) => Some(bytes),

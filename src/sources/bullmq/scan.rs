@@ -1,75 +1,167 @@
-//! What is in the queues now.
+//! `dlqd scan` on BullMQ: reports every queue, and every dead letter in it now.
+//!
+//! Many queues are read at once, so that a slow link costs a few round trips in all, and not a few for each queue.
 
 use std::hash::BuildHasher;
 
-use foldhash::HashMap;
 use foldhash::fast::FixedState;
+use foldhash::{HashMap, HashSet};
 use futures_util::TryStreamExt;
+use futures_util::stream::select_all;
 
-use super::contents::{Gauge, Oldest, all_members, jobs_of, prove_access};
-use super::discover::Directory;
-use super::letter::Letter;
-use super::link::Link;
-use super::queue::Queue;
-
-use crate::model::Time;
+use super::connections::{Connections, concurrently};
+use super::dead_job::DeadJob;
+use super::discover::Discovery;
+use super::listing::fetch_all;
+use super::queue::BullQueue;
+use super::snapshot::{OldestJob, QueueSnapshot, check_permissions};
+use crate::model::{Name, Time};
 use crate::sources::{Inventory, Reach, SourceConfig, SourceError};
 
+/// How many queues' states are read in one round trip. Each takes a few kilobytes meanwhile.
+const SNAPSHOTS_AT_ONCE: usize = 1000;
+/// Queues are read together until they add up to this many jobs. More would save round trips, and take more memory.
+const JOBS_AT_ONCE: u64 = 4000;
+
+/// A queue, and what the scan has learned of it.
+struct ScannedQueue {
+    queue: BullQueue,
+    snapshot: QueueSnapshot,
+    oldest: OldestJob,
+    /// How many dead letters were read.
+    read: u64,
+    /// How many envelopes name a queue that is scanned too.
+    from_scanned_queues: u64,
+    /// How many envelopes are copies of failed jobs that still exist.
+    copies: u64,
+}
+
+/// How many failed jobs there are of each queue, job type and error, by a hash of those three.
+///
+/// An envelope is reported only when no failed job is left to account for it. With `removeOnFail`, the envelope is
+/// all that remains of a death.
+#[derive(Default)]
+struct FailedJobCounts(HashMap<u64, u32>);
+
 pub async fn scan(
-    link: &Link,
-    directory: &Directory,
+    redis: &Connections,
+    discovery: &Discovery,
     config: &SourceConfig,
     reach: Reach,
     inventory: &mut dyn Inventory,
 ) -> Result<(), SourceError> {
-    link.compare_clocks().await?;
-    let mut queues = directory.all().await?;
+    let mut queues = discovery.all().await?;
+    // Failed jobs must be counted before their envelopes are read.
     queues.sort_by_key(|queue| queue.holds_envelopes);
-    let mut originals = queues.last().is_some_and(|queue| queue.holds_envelopes).then(Originals::default);
-    if let Some(queue) = queues.first().filter(|_| reach == Reach::Queues) {
-        prove_access(link, queue).await?;
+    if reach == Reach::Queues
+        && let Some(queue) = queues.first()
+    {
+        check_permissions(redis, queue).await?;
     }
-    for queue in &queues {
-        let (gauge, _) = Gauge::read(link, queue, None).await?;
-        let mut oldest = Oldest::default();
-        oldest.update(link, queue, &gauge, true).await?;
-        let members = if reach == Reach::Queues { Vec::new() } else { all_members(link, queue).await? };
-        let mut only_copies = queue.holds_envelopes && !members.is_empty();
-        let mut pages = jobs_of(link, queue, members, Letter::fields(queue, config));
-        while let Some(jobs) = pages.try_next().await? {
-            let now = Time::now();
-            let mut letters = Vec::with_capacity(jobs.len());
-            for mut job in jobs {
-                let mut letter = Letter::read(queue, config, &mut job, None);
-                letter.died_at(letter.at.min(now));
-                if originals.as_mut().is_none_or(|originals| originals.is_new(queue, &letter)) {
-                    inventory.dead_letter(&letter.view(queue));
-                }
-                letters.extend(only_copies.then_some(letter));
-            }
-            directory.drop_copies(&mut letters).await?;
-            only_copies &= letters.is_empty();
-        }
-        inventory.queue(gauge.state(queue, &oldest, only_copies || directory.is_paired(queue).await?));
+    let ordinary_queues: HashSet<Name> =
+        queues.iter().filter(|queue| !queue.holds_envelopes).map(|queue| queue.base.clone()).collect();
+    let reads: Vec<_> = queues.into_iter().map(|queue| ScannedQueue::read(redis, queue)).collect();
+    let mut scanned = concurrently(SNAPSHOTS_AT_ONCE, reads).await?;
+
+    if reach != Reach::Queues {
+        read_dead_letters(redis, config, &mut scanned, &ordinary_queues, inventory).await?;
+    }
+    for ScannedQueue { queue, snapshot, oldest, read, from_scanned_queues, copies } in scanned {
+        let has_scanned_source = queue.sources.iter().any(|base| ordinary_queues.contains(base));
+        let only_copies = has_scanned_source || (read > 0 && from_scanned_queues == read);
+        let mut state = snapshot.state(&queue, &oldest, only_copies);
+        state.copies = copies.min(snapshot.depth);
+        inventory.queue(state);
     }
     Ok(())
 }
 
-/// How many failed jobs there are of each queue, type and error. An envelope is shown only once
-/// those have been accounted for: with `removeOnFail` it is all that is left of a death.
-#[derive(Default)]
-struct Originals(HashMap<u64, u32>);
-
-impl Originals {
-    fn is_new(&mut self, queue: &Queue, letter: &Letter) -> bool {
-        let kind = |base| FixedState::default().hash_one((base, &letter.job_type, &letter.message));
-        if !queue.holds_envelopes {
-            *self.0.entry(kind(&queue.base)).or_default() += 1;
-            return true;
+async fn read_dead_letters(
+    redis: &Connections,
+    config: &SourceConfig,
+    scanned: &mut [ScannedQueue],
+    ordinary_queues: &HashSet<Name>,
+    inventory: &mut dyn Inventory,
+) -> Result<(), SourceError> {
+    let has_envelopes = scanned.iter().any(|it| it.queue.holds_envelopes && it.snapshot.depth > 0);
+    let mut failed_jobs = FailedJobCounts::default();
+    for group in groups_to_read_together(scanned) {
+        let mut streams = Vec::new();
+        for index in group {
+            let queue = &scanned[index].queue;
+            streams.push(fetch_all(redis, queue, DeadJob::fields(queue, config)).map_ok(move |page| (index, page)));
         }
-        let origins = letter.origin.as_ref().map_or(&queue.sources[..], std::slice::from_ref);
-        !origins
-            .iter()
-            .any(|base| self.0.get_mut(&kind(base)).filter(|left| **left > 0).map(|left| *left -= 1).is_some())
+        let mut pages = select_all(streams);
+        while let Some((index, page)) = pages.try_next().await? {
+            let ScannedQueue { queue, read, from_scanned_queues, copies, .. } = &mut scanned[index];
+            let now = Time::now();
+            for mut hash in page {
+                let mut job = DeadJob::read(queue, config, &mut hash, None);
+                job.set_time_of_death(job.at.min(now));
+                *read += 1;
+                if job.origin.as_ref().is_some_and(|origin| ordinary_queues.contains(origin)) {
+                    *from_scanned_queues += 1;
+                }
+                if queue.holds_envelopes && failed_jobs.take_original(queue, &job) {
+                    *copies += 1;
+                    continue;
+                }
+                if has_envelopes && !queue.holds_envelopes {
+                    failed_jobs.add(queue, &job);
+                }
+                inventory.dead_letter(&job.as_dead_letter(queue));
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Splits the queues that hold jobs into groups of indices. No group mixes envelope queues with ordinary ones.
+fn groups_to_read_together(scanned: &[ScannedQueue]) -> Vec<Vec<usize>> {
+    let mut groups: Vec<Vec<usize>> = Vec::new();
+    let mut jobs_in_group = 0;
+    for (index, next) in scanned.iter().enumerate().filter(|(_, it)| it.snapshot.depth > 0) {
+        jobs_in_group += next.snapshot.depth;
+        let is_same_kind = |group: &[usize]| scanned[group[0]].queue.holds_envelopes == next.queue.holds_envelopes;
+        match groups.last_mut() {
+            Some(group) if jobs_in_group <= JOBS_AT_ONCE && is_same_kind(group) => group.push(index),
+            _ => {
+                groups.push(vec![index]);
+                jobs_in_group = next.snapshot.depth;
+            }
+        }
+    }
+    groups
+}
+
+impl ScannedQueue {
+    async fn read(redis: &Connections, queue: BullQueue) -> Result<Self, SourceError> {
+        let (snapshot, _) = QueueSnapshot::read(redis, &queue, None).await?;
+        let mut oldest = OldestJob::default();
+        oldest.update(redis, &queue, &snapshot, true).await?;
+        Ok(Self { queue, snapshot, oldest, read: 0, from_scanned_queues: 0, copies: 0 })
+    }
+}
+
+impl FailedJobCounts {
+    fn add(&mut self, queue: &BullQueue, job: &DeadJob) {
+        *self.0.entry(Self::key(&queue.base, job)).or_default() += 1;
+    }
+
+    /// Uses up one failed job that this envelope could be a copy of. Returns false when none is left.
+    fn take_original(&mut self, queue: &BullQueue, envelope: &DeadJob) -> bool {
+        for base in envelope.origin.as_ref().map_or(&queue.sources[..], std::slice::from_ref) {
+            if let Some(left) = self.0.get_mut(&Self::key(base, envelope))
+                && *left > 0
+            {
+                *left -= 1;
+                return true;
+            }
+        }
+        false
+    }
+
+    fn key(base: &Name, job: &DeadJob) -> u64 {
+        FixedState::default().hash_one((base, &job.job_type, &job.message))
     }
 }

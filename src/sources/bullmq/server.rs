@@ -1,54 +1,74 @@
-//! From a URL to the masters behind it: one server, a Sentinel's choice, or a cluster's shards.
+//! Finds the Redis masters behind a URL, and connects to them.
+//!
+//! A URL can name one server, the Sentinels that know the current master, or any nodes of a cluster.
 
 use std::fmt;
+use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::sync::Mutex;
 use std::time::Duration;
 
 use redis::aio::MultiplexedConnection;
+use redis::io::AsyncDNSResolver;
 use redis::io::tcp::TcpSettings;
 use redis::{
-    AsyncConnectionConfig, Client, ClientTlsConfig, ConnectionAddr, ErrorKind, IntoConnectionInfo, RedisConnectionInfo,
-    RedisError, TlsCertificates, Value, cmd,
+    AsyncConnectionConfig, Client, ClientTlsConfig, ConnectionAddr, IntoConnectionInfo, RedisConnectionInfo,
+    RedisFuture, RedisResult, TlsCertificates, Value, cmd,
 };
 
 use super::BullMqConfig;
-use super::reply::Reply;
+use super::errors::explain;
+use super::reply::ReplyExt;
 use crate::model::Secret;
 use crate::sources::{Endpoint, SourceError};
 
+/// A longer wait suits a slower link, and delays the move to the next host.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+/// A longer wait rides out a busy Redis, and delays the report that it hangs.
 const RESPONSE_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub struct Server {
-    /// The URL's hosts, and then the masters that a cluster has named, in case those hosts are gone.
-    seeds: Mutex<Vec<Node>>,
+/// The addresses and credentials of one Redis deployment.
+pub struct RedisServer {
+    /// The nodes to ask for the topology: the URL's hosts, and the masters that a cluster has named since.
+    seeds: Mutex<Vec<NodeAddress>>,
+    /// The URL's hosts that are names, and not IP addresses.
+    host_names: Vec<String>,
     login: RedisConnectionInfo,
     sentinel: Option<Sentinel>,
     tls: Option<TlsCertificates>,
 }
 
 struct Sentinel {
+    /// The name under which the Sentinels know the master.
     master: String,
     login: RedisConnectionInfo,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Node {
+pub struct NodeAddress {
     host: String,
     port: u16,
 }
 
+/// The masters that hold the data at one moment.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Topology {
-    Alone(Node),
-    /// The master that Sentinel names.
-    Elected(Node),
-    Cluster(Vec<(RangeInclusive<u16>, Node)>),
+    /// One server, or a proxy that looks like one.
+    Single(NodeAddress),
+    SentinelMaster(NodeAddress),
+    Cluster(Vec<Shard>),
 }
 
-impl Server {
+/// A range of a cluster's hash slots, and the master that holds it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Shard {
+    pub slots: RangeInclusive<u16>,
+    pub master: NodeAddress,
+}
+
+impl RedisServer {
+    /// Checks the URL and reads the certificate files. It does not connect.
     pub fn new(endpoint: &Endpoint, config: &BullMqConfig) -> Result<Self, SourceError> {
         let wrong = |problem: &str| SourceError::Config(problem.into());
         let (scheme, form) = endpoint.scheme.split_once('+').unwrap_or((&endpoint.scheme, ""));
@@ -75,7 +95,7 @@ impl Server {
             number => number.parse().map_err(|_| wrong("the URL's path must be a database number, as in /0"))?,
         };
         let usual_port = if sentinel.is_some() { 26379 } else { 6379 };
-        let node = |(host, port): &(String, Option<u16>)| Node {
+        let node = |(host, port): &(String, Option<u16>)| NodeAddress {
             host: host.trim_matches(['[', ']']).into(),
             port: port.unwrap_or(usual_port),
         };
@@ -83,15 +103,17 @@ impl Server {
         if scheme == "redis" && (tls.root_cert.is_some() || tls.client_tls.is_some()) {
             return Err(wrong("certificates are set, but the URL does not ask for TLS: start it with rediss"));
         }
+        let seeds: Vec<NodeAddress> = endpoint.hosts.iter().map(node).collect();
         Ok(Self {
-            seeds: Mutex::new(endpoint.hosts.iter().map(node).collect()),
+            host_names: seeds.iter().filter(|seed| seed.ip().is_none()).map(|seed| seed.host.clone()).collect(),
+            seeds: Mutex::new(seeds),
             login: login(endpoint.username.as_deref(), endpoint.password.as_ref()).set_db(database.into()),
             sentinel,
             tls: (scheme == "rediss").then_some(tls),
         })
     }
 
-    /// Asks each seed in turn, until one answers.
+    /// Finds the current masters. It asks each seed in turn, until one answers.
     pub async fn topology(&self) -> Result<Topology, SourceError> {
         let seeds = self.seeds.lock().unwrap().clone();
         let mut first_error = None;
@@ -102,7 +124,7 @@ impl Server {
             };
             match answer {
                 Ok(topology) => {
-                    // A seed that hangs is not asked first again.
+                    // The seed that answered moves to the front, so that one that hangs is not asked first again.
                     self.seeds.lock().unwrap().sort_by_key(|node| *node != seed);
                     return Ok(topology);
                 }
@@ -112,21 +134,21 @@ impl Server {
         Err(first_error.unwrap_or_else(|| SourceError::Config("the URL has no host".into())))
     }
 
-    pub async fn connect(&self, node: &Node) -> Result<MultiplexedConnection, SourceError> {
+    pub async fn connect(&self, node: &NodeAddress) -> Result<MultiplexedConnection, SourceError> {
         self.connect_as(node, &self.login).await
     }
 
-    async fn ask_sentinel(&self, seed: &Node, sentinel: &Sentinel) -> Result<Topology, SourceError> {
+    async fn ask_sentinel(&self, seed: &NodeAddress, sentinel: &Sentinel) -> Result<Topology, SourceError> {
         let mut connection = self.connect_as(seed, &sentinel.login).await?;
         let reply: Value = (cmd("SENTINEL").arg("get-master-addr-by-name").arg(&sentinel.master))
             .query_async(&mut connection)
             .await
             .map_err(|error| explain(&error, &format!("asking the Sentinel at {seed} for the master")))?;
         let unknown = || SourceError::Unavailable(format!("the Sentinel at {seed} has no master {}", sentinel.master));
-        seed.peer(&reply).map(Topology::Elected).ok_or_else(unknown)
+        seed.peer(&reply).map(Topology::SentinelMaster).ok_or_else(unknown)
     }
 
-    async fn ask_server(&self, seed: &Node) -> Result<Topology, SourceError> {
+    async fn ask_server(&self, seed: &NodeAddress) -> Result<Topology, SourceError> {
         let mut connection = self.connect(seed).await?;
         let failed = |error| explain(&error, &format!("connecting to {seed}"));
         // HELLO needs no permission. Redis 5 and some proxies do not know it.
@@ -142,85 +164,107 @@ impl Server {
                 let slots: Value = cmd("CLUSTER").arg("SLOTS").query_async(&mut connection).await.map_err(failed)?;
                 let shard = |range: &Value| {
                     let slot = |index| u16::try_from(range.item(index).number()?).ok();
-                    Some((slot(0)?..=slot(1)?, seed.peer(range.item(2))?))
+                    Some(Shard { slots: slot(0)?..=slot(1)?, master: seed.peer(range.item(2))? })
                 };
                 let mut shards: Vec<_> = slots.items().iter().filter_map(shard).collect();
                 if shards.is_empty() {
                     return Err(SourceError::Unavailable(format!("the cluster at {seed} has no slots assigned")));
                 }
-                shards.sort_by_key(|(slots, _)| *slots.start());
+                shards.sort_by_key(|shard| *shard.slots.start());
                 let mut seeds = self.seeds.lock().unwrap();
-                for (_, node) in &shards {
-                    if !seeds.contains(node) {
-                        seeds.push(node.clone());
+                for shard in &shards {
+                    if !seeds.contains(&shard.master) {
+                        seeds.push(shard.master.clone());
                     }
                 }
                 Ok(Topology::Cluster(shards))
             }
-            _ => Ok(Topology::Alone(seed.clone())),
+            _ => Ok(Topology::Single(seed.clone())),
         }
     }
 
-    async fn connect_as(&self, node: &Node, login: &RedisConnectionInfo) -> Result<MultiplexedConnection, SourceError> {
-        let Node { host, port } = node.clone();
+    async fn connect_as(
+        &self,
+        node: &NodeAddress,
+        login: &RedisConnectionInfo,
+    ) -> Result<MultiplexedConnection, SourceError> {
+        let error = match self.open_connection(node, &node.host, login).await {
+            Ok(connection) => return Ok(connection),
+            Err(error) => error,
+        };
+        // Some managed clusters announce their nodes by IP address, while each node's certificate holds only the name
+        // in the URL. The user trusts that name, so a node that proves it is accepted.
+        let may_be_wrong_name = self.tls.is_some() && node.ip().is_some() && error.is_io_error() && !error.is_timeout();
+        if may_be_wrong_name {
+            for name in &self.host_names {
+                if let Ok(connection) = self.open_connection(node, name, login).await {
+                    return Ok(connection);
+                }
+            }
+        }
+        Err(explain(&error, &format!("connecting to {node}")))
+    }
+
+    /// Connects to `node`. With TLS, its certificate must be valid for `server_name`.
+    async fn open_connection(
+        &self,
+        node: &NodeAddress,
+        server_name: &str,
+        login: &RedisConnectionInfo,
+    ) -> RedisResult<MultiplexedConnection> {
+        let host = server_name.to_owned();
         let address = match self.tls {
-            Some(_) => ConnectionAddr::TcpTls { host, port, insecure: false, tls_params: None },
-            None => ConnectionAddr::Tcp(host, port),
+            Some(_) => ConnectionAddr::TcpTls { host, port: node.port, insecure: false, tls_params: None },
+            None => ConnectionAddr::Tcp(host, node.port),
         };
-        let connect = async {
-            let info = (address.into_connection_info()?)
-                .set_redis_settings(login.clone())
-                .set_tcp_settings(TcpSettings::default().set_nodelay(true));
-            let client = match &self.tls {
-                Some(certificates) => Client::build_with_tls(info, certificates.clone())?,
-                None => Client::open(info)?,
-            };
-            let timeouts = AsyncConnectionConfig::new()
-                .set_connection_timeout(Some(CONNECT_TIMEOUT))
-                .set_response_timeout(Some(RESPONSE_TIMEOUT));
-            client.get_multiplexed_async_connection_with_config(&timeouts).await
+        let info = address
+            .into_connection_info()?
+            .set_redis_settings(login.clone())
+            .set_tcp_settings(TcpSettings::default().set_nodelay(true));
+        let client = match &self.tls {
+            Some(certificates) => Client::build_with_tls(info, certificates.clone())?,
+            None => Client::open(info)?,
         };
-        connect.await.map_err(|error| explain(&error, &format!("connecting to {node}")))
+        let mut settings = AsyncConnectionConfig::new()
+            .set_connection_timeout(Some(CONNECT_TIMEOUT))
+            .set_response_timeout(Some(RESPONSE_TIMEOUT));
+        if let Some(ip) = node.ip() {
+            settings = settings.set_dns_resolver(FixedAddress(ip));
+        }
+        client.get_multiplexed_async_connection_with_config(&settings).await
     }
 }
 
-impl Node {
-    /// Reads a host and port that this node gave. No host means its own.
+/// A resolver that gives one IP address for every name.
+struct FixedAddress(IpAddr);
+
+impl AsyncDNSResolver for FixedAddress {
+    fn resolve<'a, 'b: 'a>(
+        &'a self,
+        _host: &'b str,
+        port: u16,
+    ) -> RedisFuture<'a, Box<dyn Iterator<Item = SocketAddr> + Send + 'a>> {
+        let addresses: Box<dyn Iterator<Item = SocketAddr> + Send> = Box::new(std::iter::once((self.0, port).into()));
+        Box::pin(std::future::ready(Ok(addresses)))
+    }
+}
+
+impl NodeAddress {
+    fn ip(&self) -> Option<IpAddr> {
+        self.host.parse().ok()
+    }
+
+    /// Reads a host and port from this node's reply. An empty host means the node's own.
     fn peer(&self, reply: &Value) -> Option<Self> {
         let host = reply.item(0).text().filter(|host| !host.is_empty()).unwrap_or(&self.host);
         Some(Self { host: host.into(), port: reply.item(1).number()?.try_into().ok()? })
     }
 }
 
-impl fmt::Display for Node {
+impl fmt::Display for NodeAddress {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "{}:{}", self.host, self.port)
     }
-}
-
-/// Redis quotes keys and arguments in some errors, and those hold job ids, so they are put in other words.
-pub fn explain(error: &RedisError, doing: &str) -> SourceError {
-    let first_in_transaction = error.clone().into_server_errors().and_then(|all| Some(all.first()?.1.clone().into()));
-    let error: &RedisError = first_in_transaction.as_ref().unwrap_or(error);
-    let denied = |why: &str| SourceError::Denied(format!("{doing}: {why}"));
-    let unavailable = |why: &str| SourceError::Unavailable(format!("{doing}: {why}"));
-    let detail = error.detail().unwrap_or_default();
-    match error.code() {
-        _ if error.kind() == ErrorKind::AuthenticationFailed => denied("Redis refused the user name or password"),
-        Some("NOAUTH" | "WRONGPASS") => denied("Redis asks for a password"),
-        Some("NOPERM") => match refused_command(error) {
-            Some(command) => denied(&format!("the Redis user lacks the permission +{command}")),
-            None => denied("the Redis user has no access to these keys"),
-        },
-        Some(code) => unavailable(&format!("{code} {}", detail.split(", with args").next().unwrap_or_default())),
-        None if error.is_timeout() => unavailable("Redis did not answer in time"),
-        None if error.kind() == ErrorKind::Parse => unavailable("the answer is not Redis's; is it a TLS port?"),
-        None => unavailable(&error.to_string()),
-    }
-}
-
-pub fn refused_command(error: &RedisError) -> Option<&str> {
-    error.detail()?.split_once("to run the '")?.1.split('\'').next()
 }
 
 fn login(username: Option<&str>, password: Option<&Secret>) -> RedisConnectionInfo {

@@ -1,198 +1,154 @@
-//! A queue's event stream, and a cursor that knows exactly how much of it was lost.
+//! Reads a queue's event stream: the Redis stream to which BullMQ adds an entry whenever a job changes state.
+//!
+//! BullMQ trims the stream, by default to its last 10,000 entries.
 
 use std::fmt;
 
 use redis::{Cmd, Value, cmd};
 use serde::{Deserialize, Serialize};
 
-use super::link::{Link, on};
-use super::queue::Queue;
-use super::reply::Reply;
+use super::connections::{Connections, command};
+use super::queue::BullQueue;
+use super::reply::ReplyExt;
 use crate::sources::SourceError;
 
-/// Costs Redis under a millisecond.
-pub const PAGE: usize = 1000;
+/// Larger pages need fewer round trips. This many events hold Redis for under a millisecond.
+pub const EVENTS_PER_PAGE: usize = 1000;
 
+/// The id of a stream entry. Ids rise with time.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct StreamId {
-    /// By Redis's clock.
+    /// The time by Redis's clock.
     pub millis: u64,
     pub sequence: u64,
 }
 
-pub struct Entry {
+pub struct StreamEntry {
     pub id: StreamId,
-    /// Empty for an event of the whole queue.
-    pub job: Vec<u8>,
-    pub event: Event,
+    /// It is empty for an event of the whole queue, and for events that dlqd ignores.
+    pub job_id: Vec<u8>,
+    pub event: JobEvent,
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Event {
+pub enum JobEvent {
+    /// A job was created. `replay_id` is set when dlqd made it from an envelope.
     Added {
         name: Option<String>,
         replay_id: Option<String>,
     },
+    /// A worker started the job.
     Active,
-    /// Delayed or put back. For a job that was running, that is a retry.
+    /// The job was delayed or put back in line. For a job that was running, this is an automatic retry.
     Deferred,
+    /// A flow's parent began to wait for its children.
     AwaitsChildren,
+    /// The job's worker stopped answering.
     Stalled,
-    /// `waiting` after `failed`: a replay, but in BullMQ 4 and early 5 also a retry without backoff.
-    /// dlqd's own also names the job, which may be done and removed before its hash can be read.
-    Revived {
+    /// The job went from `failed` to `waiting`. This is a replay, but BullMQ 4 and early 5 also announce an automatic
+    /// retry in this way. dlqd's own replays add both fields, since the job may be gone before its hash can be read.
+    Requeued {
         name: Option<String>,
         replay_id: Option<String>,
     },
-    /// Only versions that keep retries and replays apart say what the state was before.
+    /// The job succeeded. Only the versions that keep retries and replays apart name the job's previous state here.
     Completed {
-        names_prev: bool,
+        names_previous_state: bool,
     },
+    /// The job failed for the last time.
     Failed {
         reason: Option<String>,
     },
-    Removed,
-    /// Some jobs were removed; it does not say which.
-    Cleaned,
+    /// Someone removed the job.
+    Removed {
+        from_failed_set: bool,
+    },
+    /// `Queue.clean` removed this many jobs. The event does not say which.
+    Cleaned {
+        count: u64,
+    },
     Other,
 }
 
+/// The size and the two ends of a stream, from `XINFO STREAM`.
 #[derive(Clone, Copy, Debug)]
-pub struct Info {
+pub struct StreamInfo {
     pub length: u64,
-    /// Entries ever written. Absent before Redis 7.
-    pub added: Option<u64>,
+    /// How many entries were ever written. Redis before 7 does not say.
+    pub entries_added: Option<u64>,
+    /// `None` when the stream is empty.
     pub first: Option<StreamId>,
     pub last: StreamId,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Cursor {
-    /// Everything up to here has been read or written off.
-    pub id: StreamId,
-    /// How many entries that is, counted from the stream's creation.
-    consumed: Option<u64>,
-    /// `id` was seen in the stream, and is not just a time to start from.
-    anchored: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Gap {
-    /// Exact from Redis 7 on, and otherwise a lower bound.
-    pub missed: u64,
-    /// The stream was deleted or rolled back, so job ids may now mean other jobs.
-    pub reset: bool,
-}
-
-impl Cursor {
-    pub fn after(id: StreamId) -> Self {
-        Self { id, consumed: None, anchored: false }
-    }
-
-    /// For a stream that was created after `id`, so that whatever it has trimmed was missed.
-    pub fn before_creation(id: StreamId) -> Self {
-        Self { consumed: Some(0), ..Self::after(id) }
-    }
-
-    /// Moves past a page of `read` entries that ends at `last_read`, taken in one transaction with `info`.
-    pub fn advance(&mut self, info: Option<Info>, read: usize, last_read: Option<StreamId>) -> Option<Gap> {
-        let lost = |missed| Some(Gap { missed, reset: false });
-        let reset = |missed| Some(Gap { missed, reset: true });
-        let Some(info) = info else {
-            let existed = std::mem::replace(self, Self::before_creation(self.id)).anchored;
-            return reset(0).filter(|_| existed);
-        };
-        let mut gap = None;
-        if info.last > self.id && info.first.is_none_or(|first| first > self.id) {
-            gap = match (info.trimmed(), self.consumed) {
-                (Some(trimmed), Some(consumed)) if trimmed < consumed => reset(trimmed),
-                (Some(trimmed), Some(consumed)) => lost(trimmed - consumed).filter(|_| trimmed > consumed),
-                _ => lost(1).filter(|_| self.anchored),
-            };
-            self.consumed = info.trimmed();
-        } else if !self.anchored {
-            self.consumed = None;
-        } else if info.last < self.id {
-            gap = reset(0);
-        }
-        self.consumed = self.consumed.map(|consumed| consumed + read as u64);
-        self.anchored = true;
-        match last_read {
-            Some(id) if read >= PAGE => self.id = id,
-            _ => {
-                // A rollback that new events have already covered shows only in the count.
-                let miscounted = self.consumed.is_some() && self.consumed != info.added;
-                gap = gap.or(lost(0).filter(|_| miscounted));
-                self.id = info.last;
-                self.consumed = info.added;
-            }
-        }
-        gap
-    }
-}
-
-impl Info {
-    pub fn command(queue: &Queue) -> Cmd {
+impl StreamInfo {
+    pub fn command(queue: &BullQueue) -> Cmd {
         let mut command = cmd("XINFO");
         command.arg("STREAM").arg(queue.key("events"));
         command
     }
 
-    pub async fn read(link: &Link, queue: &Queue) -> Result<Option<Self>, SourceError> {
-        Ok(Self::parse(&link.call(queue, Self::command(queue)).await?))
+    /// Returns `None` when the queue has no stream.
+    pub async fn read(redis: &Connections, queue: &BullQueue) -> Result<Option<Self>, SourceError> {
+        Ok(Self::parse(&redis.call(queue, Self::command(queue)).await?))
     }
 
     pub fn parse(reply: &Value) -> Option<Self> {
         Some(Self {
             length: reply.field("length").count()?,
-            added: reply.field("entries-added").count(),
+            entries_added: reply.field("entries-added").count(),
             first: StreamId::parse(reply.field("first-entry").item(0)),
             last: StreamId::parse(reply.field("last-generated-id"))?,
         })
     }
 
+    /// How many entries were trimmed away. Returns `None` before Redis 7.
     pub fn trimmed(&self) -> Option<u64> {
-        self.added.map(|added| added.saturating_sub(self.length))
+        self.entries_added.map(|added| added.saturating_sub(self.length))
     }
 
-    /// It still holds every event since the queue was created.
-    pub fn is_whole(&self) -> bool {
+    /// Whether the stream is known to hold every event since the queue was created.
+    pub fn is_untrimmed(&self) -> bool {
         self.trimmed() == Some(0)
     }
 
-    /// The time that the stream spans once it is full.
+    /// The time that the stream spans. Returns `None` until the stream is known to be full.
     pub fn cover_seconds(&self) -> Option<f64> {
-        let span = self.last.millis.saturating_sub(self.first.unwrap_or(self.last).millis);
-        self.trimmed().filter(|&trimmed| trimmed > 0).map(|_| span as f64 / 1000.0)
+        (self.trimmed()? > 0).then(|| self.span_millis() as f64 / 1000.0)
     }
 
-    /// An id that about `count` entries follow, if they came evenly.
+    /// An id that about `count` entries come after, assuming that they were written at an even rate.
     pub fn id_before_last(&self, count: u64) -> StreamId {
-        let span = self.last.millis.saturating_sub(self.first.unwrap_or(self.last).millis);
-        match self.length > count {
-            true => StreamId { millis: self.last.millis - span.saturating_mul(count) / self.length, sequence: 0 },
-            false => StreamId::default(),
+        if self.length <= count {
+            return StreamId::default();
         }
+        StreamId { millis: self.last.millis - self.span_millis().saturating_mul(count) / self.length, sequence: 0 }
+    }
+
+    fn span_millis(&self) -> u64 {
+        self.last.millis.saturating_sub(self.first.unwrap_or(self.last).millis)
     }
 }
 
-impl Entry {
-    pub fn command(queue: &Queue, after: StreamId, until: StreamId) -> Cmd {
-        on(queue.key("events"), "XRANGE", (after.next().to_string(), until.to_string(), "COUNT", PAGE))
+impl StreamEntry {
+    /// The command that reads up to `limit` entries after `after`, up to and including `until`.
+    pub fn command(queue: &BullQueue, after: StreamId, until: StreamId, limit: usize) -> Cmd {
+        command("XRANGE", queue.key("events"), (after.next().to_string(), until.to_string(), "COUNT", limit))
     }
 
-    /// Reads the next page, and moves `after` to its end. An empty page is the last.
-    pub async fn page(
-        link: &Link,
-        queue: &Queue,
+    /// Reads the next page, and moves `after` to its end. After the last page, `after` equals `until`.
+    pub async fn read_page(
+        redis: &Connections,
+        queue: &BullQueue,
         after: &mut StreamId,
         until: StreamId,
     ) -> Result<Vec<Self>, SourceError> {
         if *after >= until {
             return Ok(Vec::new());
         }
-        let entries = Self::parse_all(&link.call(queue, Self::command(queue, *after, until)).await?);
-        *after = entries.get(PAGE - 1).map_or(until, |last| last.id);
+        let limit = EVENTS_PER_PAGE * redis.master(queue).batch_scale();
+        let entries = Self::parse_all(&redis.call(queue, Self::command(queue, *after, until, limit)).await?);
+        *after = entries.get(limit - 1).map_or(until, |last| last.id);
         Ok(entries)
     }
 
@@ -203,23 +159,25 @@ impl Entry {
     fn parse(entry: &Value) -> Option<Self> {
         let fields = entry.item(1);
         let text = |name| fields.field(name).clone().into_text();
-        let prev = || fields.field("prev").text();
+        let previous_state = || fields.field("prev").text();
         let event = match fields.field("event").text().unwrap_or_default() {
-            "added" => Event::Added { name: text("name"), replay_id: text("replayId") },
-            "active" => Event::Active,
-            "delayed" => Event::Deferred,
-            "waiting" if prev() == Some("active") => Event::Deferred,
-            "waiting" if prev() == Some("failed") => Event::Revived { name: text("name"), replay_id: text("replayId") },
-            "waiting-children" => Event::AwaitsChildren,
-            "stalled" => Event::Stalled,
-            "completed" => Event::Completed { names_prev: prev().is_some() },
-            "failed" => Event::Failed { reason: text("failedReason") },
-            "removed" => Event::Removed,
-            "cleaned" => Event::Cleaned,
-            _ => Event::Other,
+            "added" => JobEvent::Added { name: text("name"), replay_id: text("replayId") },
+            "active" => JobEvent::Active,
+            "delayed" => JobEvent::Deferred,
+            "waiting" if previous_state() == Some("active") => JobEvent::Deferred,
+            "waiting" if previous_state() == Some("failed") => {
+                JobEvent::Requeued { name: text("name"), replay_id: text("replayId") }
+            }
+            "waiting-children" => JobEvent::AwaitsChildren,
+            "stalled" => JobEvent::Stalled,
+            "completed" => JobEvent::Completed { names_previous_state: previous_state().is_some() },
+            "failed" => JobEvent::Failed { reason: text("failedReason") },
+            "removed" => JobEvent::Removed { from_failed_set: previous_state() == Some("failed") },
+            "cleaned" => JobEvent::Cleaned { count: fields.field("count").count().unwrap_or_default() },
+            _ => JobEvent::Other,
         };
-        let job = if event == Event::Other { &[] } else { fields.field("jobId").bytes().unwrap_or_default() };
-        Some(Self { id: StreamId::parse(entry.item(0))?, job: job.to_vec(), event })
+        let job_id = if event == JobEvent::Other { &[] } else { fields.field("jobId").bytes().unwrap_or_default() };
+        Some(Self { id: StreamId::parse(entry.item(0))?, job_id: job_id.to_vec(), event })
     }
 }
 
@@ -231,6 +189,7 @@ impl StreamId {
         Some(Self { millis: millis.parse().ok()?, sequence: sequence.parse().ok()? })
     }
 
+    /// The lowest id that is higher than this one.
     pub fn next(self) -> Self {
         match self.sequence.checked_add(1) {
             Some(sequence) => Self { sequence, ..self },
@@ -242,56 +201,5 @@ impl StreamId {
 impl fmt::Display for StreamId {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "{}-{}", self.millis, self.sequence)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn id(millis: u64) -> StreamId {
-        StreamId { millis, sequence: 0 }
-    }
-
-    /// Reads one page of a stream that holds an entry for each millisecond in `first..=last`.
-    fn read(cursor: &mut Cursor, first: u64, last: u64, added: Option<u64>) -> (u64, Option<Gap>) {
-        let info = Info { length: last + 1 - first, added, first: Some(id(first)), last: id(last) };
-        let page: Vec<_> = (first..=last).map(id).filter(|&id| id > cursor.id).take(PAGE).collect();
-        (page.len() as u64, cursor.advance(Some(info), page.len(), page.last().copied()))
-    }
-
-    #[test]
-    fn read_and_missed_add_up_to_written() {
-        let mut random = fastrand::Rng::with_seed(1);
-        let mut cursor = Cursor::before_creation(id(0));
-        let mut written = 0;
-        let mut accounted = 0;
-        for round in 0..500 {
-            written += if round < 490 { random.u64(1..1900) } else { 0 };
-            let (read, gap) = read(&mut cursor, written.saturating_sub(2500) + 1, written, Some(written));
-            assert!(gap.is_none_or(|gap| gap.missed > 0 && !gap.reset));
-            accounted += read + gap.map_or(0, |gap| gap.missed);
-        }
-        assert_eq!(accounted, written);
-    }
-
-    #[test]
-    fn a_stream_that_was_replaced_or_rolled_back_is_noticed() {
-        let mut settled = Cursor::after(id(50));
-        assert_eq!(read(&mut settled, 41, 100, Some(100)), (50, None));
-        let reset = |missed| Some(Gap { missed, reset: true });
-        assert_eq!(read(&mut { settled }, 201, 210, Some(13)), (10, reset(3)));
-        assert_eq!(read(&mut { settled }, 41, 90, Some(90)), (0, reset(0)));
-        assert_eq!(settled.advance(None, 0, None), reset(0));
-        assert_eq!(settled.advance(None, 0, None), None);
-        assert_eq!(read(&mut settled, 201, 210, Some(10)), (10, None));
-    }
-
-    #[test]
-    fn before_redis_7_a_gap_counts_as_one() {
-        let mut cursor = Cursor::after(id(0));
-        assert_eq!(read(&mut cursor, 1, 10, None), (10, None));
-        assert_eq!(read(&mut cursor, 10, 20, None), (10, None));
-        assert_eq!(read(&mut cursor, 50, 59, None), (10, Some(Gap { missed: 1, reset: false })));
     }
 }

@@ -3,15 +3,7 @@
 use serde_json::json;
 
 use super::{App, Redis, assert_inflow_is_true, documented_acl, exported, watch_url};
-use crate::support::{Certificates, dlqd, eventually, free_port};
-
-async fn wait_for_reply(redis: &Redis, command: &str, text: &str) {
-    eventually(text, || async {
-        let reply = format!("{:?}", redis.call::<redis::Value>(command));
-        if reply.contains(text) { Ok(()) } else { Err(reply) }
-    })
-    .await;
-}
+use crate::support::{Certificates, dlqd, free_port};
 
 #[tokio::test]
 #[ignore = "needs Redis and BullMQ"]
@@ -90,13 +82,13 @@ async fn tls_is_verified_and_can_be_mutual() {
 async fn sentinel_is_followed_through_a_failover() {
     let mut master = Redis::with("repl-diskless-sync-delay 0", &[]).await;
     let replica = Redis::with(&format!("replicaof 127.0.0.1 {}", master.port), &[]).await;
-    wait_for_reply(&replica, "INFO replication", "master_link_status:up").await;
+    replica.wait_for_reply("INFO replication", "master_link_status:up").await;
     let config = format!(
         "sentinel monitor main 127.0.0.1 {} 1\nsentinel down-after-milliseconds main 2000\nsentinel failover-timeout main 5000",
         master.port
     );
     let sentinel = Redis::with(&config, &["--sentinel"]).await;
-    wait_for_reply(&sentinel, "SENTINEL REPLICAS main", "\"ok\"").await;
+    sentinel.wait_for_reply("SENTINEL REPLICAS main", "\"ok\"").await;
     let connection = json!({"name": "main", "sentinels": [{"host": "127.0.0.1", "port": sentinel.port}]});
     let app = App::connect("bullmq5", &connection);
     let daemon =
@@ -104,9 +96,9 @@ async fn sentinel_is_followed_through_a_failover() {
     app.run("work('jobs'); await kill(queue('jobs'), 'before', 10)").await;
     assert_inflow_is_true(&daemon, &app, "jobs").await;
 
-    wait_for_reply(&replica, "ZCARD bull:jobs:failed", "10").await;
+    replica.wait_for_reply("ZCARD bull:jobs:failed", "10").await;
     master.kill();
-    wait_for_reply(&sentinel, "SENTINEL GET-MASTER-ADDR-BY-NAME main", &replica.port.to_string()).await;
+    sentinel.wait_for_reply("SENTINEL GET-MASTER-ADDR-BY-NAME main", &replica.port.to_string()).await;
     app.run("await kill(queue('jobs'), 'after', 7)").await;
     assert_inflow_is_true(&daemon, &app, "jobs").await;
     daemon.wait_for_metric("dlqd_depth", &[], 17.0).await;
@@ -131,12 +123,12 @@ async fn every_shard_of_a_cluster_is_watched_through_a_failover() {
         node.call::<()>(&format!("CLUSTER ADDSLOTSRANGE {slots}"));
     }
     for node in &nodes {
-        wait_for_reply(node, "CLUSTER INFO", "cluster_state:ok").await;
+        node.wait_for_reply("CLUSTER INFO", "cluster_state:ok").await;
     }
     nodes[3].call::<()>(&format!("CLUSTER REPLICATE {}", nodes[0].call::<String>("CLUSTER MYID")));
-    wait_for_reply(&nodes[3], "INFO replication", "master_link_status:up").await;
+    nodes[3].wait_for_reply("INFO replication", "master_link_status:up").await;
     for node in &nodes[1..3] {
-        wait_for_reply(node, "CLUSTER NODES", "slave").await;
+        node.wait_for_reply("CLUSTER NODES", "slave").await;
     }
 
     let cluster = json!({"cluster": [{"host": "127.0.0.1", "port": nodes[1].port}]});
@@ -150,22 +142,18 @@ async fn every_shard_of_a_cluster_is_watched_through_a_failover() {
     App::connect("bullmq5", &cluster).run(fail_everywhere).await;
     daemon.wait_for_metric("dlqd_dead_letters_total", &[], 15.0).await;
 
-    wait_for_reply(
-        &nodes[3],
-        "INFO keyspace",
-        nodes[0].call::<String>("INFO keyspace").split(['\n', ',']).nth(1).unwrap(),
-    )
-    .await;
+    nodes[3]
+        .wait_for_reply("INFO keyspace", nodes[0].call::<String>("INFO keyspace").split(['\n', ',']).nth(1).unwrap())
+        .await;
     nodes[0].kill();
-    wait_for_reply(&nodes[3], "INFO replication", "role:master").await;
+    nodes[3].wait_for_reply("INFO replication", "role:master").await;
     for node in &nodes[1..] {
-        wait_for_reply(
-            node,
+        node.wait_for_reply(
             "CLUSTER SLOTS",
             &format!("int(5460), array([bulk-string('\"127.0.0.1\"'), int({})", nodes[3].port),
         )
         .await;
-        wait_for_reply(node, "CLUSTER INFO", "cluster_state:ok").await;
+        node.wait_for_reply("CLUSTER INFO", "cluster_state:ok").await;
     }
     App::connect("bullmq5", &cluster).run(fail_everywhere).await;
     for queue in ["{b}", "{c}:jobs", "{a}"] {

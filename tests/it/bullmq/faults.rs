@@ -1,7 +1,12 @@
 //! dlqd is killed, Redis restarts, hangs or forgets, and clocks are wrong.
 
+use std::fs;
 use std::process::{Command, Stdio};
 use std::time::Duration;
+
+use dlqd::model::Time;
+use serde_json::Value;
+use tempfile::TempDir;
 
 use super::{App, Redis, assert_inflow_is_true, exported, watch};
 use crate::support::{BINARY, Daemon, Process, eventually, free_port, http};
@@ -101,7 +106,7 @@ async fn what_a_stream_trimmed_is_counted_as_missed_and_its_deaths_are_found() {
     assert_inflow_is_true(&daemon, &app, "jobs").await;
     daemon.wait_for_metric("dlqd_missed_events_total", JOBS, all - left - read).await;
     let deaths = exported(&daemon, "dead_letter", 405).await;
-    let time = |death: &serde_json::Value, key: &str| death[key].as_str().unwrap().to_owned();
+    let time = |death: &Value, key: &str| death[key].as_str().unwrap().to_owned();
     assert!(deaths.iter().all(|it| time(&deaths[0], "at") <= time(it, "at") && time(it, "at") <= time(it, "seen_at")));
     let metrics = daemon.metrics().await;
     assert!(metrics.sum("dlqd_oldest_message_age_seconds", JOBS).unwrap() < 86400.0);
@@ -188,36 +193,88 @@ async fn malformed_jobs_and_keys_are_counted_and_stop_nothing() {
     crate::support::dlqd(&["scan", &redis.url()]).await.ok();
 }
 
+/// `dlqd run` on a clock that can be set while it runs.
+struct SkewedDaemon {
+    address: String,
+    _process: Process,
+    folder: TempDir,
+}
+
+impl SkewedDaemon {
+    /// `skew` is as faketime takes it, such as `+1h`.
+    fn start(redis: &Redis, skew: &str) -> Self {
+        let folder = TempDir::new().unwrap();
+        fs::write(folder.path().join("skew"), skew).unwrap();
+        let address = format!("127.0.0.1:{}", free_port());
+        let mut command = Command::new("faketime");
+        // faketime loads its library, which then reads the skew from the file because `FAKETIME` is unset.
+        command.args(["-m", "-f", "+0", "env", "-u", "FAKETIME", BINARY]);
+        command.args(["run", &redis.url(), "--listen", &address, "--data-dir", "data"]);
+        command.env("FAKETIME_TIMESTAMP_FILE", folder.path().join("skew"));
+        command.env("FAKETIME_NO_CACHE", "1").env("FAKETIME_DONT_FAKE_MONOTONIC", "1");
+        let process = Process::spawn(command.current_dir(&folder).stderr(Stdio::null()));
+        Self { address, _process: process, folder }
+    }
+
+    fn set_skew(&self, skew: &str) {
+        fs::write(self.folder.path().join("next"), skew).unwrap();
+        fs::rename(self.folder.path().join("next"), self.folder.path().join("skew")).unwrap();
+    }
+
+    /// Waits until the export has exactly `count` deaths of this job type, and returns them.
+    async fn deaths(&self, job_type: &str, count: usize) -> Vec<Value> {
+        eventually(job_type, || async {
+            let reply = http().get(format!("http://{}/v1/export", self.address)).send().await;
+            let history = reply.map_err(|error| error.to_string())?.text().await.unwrap();
+            let events = history.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+            let deaths: Vec<_> =
+                events.filter(|it| it["type"] == "dead_letter" && it["job_type"] == job_type).collect();
+            if deaths.len() == count { Ok(deaths) } else { Err(history) }
+        })
+        .await
+    }
+}
+
+fn time_in(death: &Value, key: &str) -> Time {
+    death[key].as_str().unwrap().parse().unwrap()
+}
+
 #[tokio::test]
 #[ignore = "needs Redis, BullMQ and faketime"]
 async fn deaths_are_timed_by_dlqds_clock_when_redis_is_an_hour_off() {
     for skew in ["+1h", "-1h"] {
         let redis = Redis::start().await;
-        let folder = tempfile::TempDir::new().unwrap();
         let app = App::start("bullmq5", &redis);
         app.run("work('jobs'); await kill(queue('jobs'), 'before', 1)").await;
-        let address = format!("127.0.0.1:{}", free_port());
-        let mut command = Command::new("faketime");
-        command.args(["-m", "-f", skew, BINARY, "run", &redis.url(), "--listen", &address, "--data-dir", "data"]);
-        let _dlqd =
-            Process::spawn(command.env("FAKETIME_DONT_FAKE_MONOTONIC", "1").current_dir(&folder).stderr(Stdio::null()));
-        let death = async |job_type: &str| {
-            eventually(job_type, || async {
-                let reply = http()
-                    .get(format!("http://{address}/v1/export"))
-                    .send()
-                    .await
-                    .map_err(|error| error.to_string())?;
-                let history = reply.text().await.unwrap();
-                let line = history.lines().find(|line| line.contains("dead_letter") && line.contains(job_type));
-                line.map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap()).ok_or(history.clone())
-            })
-            .await
-        };
-        assert_eq!(death("before").await["backlog"], true, "{skew}");
+        let daemon = SkewedDaemon::start(&redis, skew);
+        assert_eq!(daemon.deaths("before", 1).await[0]["backlog"], true, "{skew}");
         app.run("await kill(queue('jobs'), 'after', 1)").await;
-        let after = death("after").await;
-        let time = |key: &str| after[key].as_str().unwrap().parse::<dlqd::model::Time>().unwrap();
-        assert!(after["backlog"] == false && (time("seen_at") - time("at")).seconds() < 600.0, "{skew}: {after}");
+        let after = &daemon.deaths("after", 1).await[0];
+        let delay = time_in(after, "seen_at") - time_in(after, "at");
+        assert!(after["backlog"] == false && delay.seconds() < 600.0, "{skew}: {after}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs Redis, BullMQ and faketime"]
+async fn a_queue_is_counted_in_full_after_a_fast_clock_at_the_first_start_is_corrected() {
+    let redis = Redis::start().await;
+    let app = App::start("bullmq5", &redis);
+    app.run("work('old'); await kill(queue('old'), 'before', 1)").await;
+    let daemon = SkewedDaemon::start(&redis, "+2h");
+    let before = &daemon.deaths("before", 1).await[0];
+    assert!((time_in(before, "seen_at") - Time::now()).seconds() > 3600.0, "{before}");
+
+    daemon.set_skew("+0");
+    // The second reading of Redis's clock begins after dlqd has dealt with the first.
+    redis.call::<()>("CONFIG RESETSTAT");
+    eventually("dlqd to compare the clocks", || async {
+        let stats = redis.call::<String>("INFO commandstats");
+        if stats.contains("cmdstat_time:") && !stats.contains("cmdstat_time:calls=1,") { Ok(()) } else { Err(stats) }
+    })
+    .await;
+    app.run("work('new'); await kill(queue('new'), 'after', 30, { error: 'boom' }, { removeOnFail: true })").await;
+    for after in daemon.deaths("after", 30).await {
+        assert!(after["backlog"] == false && time_in(&after, "at") <= Time::now(), "{after}");
     }
 }

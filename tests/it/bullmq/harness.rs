@@ -3,6 +3,7 @@
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex};
 
@@ -18,6 +19,7 @@ pub const VERSIONS: [&str; 4] = ["bullmq4", "bullmq5-12", "bullmq5", "bullmq6"];
 /// A server of the test's own, which starts in milliseconds.
 pub struct Redis {
     pub port: u16,
+    program: PathBuf,
     process: Option<Process>,
     args: Vec<String>,
     folder: TempDir,
@@ -30,11 +32,17 @@ impl Redis {
 
     /// `config` is added to its config file, and `args` to its command line.
     pub async fn with(config: &str, args: &[&str]) -> Self {
+        Self::from_program("redis-server".into(), config, args).await
+    }
+
+    /// Starts another server that speaks Redis's protocol, such as Valkey.
+    pub async fn from_program(program: PathBuf, config: &str, args: &[&str]) -> Self {
         let port = free_port();
         let folder = TempDir::new().unwrap();
         fs::write(folder.path().join("redis.conf"), format!("bind 127.0.0.1\nport {port}\nsave \"\"\n{config}\n"))
             .unwrap();
-        let mut redis = Self { port, process: None, args: args.iter().map(|&arg| arg.into()).collect(), folder };
+        let mut redis =
+            Self { port, program, process: None, args: args.iter().map(|&arg| arg.into()).collect(), folder };
         redis.restart().await;
         redis
     }
@@ -42,7 +50,7 @@ impl Redis {
     /// Starts it again, after `kill -9` if it still runs. It keeps only what `SAVE` wrote.
     pub async fn restart(&mut self) {
         self.kill();
-        let mut command = Command::new("redis-server");
+        let mut command = Command::new(&self.program);
         command.arg("redis.conf").args(&self.args).current_dir(&self.folder).stdout(Stdio::null());
         self.process = Some(Process::spawn(&mut command));
         eventually("Redis to listen", || async {
@@ -68,6 +76,22 @@ impl Redis {
     pub fn call<T: FromRedisValue>(&self, command: &str) -> T {
         let mut connection = redis::Client::open(self.url()).unwrap().get_connection().unwrap();
         redis::Cmd::new().arg(command.split_whitespace().collect::<Vec<_>>()).query(&mut connection).unwrap()
+    }
+
+    /// Runs a Lua script that returns nothing.
+    #[track_caller]
+    pub fn eval(&self, script: &str) {
+        let mut connection = redis::Client::open(self.url()).unwrap().get_connection().unwrap();
+        redis::cmd("EVAL").arg((script, 0)).query(&mut connection).unwrap()
+    }
+
+    /// Waits until the reply to `command` contains `text`.
+    pub async fn wait_for_reply(&self, command: &str, text: &str) {
+        eventually(text, || async {
+            let reply = format!("{:?}", self.call::<redis::Value>(command));
+            if reply.contains(text) { Ok(()) } else { Err(reply) }
+        })
+        .await;
     }
 }
 

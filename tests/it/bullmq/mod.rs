@@ -5,7 +5,9 @@ mod audit;
 mod faults;
 mod harness;
 mod replay;
+mod retention;
 mod rig;
+mod servers;
 mod watch;
 
 use serde_json::Value;
@@ -26,6 +28,24 @@ async fn watch_url(url: &str, more: &str) -> Daemon {
     let daemon = Daemon::start(&[], &format!("[sources.main]\nurl = '{url}'\n{more}")).await;
     daemon.wait_for_metric("dlqd_source_up", &[("source", "main")], 1.0).await;
     daemon
+}
+
+const REPLAY_USER: &str = "replay = { allow = true, username = 'dlqd-replay', password = 'PASSWORD' }";
+
+/// Watches and replays as the two users in the manual.
+async fn replaying(redis: &Redis, more: &str) -> Daemon {
+    redis.call::<()>(&documented_acl("dlqd"));
+    redis.call::<()>(&documented_acl("dlqd-replay"));
+    watch_url(&format!("redis://dlqd:PASSWORD@127.0.0.1:{}", redis.port), &format!("{REPLAY_USER}\n{more}")).await
+}
+
+/// Runs a replay to its end, and gives the run.
+async fn replay(daemon: &Daemon, queue: &str, more: &[&str]) -> Value {
+    daemon.cli(&[&["replay", "--queue", queue, "--yes", "--json"], more].concat()).await.ok().json()
+}
+
+async fn wait_for_depth(daemon: &Daemon, queue: &str, depth: u32) {
+    daemon.wait_for_metric("dlqd_depth", &[("queue", queue)], depth.into()).await;
 }
 
 /// Waits until each job type's inflow is what the application's workers saw, and there is no other.

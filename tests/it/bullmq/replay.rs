@@ -2,31 +2,13 @@
 
 use serde_json::{Value, json};
 
-use super::{App, Redis, VERSIONS, documented_acl, watch_url};
+use super::{App, Redis, VERSIONS, replay, replaying, wait_for_depth};
 use crate::support::{Daemon, eventually};
-
-const REPLAY_USER: &str = "replay = { allow = true, username = 'dlqd-replay', password = 'PASSWORD' }";
-
-/// Watches and replays as the two users in the manual.
-async fn replaying(redis: &Redis, more: &str) -> Daemon {
-    redis.call::<()>(&documented_acl("dlqd"));
-    redis.call::<()>(&documented_acl("dlqd-replay"));
-    watch_url(&format!("redis://dlqd:PASSWORD@127.0.0.1:{}", redis.port), &format!("{REPLAY_USER}\n{more}")).await
-}
-
-/// Runs a replay to its end, and gives the run.
-async fn replay(daemon: &Daemon, queue: &str, more: &[&str]) -> Value {
-    daemon.cli(&[&["replay", "--queue", queue, "--yes", "--json"], more].concat()).await.ok().json()
-}
 
 async fn refusal(daemon: &Daemon, queue: &str, more: &[&str]) -> String {
     let output = daemon.cli(&[&["replay", "--queue", queue, "--yes"], more].concat()).await;
     assert_ne!(output.code, 0, "{output:?}");
     output.stdout + &output.stderr
-}
-
-async fn wait_for_depth(daemon: &Daemon, queue: &str, depth: u32) {
-    daemon.wait_for_metric("dlqd_depth", &[("queue", queue)], depth.into()).await;
 }
 
 #[tokio::test]
@@ -80,7 +62,8 @@ async fn a_run_that_is_resumed_after_the_fix_points_to_its_failed_sample() {
     daemon.wait_for_metric("dlqd_replays_total", &[("outcome", "failed")], sampled as f64).await;
 
     app.run("state.fixed = true").await;
-    let resumed = daemon.cli(&["replay", "resume", halted["id"].as_str().unwrap()]).await.ok();
+    let resumed = daemon.cli(&["replay", "resume", halted["id"].as_str().unwrap()]).await;
+    assert_eq!(resumed.code, 1, "{resumed:?}");
     assert!(resumed.stdout.contains("plan another replay"), "{resumed:?}");
     assert_eq!(replay(&daemon, "jobs", &[]).await["progress"]["succeeded"], sampled);
     wait_for_depth(&daemon, "jobs", 0).await;
@@ -191,22 +174,70 @@ async fn outcomes_arrive_after_a_restart_even_if_their_events_were_trimmed() {
 
 #[tokio::test]
 #[ignore = "needs Redis and BullMQ"]
-async fn a_flows_child_goes_back_to_its_parent_and_the_parent_is_left_alone() {
+async fn a_flows_parent_is_replayed_once_its_children_have_succeeded() {
     let redis = Redis::start().await;
-    let app = App::start("bullmq6", &redis);
-    app.run(
-        "work('jobs');
-         const children = [{ name: 'child', queueName: 'jobs', data: { error: 'boom' }, opts: { failParentOnFailure: true } }];
-         await new bullmq.FlowProducer({ connection }).add({ name: 'parent', queueName: 'jobs', data: {}, children });
-         await until(() => deaths() === 2);
-         state.fixed = true;",
-    )
-    .await;
+    let apps = VERSIONS.map(|version| App::start(version, &redis));
     let daemon = replaying(&redis, "").await;
-    wait_for_depth(&daemon, "jobs", 2).await;
-    assert_eq!(replay(&daemon, "jobs", &["--dismiss", "--job-type", "child"]).await["progress"]["sent"], 0);
-    let run = replay(&daemon, "jobs", &[]).await;
-    assert_eq!((&run["plan"]["count"], &run["progress"]["succeeded"]), (&json!(1), &json!(1)));
-    app.run("await (await queue('jobs').getFailed())[0].retry(); await until(() => state.succeeded.length === 2)")
+    let check = async |queue: &str, app: &App| {
+        app.run(&format!(
+            "work('{queue}');
+             const job = (name, data, children) =>
+               ({{ name, queueName: '{queue}', data: {{ key: name, ...data }}, children, opts: {{ failParentOnFailure: true }} }});
+             const flow = job('root', {{}}, [job('parent', {{}}, [job('child', {{ error: 'boom' }})])]);
+             await new bullmq.FlowProducer({{ connection }}).add({{ ...flow, opts: {{}} }});
+             await until(async () => (await queue('{queue}').getFailedCount()) === 3);
+             state.fixed = true;"
+        ))
         .await;
+        wait_for_depth(&daemon, queue, 3).await;
+        let dismissal = ["replay", "--queue", queue, "--dismiss", "--job-type", "child", "--yes", "--json"];
+        assert_eq!(daemon.cli(&dismissal).await.json()["progress"]["sent"], 0, "{queue}");
+        assert!(refusal(&daemon, queue, &["--job-type", "parent"]).await.contains("children first"), "{queue}");
+
+        for (job_type, left) in [("child", 2), ("parent", 1), ("root", 0)] {
+            let run = replay(&daemon, queue, &[]).await;
+            assert_eq!(run["plan"]["job_types"], json!({job_type: 1}), "{queue}");
+            assert_eq!(run["progress"]["succeeded"], 1, "{queue}");
+            wait_for_depth(&daemon, queue, left).await;
+        }
+        let succeeded = app.run("await until(() => state.succeeded.length >= 3); return state.succeeded").await;
+        assert_eq!(succeeded, json!(["child", "parent", "root"]), "{queue}");
+    };
+    futures_util::future::join_all(VERSIONS.iter().zip(&apps).map(|(version, app)| check(version, app))).await;
+}
+
+mod long {
+    use super::*;
+
+    /// The queues are larger than what dlqd matches at once, and 1,500 jobs share each time of death.
+    #[tokio::test]
+    #[ignore = "needs Redis"]
+    async fn every_job_of_a_large_queue_is_matched_with_its_envelope() {
+        let redis = Redis::start().await;
+        redis.eval(
+            "redis.call('HSET', 'bull:jobs:meta', 'opts.maxLenEvents', 10000)
+             redis.call('HSET', 'bull:jobs-dlq:meta', 'opts.maxLenEvents', 10000)
+             for id = 1, 50000 do
+               local at, name = 1700000000000 + math.floor(id / 1500) * 100, id % 100 == 0 and 'rare' or 'usual'
+               -- Retention has deleted the oldest failed jobs, and left their envelopes.
+               if id > 5000 then
+                 redis.call('HSET', 'bull:jobs:' .. id, 'name', name, 'finishedOn', at, 'failedReason', 'boom', 'data', id)
+                 redis.call('ZADD', 'bull:jobs:failed', at, id)
+               end
+               local envelope = cjson.encode({ originalJobName = name, originalData = id, errorMessage = 'boom' })
+               redis.call('HSET', 'bull:jobs-dlq:' .. id, 'name', 'failed-job', 'timestamp', at + 20, 'data', envelope)
+               redis.call('LPUSH', 'bull:jobs-dlq:wait', id)
+             end",
+        );
+        let daemon = replaying(&redis, "").await;
+        wait_for_depth(&daemon, "jobs-dlq", 50_000).await;
+        let planned = daemon.cli(&["replay", "--queue", "jobs-dlq", "--json"]).await.ok().json();
+        assert_eq!(planned["plan"]["count"], 45_000);
+        assert_eq!(planned["plan"]["skipped"].as_object().unwrap().values().collect::<Vec<_>>(), [5000]);
+
+        assert_eq!(replay(&daemon, "jobs", &["--dismiss", "--job-type", "rare"]).await["progress"]["sent"], 450);
+        assert_eq!(redis.call::<u32>("ZCARD bull:jobs:failed"), 44_550);
+        assert_eq!(redis.call::<u32>("LLEN bull:jobs-dlq:wait"), 49_550);
+        assert_eq!(redis.call::<u32>("EXISTS bull:jobs-dlq:5100 bull:jobs-dlq:30000 bull:jobs-dlq:50000"), 0);
+    }
 }

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{App, Redis, VERSIONS, assert_inflow_is_true, exported, watch};
-use crate::support::{Daemon, dlqd};
+use crate::support::{Daemon, dlqd, eventually};
 
 const JOBS: &[(&str, &str)] = &[("queue", "jobs")];
 
@@ -168,6 +168,11 @@ async fn an_envelope_queue_counts_only_what_no_other_queue_does() {
     for (queue, inflow) in [("jobs", 5.0), ("mail", 4.0), ("billing-dlq", 4.0)] {
         daemon.wait_for_metric("dlqd_dead_letters_total", &[("queue", queue)], inflow).await;
     }
+    // The jobs of `graveyard` were removed, so its envelopes are all that is left of those deaths.
+    for (queue, copies) in [("jobs-dlq", 5.0), ("dlq", 2.0)] {
+        daemon.wait_for_metric("dlqd_depth_copies", &[("queue", queue)], copies).await;
+    }
+    daemon.wait_for_metric("dlqd_depth_copies", &[], 7.0).await;
     let metrics = daemon.metrics().await;
     assert_eq!(metrics.sum("dlqd_dead_letters_total", &[]), Some(13.0));
     assert!(metrics.sum("dlqd_oldest_message_age_seconds", &[("queue", "jobs-dlq")]).is_some());
@@ -251,8 +256,6 @@ async fn personal_data_in_a_job_goes_nowhere() {
 #[ignore = "needs Redis"]
 async fn a_scan_misses_no_job_while_others_are_removed() {
     let redis = Redis::start().await;
-    let client = redis::Client::open(redis.url()).unwrap();
-    let eval = |script: &str| redis::cmd("EVAL").arg((script, 0)).query::<()>(&mut client.get_connection().unwrap());
     // Most share one moment of death, so that pages end among ties.
     let plant = "redis.call('HSET', 'bull:jobs:meta', 'opts.maxLenEvents', 10000)
         redis.call('SET', 'bull:jobs:id', 30000)
@@ -261,7 +264,7 @@ async fn a_scan_misses_no_job_while_others_are_removed() {
           redis.call('HSET', 'bull:jobs:' .. id, 'name', name, 'finishedOn', at, 'failedReason', 'boom')
           redis.call('ZADD', 'bull:jobs:failed', at, id)
         end";
-    eval(plant).unwrap();
+    redis.eval(plant);
     let remove = "if redis.call('INCR', 'turn') % 2 == 0 then
           for id = 1, 3001, 2 do redis.call('ZREM', 'bull:jobs:failed', id) end
         else
@@ -269,7 +272,7 @@ async fn a_scan_misses_no_job_while_others_are_removed() {
         end";
     let removals = async {
         loop {
-            eval(remove).unwrap();
+            redis.eval(remove);
             tokio::time::sleep(std::time::Duration::from_millis(1)).await;
         }
     };
@@ -278,4 +281,29 @@ async fn a_scan_misses_no_job_while_others_are_removed() {
     let found = tokio::select! { output = dlqd(&scan) => output.ok().json(), never = removals => never };
     let job_types = found["queues"][0]["job_types"].as_array().unwrap();
     assert_eq!(job_types.iter().find(|job| job["job_type"] == "kept").unwrap()["dead_letters"], 15_000);
+}
+
+#[tokio::test]
+#[ignore = "needs Redis and BullMQ"]
+async fn a_longer_poll_interval_sends_fewer_commands_and_still_counts_every_death() {
+    let usual = Redis::start().await;
+    let quiet = Redis::start().await;
+    for redis in [&usual, &quiet] {
+        redis.eval("for _, name in ipairs({'a', 'b', 'jobs'}) do redis.call('HSET', 'bull:' .. name .. ':meta', 'opts.maxLenEvents', 10000) end");
+    }
+    let daemon = watch(&quiet, &format!("bullmq.poll_interval = '2s'\n[sources.usual]\nurl = '{}'", usual.url())).await;
+    exported(&daemon, "backlog_read", 6).await;
+    let polls = |redis: &Redis| {
+        let stats = redis.call::<redis::InfoDict>("INFO commandstats");
+        let calls = |name: &str| stats.get::<String>(name)?.split(['=', ',']).nth(1)?.parse::<u32>().ok();
+        ["cmdstat_xread", "cmdstat_scan", "cmdstat_time"].into_iter().filter_map(calls).sum::<u32>()
+    };
+    quiet.call::<()>("CONFIG RESETSTAT");
+    usual.call::<()>("CONFIG RESETSTAT");
+    eventually("60 polls", || async { if polls(&usual) >= 60 { Ok(()) } else { Err("too few".into()) } }).await;
+    assert!(polls(&quiet) < polls(&usual) / 4, "{} against {}", polls(&quiet), polls(&usual));
+
+    let app = App::start("bullmq5", &quiet);
+    app.run("work('jobs'); await kill(queue('jobs'), 'job', 300, { error: 'boom' }, { removeOnFail: true })").await;
+    assert_inflow_is_true(&daemon, &app, "jobs").await;
 }

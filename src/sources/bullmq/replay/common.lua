@@ -1,8 +1,10 @@
--- Comes before each script. ARGV[1] is "run", or "check" to stop before the first change.
+-- Helpers that are put before send.lua and before remove.lua.
+-- In both scripts, ARGV[1] is "run", or "check" to stop before the first change.
 local call = redis.call
 
--- A script that fails half way is not rolled back, so every command is cleared beforehand.
--- Before Redis 7 that cannot be asked, so each script also adds a job to its new place before it takes it from the old.
+-- Returns the name of the first of these commands that the user may not run.
+-- Redis does not roll back a script that fails halfway, so the scripts ask this before they change anything.
+-- Redis before 7 cannot answer. So the scripts also add a job to its new place before they take it from the old one.
 local function first_refused(commands)
   if redis.acl_check_cmd then
     for _, command in ipairs(commands) do
@@ -13,7 +15,8 @@ local function first_refused(commands)
   end
 end
 
-local function announce(events, meta, ...)
+-- Adds an event to the queue's stream, trims the stream as BullMQ does, and returns the event's id.
+local function add_event(events, meta, ...)
   local length = tonumber(call("HGET", meta, "opts.maxLenEvents")) or 10000
   return call("XADD", events, "MAXLEN", "~", length, "*", "event", ...)
 end

@@ -1,247 +1,237 @@
-//! Replay and dismissal. A failed job goes back in place; a new job is made only where just an envelope is left.
+//! Replays and dismisses BullMQ's dead letters.
+//!
+//! A failed job goes back to its own queue, with its id. If only an envelope is left of it, a new job is made from that.
+//!
+//! - `survey` lists the dead letters for a plan. `matcher` and `envelope_match` pair each failed job with its envelope.
+//! - `locator` finds a planned job again, and `scripts` moves it.
+//! - `outcome` works out how a replay ended, when the watcher cannot.
 
+mod envelope_match;
+mod locator;
+mod matcher;
 mod outcome;
 mod scripts;
 mod survey;
-mod twins;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use foldhash::HashMap;
-use futures_util::future::try_join_all;
 use redis::pipe;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use serde_json::value::{RawValue, to_raw_value};
 
-use scripts::{Answer, Sending};
+use locator::{DeathLocator, JobFinder, JobRef};
+use scripts::{JobToSend, ScriptResult};
 
-use super::contents::{Place, all_members};
-use super::discover::Directory;
-use super::job::Job;
-use super::letter::Letter;
-use super::link::Link;
-use super::queue::Queue;
-use super::reply::Reply;
-use super::server::Server;
+use super::connections::{Connections, concurrently};
+use super::dead_job::{is_failed_parent, raw_field};
+use super::discover::Discovery;
+use super::job::{FieldNames, JobHash};
+use super::listing::{PAUSED, PRIORITIZED, WAIT};
+use super::queue::BullQueue;
+use super::reply::ReplyExt;
+use super::server::RedisServer;
 use super::stream::StreamId;
 use crate::model::{Name, Outcome};
 use crate::sources::{Delivery, Feed, Item, Pending, Replayer, Selector, SourceConfig, SourceError, Survey};
 
-const SENT_AT_ONCE: usize = 50;
+/// How many jobs are sent or dismissed in one round trip. Each holds its options or its envelope in memory meanwhile.
+const JOBS_AT_ONCE: usize = 200;
 
-pub struct Replay {
+/// One dead letter queue, opened for replay.
+pub struct BullMqReplayer {
     config: Arc<SourceConfig>,
-    queue: Queue,
-    /// The base of the queue that envelopes go to, if not their own.
+    queue: BullQueue,
+    /// The base of the queue that envelopes are sent to, when the user has chosen one.
     target: Option<Name>,
-    reader: Link,
-    /// With the replay credentials. It runs the scripts and nothing else.
-    writer: Link,
-    directory: Directory,
+    /// Connections with the credentials for watching.
+    reader: Connections,
+    /// Connections with the credentials for replay. They run the scripts and nothing else.
+    writer: Connections,
+    discovery: Discovery,
     feed: Feed,
-    /// For each queue, its job ids by their keyed hashes. A plan is older than its run, so one listing serves.
-    ids: HashMap<Name, HashMap<u64, Vec<u8>>>,
+    finder: JobFinder,
 }
 
-/// Finds a death in both its forms. Job ids may be personal data, so it holds only hashes of them.
+/// What dlqd stores about a job that it has sent. The job's id is not here, but in the Redis hash that this names.
 #[derive(Serialize, Deserialize)]
-struct Locator {
-    origin: Option<Name>,
-    original: Option<Spot>,
-    envelope: Option<Spot>,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Spot {
+struct SendReceipt {
+    /// The base of the queue that the job went to.
     queue: Name,
-    key: u64,
-    stamp: i64,
-}
-
-/// Names the hash that the script left in Redis, which holds the job's id.
-#[derive(Serialize, Deserialize)]
-struct Receipt {
-    queue: Name,
+    /// The end of the name of the hash that the script left in that queue.
     key: String,
+    /// The event that announced the replay.
     event: StreamId,
 }
 
-impl Replay {
+impl BullMqReplayer {
     pub async fn open(
         config: &Arc<SourceConfig>,
-        (reader, directory): (Link, Directory),
+        reader: Connections,
+        discovery: Discovery,
         queue: &str,
         target: Option<&str>,
         feed: Feed,
     ) -> Result<Self, SourceError> {
-        let queue = directory.queue(queue);
-        let target = target.map(|name| directory.queue(name));
+        let queue = discovery.queue(queue);
+        let target = target.map(|name| discovery.queue(name));
         if !queue.holds_envelopes && target.as_ref().is_some_and(|target| *target != queue) {
             return Err(SourceError::Refused(
                 "a failed BullMQ job can only go back to its own queue: leave out the target".into(),
             ));
         }
         for queue in std::iter::once(&queue).chain(&target) {
-            if !directory.exists(queue).await? {
+            if !discovery.exists(queue).await? {
                 return Err(SourceError::Refused(format!("there is no BullMQ queue {}", queue.label)));
             }
         }
-        let writer = Link::open(&Server::new(&config.replay_endpoint()?, &config.bullmq)?).await?;
+        let writer = Connections::open(&RedisServer::new(&config.replay_endpoint()?, &config.bullmq)?).await?;
         let target = target.map(|target| target.base);
-        Ok(Self { config: config.clone(), queue, target, reader, writer, directory, feed, ids: HashMap::default() })
+        Ok(Self {
+            config: config.clone(),
+            queue,
+            target,
+            reader,
+            writer,
+            discovery,
+            feed,
+            finder: JobFinder::default(),
+        })
     }
 
-    fn key_of(&self, id: &[u8]) -> u64 {
-        self.feed.identity(("locator", id)).0
-    }
-
-    /// Reads the locators, and lists the queues that they name.
-    async fn locate(&mut self, items: &[Item]) -> Result<Vec<Locator>, SourceError> {
-        let unreadable =
-            |_| SourceError::Refused("the plan was made for another kind of broker: make a new one".into());
-        let locators = items.iter().map(|item| serde_json::from_str(&item.locator).map_err(unreadable));
-        let locators: Vec<Locator> = locators.collect::<Result<_, _>>()?;
-        for base in locators.iter().flat_map(Locator::spots).map(|spot| spot.queue.clone()).collect::<BTreeSet<_>>() {
-            if !self.ids.contains_key(&base) {
-                let queue = self.directory.queue(&base);
-                if queue.holds_envelopes {
-                    scripts::check_remove(&self.writer, &queue).await?;
-                }
-                let members = all_members(&self.reader, &queue).await?.into_iter();
-                let ids = members.map(|member| (self.key_of(&member.id), member.id)).collect();
-                self.ids.insert(base, ids);
+    /// Reads the items' locators, and finds the ids of their jobs.
+    async fn locate(&mut self, items: &[Item]) -> Result<Vec<DeathLocator>, SourceError> {
+        let locators = items.iter().map(|item| DeathLocator::decode(&item.locator)).collect::<Result<Vec<_>, _>>()?;
+        let mut by_queue: BTreeMap<&Name, Vec<&JobRef>> = BTreeMap::new();
+        for job in locators.iter().flat_map(DeathLocator::jobs) {
+            by_queue.entry(&job.queue).or_default().push(job);
+        }
+        for (base, jobs) in by_queue {
+            let queue = self.discovery.queue(base);
+            // An envelope is removed after its job is sent, which is too late to learn that a permission is missing.
+            if queue.holds_envelopes && !self.finder.has_searched(&queue) {
+                scripts::check_remove(&self.writer, &queue).await?;
             }
+            self.finder.search(&self.reader, &self.feed, &queue, &jobs).await?;
         }
         Ok(locators)
     }
 
-    fn id_at(&self, spot: &Spot) -> Option<&Vec<u8>> {
-        self.ids.get(&spot.queue)?.get(&spot.key)
-    }
-
-    /// A crash between the two steps leaves the envelope, and the receipt then stops the job from being sent again.
-    async fn send_one(&self, item: &Item, locator: &Locator) -> Result<Delivery, SourceError> {
-        let (Some(origin), Some(spot)) = (&locator.origin, locator.spots().next()) else {
-            return Ok(delivery(&Answer::Gone, String::new));
+    /// Sends a job, and then removes its envelope.
+    ///
+    /// A crash between the two steps leaves the envelope. The receipt then stops the job from being sent twice.
+    async fn send_one(&self, item: &Item, locator: &DeathLocator) -> Result<Delivery, SourceError> {
+        let (Some(origin), Some(job)) = (&locator.origin, locator.jobs().next()) else {
+            return Ok(ScriptResult::Gone.into_delivery(String::new()));
         };
-        let held_in = self.directory.queue(&spot.queue);
-        let target = self.directory.queue(origin);
-        let fields = if held_in.holds_envelopes { &["timestamp", "data"] } else { &["finishedOn", "opts"] };
-        let job = Job::fetch(&self.reader, &held_in, Vec::from_iter(self.id_at(spot).cloned()), fields).await?.pop();
-        let job = job.filter(|job| Letter::stamp(&held_in, job) == Some(spot.stamp));
-        let wrapped = job.as_ref().and_then(|envelope| self.unwrap(envelope));
-        let sending = match (&job, &wrapped) {
-            (_, Some((name, data))) => {
-                let options = json!({"attempts": self.config.bullmq.envelope.replay_attempts}).to_string();
-                Sending::Add { name, data, options: marked(options.as_bytes(), item, 1) }
-            }
-            (Some(job), None) if !held_in.holds_envelopes => Sending::Retry {
-                id: &job.id,
-                stamp: spot.stamp,
-                lifo: job.options()["lifo"] == true,
-                options: marked(job.get("opts").bytes().unwrap_or_default(), item, replays_of(job).saturating_add(1)),
+        let stored_in = self.discovery.queue(&job.queue);
+        let target = self.discovery.queue(origin);
+        let fields: FieldNames =
+            if stored_in.holds_envelopes { &["timestamp", "data"] } else { &["finishedOn", "opts", "failedReason"] };
+        let ids = Vec::from_iter(self.finder.id_of(job).cloned());
+        let hashes = JobHash::fetch(&self.reader, &stored_in, ids, fields).await?;
+        let to_send = match hashes.iter().find(|hash| hash.stamp(&stored_in) == Some(job.stamp)) {
+            Some(envelope) if stored_in.holds_envelopes => self.new_job_from(envelope, item),
+            Some(failed) => JobToSend::Failed {
+                id: &failed.id,
+                stamp: job.stamp,
+                lifo: failed.options()["lifo"] == true,
+                needs_children: failed.get("failedReason").text().is_some_and(is_failed_parent),
+                options: with_replay_mark(failed.bytes("opts"), item, replay_count(failed).saturating_add(1)),
             },
-            _ => Sending::Absent,
+            None => JobToSend::Missing,
         };
-        let key = format!("dlqd:{:x}", self.feed.identity(("receipt", spot)).0);
-        let answer = scripts::send(&self.writer, &target, &key, &item.replay_id, sending).await?;
-        if let (Answer::Done(_) | Answer::Replayed, Some(envelope)) = (&answer, &locator.envelope) {
+        let receipt_key = format!("dlqd:{:x}", self.feed.identity(("receipt", job)).0);
+        let result = scripts::send(&self.writer, &target, &receipt_key, &item.replay_id, to_send).await?;
+        if let (ScriptResult::Done(_) | ScriptResult::SentByAnotherRun, Some(envelope)) = (result, &locator.envelope) {
             self.remove(envelope).await?;
         }
-        let event = if let Answer::Done(event) = answer { event } else { StreamId::default() };
-        Ok(delivery(&answer, || json!(Receipt { queue: target.base, key, event }).to_string()))
+        let event = if let ScriptResult::Done(event) = result { event } else { StreamId::default() };
+        Ok(result.into_delivery(json!(SendReceipt { queue: target.base, key: receipt_key, event }).to_string()))
     }
 
-    async fn dismiss_one(&self, item: &Item, locator: &Locator) -> Result<Delivery, SourceError> {
-        let mut outcome = if item.resent { Answer::Done(StreamId::default()) } else { Answer::Gone };
-        for spot in locator.spots() {
-            match self.remove(spot).await? {
-                Answer::Gone => {}
-                Answer::Child => return Ok(delivery(&Answer::Child, String::new)),
-                answer => outcome = answer,
+    fn new_job_from<'a>(&self, envelope: &'a JobHash, item: &Item) -> JobToSend<'a> {
+        let Some((name, data)) = self.open_envelope(envelope) else { return JobToSend::Missing };
+        let options = json!({"attempts": self.config.bullmq.envelope.replay_attempts}).to_string();
+        JobToSend::New { name, data, options: with_replay_mark(options.as_bytes(), item, 1) }
+    }
+
+    /// The name and the payload of the job that an envelope copies.
+    fn open_envelope<'a>(&self, envelope: &'a JobHash) -> Option<(String, &'a str)> {
+        let paths = &self.config.bullmq.envelope;
+        let name = serde_json::from_str(raw_field(envelope.bytes("data"), &paths.name)?).ok()?;
+        Some((name, raw_field(envelope.bytes("data"), &paths.data)?))
+    }
+
+    /// Deletes a failed job, and then its envelope.
+    async fn dismiss_one(&self, item: &Item, locator: &DeathLocator) -> Result<Delivery, SourceError> {
+        let mut overall = ScriptResult::Gone;
+        for job in locator.jobs() {
+            match self.remove(job).await? {
+                ScriptResult::Gone => {}
+                ScriptResult::HasParent => return Ok(ScriptResult::HasParent.into_delivery(String::new())),
+                result => overall = result,
             }
         }
-        Ok(delivery(&outcome, String::new))
+        // A dismissal leaves no receipt, so nothing shows whether the earlier call or someone else removed the job.
+        if item.resent && overall == ScriptResult::Gone {
+            return Ok(Delivery::Unconfirmed);
+        }
+        Ok(overall.into_delivery(String::new()))
     }
 
-    async fn remove(&self, spot: &Spot) -> Result<Answer, SourceError> {
-        let Some(id) = self.id_at(spot) else { return Ok(Answer::Gone) };
-        scripts::remove(&self.writer, &self.directory.queue(&spot.queue), id, spot.stamp).await
+    async fn remove(&self, job: &JobRef) -> Result<ScriptResult, SourceError> {
+        let Some(id) = self.finder.id_of(job) else { return Ok(ScriptResult::Gone) };
+        scripts::remove(&self.writer, &self.discovery.queue(&job.queue), id, job.stamp).await
     }
 }
 
 #[async_trait]
-impl Replayer for Replay {
+impl Replayer for BullMqReplayer {
     async fn survey(&mut self, selector: &mut dyn Selector) -> Result<Survey, SourceError> {
-        self.list(selector).await
+        self.list_candidates(selector).await
     }
 
     async fn send(&mut self, items: &[Item]) -> Result<Vec<Delivery>, SourceError> {
         let locators = self.locate(items).await?;
-        let mut deliveries = Vec::new();
-        // Requests on one connection keep their order, and so do the jobs.
-        for (items, locators) in items.chunks(SENT_AT_ONCE).zip(locators.chunks(SENT_AT_ONCE)) {
-            let sends: Vec<_> =
-                items.iter().zip(locators).map(|(item, locator)| self.send_one(item, locator)).collect();
-            deliveries.extend(try_join_all(sends).await?);
-        }
-        Ok(deliveries)
+        // Requests on one connection keep their order, so the jobs do too.
+        let sends: Vec<_> = items.iter().zip(&locators).map(|(item, locator)| self.send_one(item, locator)).collect();
+        concurrently(JOBS_AT_ONCE, sends).await
     }
 
     async fn infer(&mut self, pending: &[Pending]) -> Result<Vec<Option<Outcome>>, SourceError> {
-        self.judge(pending).await
+        self.find_outcomes(pending).await
     }
 
     async fn waiting(&mut self, target: &str) -> Result<Option<u64>, SourceError> {
-        let queue = self.directory.queue(target);
+        let queue = self.discovery.queue(target);
         let mut sizes = pipe();
-        for place in [Place::List("wait"), Place::List("paused"), Place::Set("prioritized")] {
-            sizes.add_command(place.size(&queue));
+        for collection in [WAIT, PAUSED, PRIORITIZED] {
+            sizes.add_command(collection.size(&queue));
         }
-        Ok(Some(self.reader.run(&queue, &mut sizes).await?.iter().filter_map(Reply::count).sum()))
+        Ok(Some(self.reader.run(&queue, &mut sizes).await?.iter().filter_map(ReplyExt::count).sum()))
     }
 
     async fn dismiss(&mut self, items: &[Item]) -> Result<Vec<Delivery>, SourceError> {
-        let mut deliveries = Vec::new();
-        for (item, locator) in items.iter().zip(self.locate(items).await?) {
-            deliveries.push(self.dismiss_one(item, &locator).await?);
-        }
-        Ok(deliveries)
+        let locators = self.locate(items).await?;
+        let dismissals: Vec<_> =
+            items.iter().zip(&locators).map(|(item, locator)| self.dismiss_one(item, locator)).collect();
+        concurrently(JOBS_AT_ONCE, dismissals).await
     }
 }
 
-impl Locator {
-    fn encode(&self) -> String {
-        json!(self).to_string()
-    }
-
-    /// The original first.
-    fn spots(&self) -> impl Iterator<Item = &Spot> {
-        self.original.iter().chain(&self.envelope)
-    }
-}
-
-fn delivery(answer: &Answer, receipt: impl FnOnce() -> String) -> Delivery {
-    let reason = match answer {
-        Answer::Done(_) => return Delivery::Done { receipt: receipt() },
-        Answer::Gone => "it has been retried or removed since the plan was made",
-        Answer::Replayed => "another run has replayed it",
-        Answer::Child => "its flow's parent still exists: remove the flow with BullMQ",
-    };
-    Delivery::Skipped { reason: reason.into() }
-}
-
-fn replays_of(job: &Job) -> u32 {
+/// How often dlqd has replayed this job, according to the mark in its options.
+fn replay_count(job: &JobHash) -> u32 {
     job.options()["dlqd"]["replays"].as_u64().map_or(0, |replays| replays.try_into().unwrap_or(u32::MAX))
 }
 
-/// Adds `dlqd` to a job's options, where its handler can read it, and leaves each other value's text as it was.
-fn marked(options: &[u8], item: &Item, replays: u32) -> String {
+/// Adds `dlqd` to a job's options, where its handler can read it. Every other value keeps its exact text.
+fn with_replay_mark(options: &[u8], item: &Item, replays: u32) -> String {
     let mut options: BTreeMap<String, Box<RawValue>> = serde_json::from_slice(options).unwrap_or_default();
-    let mark = to_raw_value(&json!({"replayId": item.replay_id, "replays": replays}));
-    options.extend(mark.ok().map(|mark| ("dlqd".to_owned(), mark)));
+    if let Ok(mark) = to_raw_value(&json!({"replayId": item.replay_id, "replays": replays})) {
+        options.insert("dlqd".into(), mark);
+    }
     serde_json::to_string(&options).unwrap_or_default()
 }

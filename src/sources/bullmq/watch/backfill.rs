@@ -1,169 +1,344 @@
-//! Finds the deaths that the follower did not see: the backlog at first sight, and those in a gap.
-//! It runs beside the follower, on other connections, so that live deaths never wait for it.
+//! Finds the deaths that a queue's follower did not see: the backlog from before dlqd first watched, and the deaths
+//! in a gap of the event stream.
+//!
+//! A backfill lists the queue's dead jobs and reports those that the ledger has not counted. It runs beside the
+//! follower and on other connections, so that live deaths never wait for it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
+use foldhash::HashSet;
 use futures_util::TryStreamExt;
+use tokio::sync::Semaphore;
+use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
 
-use super::deaths::{Death, Deaths};
-use super::tracker::Tracker;
-use super::{Committer, Context};
+use super::context::{WatchContext, resume_panic};
+use super::deaths::{DeathEvent, DeathRegistry};
+use super::output::BackgroundCommit;
+use super::saved::QueueCursor;
+use super::tracker::{JobHistory, JobTracker};
 use crate::model::{Identity, Span, Time};
-use crate::sources::bullmq::contents::{Members, jobs_of};
-use crate::sources::bullmq::job::plausible;
-use crate::sources::bullmq::letter::Letter;
-use crate::sources::bullmq::stream::{Entry, Event, Info, StreamId};
+use crate::sources::bullmq::dead_job::DeadJob;
+use crate::sources::bullmq::job::plausible_time;
+use crate::sources::bullmq::listing::{JobLister, ListedJob, fetch_listed};
+use crate::sources::bullmq::stream::{JobEvent, StreamEntry, StreamId, StreamInfo};
 use crate::sources::{Feed, Known, SourceError};
 
-/// How much of a long stream is read for deaths whose jobs are gone.
-const MAX_HISTORY_EVENTS: u64 = 100_000;
+/// How much of a long stream is searched for old deaths whose jobs are gone. More would make a first start slower.
+const MAX_BACKLOG_EVENTS: u64 = 100_000;
+/// Larger commits are faster in all, and each holds up the engine for longer.
 const FACTS_PER_COMMIT: usize = 2000;
+/// After listing this many jobs, a backfill waits for the follower. More would mean fewer waits, and more memory.
+const JOBS_PER_BATCH: usize = 20_000;
+/// More would read several large queues sooner. Each holds a few megabytes of jobs in memory.
+const LARGE_BACKFILLS_AT_ONCE: usize = 4;
+/// A queue with fewer jobs and events than this is small, and does not wait behind the large ones.
+const SMALL_QUEUE: u64 = 3000;
+/// Small queues are read together up to this many jobs and events. More would save round trips, and take more memory.
+const SMALL_BACKFILL_BUDGET: u64 = 12_000;
+/// What even an empty queue takes from that budget, since each backfill has caches of its own.
+const SMALLEST_BACKFILL_COST: u64 = 200;
+/// After a gap, the next backfill waits this many times as long as the last one took. Less would find the deaths of
+/// a stream that keeps overflowing sooner, and load Redis more.
+const REST_FACTOR: u32 = 10;
+const SHORTEST_REST: Duration = Duration::from_millis(500);
 
-pub struct Backfill {
-    cx: Arc<Context>,
-    deaths: Arc<Deaths>,
+/// Limits how many backfills of one session run at once.
+pub struct BackfillLimits {
+    large: Semaphore,
+    small: Semaphore,
+}
+
+/// Runs the backfills of one queue, one at a time.
+pub struct BackfillRunner {
+    context: Arc<WatchContext>,
+    deaths: Arc<DeathRegistry>,
+    /// How many dead jobs and events the queue has.
+    pub queue_size: u64,
+    running: Option<AbortOnDropHandle<Result<BackfillResult, SourceError>>>,
+    last_ended: Option<Instant>,
+    rest: Duration,
+}
+
+pub struct BackfillResult {
+    /// The cursor's `unobserved_until` when the backfill began. Later gaps need another backfill.
+    pub covers_until: Time,
+    /// The time since which the backlog holds every death, if there is such a time.
+    pub backlog_complete_since: Option<Time>,
+    /// How many jobs of the backlog `removeOnFail` had already deleted.
+    pub deleted: u64,
+    /// How long to wait before the queue's next backfill.
+    rest: Duration,
+}
+
+/// One running backfill.
+struct Backfill {
+    context: Arc<WatchContext>,
+    deaths: Arc<DeathRegistry>,
     feed: Feed,
-    committer: Committer,
-    /// Read when first needed.
-    known: Option<Arc<Known>>,
-    /// The oldest job in the queue.
-    oldest: Option<Time>,
-    /// The latest death in the stream whose job is gone.
-    last_vanished: Option<Time>,
+    commits: BackgroundCommit,
+    /// When the queue's previous backfill ended. An earlier reading of the ledger lacks what that one found.
+    previous_ended: Option<Instant>,
+    /// The deaths that the ledger has counted. They are read when first needed.
+    counted: Option<Arc<Known>>,
+    /// When the oldest job in the queue died.
+    oldest_death: Option<Time>,
+    /// The time of the latest `failed` event whose job is no longer in the queue.
+    latest_departed_death: Option<Time>,
+}
+
+impl BackfillLimits {
+    pub fn new() -> Self {
+        Self { large: Semaphore::new(LARGE_BACKFILLS_AT_ONCE), small: Semaphore::new(SMALL_BACKFILL_BUDGET as usize) }
+    }
+}
+
+impl BackfillResult {
+    pub fn nothing_found(cursor: &QueueCursor) -> Self {
+        Self { covers_until: cursor.unobserved_until, backlog_complete_since: None, deleted: 0, rest: Duration::ZERO }
+    }
+}
+
+impl BackfillRunner {
+    pub fn new(context: Arc<WatchContext>, deaths: Arc<DeathRegistry>) -> Self {
+        Self { context, deaths, queue_size: 0, running: None, last_ended: None, rest: Duration::ZERO }
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.running.is_some()
+    }
+
+    /// Starts the backfill that `cursor` calls for, unless one is running or the last one ended too recently.
+    pub fn start_if_free(&mut self, cursor: &QueueCursor) {
+        if self.is_running() || self.last_ended.is_some_and(|ended| ended.elapsed() < self.rest) {
+            return;
+        }
+        let backfill =
+            Backfill::run(self.context.clone(), self.deaths.clone(), cursor.clone(), self.queue_size, self.last_ended);
+        self.running = Some(AbortOnDropHandle::new(self.context.tasks.spawn(backfill)));
+    }
+
+    /// Waits for the running backfill. If none is running, it waits forever.
+    pub async fn finished(&mut self) -> Result<BackfillResult, SourceError> {
+        let Some(task) = &mut self.running else { return std::future::pending().await };
+        let result = resume_panic(task.await)?;
+        self.running = None;
+        self.last_ended = Some(Instant::now());
+        self.rest = result.rest;
+        Ok(result)
+    }
+
+    pub fn cancel(&mut self) {
+        if self.running.take().is_some() {
+            self.last_ended = Some(Instant::now());
+            self.rest = SHORTEST_REST;
+        }
+    }
 }
 
 impl Backfill {
-    pub fn new(cx: Arc<Context>, deaths: Arc<Deaths>) -> Self {
-        let feed = cx.feed.fork();
-        Self { cx, deaths, feed, committer: Committer::default(), known: None, oldest: None, last_vanished: None }
-    }
-
-    /// Reports the backlog, and answers since when it is complete.
-    pub async fn first_sight(mut self, history_end: StreamId) -> Result<Option<Time>, SourceError> {
-        let info = Info::read(&self.cx.bulk, &self.deaths.queue).await?;
-        let start = info.map(|info| info.id_before_last(MAX_HISTORY_EVENTS)).unwrap_or_default();
-        let first_watched = self.feed.first_watched();
-        let covered_since = match info.and_then(|info| info.first) {
-            Some(first) => self.cx.bulk.master(&self.deaths.queue).time_of(first.max(start)),
-            None => first_watched,
+    async fn run(
+        context: Arc<WatchContext>,
+        deaths: Arc<DeathRegistry>,
+        cursor: QueueCursor,
+        queue_size: u64,
+        previous_ended: Option<Instant>,
+    ) -> Result<BackfillResult, SourceError> {
+        let _permits = if queue_size < SMALL_QUEUE {
+            context.backfill_limits.small.acquire_many(queue_size.max(SMALLEST_BACKFILL_COST) as u32).await
+        } else {
+            context.backfill_limits.large.acquire().await
         };
-        if info.and_then(|info| info.first).is_some_and(|first| first <= history_end) {
-            self.read_history(start, history_end).await?;
+        let started = Instant::now();
+        let mut backfill = Box::new(Self {
+            context: context.clone(),
+            deaths,
+            feed: context.feed.fork(),
+            commits: BackgroundCommit::new(&context.tasks),
+            previous_ended,
+            counted: None,
+            oldest_death: None,
+            latest_departed_death: None,
+        });
+        let mut result = BackfillResult::nothing_found(&cursor);
+        if let Some(backlog_end) = cursor.backlog_end {
+            Box::pin(backfill.read_backlog(backlog_end, &mut result)).await?;
+        } else {
+            let earliest = cursor.unobserved_since.unwrap_or_default().max(context.feed.first_watched());
+            Box::pin(backfill.read_dead_jobs(earliest)).await?;
+            result.rest = (started.elapsed() * REST_FACTOR).max(SHORTEST_REST);
         }
-        self.read_members(Time::EPOCH).await?;
-        // Retention removes the oldest first. If nothing else has removed a job, the queue reaches back further than the stream.
-        let by_queue = self.oldest.filter(|&oldest| self.last_vanished.is_none_or(|vanished| vanished <= oldest));
-        let since = by_queue.map_or(covered_since, |oldest| oldest.min(covered_since));
-        let whole = info.is_none_or(|info| info.is_whole());
-        Ok(Some(if whole { since.min(first_watched) } else { since }).filter(|&since| since <= first_watched))
+        Ok(result)
     }
 
-    pub async fn after_gap(mut self, blind_since: Time) -> Result<Option<Time>, SourceError> {
-        self.read_members(blind_since.max(self.feed.first_watched())).await.map(|()| None)
-    }
-
-    async fn read_history(&mut self, mut after: StreamId, until: StreamId) -> Result<(), SourceError> {
-        let cx = self.cx.clone();
-        let deaths = self.deaths.clone();
-        let queue = &deaths.queue;
-        let mut tracker = Tracker::default();
-        while after < until {
-            let mut found = Vec::new();
-            for entry in Entry::page(&cx.bulk, queue, &mut after, until).await? {
-                let at = cx.bulk.master(queue).time_of(entry.id);
-                let life = match (queue.holds_envelopes, &entry.event) {
-                    (true, Event::Added { .. }) => Some(Default::default()),
-                    (true, _) | (_, Event::Other) => None,
-                    (false, event) => (tracker.handle(cx.job_key(queue, &entry.job), event, at))
-                        .filter(|_| matches!(event, Event::Failed { .. }))
-                        .map(|ended| ended.life),
-                };
-                found.extend(life.map(|life| Death { entry, life }));
+    /// Reports the deaths from before dlqd first watched. `backlog_end` is the last event of that time.
+    async fn read_backlog(&mut self, backlog_end: StreamId, result: &mut BackfillResult) -> Result<(), SourceError> {
+        let redis = self.context.bulk_redis.clone();
+        let stream = StreamInfo::read(&redis, &self.deaths.queue).await?;
+        let first_watched = self.feed.first_watched();
+        let mut complete_since = first_watched;
+        if let Some(stream) = stream
+            && let Some(first_event) = stream.first
+        {
+            let start = stream.id_before_last(MAX_BACKLOG_EVENTS);
+            complete_since = redis.master(&self.deaths.queue).time_of(first_event.max(start));
+            if first_event <= backlog_end {
+                result.deleted = self.read_old_events(start, backlog_end).await?;
             }
-            let mut letters = deaths.letters(&cx, &cx.bulk, found).await?;
-            for letter in &mut letters {
-                letter.backlog = true;
-                if letter.stamp.is_none() {
-                    self.last_vanished = Some(letter.at);
-                }
-            }
-            self.report(letters).await?;
         }
+        self.read_dead_jobs(Time::EPOCH).await?;
+
+        // Retention deletes the oldest jobs first. So unless something else has removed a later job, the queue is
+        // complete since its oldest job, which may be earlier than the stream's first event.
+        if let Some(oldest) = self.oldest_death
+            && self.latest_departed_death.is_none_or(|departed| departed <= oldest)
+        {
+            complete_since = complete_since.min(oldest);
+        }
+        if stream.is_none_or(|stream| stream.is_untrimmed()) {
+            complete_since = complete_since.min(first_watched);
+        }
+        result.backlog_complete_since = (complete_since <= first_watched).then_some(complete_since);
         Ok(())
     }
 
-    /// Workers' clocks can be wrong, but a death whose event was not read happened between `earliest` and the end of the blind time.
-    async fn read_members(&mut self, earliest: Time) -> Result<(), SourceError> {
-        let cx = self.cx.clone();
+    /// Reports the deaths among the events from `after` to `until`, also those whose jobs are gone.
+    /// Returns how many of those jobs `removeOnFail` has deleted.
+    async fn read_old_events(&mut self, mut after: StreamId, until: StreamId) -> Result<u64, SourceError> {
+        let context = self.context.clone();
         let deaths = self.deaths.clone();
         let queue = &deaths.queue;
-        let link = &cx.bulk;
-        let mut members = Members::new(link, queue);
-        let mut progress = deaths.progress.subscribe();
-        while let Some(chunk) = members.next_chunk().await? {
-            let listed_at = Info::read(link, queue).await?.map(|info| info.last).unwrap_or_default();
-            let passed = progress.wait_for(|progress| progress.passed >= listed_at).await.map(|progress| *progress);
-            let latest = passed.map_err(|_| SourceError::Stopping)?.blind_until.max(earliest);
-            let mut strangers = Vec::new();
-            for member in chunk {
-                if let Some(stamp) = member.stamp {
-                    self.note_present(stamp);
-                    let identity = deaths.identity(&cx, &member.id, stamp);
-                    if deaths.is_recent(identity) || self.is_in_ledger(identity, Time::from_millis(stamp)).await? {
-                        continue;
+        let redis = &context.bulk_redis;
+        let mut tracker = JobTracker::default();
+        // The jobs whose latest event is `failed`, and those among all failed jobs whose hash is gone.
+        let mut still_failed = HashSet::default();
+        let mut deleted = HashSet::default();
+        while after < until {
+            let mut events = Vec::new();
+            for entry in StreamEntry::read_page(redis, queue, &mut after, until).await? {
+                if queue.holds_envelopes {
+                    if matches!(entry.event, JobEvent::Added { .. }) {
+                        events.push(DeathEvent { entry, history: JobHistory::default() });
+                    }
+                } else if let JobEvent::Cleaned { .. } = entry.event {
+                    still_failed.clear();
+                } else if entry.event != JobEvent::Other {
+                    let job = context.job_hash(queue, &entry.job_id);
+                    still_failed.remove(&job);
+                    if let Some(ended) = tracker.handle(job, &entry.event, redis.master(queue).time_of(entry.id))
+                        && matches!(entry.event, JobEvent::Failed { .. })
+                    {
+                        still_failed.insert(job);
+                        events.push(DeathEvent { entry, history: ended.history });
                     }
                 }
-                strangers.push(member);
             }
-            let mut pages = jobs_of(link, queue, strangers, Letter::fields(queue, &cx.config));
-            while let Some(jobs) = pages.try_next().await? {
-                let mut letters = Vec::with_capacity(jobs.len());
-                for mut job in jobs {
-                    let stamp = Letter::stamp(queue, &job).unwrap_or_default();
-                    let identity = deaths.identity(&cx, &job.id, stamp);
-                    self.note_present(stamp);
-                    if deaths.claim(identity) {
-                        let mut letter = Letter::read(queue, &cx.config, &mut job, None);
-                        letter.died_at(letter.at.clamp(earliest, latest));
-                        letter.identity = Some(identity);
-                        letter.backlog = letter.at < self.feed.first_watched();
-                        letters.push(letter);
-                    }
+            let mut jobs = deaths.read_details(&context, redis, events).await?;
+            for job in &mut jobs {
+                job.backlog = true;
+                if job.stamp.is_none() {
+                    self.latest_departed_death = Some(job.at);
                 }
-                self.report(letters).await?;
+                if job.is_deleted {
+                    deleted.insert(context.job_hash(queue, job.id.as_bytes()));
+                }
             }
+            self.report(jobs).await?;
         }
-        self.committer.submit(&mut self.feed).await?;
-        self.committer.finish().await
+        Ok(deleted.intersection(&still_failed).count() as u64)
     }
 
-    async fn report(&mut self, mut letters: Vec<Letter>) -> Result<(), SourceError> {
-        self.cx.directory.drop_copies(&mut letters).await?;
-        for letter in letters {
-            if !self
-                .is_in_ledger(letter.identity.unwrap_or(Identity(0)), letter.stamp.map_or(letter.at, Time::from_millis))
-                .await?
-            {
-                self.feed.died(&letter.view(&self.deaths.queue));
+    /// Reports the jobs in the queue that have not been counted. None of them died before `earliest`.
+    async fn read_dead_jobs(&mut self, earliest: Time) -> Result<(), SourceError> {
+        let context = self.context.clone();
+        let deaths = self.deaths.clone();
+        let queue = &deaths.queue;
+        let redis = &context.bulk_redis;
+        let mut lister = JobLister::new(redis, queue);
+        loop {
+            let listed = lister.next_jobs(JOBS_PER_BATCH).await?;
+            if listed.is_empty() {
+                break;
+            }
+            // Some of these may have events that the follower has yet to read. It must count those first.
+            let last_event = StreamInfo::read(redis, queue).await?.map(|stream| stream.last).unwrap_or_default();
+            let progress = deaths.wait_for_follower(last_event).await?;
+            // A worker's clock can be wrong, but a death without an event must lie in the time that was not observed.
+            let latest = progress.unobserved_until.max(earliest).min(Time::now());
+            let earliest = earliest.min(latest);
+            let first_watched = self.feed.first_watched();
+
+            let uncounted = self.drop_counted(listed).await?;
+            let mut pages = fetch_listed(redis, queue, uncounted, DeadJob::fields(queue, &context.config));
+            while let Some(page) = pages.try_next().await? {
+                let mut jobs = Vec::with_capacity(page.len());
+                for mut hash in page {
+                    let stamp = hash.stamp(queue).unwrap_or_default();
+                    let identity = deaths.identity(&context, &hash.id, stamp);
+                    self.note_stamp(stamp);
+                    if deaths.was_seen_as_event(identity) {
+                        continue;
+                    }
+                    let mut job = DeadJob::read(queue, &context.config, &mut hash, None);
+                    job.set_time_of_death(job.at.clamp(earliest, latest));
+                    job.identity = Some(identity);
+                    job.backlog = job.at < first_watched;
+                    jobs.push(job);
+                }
+                self.report(jobs).await?;
+            }
+        }
+        self.commits.start(self.feed.start_commit()).await?;
+        self.commits.finish().await
+    }
+
+    /// Drops the failed jobs that are counted already, so that their hashes need not be fetched.
+    async fn drop_counted(&mut self, listed: Vec<ListedJob>) -> Result<Vec<ListedJob>, SourceError> {
+        let mut uncounted = Vec::new();
+        for job in listed {
+            if let Some(stamp) = job.stamp {
+                self.note_stamp(stamp);
+                let identity = self.deaths.identity(&self.context, &job.id, stamp);
+                if self.deaths.was_seen_as_event(identity)
+                    || self.is_in_ledger(identity, Time::from_millis(stamp)).await?
+                {
+                    continue;
+                }
+            }
+            uncounted.push(job);
+        }
+        Ok(uncounted)
+    }
+
+    async fn report(&mut self, mut jobs: Vec<DeadJob>) -> Result<(), SourceError> {
+        self.deaths.drop_copies(&self.context, &mut jobs).await?;
+        for job in jobs {
+            let stamped_at = job.stamp.map_or(job.at, Time::from_millis);
+            if !self.is_in_ledger(job.identity.unwrap_or(Identity(0)), stamped_at).await? {
+                self.feed.died(&job.as_dead_letter(&self.deaths.queue));
             }
         }
         if self.feed.pending() >= FACTS_PER_COMMIT {
-            self.committer.submit(&mut self.feed).await?;
+            self.commits.start(self.feed.start_commit()).await?;
         }
         Ok(())
     }
 
+    /// Whether the ledger has counted this death. One from before the ledger's oldest record is taken as counted.
     async fn is_in_ledger(&mut self, identity: Identity, stamped_at: Time) -> Result<bool, SourceError> {
-        let known = match &self.known {
-            Some(known) => known,
-            None => self.known.insert(self.cx.known().await?),
+        let counted = match &self.counted {
+            Some(counted) => counted,
+            None => self.counted.insert(self.context.counted_deaths(self.previous_ended).await?),
         };
-        // A stamp from the future says nothing of when the death was first seen.
+        // A stamp from the future says nothing about when dlqd first saw the death.
         let stamped_at = if stamped_at > Time::now() + Span::from_days(1) { Time::EPOCH } else { stamped_at };
-        Ok(known.identities.contains(&identity) || stamped_at.max(self.feed.first_watched()) < known.horizon)
+        Ok(counted.contains(identity) || stamped_at.max(self.feed.first_watched()) < counted.horizon)
     }
 
-    fn note_present(&mut self, stamp: i64) {
-        self.oldest = self.oldest.into_iter().chain(plausible(stamp)).min();
+    fn note_stamp(&mut self, stamp: i64) {
+        if let Some(at) = plausible_time(stamp) {
+            self.oldest_death = Some(self.oldest_death.map_or(at, |oldest| oldest.min(at)));
+        }
     }
 }

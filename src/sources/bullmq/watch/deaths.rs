@@ -1,9 +1,11 @@
-//! Counts each death once, though it can be met twice: as an event, and as a job in the queue.
+//! Makes sure that each death in a queue is counted once.
 //!
-//! An event always counts, since the cursor passes it only once. It takes the identity (job id, stamp)
-//! if the hash still has one. A job in the queue counts only if its identity is new after the cursor
-//! has passed the moment at which it was listed.
+//! dlqd can meet a death twice: the follower reads its event, and a backfill finds its job in the queue. Both give it
+//! the same identity, a keyed hash of the job's id and its time of death. An event always counts, because the cursor
+//! passes it only once. A job in the queue counts only if no event has had its identity, once the follower has caught
+//! up with the moment at which the job was listed.
 
+use std::collections::BTreeSet;
 use std::sync::Mutex;
 use std::time::Duration;
 
@@ -11,98 +13,152 @@ use foldhash::HashSet;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use super::Context;
-use super::tracker::Life;
+use super::context::WatchContext;
+use super::saved::QueueCursor;
+use super::tracker::JobHistory;
 use crate::model::{Identity, Time};
 use crate::sources::SourceError;
-use crate::sources::bullmq::job::Job;
-use crate::sources::bullmq::letter::Letter;
-use crate::sources::bullmq::link::Link;
-use crate::sources::bullmq::queue::Queue;
-use crate::sources::bullmq::stream::{Entry, Event, StreamId};
+use crate::sources::bullmq::connections::Connections;
+use crate::sources::bullmq::dead_job::DeadJob;
+use crate::sources::bullmq::job::JobHash;
+use crate::sources::bullmq::queue::BullQueue;
+use crate::sources::bullmq::stream::{JobEvent, StreamEntry, StreamId};
 
-/// Identities stay in memory at least this long, to cover what a reading of the ledger is too old for.
-pub const RECENT: Duration = Duration::from_secs(30);
+/// The identities of events stay in memory at least this long. They cover the deaths that are newer than a backfill's
+/// reading of the ledger. Longer would let backfills share a reading for longer, and take more memory.
+pub const REMEMBER_IDENTITIES_FOR: Duration = Duration::from_secs(30);
 
-/// What a queue's follower shares with its backfill.
-pub struct Deaths {
-    pub queue: Queue,
-    pub progress: watch::Sender<Progress>,
-    recent: Mutex<Recent>,
+/// What a queue's follower and its backfill share.
+pub struct DeathRegistry {
+    pub queue: BullQueue,
+    pub progress: watch::Sender<FollowerProgress>,
+    recent: Mutex<RecentIdentities>,
+    /// Hashes of the watched queues that envelopes have named since `take_origins`.
+    origins: Mutex<BTreeSet<u64>>,
 }
 
 #[derive(Clone, Copy)]
-pub struct Progress {
-    /// Every death up to this event has claimed its identity.
-    pub passed: StreamId,
-    pub blind_until: Time,
+pub struct FollowerProgress {
+    /// Every death up to this event has been given its identity.
+    read_until: StreamId,
+    /// The end of the latest time whose events were not read.
+    pub unobserved_until: Time,
 }
 
-struct Recent {
-    young: HashSet<Identity>,
-    old: HashSet<Identity>,
-    since: Instant,
+/// Two generations of identities. The older is dropped as a whole, so that no identity needs a time of its own.
+struct RecentIdentities {
+    current: HashSet<Identity>,
+    previous: HashSet<Identity>,
+    current_since: Instant,
 }
 
-/// A `failed` event, or the `added` of an envelope.
-pub struct Death {
-    pub entry: Entry,
-    pub life: Life,
+/// A `failed` event, or the `added` event of an envelope.
+pub struct DeathEvent {
+    pub entry: StreamEntry,
+    pub history: JobHistory,
 }
 
-impl Deaths {
-    pub fn new(queue: Queue, progress: Progress) -> Self {
-        let recent = Recent { young: HashSet::default(), old: HashSet::default(), since: Instant::now() };
-        Self { queue, progress: watch::Sender::new(progress), recent: Mutex::new(recent) }
+impl FollowerProgress {
+    pub fn of(cursor: &QueueCursor) -> Self {
+        Self { read_until: cursor.stream.id, unobserved_until: cursor.unobserved_until }
     }
+}
 
-    /// Gives each death its details from the job's hash, where there still is one.
-    pub async fn letters(&self, cx: &Context, link: &Link, deaths: Vec<Death>) -> Result<Vec<Letter>, SourceError> {
-        let queue = &self.queue;
-        let ids = deaths.iter().map(|death| death.entry.job.clone()).collect();
-        let jobs = Job::fetch(link, queue, ids, Letter::fields(queue, &cx.config)).await?;
-        let read = |(Death { entry, life }, mut job): (Death, Job)| {
-            let at = link.master(queue).time_of(entry.id);
-            let stamped = Letter::stamp(queue, &job).map(|stamp| self.identity(cx, &job.id, stamp));
-            let reason = if let Event::Failed { reason } = entry.event { reason } else { None };
-            let mut letter = Letter::read(queue, &cx.config, &mut job, reason);
-            let own = stamped.filter(|&identity| self.claim(identity));
-            letter.identity = Some(own.unwrap_or_else(|| cx.feed.identity(("event", &queue.base, entry.id))));
-            letter.died_at(at);
-            if !queue.holds_envelopes {
-                letter.job_type = letter.job_type.take().or(life.name.as_deref().map(String::from));
-                letter.enqueued_at = life.added_at.or(letter.enqueued_at);
-            }
-            // A job that delayed itself looks as if it was retried, but its hash counts one attempt.
-            if life.whole && letter.first_failed_at.is_none() {
-                letter.first_failed_at = life.first_failed_at.or(Some(at));
-            }
-            letter
+impl DeathRegistry {
+    pub fn new(queue: BullQueue, progress: FollowerProgress) -> Self {
+        let recent = RecentIdentities {
+            current: HashSet::default(),
+            previous: HashSet::default(),
+            current_since: Instant::now(),
         };
-        Ok(deaths.into_iter().zip(jobs).map(read).collect())
+        Self { queue, progress: watch::Sender::new(progress), recent: Mutex::new(recent), origins: Mutex::default() }
     }
 
-    pub fn identity(&self, cx: &Context, job: &[u8], stamp: i64) -> Identity {
-        cx.feed.identity(("job", &self.queue.base, job, stamp))
-    }
-
-    pub fn is_recent(&self, identity: Identity) -> bool {
-        let recent = self.recent.lock().unwrap();
-        recent.young.contains(&identity) || recent.old.contains(&identity)
-    }
-
-    /// False if another death has the identity.
-    pub fn claim(&self, identity: Identity) -> bool {
-        let mut recent = self.recent.lock().unwrap();
-        !recent.old.contains(&identity) && recent.young.insert(identity)
-    }
-
-    /// Not to be called during a backfill, whose reading of the ledger grows older meanwhile.
-    pub fn forget_old(&self) {
-        let mut recent = self.recent.lock().unwrap();
-        if recent.since.elapsed() >= RECENT {
-            *recent =
-                Recent { old: std::mem::take(&mut recent.young), young: HashSet::default(), since: Instant::now() };
+    /// Gives each death its identity, and the details from its job's hash if that still exists.
+    pub async fn read_details(
+        &self,
+        context: &WatchContext,
+        redis: &Connections,
+        events: Vec<DeathEvent>,
+    ) -> Result<Vec<DeadJob>, SourceError> {
+        let ids = events.iter().map(|event| event.entry.job_id.clone()).collect();
+        let hashes = JobHash::fetch(redis, &self.queue, ids, DeadJob::fields(&self.queue, &context.config)).await?;
+        let mut jobs = Vec::with_capacity(events.len());
+        for (event, hash) in events.into_iter().zip(hashes) {
+            let at = redis.master(&self.queue).time_of(event.entry.id);
+            jobs.push(self.combine(context, event, hash, at));
         }
+        if !self.queue.holds_envelopes {
+            context.stacks.fill_in(&context.config, redis, &self.queue, &mut jobs).await?;
+        }
+        Ok(jobs)
+    }
+
+    /// Drops the envelopes whose deaths are counted on their own queue. Returns true if there were any.
+    pub async fn drop_copies(&self, context: &WatchContext, jobs: &mut Vec<DeadJob>) -> Result<bool, SourceError> {
+        let origins = jobs.iter().filter_map(|job| job.origin.clone()).collect();
+        let counted = context.discovery.counted_among(origins).await?;
+        jobs.retain(|job| job.origin.as_ref().is_none_or(|origin| !counted.contains(origin)));
+        self.origins.lock().unwrap().extend(counted.iter().map(|base| context.queue_hash(base)));
+        Ok(!counted.is_empty())
+    }
+
+    /// Takes the hashes of the watched queues that `drop_copies` has met.
+    pub fn take_origins(&self) -> BTreeSet<u64> {
+        std::mem::take(&mut self.origins.lock().unwrap())
+    }
+
+    /// Waits until the follower has read the event `id`.
+    pub async fn wait_for_follower(&self, id: StreamId) -> Result<FollowerProgress, SourceError> {
+        let mut updates = self.progress.subscribe();
+        let progress = updates.wait_for(|progress| progress.read_until >= id).await.map(|progress| *progress);
+        progress.map_err(|_| SourceError::Stopping)
+    }
+
+    pub fn identity(&self, context: &WatchContext, job_id: &[u8], stamp: i64) -> Identity {
+        context.feed.identity(("job", &self.queue.base, job_id, stamp))
+    }
+
+    /// Whether a recent event had this identity.
+    pub fn was_seen_as_event(&self, identity: Identity) -> bool {
+        let recent = self.recent.lock().unwrap();
+        recent.current.contains(&identity) || recent.previous.contains(&identity)
+    }
+
+    /// Drops old identities. Do not call it during a backfill, whose reading of the ledger lacks them.
+    pub fn forget_old_identities(&self) {
+        let mut recent = self.recent.lock().unwrap();
+        if recent.current_since.elapsed() >= REMEMBER_IDENTITIES_FOR {
+            recent.previous = std::mem::take(&mut recent.current);
+            recent.current_since = Instant::now();
+        }
+    }
+
+    /// Combines what a death's event says with what its job's hash says.
+    fn combine(&self, context: &WatchContext, event: DeathEvent, mut hash: JobHash, at: Time) -> DeadJob {
+        let DeathEvent { entry, history } = event;
+        let reason = if let JobEvent::Failed { reason } = entry.event { reason } else { None };
+        let mut job = DeadJob::read(&self.queue, &context.config, &mut hash, reason);
+        // A job that is gone, or has died twice since the last read, has no stamp of its own for this event.
+        job.identity = Some(match job.stamp.map(|stamp| self.identity(context, &hash.id, stamp)) {
+            Some(identity) if self.remember(identity) => identity,
+            _ => context.feed.identity(("event", &self.queue.base, entry.id)),
+        });
+        job.set_time_of_death(at);
+        if !self.queue.holds_envelopes {
+            job.job_type = job.job_type.take().or(history.name.as_deref().map(String::from));
+            job.enqueued_at = history.added_at.or(job.enqueued_at);
+        }
+        // The hash's count of attempts comes first, since a job that delays itself looks like a retry in the events.
+        if history.is_complete && job.first_failed_at.is_none() {
+            job.first_failed_at = history.first_failed_at.or(Some(at));
+        }
+        job
+    }
+
+    /// Remembers the identity of an event. Returns false if an earlier event has it.
+    fn remember(&self, identity: Identity) -> bool {
+        let mut recent = self.recent.lock().unwrap();
+        !recent.previous.contains(&identity) && recent.current.insert(identity)
     }
 }

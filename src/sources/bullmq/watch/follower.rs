@@ -1,346 +1,382 @@
-//! Follows one queue's events.
+//! Follows one queue: reads its events page by page, and reports its deaths, replays and state.
+//!
+//! Each follower is a task of its own. It reads a page, and then waits until the poller has seen new events or a
+//! routine read is due. It starts a backfill when there are deaths that its events cannot show.
 
-use std::sync::{Arc, Mutex};
+use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::task::AbortHandle;
-use tokio::time::Instant;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep_until};
+use tokio_util::sync::CancellationToken;
 
-use super::bookmark::{Bookmark, replay_key};
-use super::deaths::{Death, Deaths, Progress};
-use super::tally::{Flush, Tally};
-use super::tracker::{Ended, Life, Tracker};
-use super::{Context, names};
-use crate::model::{Inflow, Name, Outcome, QueueState, Span, Time};
-use crate::sources::bullmq::contents::{Gauge, Oldest};
-use crate::sources::bullmq::letter::Letter;
-use crate::sources::bullmq::queue::Queue;
-use crate::sources::bullmq::stream::{Cursor, Entry, Event, Gap, PAGE, StreamId};
-use crate::sources::{Feed, ReplayEnded, SourceError};
+use super::backfill::{BackfillResult, BackfillRunner};
+use super::context::WatchContext;
+use super::deaths::{DeathRegistry, FollowerProgress};
+use super::depth::{DepthBalance, DepthCheck};
+use super::events::{EventReader, PageSummary};
+use super::output::PendingOutput;
+use super::saved::{OpenReplay, QueueCursor};
+use super::throughput::{ROUTINE_REPORT_SECONDS, ReportScope};
+use crate::model::{Identity, Inflow, QueueState, Span, Time};
+use crate::sources::SourceError;
+use crate::sources::bullmq::queue::BullQueue;
+use crate::sources::bullmq::snapshot::{OldestJob, QueueSnapshot};
+use crate::sources::bullmq::stream::{EVENTS_PER_PAGE, JobEvent, StreamEntry, StreamId};
+use crate::sources::bullmq::stream_cursor::StreamGap;
 
-/// Some changes write no event, such as `obliterate` and `drain`, so a silent queue is still visited.
-const IDLE_VISIT: Duration = Duration::from_secs(4);
-/// A stream that fills a tenth of a page between visits is read again this soon.
-const BUSY_VISIT: Duration = Duration::from_millis(40);
-/// An obliterated queue usually comes back, and is then picked up without being discovered anew.
-const GRACE: Duration = Duration::from_secs(15);
+/// How many poll intervals pass between reads of a silent queue. `drain` and `obliterate` write no event, so fewer
+/// would show them sooner, at the cost of more commands.
+const IDLE_READ_INTERVAL: f64 = 40.0;
+/// The shortest pause between reads that have caught up. Less would cost Redis more, and more risks missing events.
+const SHORTEST_PAUSE: Duration = Duration::from_millis(40);
+/// A busy queue is read again when about this many events should be waiting. Fewer would take more reads.
+const EVENTS_PER_READ: f64 = 200.0;
+/// The page size for a quiet queue. Smaller pages let more queues be read at once, and split a burst over more reads.
+const SMALLEST_PAGE: usize = 100;
+/// How long a queue must be missing to count as gone. One that is obliterated usually comes back sooner.
+const GONE_AFTER: Duration = Duration::from_secs(15);
 
 pub struct Follower {
-    pub deaths: Arc<Deaths>,
-    pub bookmark: Bookmark,
-    pub tracker: Tracker,
-    pub due: Instant,
-    /// It holds copies of deaths that are counted on another queue.
-    pub paired: bool,
-    /// Its backfill would take no more than a few pages.
-    pub small: bool,
-    pub backfill: Option<AbortHandle>,
-    /// `None` before the first visit.
-    pub backfill_after: Option<Instant>,
-    /// The bookmark has changed since it was saved.
-    unsaved: bool,
-    tally: Tally,
-    /// Since when the tracker has seen every event. `None` until it has recalled those before the cursor.
-    seen_since: Option<Time>,
-    oldest: Oldest,
-    reported: Option<QueueState>,
-    /// The most that the depth can be, going by the events.
-    explained_depth: Option<u64>,
+    context: Arc<WatchContext>,
+    queue: BullQueue,
+    cursor: QueueCursor,
+    /// The cursor as it was last written to the output.
+    written_cursor: Option<QueueCursor>,
+    events: EventReader,
+    deaths: Arc<DeathRegistry>,
+    backfills: BackfillRunner,
+    oldest: OldestJob,
+    /// The state as it was last written to the output.
+    written_state: Option<QueueState>,
+    /// True for an envelope queue whose name or config points to a watched queue. Its envelopes are never read.
+    has_watched_source: bool,
     missing_since: Option<Instant>,
+    page_size: usize,
+    last_read: Instant,
+    next_read: Instant,
+    /// The session's count of seconds when the routine work was last done.
+    last_second: u64,
+    /// How many tracked jobs the session knows this follower to have.
+    tracked_jobs: usize,
 }
 
-/// What one page of events amounts to.
-#[derive(Default)]
-struct News {
-    deaths: Vec<Death>,
-    replays: Vec<Verdict>,
-}
-
-/// How a replay ended.
-struct Verdict {
-    ended: Ended,
-    outcome: Outcome,
-    at: Time,
-    job_id: Option<String>,
-    /// Its place among the deaths, if it failed.
-    death: Option<usize>,
+/// A queue that no longer exists, or is no longer selected.
+pub struct GoneQueue {
+    pub queue: BullQueue,
+    pub cursor: QueueCursor,
 }
 
 impl Follower {
-    pub fn new(queue: Queue, bookmark: Bookmark) -> Self {
-        let progress = Progress { passed: bookmark.cursor.id, blind_until: bookmark.blind_until };
+    pub fn new(context: Arc<WatchContext>, queue: BullQueue, cursor: QueueCursor) -> Self {
+        let deaths = Arc::new(DeathRegistry::new(queue.clone(), FollowerProgress::of(&cursor)));
         Self {
-            deaths: Arc::new(Deaths::new(queue, progress)),
-            bookmark: Bookmark { gone_at: None, ..bookmark },
-            tracker: Tracker::default(),
-            due: Instant::now(),
-            paired: false,
-            backfill: None,
-            backfill_after: None,
-            unsaved: true,
-            tally: Tally::default(),
-            seen_since: None,
-            oldest: Oldest::default(),
-            reported: None,
-            explained_depth: None,
+            backfills: BackfillRunner::new(context.clone(), deaths.clone()),
+            context,
+            queue,
+            cursor: QueueCursor { gone_at: None, ..cursor },
+            written_cursor: None,
+            events: EventReader::default(),
+            deaths,
+            oldest: OldestJob::default(),
+            written_state: None,
+            has_watched_source: false,
             missing_since: None,
-            small: false,
+            page_size: SMALLEST_PAGE,
+            last_read: Instant::now(),
+            next_read: Instant::now(),
+            last_second: 0,
+            tracked_jobs: 0,
         }
     }
 
-    /// Events after dlqd first watched the source are inflow, however late their queue is found.
-    /// `newborn` says that the queue did not exist then.
-    pub fn at_first_sight(cx: &Context, queue: Queue, newborn: bool) -> Self {
-        let first_watched = cx.feed.first_watched();
-        let start = cx.live.master(&queue).id_before(first_watched);
-        let bookmark = Bookmark {
-            cursor: if newborn { Cursor::before_creation(start) } else { Cursor::after(start) },
-            history_end: Some(start),
-            blind_until: first_watched - Span::from_millis(1),
-            ..Bookmark::default()
-        };
-        Self::new(queue, bookmark)
+    pub fn restore_replays(&mut self, replays: BTreeMap<Identity, OpenReplay>) {
+        self.events.restore_replays(replays);
     }
 
-    pub fn queue(&self) -> &Queue {
-        &self.deaths.queue
+    /// Follows the queue until it is gone, which is then returned, or until `stop`. `seconds` ticks once a second.
+    pub async fn run(
+        mut self,
+        mut seconds: watch::Receiver<u64>,
+        stop: CancellationToken,
+    ) -> Result<Option<GoneQueue>, SourceError> {
+        if let Some(result) = stop.run_until_cancelled(self.follow(&mut seconds)).await {
+            result?;
+            return Ok(Some(self.report_gone()));
+        }
+        // The cursor is not written, because a read that was cut short has moved it past events that were not reported.
+        self.context
+            .output
+            .write(|output| self.events.report_throughput(&self.queue, &mut output.feed, ReportScope::All));
+        Ok(None)
     }
 
-    pub fn is_gone(&self) -> bool {
-        self.missing_since.is_some_and(|since| since.elapsed() >= GRACE)
+    /// Reports that the queue is gone, and gives up its open replays.
+    pub fn report_gone(mut self) -> GoneQueue {
+        self.cursor.gone_at = Some(Time::now());
+        self.context.depths.lock().unwrap().remove(&self.context.queue_hash(&self.queue.base));
+        self.context.update_tracked_jobs(self.tracked_jobs, 0);
+        self.write(|follower, output| {
+            follower.events.give_up_replays(&follower.queue, &mut output.feed, Time::MAX);
+            output.feed.queue_gone(&follower.queue.label);
+        });
+        GoneQueue { queue: self.queue, cursor: self.cursor }
     }
 
-    /// Reads one page and reports it. Answers whether there is something to commit soon.
-    pub async fn visit(&mut self, cx: &Context, feed: &Mutex<&mut Feed>) -> Result<bool, SourceError> {
+    /// Returns when the queue is gone.
+    async fn follow(&mut self, seconds: &mut watch::Receiver<u64>) -> Result<(), SourceError> {
+        while self.missing_since.is_none_or(|since| since.elapsed() < GONE_AFTER) {
+            // The box keeps an idle follower small.
+            Box::pin(self.read_page()).await?;
+            let mut new_events = self.context.poller.wait_for_events(&self.queue.base, self.cursor.stream.id);
+            loop {
+                self.start_backfill_if_needed();
+                tokio::select! {
+                    biased;
+                    result = self.backfills.finished() => self.on_backfill_finished(result?),
+                    Ok(()) = seconds.changed() => {
+                        let second = *seconds.borrow_and_update();
+                        self.on_second(second);
+                    }
+                    _ = &mut new_events => break,
+                    () = std::future::ready(()), if self.next_read <= Instant::now() => break,
+                    () = sleep_until(self.next_read) => break,
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads the queue's state and its next page of events, and reports both.
+    async fn read_page(&mut self) -> Result<(), SourceError> {
+        let context = self.context.clone();
         let deaths = self.deaths.clone();
         let queue = &deaths.queue;
-        let before = self.bookmark.cursor;
-        let (gauge, page) = Gauge::read(&cx.live, queue, Some(Entry::command(queue, before.id, StreamId::MAX))).await?;
-        let entries = Entry::parse_all(&page);
+        let _permits = context.event_permits.acquire_many(self.page_size as u32).await;
+        context.output.wait_for_room().await;
+
+        let read_at = Instant::now();
+        let after = self.cursor.stream.id;
+        let read_events = StreamEntry::command(queue, after, StreamId::MAX, self.page_size);
+        let (snapshot, page) = QueueSnapshot::read(&context.redis, queue, Some(read_events)).await?;
+        let entries = StreamEntry::parse_all(&page);
         drop(page);
-        let read = entries.len();
-        let first_read = entries.first().map(|entry| entry.id);
-        let gap = self.bookmark.cursor.advance(gauge.stream, read, entries.last().map(|entry| entry.id));
-        self.unsaved |= self.bookmark.cursor != before;
-        if let Some(gap) = gap {
-            self.lose_track(cx, gap, before.id, first_read);
-        } else if let Some(info) = gauge.stream.filter(|info| self.reported.is_none() && !info.is_whole()) {
-            // At first sight, a busy stream may already have dropped some of what came after the start.
-            let oldest_event = cx.live.master(queue).time_of(info.first.unwrap_or(info.last));
-            self.bookmark.blind_until = self.bookmark.blind_until.max(oldest_event);
-        }
+        let event_count = entries.len();
+        let gap = self.advance_cursor(&snapshot, &entries);
+        let has_retries = entries.iter().any(|entry| matches!(entry.event, JobEvent::Requeued { .. }));
 
-        self.paired = self.paired || cx.directory.is_paired(queue).await?;
-        let touched = gap.is_some() || entries.iter().any(|entry| matches!(entry.event, Event::Revived { .. }));
-        let News { deaths: found, replays } = match queue.holds_envelopes {
-            true => self.arrivals(entries),
-            false => self.track(cx, entries, &gauge, before.id).await?,
+        if queue.holds_envelopes && !self.has_watched_source {
+            let sources = queue.sources.iter().cloned().collect();
+            self.has_watched_source = !context.discovery.counted_among(sources).await?.is_empty();
+        }
+        let mut summary = if !queue.holds_envelopes {
+            self.events.summarize(&context, queue, entries, snapshot.stream, after).await?
+        } else if self.has_watched_source {
+            PageSummary::default()
+        } else {
+            PageSummary::of_envelopes(entries)
         };
-        let mut letters = deaths.letters(cx, &cx.live, found).await?;
-        self.check_depth(&gauge, letters.len(), read < PAGE);
-        let copies = cx.directory.drop_copies(&mut letters).await?;
-        // Envelopes that name their own queue pair a queue too, until one comes that does not.
-        let paired = self.paired || (letters.is_empty() && (copies || self.reported_as_paired()));
-        deaths
-            .progress
-            .send_replace(Progress { passed: self.bookmark.cursor.id, blind_until: self.bookmark.blind_until });
-        self.oldest.update(&cx.live, queue, &gauge, touched).await?;
-        let missing = gauge.stream.is_none() && gauge.depth == 0 && !cx.directory.exists(queue).await?;
-        self.missing_since = missing.then(|| self.missing_since.unwrap_or_else(Instant::now));
-        self.small = gauge.depth + gauge.stream.map_or(0, |info| info.length) < 3 * PAGE as u64;
-        self.schedule(read);
+        let (mut dead_jobs, ()) = tokio::try_join!(
+            deaths.read_details(&context, &context.redis, std::mem::take(&mut summary.deaths)),
+            self.oldest.update(&context.redis, queue, &snapshot, has_retries || gap.is_some()),
+        )?;
+        self.cursor.balance.arrivals += dead_jobs.len() as u64;
+        self.cursor.balance.departures += summary.departures;
+        let has_caught_up = event_count < self.page_size;
+        let deleted = if has_caught_up { self.check_depth(snapshot.depth) } else { 0 };
+        let had_copies = deaths.drop_copies(&context, &mut dead_jobs).await?;
+        deaths.progress.send_replace(FollowerProgress::of(&self.cursor));
 
-        let feed = &mut **feed.lock().unwrap();
-        if let Some(gap) = gap.filter(|gap| gap.missed > 0) {
-            feed.missed(&queue.label, gap.missed);
-        }
-        self.report(cx, feed, letters, replays);
-        let changed = self.report_state(feed, gauge.state(queue, &self.oldest, paired));
-        Ok(self.save_replays(feed) | changed | gap.is_some())
-    }
+        let is_missing = snapshot.stream.is_none() && snapshot.depth == 0 && !context.discovery.exists(queue).await?;
+        self.missing_since = is_missing.then(|| self.missing_since.unwrap_or_else(Instant::now));
+        self.backfills.queue_size = snapshot.depth + snapshot.stream.map_or(0, |stream| stream.length);
+        context.depths.lock().unwrap().insert(context.queue_hash(&queue.base), snapshot.depth);
+        self.schedule_next_read(read_at, event_count);
 
-    pub fn report_throughput(&mut self, feed: &mut Feed, flush: Flush) {
-        for report in self.tally.take(flush, Time::now()) {
-            feed.throughput(&self.deaths.queue.label, report.job_type.as_deref(), report.at, report.count);
-        }
-    }
-
-    /// Ends the replays whose outcome will not be known by `deadline`.
-    pub fn give_up_replays(&mut self, feed: &mut Feed, deadline: Time) {
-        for ended in self.tracker.give_up(deadline) {
-            let verdict = Verdict { ended, outcome: Outcome::Unknown, at: Time::now(), job_id: None, death: None };
-            self.report_replay(feed, &verdict, verdict.ended.life.name.as_deref());
-        }
-        self.save_replays(feed);
-    }
-
-    /// Takes note of a finished backfill. `blind_until` is what it was when that began.
-    pub fn backfilled(&mut self, feed: &mut Feed, blind_until: Time, complete_since: Option<Time>) {
-        if self.bookmark.history_end.take().is_some() {
-            feed.backlog_read(&self.deaths.queue.label, complete_since);
-        }
-        if self.bookmark.blind_until == blind_until {
-            self.bookmark.blind_since = None;
-        }
-        self.backfill = None;
-        self.unsaved = true;
-    }
-
-    pub fn is_unsaved(&self) -> bool {
-        self.unsaved
-    }
-
-    pub fn save(&mut self, feed: &mut Feed) {
-        if std::mem::take(&mut self.unsaved) {
-            feed.save(Bookmark::key(&self.queue().base), self.bookmark.encode());
-        }
-    }
-
-    fn lose_track(&mut self, cx: &Context, gap: Gap, last_seen: StreamId, first_read: Option<StreamId>) {
-        let master = cx.live.master(&self.deaths.queue);
-        let resumed = first_read.unwrap_or(last_seen.max(self.bookmark.cursor.id).next());
-        let until = first_read.filter(|_| gap.missed > 0).map_or_else(Time::now, |id| master.time_of(id));
-        self.go_blind(master.time_of(last_seen), until);
-        self.bookmark.unbroken_from = resumed;
-        self.tracker.lose_track(gap.reset, Time::now());
-        self.seen_since = Some(until);
-        // It may be waiting for the cursor to reach an event that no longer exists.
-        if let Some(backfill) = self.backfill.take_if(|_| gap.reset) {
-            backfill.abort();
-        }
-    }
-
-    fn go_blind(&mut self, since: Time, until: Time) {
-        self.bookmark.blind_since.get_or_insert(since);
-        self.bookmark.blind_until = until.max(self.bookmark.blind_until + Span::from_millis(1));
-        self.unsaved = true;
-    }
-
-    /// Jobs can arrive without an event, as when keys are restored.
-    fn check_depth(&mut self, gauge: &Gauge, deaths: usize, caught_up: bool) {
-        self.explained_depth = self.explained_depth.map(|depth| depth + deaths as u64);
-        if caught_up && self.explained_depth.replace(gauge.depth).is_some_and(|most| gauge.depth > most) && !self.paired
-        {
-            self.go_blind(Time::now() - Span::from(IDLE_VISIT), Time::now());
-        }
-    }
-
-    fn arrivals(&self, entries: Vec<Entry>) -> News {
-        let added = entries.into_iter().filter(|entry| !self.paired && matches!(entry.event, Event::Added { .. }));
-        News { deaths: added.map(|entry| Death { entry, life: Life::default() }).collect(), ..News::default() }
-    }
-
-    async fn track(
-        &mut self,
-        cx: &Context,
-        entries: Vec<Entry>,
-        gauge: &Gauge,
-        after: StreamId,
-    ) -> Result<News, SourceError> {
-        let queue = &self.deaths.queue;
-        let eventful = entries.iter().any(|entry| matches!(entry.event, Event::Failed { .. } | Event::Revived { .. }));
-        if let Some(info) =
-            gauge.stream.filter(|_| self.seen_since.is_none() && (eventful || self.tracker.has_replays()))
-        {
-            self.seen_since = Some(names::recall(cx, queue, &mut self.tracker, info, after).await?);
-        }
-        let of_jobs = entries.into_iter().filter(|entry| !entry.job.is_empty());
-        let page: Vec<_> = of_jobs.map(|entry| (cx.job_key(queue, &entry.job), entry)).collect();
-        names::look_up(cx, queue, &mut self.tracker, &page, self.seen_since.unwrap_or_default()).await?;
-
-        let mut news = News::default();
-        for (key, entry) in page {
-            let at = cx.live.master(queue).time_of(entry.id);
-            let Some(ended) = self.tracker.handle(key, &entry.event, at) else { continue };
-            let outcome = match entry.event {
-                Event::Completed { .. } => Outcome::Succeeded,
-                Event::Failed { .. } => Outcome::Failed,
-                _ => Outcome::Unknown,
-            };
-            let life = ended.life.clone();
-            let died = outcome == Outcome::Failed;
-            if outcome == Outcome::Succeeded {
-                self.tally.add(life.name.clone().filter(|_| cx.config.job_type.is_none()), at, false);
+        // A queue whose envelopes name a watched origin holds only copies, until an envelope comes that does not.
+        let held_only_copies = self.written_state.as_ref().is_some_and(|state| state.inflow == Inflow::Elsewhere);
+        let only_copies = self.has_watched_source || (dead_jobs.is_empty() && (had_copies || held_only_copies));
+        let state = snapshot.state(queue, &self.oldest, only_copies);
+        self.write(|follower, output| {
+            output.is_urgent |= gap.is_some();
+            if let Some(gap) = gap
+                && gap.missed > 0
+            {
+                output.feed.missed(&queue.label, gap.missed);
             }
-            if ended.replay.is_some() {
-                let job_id = Some(String::from_utf8_lossy(&entry.job).into_owned());
-                news.replays.push(Verdict { ended, outcome, at, job_id, death: died.then_some(news.deaths.len()) });
+            follower.events.report(&context, queue, &mut output.feed, summary, dead_jobs);
+            if deleted > 0 {
+                output.feed.expired(&queue.label, deleted);
             }
-            if died {
-                news.deaths.push(Death { entry, life });
-            }
-        }
-        Ok(news)
+            follower.write_state(output, state);
+        });
+        Ok(())
     }
 
-    fn report(&mut self, cx: &Context, feed: &mut Feed, mut letters: Vec<Letter>, replays: Vec<Verdict>) {
-        // Where the job type is in the payload, that of a completed job is not known, so the whole queue is counted as one.
-        let by_name = cx.config.job_type.is_none();
-        for letter in letters.iter().filter(|_| !self.deaths.queue.holds_envelopes) {
-            self.tally.add(letter.job_type.as_deref().filter(|_| by_name).map(Name::from), letter.at, true);
+    /// Moves the cursor past a page, and takes note of any events that were missed before it.
+    fn advance_cursor(&mut self, snapshot: &QueueSnapshot, entries: &[StreamEntry]) -> Option<StreamGap> {
+        let context = self.context.clone();
+        let master = context.redis.master(&self.queue);
+        let last_seen = self.cursor.stream.id;
+        let cut_off_at = entries.get(self.page_size - 1).map(|entry| entry.id);
+        let Some(gap) = self.cursor.stream.advance(snapshot.stream, entries.len(), cut_off_at) else {
+            // When a busy queue is first read, its stream may already have lost some events since dlqd's start.
+            if self.written_state.is_none()
+                && let Some(stream) = snapshot.stream
+                && !stream.is_untrimmed()
+            {
+                let oldest_event = master.time_of(stream.first.unwrap_or(stream.last));
+                self.cursor.unobserved_until = self.cursor.unobserved_until.max(oldest_event);
+            }
+            return None;
+        };
+        let first_read = entries.first().map(|entry| entry.id);
+        let resumed_at = match first_read {
+            Some(id) if gap.missed > 0 => master.time_of(id),
+            _ => Time::now(),
+        };
+        self.mark_unobserved(master.time_of(last_seen), resumed_at);
+        self.cursor.no_gap_since = first_read.unwrap_or(last_seen.max(self.cursor.stream.id).next());
+        self.cursor.balance = DepthBalance::default();
+        self.events.on_gap(gap.was_reset, resumed_at);
+        // A running backfill may be waiting for the cursor to reach an event that no longer exists.
+        if gap.was_reset {
+            self.backfills.cancel();
         }
-        self.report_throughput(feed, Flush::Dying);
-        for letter in &mut letters {
-            letter.at = letter.at.max(feed.first_watched());
-            feed.died(&letter.view(&self.deaths.queue));
+        Some(gap)
+    }
+
+    /// Notes a time whose deaths may have been missed, so that a backfill looks for them.
+    fn mark_unobserved(&mut self, since: Time, until: Time) {
+        self.cursor.unobserved_since.get_or_insert(since);
+        // It always moves, so that a backfill which began earlier is not taken to cover this time.
+        self.cursor.unobserved_until = until.max(self.cursor.unobserved_until + Span::from_millis(1));
+    }
+
+    /// Compares the depth with the events. Returns how many jobs `removeOnFail` has deleted.
+    fn check_depth(&mut self, depth: u64) -> u64 {
+        match self.cursor.balance.check(depth) {
+            DepthCheck::Deleted(count) if !self.queue.holds_envelopes => return count,
+            DepthCheck::Unannounced if !self.has_watched_source => {
+                let now = Time::now();
+                self.mark_unobserved(now - Span::from(self.context.config.bullmq.polls(IDLE_READ_INTERVAL)), now);
+            }
+            _ => {}
         }
-        for verdict in replays {
-            let job_type = match verdict.death.and_then(|index| letters.get(index)) {
-                Some(letter) => letter.job_type.as_deref(),
-                None => verdict.ended.life.name.as_deref().filter(|_| by_name),
-            };
-            self.report_replay(feed, &verdict, job_type);
+        0
+    }
+
+    /// Chooses the time and size of the next read from the `event_count` of the one at `read_at`.
+    fn schedule_next_read(&mut self, read_at: Instant, event_count: usize) {
+        // The random part spreads the reads of many idle queues over time.
+        let idle_pause = self.context.config.bullmq.polls(IDLE_READ_INTERVAL * (0.75 + fastrand::f64() / 2.0));
+        let pause = if event_count >= self.page_size {
+            Duration::ZERO
+        } else if event_count > SMALLEST_PAGE / 2 {
+            let time_per_event = (read_at - self.last_read).div_f64(event_count as f64);
+            time_per_event.mul_f64(EVENTS_PER_READ).clamp(SHORTEST_PAUSE, idle_pause)
+        } else {
+            idle_pause
+        };
+        self.last_read = read_at;
+        self.next_read = read_at + pause;
+        let largest_page = EVENTS_PER_PAGE * self.context.redis.master(&self.queue).batch_scale();
+        self.page_size = (event_count * 4).clamp(SMALLEST_PAGE, largest_page);
+    }
+
+    fn start_backfill_if_needed(&mut self) {
+        if self.cursor.backlog_end.is_none() && self.cursor.unobserved_since.is_none() {
+            return;
+        }
+        if self.has_watched_source {
+            self.backfills.cancel();
+            self.on_backfill_finished(BackfillResult::nothing_found(&self.cursor));
+        } else {
+            self.backfills.start_if_free(&self.cursor);
         }
     }
 
-    fn report_replay(&self, feed: &mut Feed, verdict: &Verdict, job_type: Option<&str>) {
-        feed.replay_ended(&ReplayEnded {
-            queue: &self.queue().label,
-            at: verdict.at,
-            job_type,
-            id: verdict.job_id.as_deref(),
-            outcome: verdict.outcome,
-            replay_id: verdict.ended.replay.as_ref().and_then(|replay| replay.id.as_deref()),
+    fn on_backfill_finished(&mut self, result: BackfillResult) {
+        if self.cursor.unobserved_until == result.covers_until {
+            self.cursor.unobserved_since = None;
+        }
+        let has_read_backlog = self.cursor.backlog_end.take().is_some();
+        self.write(|follower, output| {
+            if has_read_backlog {
+                output.feed.backlog_read(&follower.queue.label, result.backlog_complete_since);
+            }
+            if result.deleted > 0 {
+                output.feed.expired(&follower.queue.label, result.deleted);
+            }
+            output.is_urgent = true;
         });
     }
 
-    fn reported_as_paired(&self) -> bool {
-        self.reported.as_ref().is_some_and(|state| state.inflow == Inflow::Elsewhere)
-    }
-
-    fn report_state(&mut self, feed: &mut Feed, mut state: QueueState) -> bool {
-        // The cover changes with every event, which is not worth a commit.
-        let earlier = self.reported.as_ref().and_then(|state| state.cover_seconds);
-        if earlier.zip(state.cover_seconds).is_some_and(|(was, is)| is <= was * 2.0 + 1.0 && was <= is * 2.0 + 1.0) {
-            state.cover_seconds = earlier;
-        }
-        let changed = self.reported.as_ref() != Some(&state);
-        if changed {
-            feed.queue(self.reported.insert(state).clone());
-        }
-        changed
-    }
-
-    fn save_replays(&mut self, feed: &mut Feed) -> bool {
-        let mut changed = false;
-        for (job, replay) in self.tracker.take_changes() {
-            let key = replay_key(&self.deaths.queue.base, job);
-            match replay {
-                Some(replay) => feed.save(key, replay.id.clone().unwrap_or_default()),
-                None => feed.forget(key),
+    /// Does the routine work. `second` is the session's count of seconds.
+    fn on_second(&mut self, second: u64) {
+        let is_routine_report = second / ROUTINE_REPORT_SECONDS != self.last_second / ROUTINE_REPORT_SECONDS;
+        self.last_second = second;
+        self.write(|follower, output| {
+            let scope = if is_routine_report { ReportScope::All } else { ReportScope::RecentDeaths };
+            follower.events.report_throughput(&follower.queue, &mut output.feed, scope);
+            follower.events.give_up_replays(&follower.queue, &mut output.feed, Time::now());
+            // The number of copies also changes with the depths of other queues.
+            if follower.queue.holds_envelopes
+                && let Some(state) = follower.written_state.clone()
+            {
+                follower.write_state(output, state);
             }
-            changed = true;
+        });
+        if !self.backfills.is_running() {
+            self.deaths.forget_old_identities();
         }
-        changed
+        let tracker = &mut self.events.tracker;
+        if is_routine_report {
+            tracker.shrink();
+        }
+        let tracked_before = std::mem::replace(&mut self.tracked_jobs, tracker.job_count());
+        if self.context.update_tracked_jobs(tracked_before, self.tracked_jobs) {
+            tracker.forget_some_jobs();
+        }
     }
 
-    fn schedule(&mut self, read: usize) {
-        let pause = match read {
-            PAGE.. => Duration::ZERO,
-            _ if read > PAGE / 10 => BUSY_VISIT,
-            _ => IDLE_VISIT.mul_f64(0.75 + fastrand::f64() / 2.0),
-        };
-        self.due = Instant::now() + pause;
-        self.backfill_after.get_or_insert_with(Instant::now);
+    /// Writes to the output, and adds the cursor and the open replays to the same commit.
+    fn write(&mut self, add: impl FnOnce(&mut Self, &mut PendingOutput)) {
+        self.context.clone().output.write(|output| {
+            add(self, output);
+            output.is_urgent |= self.events.save_replays(&self.queue, &mut output.feed);
+            if self.written_cursor.as_ref() != Some(&self.cursor) {
+                self.written_cursor = Some(self.cursor.clone());
+                output.cursors.insert(self.queue.base.clone(), self.cursor.clone());
+            }
+        });
+    }
+
+    /// Writes the queue's state if it has changed.
+    fn write_state(&mut self, output: &mut PendingOutput, mut state: QueueState) {
+        if self.queue.holds_envelopes {
+            self.cursor.origins.extend(self.deaths.take_origins());
+            state.copies = self.depth_of_origins().min(state.depth.unwrap_or(0));
+        }
+        // The time that the stream covers changes with every event. Only a change by about half is worth a commit.
+        if let Some(before) = self.written_state.as_ref().and_then(|state| state.cover_seconds)
+            && state.cover_seconds.is_some_and(|now| now <= before * 2.0 + 1.0 && before <= now * 2.0 + 1.0)
+        {
+            state.cover_seconds = Some(before);
+        }
+        if self.written_state.as_ref() != Some(&state) {
+            self.written_state = Some(state.clone());
+            output.feed.queue(state);
+            output.is_urgent = true;
+        }
+    }
+
+    /// How many failed jobs there are in the watched queues that this queue's envelopes come from.
+    fn depth_of_origins(&self) -> u64 {
+        let mut origins = self.cursor.origins.clone();
+        origins.extend(self.queue.sources.iter().map(|base| self.context.queue_hash(base)));
+        let depths = self.context.depths.lock().unwrap();
+        origins.iter().filter_map(|origin| depths.get(origin)).sum()
     }
 }
