@@ -18,8 +18,8 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from common import BINARY, ROOT, TOOLS, Daemon, daemon, memory_mib, report, run_parts, running, wait_until
-from redis_server import redis
 from kafka import kafka
+from redis_server import redis
 
 FIXTURES = ROOT / "tests/fixtures/throttle"
 # The healthy traffic before the bad deploy.

@@ -48,6 +48,7 @@ def has_read_backlog(dlqd: Daemon) -> bool:
 
 
 def backlog() -> None:
+    """Reads a large failed set with BullMQ's own API, with `dlqd scan`, and with a daemon's first start."""
     with redis() as server:
         server.run("fail", BACKLOG)
         report("bullmq getFailed", **server.cost(lambda: server.run("getFailed", 500)))
@@ -66,19 +67,24 @@ def backlog() -> None:
 def busy() -> None:
     """At 5,000 jobs a second, and at the most that the workers can do. Runs with and without dlqd alternate."""
     for work, rate, seconds in (("5000 jobs/s", 5000, 3), ("flat out", 30_000, 1)):
-        alone, watched, missed, cpu = [], [], 0.0, []
+        alone = []
+        watched = []
+        cpu = []
+        missed = 0.0
         for _ in range(3):
             with redis() as server:
                 alone.append(server.run("complete", rate, seconds)["rate"])
             with redis() as server, daemon(server.url) as dlqd:
                 server.run("complete", 100, 0.1)
                 wait_until("the queue", lambda: b"dlqd_depth{" in fetch(dlqd.url + "/metrics"))
-                before, started = cpu_seconds(dlqd.process.pid), time.monotonic()
+                before = cpu_seconds(dlqd.process.pid)
+                started = time.monotonic()
                 watched.append(server.run("complete", rate, seconds)["rate"])
                 cpu.append((cpu_seconds(dlqd.process.pid) - before) / (time.monotonic() - started))
                 time.sleep(0.3)
                 missed += dlqd.metric("dlqd_missed_events_total")
-        without, beside = statistics.median(alone), statistics.median(watched)
+        without = statistics.median(alone)
+        beside = statistics.median(watched)
         figures = {"alone": without, "watched": beside, "slowdown_percent": 100 * (1 - beside / without)}
         report(f"bullmq following {work}", **figures, missed_events=missed, dlqd_cores=statistics.median(cpu))
 
@@ -150,6 +156,7 @@ def shows(dlqd: Daemon, queue: str) -> bool:
 
 
 def memory() -> None:
+    """Compares an idle daemon with the smallest possible Node exporter of the same queues."""
     for count in (200, 1000):
         with redis() as server:
             server.run("queues", count)

@@ -19,7 +19,7 @@ const ENVELOPE_FIELDS: FieldNames = &["opts", "name", "timestamp", "data"];
 
 /// One death of a job. It owns the text that a `DeadLetter` borrows. It is not masked, so never store or log it.
 #[derive(Default)]
-pub struct DeadJob {
+pub struct DeadBullJob {
     pub id: String,
     /// For an envelope, the base of the queue that its job died in.
     pub origin: Option<Name>,
@@ -42,7 +42,7 @@ pub struct DeadJob {
     kept_fields: Vec<(String, String)>,
 }
 
-impl DeadJob {
+impl DeadBullJob {
     /// The fields that `read` needs. A failed job's payload is among them only if the user names a part of it.
     pub fn fields(queue: &BullQueue, config: &SourceConfig) -> FieldNames {
         &Self::fields_with_options(queue, config)[1..]
@@ -59,7 +59,8 @@ impl DeadJob {
         }
     }
 
-    /// Reads a job's hash. `reason` is the error in its `failed` event. That is preferred, since a retry changes the hash.
+    /// Reads a job's hash. `reason` is the error in its `failed` event.
+    /// That is preferred, since a retry changes the hash.
     pub fn read(queue: &BullQueue, config: &SourceConfig, hash: &mut JobHash, reason: Option<String>) -> Self {
         let stamp = hash.stamp(queue);
         let mut job = Self {
@@ -215,7 +216,7 @@ mod tests {
     #[test]
     fn a_skewed_clock_does_not_stretch_the_time_since_enqueue() {
         let at = |seconds: i64| Time::from_millis(1_800_000_000_000 + seconds * 1000);
-        let mut job = DeadJob { at: at(-3600), enqueued_at: Some(at(-3605)), ..DeadJob::default() };
+        let mut job = DeadBullJob { at: at(-3600), enqueued_at: Some(at(-3605)), ..DeadBullJob::default() };
         job.set_time_of_death(at(0));
         assert_eq!(job.enqueued_at, Some(at(-5)));
     }

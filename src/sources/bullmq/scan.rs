@@ -10,7 +10,7 @@ use futures_util::TryStreamExt;
 use futures_util::stream::select_all;
 
 use super::connections::{Connections, concurrently};
-use super::dead_job::DeadJob;
+use super::dead_job::DeadBullJob;
 use super::discover::Discovery;
 use super::listing::fetch_all;
 use super::queue::BullQueue;
@@ -89,14 +89,14 @@ async fn read_dead_letters(
         let mut streams = Vec::new();
         for index in group {
             let queue = &scanned[index].queue;
-            streams.push(fetch_all(redis, queue, DeadJob::fields(queue, config)).map_ok(move |page| (index, page)));
+            streams.push(fetch_all(redis, queue, DeadBullJob::fields(queue, config)).map_ok(move |page| (index, page)));
         }
         let mut pages = select_all(streams);
         while let Some((index, page)) = pages.try_next().await? {
             let ScannedQueue { queue, read, from_scanned_queues, copies, .. } = &mut scanned[index];
             let now = Time::now();
             for mut hash in page {
-                let mut job = DeadJob::read(queue, config, &mut hash, None);
+                let mut job = DeadBullJob::read(queue, config, &mut hash, None);
                 job.set_time_of_death(job.at.min(now));
                 *read += 1;
                 if job.origin.as_ref().is_some_and(|origin| ordinary_queues.contains(origin)) {
@@ -144,12 +144,12 @@ impl ScannedQueue {
 }
 
 impl FailedJobCounts {
-    fn add(&mut self, queue: &BullQueue, job: &DeadJob) {
+    fn add(&mut self, queue: &BullQueue, job: &DeadBullJob) {
         *self.0.entry(Self::key(&queue.base, job)).or_default() += 1;
     }
 
     /// Uses up one failed job that this envelope could be a copy of. Returns false when none is left.
-    fn take_original(&mut self, queue: &BullQueue, envelope: &DeadJob) -> bool {
+    fn take_original(&mut self, queue: &BullQueue, envelope: &DeadBullJob) -> bool {
         for base in envelope.origin.as_ref().map_or(&queue.sources[..], std::slice::from_ref) {
             if let Some(left) = self.0.get_mut(&Self::key(base, envelope))
                 && *left > 0
@@ -161,7 +161,7 @@ impl FailedJobCounts {
         false
     }
 
-    fn key(base: &Name, job: &DeadJob) -> u64 {
+    fn key(base: &Name, job: &DeadBullJob) -> u64 {
         FixedState::default().hash_one((base, &job.job_type, &job.message))
     }
 }

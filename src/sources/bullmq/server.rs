@@ -71,8 +71,8 @@ impl RedisServer {
     /// Checks the URL and reads the certificate files. It does not connect.
     pub fn new(endpoint: &Endpoint, config: &BullMqConfig) -> Result<Self, SourceError> {
         let wrong = |problem: &str| SourceError::Config(problem.into());
-        let (scheme, form) = endpoint.scheme.split_once('+').unwrap_or((&endpoint.scheme, ""));
-        if !matches!((scheme, form), ("redis" | "rediss", "" | "cluster" | "sentinel")) {
+        let (scheme, scheme_suffix) = endpoint.scheme.split_once('+').unwrap_or((&endpoint.scheme, ""));
+        if !matches!((scheme, scheme_suffix), ("redis" | "rediss", "" | "cluster" | "sentinel")) {
             return Err(wrong("unknown scheme: use redis:// or redis+sentinel://, and rediss for TLS"));
         }
         let mut sentinel_password = config.sentinel_password.clone();
@@ -82,7 +82,8 @@ impl RedisServer {
                 _ => return Err(wrong(&format!("unknown URL option {key}: use ca, replay or sentinel_password"))),
             }
         }
-        let (sentinel, database) = match (form, endpoint.path.split_once('/').unwrap_or((&endpoint.path, ""))) {
+        let (sentinel, database) = match (scheme_suffix, endpoint.path.split_once('/').unwrap_or((&endpoint.path, "")))
+        {
             ("sentinel", ("", _)) => return Err(wrong("the URL must name the master: redis+sentinel://host/mymaster")),
             ("sentinel", (master, database)) => {
                 let login = login(config.sentinel_username.as_deref(), sentinel_password.as_ref());
@@ -140,7 +141,8 @@ impl RedisServer {
 
     async fn ask_sentinel(&self, seed: &NodeAddress, sentinel: &Sentinel) -> Result<Topology, SourceError> {
         let mut connection = self.connect_as(seed, &sentinel.login).await?;
-        let reply: Value = (cmd("SENTINEL").arg("get-master-addr-by-name").arg(&sentinel.master))
+        let reply: Value = cmd("SENTINEL")
+            .arg(("get-master-addr-by-name", &sentinel.master))
             .query_async(&mut connection)
             .await
             .map_err(|error| explain(&error, &format!("asking the Sentinel at {seed} for the master")))?;
@@ -148,6 +150,7 @@ impl RedisServer {
         seed.peer(&reply).map(Topology::SentinelMaster).ok_or_else(unknown)
     }
 
+    /// Asks a server whether it is part of a cluster, and if so, which masters that has.
     async fn ask_server(&self, seed: &NodeAddress) -> Result<Topology, SourceError> {
         let mut connection = self.connect(seed).await?;
         let failed = |error| explain(&error, &format!("connecting to {seed}"));
@@ -183,6 +186,7 @@ impl RedisServer {
         }
     }
 
+    /// Connects to `node` with these credentials.
     async fn connect_as(
         &self,
         node: &NodeAddress,
@@ -278,6 +282,7 @@ fn login(username: Option<&str>, password: Option<&Secret>) -> RedisConnectionIn
     }
 }
 
+/// Reads the certificate files that the URL or the config names.
 fn certificates(endpoint: &Endpoint) -> Result<TlsCertificates, SourceError> {
     let read = |path: &Option<PathBuf>| {
         let Some(path) = path else { return Ok(None) };

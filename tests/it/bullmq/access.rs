@@ -1,8 +1,8 @@
-//! Passwords, ACLs, TLS, Cluster and Sentinel.
+//! Checks the ways to reach Redis: passwords, users with few permissions, TLS, Sentinel and Cluster.
 
 use serde_json::json;
 
-use super::{App, Redis, assert_inflow_is_true, documented_acl, exported, watch_url};
+use super::{App, Redis, documented_acl, wait_for_events, wait_for_true_counts, watch_url};
 use crate::support::{Certificates, dlqd, free_port};
 
 #[tokio::test]
@@ -13,7 +13,7 @@ async fn the_documented_user_is_enough_and_nothing_is_written() {
     let app = App::connect("bullmq5", &json!({"host": "127.0.0.1", "port": redis.port, "db": 2}));
     app.run(
         "state.worker = work('jobs', { envelopes: queue('other-dlq') });
-         await kill(queue('jobs'), 'job', 5);
+         await addAndFail(queue('jobs'), 'job', 5);
          await queue('secret', { prefix: 'other' }).add('job', {});
          await state.worker.close();",
     )
@@ -22,7 +22,7 @@ async fn the_documented_user_is_enough_and_nothing_is_written() {
     let before = changes();
     let url = format!("redis://dlqd:PASSWORD@127.0.0.1:{}/2", redis.port);
     let daemon = watch_url(&url, "").await;
-    exported(&daemon, "backlog_read", 2).await;
+    wait_for_events(&daemon, "backlog_read", 2).await;
     dlqd(&["scan", &url]).await.ok();
     dlqd(&["audit", &url]).await.ok();
     assert_eq!(changes(), before);
@@ -71,8 +71,8 @@ async fn tls_is_verified_and_can_be_mutual() {
     let url = format!("rediss://localhost:{port}");
     let app = App::start("bullmq6", &redis);
     let daemon = watch_url(&url, &format!("tls = {{ ca = '{ca}', cert = '{cert}', key = '{key}' }}")).await;
-    app.run("work('jobs'); await kill(queue('jobs'), 'job', 3)").await;
-    assert_inflow_is_true(&daemon, &app, "jobs").await;
+    app.run("work('jobs'); await addAndFail(queue('jobs'), 'job', 3)").await;
+    wait_for_true_counts(&daemon, &app, "jobs").await;
     let untrusted = dlqd(&["scan", &url]).await;
     assert!(untrusted.code != 0 && untrusted.stderr.contains("certificate"), "{untrusted:?}");
 }
@@ -93,14 +93,14 @@ async fn sentinel_is_followed_through_a_failover() {
     let app = App::connect("bullmq5", &connection);
     let daemon =
         watch_url(&format!("redis+sentinel://127.0.0.1:{},127.0.0.1:{}/main", free_port(), sentinel.port), "").await;
-    app.run("work('jobs'); await kill(queue('jobs'), 'before', 10)").await;
-    assert_inflow_is_true(&daemon, &app, "jobs").await;
+    app.run("work('jobs'); await addAndFail(queue('jobs'), 'before', 10)").await;
+    wait_for_true_counts(&daemon, &app, "jobs").await;
 
     replica.wait_for_reply("ZCARD bull:jobs:failed", "10").await;
     master.kill();
     sentinel.wait_for_reply("SENTINEL GET-MASTER-ADDR-BY-NAME main", &replica.port.to_string()).await;
-    app.run("await kill(queue('jobs'), 'after', 7)").await;
-    assert_inflow_is_true(&daemon, &app, "jobs").await;
+    app.run("await addAndFail(queue('jobs'), 'after', 7)").await;
+    wait_for_true_counts(&daemon, &app, "jobs").await;
     daemon.wait_for_metric("dlqd_depth", &[], 17.0).await;
     assert!(dlqd(&["scan", &sentinel.url()]).await.stderr.contains("redis+sentinel://"));
 }
@@ -108,13 +108,16 @@ async fn sentinel_is_followed_through_a_failover() {
 #[tokio::test]
 #[ignore = "needs Redis and BullMQ"]
 async fn every_shard_of_a_cluster_is_watched_through_a_failover() {
-    let mut nodes = Vec::new();
+    // Three masters, and a replica of the first.
+    let mut nodes: Vec<Redis> = Vec::new();
     for _ in 0..4 {
         let bus = free_port();
         let config =
             format!("cluster-enabled yes\ncluster-port {bus}\ncluster-node-timeout 2000\nrepl-diskless-sync-delay 0");
         let node = Redis::with(&config, &[]).await;
-        nodes.iter().for_each(|other: &Redis| other.call(&format!("CLUSTER MEET 127.0.0.1 {} {bus}", node.port)));
+        for other in &nodes {
+            other.call::<()>(&format!("CLUSTER MEET 127.0.0.1 {} {bus}", node.port));
+        }
         node.call::<()>(&documented_acl("dlqd"));
         node.call::<()>("ACL SETUSER dlqd %R~{*");
         nodes.push(node);
@@ -137,7 +140,7 @@ async fn every_shard_of_a_cluster_is_watched_through_a_failover() {
     // These hash tags fall on the first, second and third master.
     let fail_everywhere = "for (const [prefix, name] of [['bull', '{b}'], ['{c}', 'jobs'], ['bull', '{a}']]) {
                              work(name, { prefix });
-                             await kill(queue(name, { prefix }), 'job', 5);
+                             await addAndFail(queue(name, { prefix }), 'job', 5);
                            }";
     App::connect("bullmq5", &cluster).run(fail_everywhere).await;
     daemon.wait_for_metric("dlqd_dead_letters_total", &[], 15.0).await;

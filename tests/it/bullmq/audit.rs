@@ -1,3 +1,5 @@
+//! Checks `dlqd audit` against queues with good and bad settings.
+
 use super::{App, Redis};
 use crate::support::dlqd;
 
@@ -9,7 +11,7 @@ async fn each_setting_that_loses_dead_letters_is_found_and_a_sound_set_up_passes
     app.run(
         "work('sound', { envelopes: queue('sound-dlq') });
          await add(queue('sound'), 'job', 20, {}, { removeOnComplete: true });
-         await kill(queue('sound'), 'job', 6);
+         await addAndFail(queue('sound'), 'job', 6);
          await queue('sound').clean(0, 2, 'failed');
          await (await queue('sound').getFailed())[0].remove();",
     )
@@ -20,7 +22,7 @@ async fn each_setting_that_loses_dead_letters_is_found_and_a_sound_set_up_passes
     app.run(
         "await add(queue('by-option'), 'job', 1, {}, { removeOnFail: true });
          work('by-worker', { removeOnFail: { count: 0 } });
-         await kill(queue('by-worker'), 'job', 2);
+         await addAndFail(queue('by-worker'), 'job', 2);
          await add(queue('busy', { streams: { events: { maxLen: 1000 } } }), 'job', 1000);",
     )
     .await;

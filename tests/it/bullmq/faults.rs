@@ -1,4 +1,5 @@
-//! dlqd is killed, Redis restarts, hangs or forgets, and clocks are wrong.
+//! Checks that the counts stay true when things go wrong: dlqd is killed, Redis restarts, hangs or loses data, or a
+//! clock is wrong.
 
 use std::fs;
 use std::process::{Command, Stdio};
@@ -8,12 +9,13 @@ use dlqd::model::Time;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{App, Redis, assert_inflow_is_true, exported, watch};
+use super::{App, Redis, wait_for_events, wait_for_true_counts, watch};
 use crate::support::{BINARY, Daemon, Process, eventually, free_port, http};
 
 const JOBS: &[(&str, &str)] = &[("queue", "jobs")];
 
-async fn working(version: &str, stream_length: u32) -> (Redis, App, Daemon) {
+/// Starts Redis, a worker on the queue `jobs`, and a daemon that has read that queue's backlog.
+async fn start_all(version: &str, stream_length: u32) -> (Redis, App, Daemon) {
     let redis = Redis::start().await;
     let app = App::start(version, &redis);
     app.run(&format!(
@@ -23,20 +25,23 @@ async fn working(version: &str, stream_length: u32) -> (Redis, App, Daemon) {
     ))
     .await;
     let daemon = watch(&redis, "").await;
-    exported(&daemon, "backlog_read", 1).await;
+    wait_for_events(&daemon, "backlog_read", 1).await;
     (redis, app, daemon)
 }
 
-/// With a stream that is long enough nothing may be missed, whatever is removed. With a short one, the failed set must make up for it.
-async fn kill_repeatedly(kills: usize, stream_length: u32, remove: bool) {
-    let (_redis, app, mut daemon) = working("bullmq5", stream_length).await;
+/// Kills and restarts the daemon while jobs fail.
+///
+/// With a long stream, no event may be missed, so `remove_on_fail` must lose nothing. With a short stream, the daemon
+/// must find the missed deaths in the failed set.
+async fn kill_repeatedly(kills: usize, stream_length: u32, remove_on_fail: bool) {
+    let (_redis, app, mut daemon) = start_all("bullmq5", stream_length).await;
     app.run(&format!(
         "state.producer = (async () => {{
            while (!state.stop) {{
              const goal = deaths() + 30;
              await add(queue('jobs'), 'fine', 20, {{}}, {{ removeOnComplete: true }});
              await add(queue('jobs'), 'kept', 15, {{ error: 'boom' }}, {{ attempts: 2 }});
-             await add(queue('jobs'), 'other', 15, {{ error: 'bang', millis: 20 }}, {{ removeOnFail: {remove} }});
+             await add(queue('jobs'), 'other', 15, {{ error: 'bang', millis: 20 }}, {{ removeOnFail: {remove_on_fail} }});
              await until(() => deaths() >= goal);
              await sleep(40);
            }}
@@ -51,12 +56,12 @@ async fn kill_repeatedly(kills: usize, stream_length: u32, remove: bool) {
         daemon.restart().await;
     }
     app.run("state.stop = true; await state.producer").await;
-    assert_inflow_is_true(&daemon, &app, "jobs").await;
+    wait_for_true_counts(&daemon, &app, "jobs").await;
     daemon.restart().await;
-    app.run("await kill(queue('jobs'), 'last', 1)").await;
-    assert_inflow_is_true(&daemon, &app, "jobs").await;
+    app.run("await addAndFail(queue('jobs'), 'last', 1)").await;
+    wait_for_true_counts(&daemon, &app, "jobs").await;
     let missed = daemon.metrics().await.sum("dlqd_missed_events_total", JOBS).unwrap_or(0.0);
-    assert_eq!(missed == 0.0, remove, "{missed} events were missed");
+    assert_eq!(missed == 0.0, remove_on_fail, "{missed} events were missed");
 }
 
 #[tokio::test]
@@ -82,14 +87,15 @@ mod long {
 #[tokio::test]
 #[ignore = "needs Redis and BullMQ"]
 async fn what_a_stream_trimmed_is_counted_as_missed_and_its_deaths_are_found() {
-    let (_redis, app, mut daemon) = working("bullmq6", 200).await;
+    let (_redis, app, mut daemon) = start_all("bullmq6", 200).await;
+    // Returns how many events were ever written, and how many of them the stream still holds.
     let written = async || {
         let script = "const info = await new (require('ioredis'))(connection).xinfo('STREAM', 'bull:jobs:events');
                       return ['entries-added', 'length'].map((field) => info[info.indexOf(field) + 1]);";
         serde_json::from_value::<(f64, f64)>(app.run(script).await).unwrap()
     };
-    app.run("await kill(queue('jobs'), 'seen', 5)").await;
-    assert_inflow_is_true(&daemon, &app, "jobs").await;
+    app.run("await addAndFail(queue('jobs'), 'seen', 5)").await;
+    wait_for_true_counts(&daemon, &app, "jobs").await;
     daemon.stop().await;
     let (read, _) = written().await;
     // One worker's clock is an hour slow, one's was never set, and one's is a year ahead.
@@ -97,15 +103,15 @@ async fn what_a_stream_trimmed_is_counted_as_missed_and_its_deaths_are_found() {
         "const now = Date.now;
          for (const skew of [-3600e3, 1000 - now(), 365 * 86400e3, 0]) {
            Date.now = () => now() + skew;
-           await kill(queue('jobs'), 'unseen', 100);
+           await addAndFail(queue('jobs'), 'unseen', 100);
          }",
     )
     .await;
     let (all, left) = written().await;
     daemon.restart().await;
-    assert_inflow_is_true(&daemon, &app, "jobs").await;
+    wait_for_true_counts(&daemon, &app, "jobs").await;
     daemon.wait_for_metric("dlqd_missed_events_total", JOBS, all - left - read).await;
-    let deaths = exported(&daemon, "dead_letter", 405).await;
+    let deaths = wait_for_events(&daemon, "dead_letter", 405).await;
     let time = |death: &Value, key: &str| death[key].as_str().unwrap().to_owned();
     assert!(deaths.iter().all(|it| time(&deaths[0], "at") <= time(it, "at") && time(it, "at") <= time(it, "seen_at")));
     let metrics = daemon.metrics().await;
@@ -116,32 +122,34 @@ async fn what_a_stream_trimmed_is_counted_as_missed_and_its_deaths_are_found() {
 #[tokio::test]
 #[ignore = "needs Redis and BullMQ"]
 async fn reused_job_ids_count_again_after_obliterate() {
-    let (_redis, app, mut daemon) = working("bullmq4", 10_000).await;
+    let (_redis, app, mut daemon) = start_all("bullmq4", 10_000).await;
     let start_over = "await queue('jobs').obliterate({ force: true }); await queue('jobs').resume();";
-    app.run("await kill(queue('jobs'), 'first', 10)").await;
-    assert_inflow_is_true(&daemon, &app, "jobs").await;
+    app.run("await addAndFail(queue('jobs'), 'first', 10)").await;
+    wait_for_true_counts(&daemon, &app, "jobs").await;
     app.run(start_over).await;
     daemon.wait_for_metric("dlqd_depth", JOBS, 0.0).await;
-    app.run("await kill(queue('jobs'), 'second', 4)").await;
-    assert_inflow_is_true(&daemon, &app, "jobs").await;
+    app.run("await addAndFail(queue('jobs'), 'second', 4)").await;
+    wait_for_true_counts(&daemon, &app, "jobs").await;
     daemon.kill();
-    app.run(&format!("{start_over} await kill(queue('jobs'), 'third', 20)")).await;
+    app.run(&format!("{start_over} await addAndFail(queue('jobs'), 'third', 20)")).await;
     daemon.restart().await;
-    assert_inflow_is_true(&daemon, &app, "jobs").await;
+    wait_for_true_counts(&daemon, &app, "jobs").await;
     daemon.wait_for_metric("dlqd_depth", JOBS, 20.0).await;
 }
 
 #[tokio::test]
 #[ignore = "needs Redis and BullMQ"]
 async fn redis_restarts_with_its_data_with_older_data_and_with_none() {
-    let (mut redis, app, daemon) = working("bullmq5", 10_000).await;
+    let (mut redis, app, daemon) = start_all("bullmq5", 10_000).await;
     let mut restart_then_fail = async |before: &[&str], depth: f64| {
-        before.iter().for_each(|command| redis.call(command));
+        for command in before {
+            redis.call::<()>(command);
+        }
         redis.kill();
         daemon.wait_for_metric("dlqd_source_up", &[], 0.0).await;
         redis.restart().await;
-        app.run("await kill(queue('jobs'), 'job', 10)").await;
-        assert_inflow_is_true(&daemon, &app, "jobs").await;
+        app.run("await addAndFail(queue('jobs'), 'job', 10)").await;
+        wait_for_true_counts(&daemon, &app, "jobs").await;
         daemon.wait_for_metric("dlqd_depth", JOBS, depth).await;
     };
     restart_then_fail(&["SAVE"], 10.0).await;
@@ -158,18 +166,18 @@ async fn a_redis_that_hangs_is_down_and_delays_no_other_source() {
     let apps = [App::start("bullmq5", &hanging), App::start("bullmq5", &sound)];
     let daemon = watch(&hanging, &format!("[sources.other]\nurl = '{}'", sound.url())).await;
     hanging.signal("STOP");
-    apps[1].run("work('other'); await kill(queue('other'), 'job', 3)").await;
-    assert_inflow_is_true(&daemon, &apps[1], "other").await;
+    apps[1].run("work('other'); await addAndFail(queue('other'), 'job', 3)").await;
+    wait_for_true_counts(&daemon, &apps[1], "other").await;
     daemon.wait_for_metric("dlqd_source_up", &[("source", "main")], 0.0).await;
     hanging.signal("CONT");
-    apps[0].run("work('jobs'); await kill(queue('jobs'), 'job', 3)").await;
-    assert_inflow_is_true(&daemon, &apps[0], "jobs").await;
+    apps[0].run("work('jobs'); await addAndFail(queue('jobs'), 'job', 3)").await;
+    wait_for_true_counts(&daemon, &apps[0], "jobs").await;
 }
 
 #[tokio::test]
 #[ignore = "needs Redis and BullMQ"]
 async fn malformed_jobs_and_keys_are_counted_and_stop_nothing() {
-    let (redis, app, daemon) = working("bullmq5", 10_000).await;
+    let (redis, app, daemon) = start_all("bullmq5", 10_000).await;
     app.run(
         "const redis = new (require('ioredis'))(connection);
          const binary = Buffer.from([0xff, 0xfe, 0]);
@@ -183,12 +191,12 @@ async fn malformed_jobs_and_keys_are_counted_and_stop_nothing() {
          await redis.xadd('bull:jobs:events', '*', 'no', 'event');
          await redis.mset('bull:odd:events', 'no stream', 'bull:odd:failed', 'no set');
          await redis.hset('bull:odd:meta', 'opts.maxLenEvents', 1);
-         await kill(queue('jobs'), 'job', 1);",
+         await addAndFail(queue('jobs'), 'job', 1);",
     )
     .await;
     daemon.wait_for_metric("dlqd_dead_letters_total", JOBS, 4.0).await;
     daemon.wait_for_metric("dlqd_depth", &[("queue", "odd")], 0.0).await;
-    app.run("await kill(queue('jobs'), 'job', 1)").await;
+    app.run("await addAndFail(queue('jobs'), 'job', 1)").await;
     daemon.wait_for_metric("dlqd_dead_letters_total", JOBS, 5.0).await;
     crate::support::dlqd(&["scan", &redis.url()]).await.ok();
 }
@@ -245,10 +253,10 @@ async fn deaths_are_timed_by_dlqds_clock_when_redis_is_an_hour_off() {
     for skew in ["+1h", "-1h"] {
         let redis = Redis::start().await;
         let app = App::start("bullmq5", &redis);
-        app.run("work('jobs'); await kill(queue('jobs'), 'before', 1)").await;
+        app.run("work('jobs'); await addAndFail(queue('jobs'), 'before', 1)").await;
         let daemon = SkewedDaemon::start(&redis, skew);
         assert_eq!(daemon.deaths("before", 1).await[0]["backlog"], true, "{skew}");
-        app.run("await kill(queue('jobs'), 'after', 1)").await;
+        app.run("await addAndFail(queue('jobs'), 'after', 1)").await;
         let after = &daemon.deaths("after", 1).await[0];
         let delay = time_in(after, "seen_at") - time_in(after, "at");
         assert!(after["backlog"] == false && delay.seconds() < 600.0, "{skew}: {after}");
@@ -260,7 +268,7 @@ async fn deaths_are_timed_by_dlqds_clock_when_redis_is_an_hour_off() {
 async fn a_queue_is_counted_in_full_after_a_fast_clock_at_the_first_start_is_corrected() {
     let redis = Redis::start().await;
     let app = App::start("bullmq5", &redis);
-    app.run("work('old'); await kill(queue('old'), 'before', 1)").await;
+    app.run("work('old'); await addAndFail(queue('old'), 'before', 1)").await;
     let daemon = SkewedDaemon::start(&redis, "+2h");
     let before = &daemon.deaths("before", 1).await[0];
     assert!((time_in(before, "seen_at") - Time::now()).seconds() > 3600.0, "{before}");
@@ -273,7 +281,8 @@ async fn a_queue_is_counted_in_full_after_a_fast_clock_at_the_first_start_is_cor
         if stats.contains("cmdstat_time:") && !stats.contains("cmdstat_time:calls=1,") { Ok(()) } else { Err(stats) }
     })
     .await;
-    app.run("work('new'); await kill(queue('new'), 'after', 30, { error: 'boom' }, { removeOnFail: true })").await;
+    app.run("work('new'); await addAndFail(queue('new'), 'after', 30, { error: 'boom' }, { removeOnFail: true })")
+        .await;
     for after in daemon.deaths("after", 30).await {
         assert!(after["backlog"] == false && time_in(&after, "at") <= Time::now(), "{after}");
     }

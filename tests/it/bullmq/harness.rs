@@ -1,4 +1,4 @@
-//! A real Redis server and a real BullMQ application.
+//! Starts a real Redis server and a real BullMQ application for one test.
 
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
@@ -16,7 +16,7 @@ use crate::support::{Process, eventually, free_port, repository, tool};
 /// The npm aliases of the BullMQ versions that `scripts/setup/bullmq.sh` installs.
 pub const VERSIONS: [&str; 4] = ["bullmq4", "bullmq5-12", "bullmq5", "bullmq6"];
 
-/// A server of the test's own, which starts in milliseconds.
+/// A Redis server that belongs to one test. It starts in milliseconds, and stops when it is dropped.
 pub struct Redis {
     pub port: u16,
     program: PathBuf,
@@ -30,7 +30,7 @@ impl Redis {
         Self::with("", &[]).await
     }
 
-    /// `config` is added to its config file, and `args` to its command line.
+    /// Starts a server. `config` is added to its config file, and `args` to its command line.
     pub async fn with(config: &str, args: &[&str]) -> Self {
         Self::from_program("redis-server".into(), config, args).await
     }
@@ -95,7 +95,7 @@ impl Redis {
     }
 }
 
-/// `tests/fixtures/bullmq/app.js`, which says what a script can use.
+/// A Node process that runs the scripts of a test. `tests/fixtures/bullmq/app.js` defines what a script can use.
 pub struct App(Arc<Mutex<Process>>);
 
 impl App {
@@ -103,7 +103,7 @@ impl App {
         Self::connect(version, &json!({"host": "127.0.0.1", "port": redis.port}))
     }
 
-    /// `connection` holds ioredis options, or `cluster` with a list of nodes.
+    /// Starts the application. `connection` holds ioredis options, or `cluster` with a list of nodes.
     pub fn connect(version: &str, connection: &Value) -> Self {
         let mut command = Command::new("node");
         command.arg(repository().join("tests/fixtures/bullmq/app.js")).args([version, &connection.to_string()]);
@@ -111,7 +111,7 @@ impl App {
         Self(Arc::new(Mutex::new(Process::spawn(&mut command))))
     }
 
-    /// Runs the body of an async JavaScript function, and gives what it returns.
+    /// Runs the body of an async JavaScript function, and returns its result.
     pub async fn run(&self, script: &str) -> Value {
         let process = self.0.clone();
         let request = json!(script);

@@ -1,10 +1,13 @@
-//! What is particular to replay on BullMQ. The contract suite has the rest.
+//! Checks the parts of replay that only BullMQ has: job options, pauses, envelopes and flows.
+//!
+//! The contract suite checks what all brokers share.
 
 use serde_json::{Value, json};
 
-use super::{App, Redis, VERSIONS, replay, replaying, wait_for_depth};
+use super::{App, Redis, VERSIONS, replay, wait_for_depth, watch_with_replay};
 use crate::support::{Daemon, eventually};
 
+/// Runs a replay that must not succeed, and returns what the command printed.
 async fn refusal(daemon: &Daemon, queue: &str, more: &[&str]) -> String {
     let output = daemon.cli(&[&["replay", "--queue", queue, "--yes"], more].concat()).await;
     assert_ne!(output.code, 0, "{output:?}");
@@ -16,7 +19,7 @@ async fn refusal(daemon: &Daemon, queue: &str, more: &[&str]) -> String {
 async fn every_version_runs_a_replayed_job_as_it_was_and_can_tell_that_it_is_one() {
     let redis = Redis::start().await;
     let apps = VERSIONS.map(|version| App::start(version, &redis));
-    let daemon = replaying(&redis, "").await;
+    let daemon = watch_with_replay(&redis, "").await;
     let check = async |queue: &str, app: &App| {
         app.run(&format!(
             "const jobs = queue('{queue}');
@@ -27,7 +30,7 @@ async fn every_version_runs_a_replayed_job_as_it_was_and_can_tell_that_it_is_one
              }};
              work('{queue}', {{ processor, drainDelay: 600 }});
              for (const [jobId, opts] of Object.entries({{ a: {{ priority: 3 }}, b: {{ lifo: true }}, 'ada@example.org': {{ removeOnComplete: true }} }})) {{
-               await kill(jobs, 'job', 1, {{ list: [], text: 'ü' }}, {{ jobId, attempts: 2, ...opts }});
+               await addAndFail(jobs, 'job', 1, {{ list: [], text: 'ü' }}, {{ jobId, attempts: 2, ...opts }});
              }}"
         ))
         .await;
@@ -54,8 +57,8 @@ async fn every_version_runs_a_replayed_job_as_it_was_and_can_tell_that_it_is_one
 async fn a_run_that_is_resumed_after_the_fix_points_to_its_failed_sample() {
     let redis = Redis::start().await;
     let app = App::start("bullmq5", &redis);
-    app.run("work('jobs'); await kill(queue('jobs'), 'job', 30)").await;
-    let daemon = replaying(&redis, "").await;
+    app.run("work('jobs'); await addAndFail(queue('jobs'), 'job', 30)").await;
+    let daemon = watch_with_replay(&redis, "").await;
     wait_for_depth(&daemon, "jobs", 30).await;
     let halted = daemon.cli(&["replay", "--queue", "jobs", "--yes", "--json"]).await.json();
     let sampled = halted["progress"]["sent"].as_u64().unwrap();
@@ -74,8 +77,8 @@ async fn a_run_that_is_resumed_after_the_fix_points_to_its_failed_sample() {
 async fn a_pause_or_a_missing_permission_stops_a_replay_before_anything_moves() {
     let redis = Redis::start().await;
     let app = App::start("bullmq5", &redis);
-    app.run("work('jobs'); await kill(queue('jobs'), 'job', 4); state.fixed = true").await;
-    let daemon = replaying(&redis, "").await;
+    app.run("work('jobs'); await addAndFail(queue('jobs'), 'job', 4); state.fixed = true").await;
+    let daemon = watch_with_replay(&redis, "").await;
     wait_for_depth(&daemon, "jobs", 4).await;
     redis.call::<()>("ACL SETUSER dlqd-replay -lpush");
     assert!(refusal(&daemon, "jobs", &[]).await.contains("+lpush"));
@@ -108,8 +111,8 @@ async fn an_envelope_stands_for_its_original_and_is_replayed_itself_only_when_de
            state.runs.push(`${job.name} ${job.data.key} ${job.data.secret}`);
          };
          work('jobs', { processor, envelopes: queue('jobs-dlq'), removeOnComplete: { count: 0 } });
-         for (const name of ['one', 'two']) await kill(queue('jobs'), name, 2, (key) => ({ key, secret: 'kept' }));
-         await kill(queue('jobs'), 'lost', 2, (key) => ({ key, secret: 'kept' }), { removeOnFail: true });
+         for (const name of ['one', 'two']) await addAndFail(queue('jobs'), name, 2, (key) => ({ key, secret: 'kept' }));
+         await addAndFail(queue('jobs'), 'lost', 2, (key) => ({ key, secret: 'kept' }), { removeOnFail: true });
          state.fixed = true;",
     )
     .await;
@@ -118,7 +121,7 @@ async fn an_envelope_stands_for_its_original_and_is_replayed_itself_only_when_de
         scan["queues"].as_array().unwrap().iter().map(|it| json!([it["queue"], it["dead_letters"]])).collect();
     assert!(read.contains(&json!(["jobs", 4])) && read.contains(&json!(["jobs-dlq", 2])), "{read:?}");
 
-    let daemon = replaying(&redis, "").await;
+    let daemon = watch_with_replay(&redis, "").await;
     wait_for_depth(&daemon, "jobs-dlq", 6).await;
     wait_for_depth(&daemon, "jobs", 4).await;
     assert_eq!(replay(&daemon, "jobs", &["--job-type", "one"]).await["progress"]["succeeded"], 2);
@@ -129,8 +132,8 @@ async fn an_envelope_stands_for_its_original_and_is_replayed_itself_only_when_de
     wait_for_depth(&daemon, "jobs", 0).await;
     wait_for_depth(&daemon, "jobs-dlq", 2).await;
 
-    // With its queue unwatched, the replayer has to find the outcomes itself.
-    let daemon = replaying(&redis, "exclude = 'jobs'\nbullmq.envelope.payload_complete = true").await;
+    // The target queue is not watched now, so the replayer has to find the outcomes itself.
+    let daemon = watch_with_replay(&redis, "exclude = 'jobs'\nbullmq.envelope.payload_complete = true").await;
     wait_for_depth(&daemon, "jobs-dlq", 2).await;
     assert_eq!(replay(&daemon, "jobs-dlq", &[]).await["progress"]["succeeded"], 2);
     wait_for_depth(&daemon, "jobs-dlq", 0).await;
@@ -147,11 +150,11 @@ async fn outcomes_arrive_after_a_restart_even_if_their_events_were_trimmed() {
         let opts = json!({"removeOnComplete": !trim});
         app.run(&format!(
             "const worker = work('jobs');
-             await kill(queue('jobs'), 'job', 3, {{ error: 'boom' }}, {opts});
+             await addAndFail(queue('jobs'), 'job', 3, {{ error: 'boom' }}, {opts});
              await worker.close();"
         ))
         .await;
-        let mut daemon = replaying(&redis, "").await;
+        let mut daemon = watch_with_replay(&redis, "").await;
         wait_for_depth(&daemon, "jobs", 3).await;
         let run = replay(&daemon, "jobs", &["--detach"]).await;
         wait_for_depth(&daemon, "jobs", 0).await;
@@ -177,7 +180,7 @@ async fn outcomes_arrive_after_a_restart_even_if_their_events_were_trimmed() {
 async fn a_flows_parent_is_replayed_once_its_children_have_succeeded() {
     let redis = Redis::start().await;
     let apps = VERSIONS.map(|version| App::start(version, &redis));
-    let daemon = replaying(&redis, "").await;
+    let daemon = watch_with_replay(&redis, "").await;
     let check = async |queue: &str, app: &App| {
         app.run(&format!(
             "work('{queue}');
@@ -229,7 +232,7 @@ mod long {
                redis.call('LPUSH', 'bull:jobs-dlq:wait', id)
              end",
         );
-        let daemon = replaying(&redis, "").await;
+        let daemon = watch_with_replay(&redis, "").await;
         wait_for_depth(&daemon, "jobs-dlq", 50_000).await;
         let planned = daemon.cli(&["replay", "--queue", "jobs-dlq", "--json"]).await.ok().json();
         assert_eq!(planned["plan"]["count"], 45_000);

@@ -1,6 +1,6 @@
 //! What dlqd reports when `removeOnFail` deletes dead jobs.
 
-use super::{App, Redis, VERSIONS, exported, wait_for_depth, watch};
+use super::{App, Redis, VERSIONS, wait_for_depth, wait_for_events, watch};
 use crate::support::eventually;
 
 const EXPIRED: &str = "dlqd_expired_dead_letters_total";
@@ -11,7 +11,7 @@ async fn deleted_jobs_count_as_expired_and_those_that_people_remove_do_not() {
     let redis = Redis::start().await;
     let apps = VERSIONS.map(|version| App::start(version, &redis));
     let mut daemon = watch(&redis, "").await;
-    let fail = "await kill(state.jobs, 'job', 20, { error: 'boom' }, { removeOnFail: 5, attempts: 2 });";
+    let fail = "await addAndFail(state.jobs, 'job', 20, { error: 'boom' }, { removeOnFail: 5, attempts: 2 });";
     for (queue, app) in VERSIONS.iter().zip(&apps) {
         app.run(&format!("work('{queue}'); state.jobs = queue('{queue}'); {fail}")).await;
         daemon.wait_for_metric(EXPIRED, &[("queue", queue)], 15.0).await;
@@ -43,14 +43,14 @@ async fn deleted_jobs_count_as_expired_and_those_that_people_remove_do_not() {
 async fn a_job_that_is_deleted_before_it_is_read_has_the_same_cause_as_one_that_is_kept() {
     let redis = Redis::start().await;
     let app = App::start("bullmq5", &redis);
-    let fail = "await kill(queue('jobs'), 'job', 300, (n) => ({ error: `order ${1000 + n} was refused` }), { removeOnFail: 5 })";
+    let fail = "await addAndFail(queue('jobs'), 'job', 300, (n) => ({ error: `order ${1000 + n} was refused` }), { removeOnFail: 5 })";
     app.run(&format!("work('jobs'); {fail}")).await;
     let mut daemon = watch(&redis, "").await;
     daemon.wait_for_metric(EXPIRED, &[], 295.0).await;
     daemon.stop().await;
     app.run(fail).await;
     daemon.restart().await;
-    let deaths = exported(&daemon, "dead_letter", 600).await;
+    let deaths = wait_for_events(&daemon, "dead_letter", 600).await;
     assert!(deaths.iter().all(|death| death["cause"] == deaths[0]["cause"]), "{}", daemon.get("/v1/causes").await);
 }
 
@@ -60,8 +60,10 @@ async fn the_expiring_alert_ends_when_every_job_has_outlived_its_age_limit() {
     let redis = Redis::start().await;
     let app = App::start("bullmq5", &redis);
     let daemon = watch(&redis, "").await;
-    app.run("work('jobs'); await kill(queue('jobs'), 'job', 2, { error: 'boom' }, { removeOnFail: { age: 3600 } })")
-        .await;
+    app.run(
+        "work('jobs'); await addAndFail(queue('jobs'), 'job', 2, { error: 'boom' }, { removeOnFail: { age: 3600 } })",
+    )
+    .await;
     let wait_until_expiring_is = async |wanted: bool| {
         eventually("the alert to change", || async {
             let status = daemon.get("/v1/status").await;
@@ -72,7 +74,8 @@ async fn the_expiring_alert_ends_when_every_job_has_outlived_its_age_limit() {
     };
     wait_until_expiring_is(true).await;
 
-    // Dating the jobs two hours back stands for the passing of that time. Their order is reversed, so that dlqd reads them again.
+    // Dating the jobs two hours back stands for the passing of that time.
+    // Their order is reversed, so that dlqd reads them again.
     redis.eval(
         "local at = redis.call('TIME')[1] * 1000 - 7200000
          for place, id in ipairs(redis.call('ZREVRANGE', 'bull:jobs:failed', 0, -1)) do
@@ -84,6 +87,6 @@ async fn the_expiring_alert_ends_when_every_job_has_outlived_its_age_limit() {
     assert!(status["queues"][0]["advice"].as_str().unwrap().contains("when the next job fails"), "{status}");
     wait_for_depth(&daemon, "jobs", 2).await;
 
-    app.run("await kill(queue('jobs'), 'job', 1, { error: 'boom' }, { removeOnFail: { age: 3600 } })").await;
+    app.run("await addAndFail(queue('jobs'), 'job', 1, { error: 'boom' }, { removeOnFail: { age: 3600 } })").await;
     daemon.wait_for_metric(EXPIRED, &[], 2.0).await;
 }

@@ -1,3 +1,5 @@
+//! Lets the contract suite, which every broker must pass, run against BullMQ.
+
 use async_trait::async_trait;
 use serde_json::json;
 

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::{App, Redis, assert_inflow_is_true, replay, replaying, wait_for_depth, watch, watch_url};
+use super::{App, Redis, replay, wait_for_depth, wait_for_true_counts, watch, watch_url, watch_with_replay};
 use crate::support::{Certificates, dlqd, free_port, tool};
 
 /// Watches, scans, audits and replays as the two users in the manual, and then again with the server's memory full.
@@ -10,28 +10,28 @@ async fn do_the_whole_job(program: PathBuf) {
     let redis = Redis::from_program(program, "", &[]).await;
     let app = App::start("bullmq5", &redis);
     app.run(
-        "work('jobs'); await kill(queue('jobs', { streams: { events: { maxLen: 200 } } }), 'old', 3); state.dead = {}",
+        "work('jobs'); await addAndFail(queue('jobs', { streams: { events: { maxLen: 200 } } }), 'old', 3); state.dead = {}",
     )
     .await;
-    let mut daemon = replaying(&redis, "").await;
-    app.run("await kill(queue('jobs'), 'removed', 4, { error: 'boom' }, { removeOnFail: true })").await;
-    assert_inflow_is_true(&daemon, &app, "jobs").await;
+    let mut daemon = watch_with_replay(&redis, "").await;
+    app.run("await addAndFail(queue('jobs'), 'removed', 4, { error: 'boom' }, { removeOnFail: true })").await;
+    wait_for_true_counts(&daemon, &app, "jobs").await;
 
     daemon.stop().await;
-    app.run("await kill(queue('jobs'), 'unseen', 200)").await;
+    app.run("await addAndFail(queue('jobs'), 'unseen', 200)").await;
     daemon.restart().await;
-    assert_inflow_is_true(&daemon, &app, "jobs").await;
+    wait_for_true_counts(&daemon, &app, "jobs").await;
     assert!(daemon.metrics().await.sum("dlqd_missed_events_total", &[]).unwrap() > 0.0);
     app.run("state.fixed = true").await;
     assert_eq!(replay(&daemon, "jobs", &["--job-type", "old"]).await["progress"]["succeeded"], 3);
 
     // These die while dlqd is stopped, so it has to read them from a server that refuses every write and transaction.
     daemon.stop().await;
-    app.run("state.fixed = false; await kill(queue('jobs'), 'last', 5)").await;
+    app.run("state.fixed = false; await addAndFail(queue('jobs'), 'last', 5)").await;
     redis.call::<()>("CONFIG SET maxmemory-policy noeviction");
     redis.call::<()>("CONFIG SET maxmemory 1");
     daemon.restart().await;
-    assert_inflow_is_true(&daemon, &app, "jobs").await;
+    wait_for_true_counts(&daemon, &app, "jobs").await;
     wait_for_depth(&daemon, "jobs", 205).await;
     let url = format!("redis://dlqd:PASSWORD@127.0.0.1:{}", redis.port);
     assert_eq!(dlqd(&["scan", &url, "--json"]).await.ok().json()["queues"][0]["dead_letters"], 205);
@@ -78,7 +78,7 @@ async fn a_sharded_proxy_that_does_not_say_so_is_watched() {
     app.run("for (const name of ['{a}', '{b}']) { work(name); await add(queue(name), 'fine', 1); }").await;
     let daemon = watch(&redis, "replay.allow = true").await;
     daemon.wait_for_log("sharded behind one address").await;
-    app.run("for (const name of ['{a}', '{b}']) await kill(queue(name), 'job', 3); state.fixed = true").await;
+    app.run("for (const name of ['{a}', '{b}']) await addAndFail(queue(name), 'job', 3); state.fixed = true").await;
     for queue in ["{a}", "{b}"] {
         daemon.wait_for_metric("dlqd_dead_letters_total", &[("queue", queue)], 3.0).await;
     }
@@ -100,8 +100,8 @@ async fn a_tls_cluster_that_announces_ip_addresses_is_verified_by_the_name_in_th
     .await;
     let app = App::start("bullmq5", &redis);
     let daemon = watch_url(&format!("rediss://localhost:{port}?ca={ca}"), "").await;
-    app.run("work('{a}'); await kill(queue('{a}'), 'job', 3)").await;
-    assert_inflow_is_true(&daemon, &app, "{a}").await;
+    app.run("work('{a}'); await addAndFail(queue('{a}'), 'job', 3)").await;
+    wait_for_true_counts(&daemon, &app, "{a}").await;
 
     let without_name = dlqd(&["scan", &format!("rediss://127.0.0.1:{port}?ca={ca}")]).await;
     assert!(without_name.code != 0 && without_name.stderr.contains("certificate"), "{without_name:?}");

@@ -1,8 +1,10 @@
-//! Counts against the truth, which the workers keep.
+//! Checks what dlqd counts while it watches, by comparing it with what real workers saw.
+//!
+//! The scripts run in `tests/fixtures/bullmq/app.js`, which defines `queue`, `work`, `add`, `addAndFail` and `state`.
 
 use serde_json::{Value, json};
 
-use super::{App, Redis, VERSIONS, assert_inflow_is_true, exported, watch};
+use super::{App, Redis, VERSIONS, exported_events, wait_for_events, wait_for_true_counts, watch};
 use crate::support::{Daemon, dlqd, eventually};
 
 const JOBS: &[(&str, &str)] = &[("queue", "jobs")];
@@ -21,14 +23,14 @@ async fn every_version_gives_exact_counts_and_replay_outcomes() {
             "const jobs = state.jobs = queue('{queue}');
              work('{queue}');
              await add(jobs, 'fine', 20);
-             await kill(jobs, 'once', 4);
-             await kill(jobs, 'retried', 3, {{ error: 'boom' }}, {{ attempts: 3 }});
-             await kill(jobs, 'backoff', 2, {{ error: 'boom' }}, {{ attempts: 2, backoff: 300 }});
-             await kill(jobs, 'fatal', 2, {{ error: 'no', unrecoverable: true }}, {{ attempts: 5 }});
-             await kill(jobs, 'removed', 5, {{ error: 'boom' }}, {{ removeOnFail: true }});"
+             await addAndFail(jobs, 'once', 4);
+             await addAndFail(jobs, 'retried', 3, {{ error: 'boom' }}, {{ attempts: 3 }});
+             await addAndFail(jobs, 'backoff', 2, {{ error: 'boom' }}, {{ attempts: 2, backoff: 300 }});
+             await addAndFail(jobs, 'fatal', 2, {{ error: 'no', unrecoverable: true }}, {{ attempts: 5 }});
+             await addAndFail(jobs, 'removed', 5, {{ error: 'boom' }}, {{ removeOnFail: true }});"
         ))
         .await;
-        assert_inflow_is_true(&daemon, app, queue).await;
+        wait_for_true_counts(&daemon, app, queue).await;
         count("dlqd_depth", ("source", "main"), 11.0).await;
         let backoff = [("queue", queue), ("job_type", "backoff"), ("since", "first_failure")];
         let metrics = daemon.metrics().await;
@@ -48,7 +50,7 @@ async fn every_version_gives_exact_counts_and_replay_outcomes() {
         count("dlqd_replays_total", ("outcome", "failed"), 11.0).await;
         count("dlqd_replays_total", ("job_type", "retried"), 6.0).await;
         count("dlqd_depth", ("source", "main"), 0.0).await;
-        assert_inflow_is_true(&daemon, app, queue).await;
+        wait_for_true_counts(&daemon, app, queue).await;
     };
     futures_util::future::join_all(VERSIONS.iter().zip(&apps).map(|(version, app)| check(version, app))).await;
     assert_eq!(daemon.metrics().await.sum("dlqd_missed_events_total", &[]).unwrap_or(0.0), 0.0);
@@ -91,20 +93,20 @@ async fn a_backlog_is_history_and_scan_shows_it() {
     app.run(
         "const jobs = queue('jobs', { streams: { events: { maxLen: 500 } } });
          work('jobs');
-         await kill(jobs, 'old', 700);
-         await kill(jobs, 'gone', 5, { error: 'boom' }, { removeOnFail: true });
+         await addAndFail(jobs, 'old', 700);
+         await addAndFail(jobs, 'gone', 5, { error: 'boom' }, { removeOnFail: true });
          state.dead = {};",
     )
     .await;
     let mut daemon = watch(&redis, "").await;
-    app.run("await kill(queue('jobs'), 'new', 3)").await;
-    let read = exported(&daemon, "backlog_read", 1).await;
+    app.run("await addAndFail(queue('jobs'), 'new', 3)").await;
+    let read = wait_for_events(&daemon, "backlog_read", 1).await;
     assert!(read[0]["complete_since"].is_string(), "{read:?}");
     daemon.restart().await;
-    app.run("await kill(queue('jobs'), 'new', 1)").await;
-    assert_inflow_is_true(&daemon, &app, "jobs").await;
+    app.run("await addAndFail(queue('jobs'), 'new', 1)").await;
+    wait_for_true_counts(&daemon, &app, "jobs").await;
     daemon.wait_for_metric("dlqd_depth", JOBS, 704.0).await;
-    let deaths = exported(&daemon, "dead_letter", 709).await;
+    let deaths = wait_for_events(&daemon, "dead_letter", 709).await;
     let backlog =
         |job_type: &str| deaths.iter().filter(|it| it["job_type"] == job_type && it["backlog"] == true).count();
     assert_eq!([backlog("old"), backlog("gone"), backlog("new")], [700, 5, 0]);
@@ -118,7 +120,7 @@ async fn a_backlog_is_history_and_scan_shows_it() {
 async fn throughput_adds_up_to_the_finished_jobs_even_when_they_are_removed() {
     let redis = Redis::start().await;
     let app = App::start("bullmq5", &redis);
-    // Added before dlqd starts and trimmed from the stream, so that only the hashes can name them.
+    // These jobs are added before dlqd starts, and their events are trimmed. So only their hashes hold their names.
     app.run(
         "const jobs = queue('jobs', { streams: { events: { maxLen: 2000 } } });
          await add(jobs, 'first', 1, { millis: 1500 });
@@ -129,10 +131,10 @@ async fn throughput_adds_up_to_the_finished_jobs_even_when_they_are_removed() {
     .await;
     let mut daemon = watch(&redis, "").await;
     app.run("work('jobs', { concurrency: 1 }); await until(() => deaths() === 30)").await;
-    assert_inflow_is_true(&daemon, &app, "jobs").await;
+    wait_for_true_counts(&daemon, &app, "jobs").await;
     daemon.stop().await;
     daemon.restart().await;
-    let reports = exported(&daemon, "throughput", 0).await;
+    let reports = exported_events(&daemon, "throughput").await;
     let total = |name: &str| {
         reports.iter().filter(|it| it["job_type"] == name).map(|it| it["count"].as_u64().unwrap()).sum::<u64>()
     };
@@ -154,8 +156,8 @@ async fn an_envelope_queue_counts_only_what_no_other_queue_does() {
     let config = "keep = { order = 'orderId' }\nbullmq.envelope.sources = { graveyard = ['mail'] }";
     let daemon = watch(&redis, config).await;
     app.run(
-        "await kill(queue('jobs'), 'resize', 5);
-         await kill(queue('mail'), 'send', 4, { error: 'boom' }, { removeOnFail: true });
+        "await addAndFail(queue('jobs'), 'resize', 5);
+         await addAndFail(queue('mail'), 'send', 4, { error: 'boom' }, { removeOnFail: true });
          const envelope = { originalJobName: 'charge', originalData: { orderId: 77 }, errorMessage: 'declined', attemptsMade: 3 };
          await add(queue('billing-dlq'), 'failed-job', 3, envelope);
          await add(queue('billing-dlq'), 'failed-job', 1, 'not an envelope');
@@ -176,7 +178,7 @@ async fn an_envelope_queue_counts_only_what_no_other_queue_does() {
     let metrics = daemon.metrics().await;
     assert_eq!(metrics.sum("dlqd_dead_letters_total", &[]), Some(13.0));
     assert!(metrics.sum("dlqd_oldest_message_age_seconds", &[("queue", "jobs-dlq")]).is_some());
-    let deaths = exported(&daemon, "dead_letter", 15).await;
+    let deaths = wait_for_events(&daemon, "dead_letter", 15).await;
     let charge = deaths.iter().find(|death| death["error"] == "declined").unwrap();
     let facts: Vec<&Value> = ["origin", "job_type", "attempts", "fields"].iter().map(|key| &charge[key]).collect();
     assert_eq!(json!(facts), json!(["billing", "charge", 3, {"order": "77"}]));
@@ -199,8 +201,8 @@ async fn queues_are_found_under_any_prefix_and_among_many_keys() {
     app.run(
         "for (const [prefix, name] of [['bull', 'tmp-1'], ['shop:eu', 'orders'], ['bull', 'jobs']]) {
            work(name, { prefix });
-           await kill(queue(name, { prefix }), 'job', 1, { error: 'boom' }, { jobId: 'x:meta' });
-           await kill(queue(name, { prefix }), 'job', 2, { error: 'boom' }, { removeOnFail: true });
+           await addAndFail(queue(name, { prefix }), 'job', 1, { error: 'boom' }, { jobId: 'x:meta' });
+           await addAndFail(queue(name, { prefix }), 'job', 2, { error: 'boom' }, { removeOnFail: true });
          }",
     )
     .await;
@@ -219,25 +221,25 @@ async fn personal_data_in_a_job_goes_nowhere() {
     let redis = Redis::start().await;
     let app = App::start("bullmq6", &redis);
     let receiver = crate::support::Receiver::start().await;
-    let plant = format!(
+    let fail_with_secrets = format!(
         "for (const secret of ['{email}', '{token}']) {{
            const error = `cannot send to ${{secret}}: Authorization: Bearer {token}`;
            for (let n = 0; n < 15; n++) {{
              const jobId = `${{secret}} ${{state.round}} ${{n}}`;
-             await kill(queue('jobs'), `welcome ${{secret}}`, 1, {{ error, to: secret }}, {{ jobId }});
+             await addAndFail(queue('jobs'), `welcome ${{secret}}`, 1, {{ error, to: secret }}, {{ jobId }});
            }}
            const envelope = {{ originalJobName: secret, originalQueue: secret, originalData: {{ to: secret }}, errorMessage: error }};
            await queue('dlq').add(secret, envelope, {{ jobId: `${{secret}} ${{state.round}}` }});
          }}
          state.round++;"
     );
-    app.run(&format!("work('jobs'); state.round = 0; {plant}")).await;
+    app.run(&format!("work('jobs'); state.round = 0; {fail_with_secrets}")).await;
     let config =
         format!("[sources.main]\nurl = '{}'\nkeep = {{ to = 'to' }}\n[detect.rules.all]\ncritical = true", redis.url());
     let mut daemon = Daemon::start(&["--webhook", &receiver.url], &config).await;
-    exported(&daemon, "backlog_read", 2).await;
-    app.run(&plant).await;
-    // A replay that is under way is saved, so that it survives a restart.
+    wait_for_events(&daemon, "backlog_read", 2).await;
+    app.run(&fail_with_secrets).await;
+    // The pause keeps these replays open, so that dlqd has to save them in the ledger.
     app.run("await queue('jobs').pause(); await queue('jobs').retryJobs({ count: 100 })").await;
     daemon.wait_for_metric("dlqd_depth", JOBS, 0.0).await;
     daemon.restart().await;
@@ -256,23 +258,23 @@ async fn personal_data_in_a_job_goes_nowhere() {
 #[ignore = "needs Redis"]
 async fn a_scan_misses_no_job_while_others_are_removed() {
     let redis = Redis::start().await;
-    // Most share one moment of death, so that pages end among ties.
-    let plant = "redis.call('HSET', 'bull:jobs:meta', 'opts.maxLenEvents', 10000)
+    // Thousands of jobs share each time of death, so that a page ends between jobs with the same score.
+    let write_jobs = "redis.call('HSET', 'bull:jobs:meta', 'opts.maxLenEvents', 10000)
         redis.call('SET', 'bull:jobs:id', 30000)
         for id = 1, 30000 do
           local at, name = 1700000000000 + math.floor(id / 7000), id % 2 == 0 and 'kept' or 'removed'
           redis.call('HSET', 'bull:jobs:' .. id, 'name', name, 'finishedOn', at, 'failedReason', 'boom')
           redis.call('ZADD', 'bull:jobs:failed', at, id)
         end";
-    redis.eval(plant);
-    let remove = "if redis.call('INCR', 'turn') % 2 == 0 then
+    redis.eval(write_jobs);
+    let remove_or_restore = "if redis.call('INCR', 'turn') % 2 == 0 then
           for id = 1, 3001, 2 do redis.call('ZREM', 'bull:jobs:failed', id) end
         else
           for id = 1, 3001, 2 do redis.call('ZADD', 'bull:jobs:failed', 1700000000000, id) end
         end";
     let removals = async {
         loop {
-            redis.eval(remove);
+            redis.eval(remove_or_restore);
             tokio::time::sleep(std::time::Duration::from_millis(1)).await;
         }
     };
@@ -289,10 +291,12 @@ async fn a_longer_poll_interval_sends_fewer_commands_and_still_counts_every_deat
     let usual = Redis::start().await;
     let quiet = Redis::start().await;
     for redis in [&usual, &quiet] {
-        redis.eval("for _, name in ipairs({'a', 'b', 'jobs'}) do redis.call('HSET', 'bull:' .. name .. ':meta', 'opts.maxLenEvents', 10000) end");
+        for queue in ["a", "b", "jobs"] {
+            redis.call::<()>(&format!("HSET bull:{queue}:meta opts.maxLenEvents 10000"));
+        }
     }
     let daemon = watch(&quiet, &format!("bullmq.poll_interval = '2s'\n[sources.usual]\nurl = '{}'", usual.url())).await;
-    exported(&daemon, "backlog_read", 6).await;
+    wait_for_events(&daemon, "backlog_read", 6).await;
     let polls = |redis: &Redis| {
         let stats = redis.call::<redis::InfoDict>("INFO commandstats");
         let calls = |name: &str| stats.get::<String>(name)?.split(['=', ',']).nth(1)?.parse::<u32>().ok();
@@ -304,6 +308,7 @@ async fn a_longer_poll_interval_sends_fewer_commands_and_still_counts_every_deat
     assert!(polls(&quiet) < polls(&usual) / 4, "{} against {}", polls(&quiet), polls(&usual));
 
     let app = App::start("bullmq5", &quiet);
-    app.run("work('jobs'); await kill(queue('jobs'), 'job', 300, { error: 'boom' }, { removeOnFail: true })").await;
-    assert_inflow_is_true(&daemon, &app, "jobs").await;
+    app.run("work('jobs'); await addAndFail(queue('jobs'), 'job', 300, { error: 'boom' }, { removeOnFail: true })")
+        .await;
+    wait_for_true_counts(&daemon, &app, "jobs").await;
 }

@@ -12,7 +12,7 @@ use super::envelope_match::{MatchClues, match_envelopes};
 use crate::model::{Name, Time};
 use crate::sources::SourceError;
 use crate::sources::bullmq::connections::concurrently;
-use crate::sources::bullmq::dead_job::{DeadJob, raw_field};
+use crate::sources::bullmq::dead_job::{DeadBullJob, raw_field};
 use crate::sources::bullmq::job::{FieldNames, JobHash};
 use crate::sources::bullmq::listing::{JobLister, fetch_listed};
 use crate::sources::bullmq::queue::BullQueue;
@@ -264,7 +264,7 @@ impl QueueWindow {
 
 impl StoredJob {
     fn read(replayer: &BullMqReplayer, queue: &BullQueue, mut hash: JobHash) -> Self {
-        let job = DeadJob::read(queue, &replayer.config, &mut hash, None);
+        let job = DeadBullJob::read(queue, &replayer.config, &mut hash, None);
         let (id, payload) = if queue.holds_envelopes {
             let payload = raw_field(hash.bytes("data"), &replayer.config.bullmq.envelope.data);
             (job.original_id.as_deref(), payload.unwrap_or_default().as_bytes())

@@ -57,7 +57,7 @@ pub struct BullMqReplayer {
 
 /// What dlqd stores about a job that it has sent. The job's id is not here, but in the Redis hash that this names.
 #[derive(Serialize, Deserialize)]
-struct SendReceipt {
+struct JobReceipt {
     /// The base of the queue that the job went to.
     queue: Name,
     /// The end of the name of the hash that the script left in that queue.
@@ -149,7 +149,7 @@ impl BullMqReplayer {
             self.remove(envelope).await?;
         }
         let event = if let ScriptResult::Done(event) = result { event } else { StreamId::default() };
-        Ok(result.into_delivery(json!(SendReceipt { queue: target.base, key: receipt_key, event }).to_string()))
+        Ok(result.into_delivery(json!(JobReceipt { queue: target.base, key: receipt_key, event }).to_string()))
     }
 
     fn new_job_from<'a>(&self, envelope: &'a JobHash, item: &Item) -> JobToSend<'a> {

@@ -6,7 +6,7 @@
 use foldhash::HashMap;
 use redis::{Value, pipe};
 
-use super::{BullMqReplayer, SendReceipt};
+use super::{BullMqReplayer, JobReceipt};
 use crate::model::{Name, Outcome, Span, Time};
 use crate::sources::bullmq::connections::{command, concurrently};
 use crate::sources::bullmq::queue::BullQueue;
@@ -26,7 +26,7 @@ const JOBS_AT_ONCE: usize = 1000;
 struct OpenSend {
     /// Its place among the pending items.
     index: usize,
-    receipt: SendReceipt,
+    receipt: JobReceipt,
 }
 
 enum SentJobState {
@@ -47,7 +47,7 @@ impl BullMqReplayer {
             if Time::now() - item.sent_at < WAIT_FOR_WATCHER {
                 continue;
             }
-            match serde_json::from_str::<SendReceipt>(&item.receipt) {
+            match serde_json::from_str::<JobReceipt>(&item.receipt) {
                 Ok(receipt) => by_queue.entry(receipt.queue.clone()).or_default().push(OpenSend { index, receipt }),
                 Err(_) => outcomes[index] = Some(Outcome::Unknown),
             }
@@ -108,7 +108,7 @@ impl BullMqReplayer {
         Ok(())
     }
 
-    async fn state_of(&self, queue: &BullQueue, receipt: &SendReceipt) -> Result<SentJobState, SourceError> {
+    async fn state_of(&self, queue: &BullQueue, receipt: &JobReceipt) -> Result<SentJobState, SourceError> {
         let stored = self.reader.call(queue, command("HMGET", queue.key(&receipt.key), "jobId")).await?;
         // Without the receipt's hash, Redis has lost the send itself.
         let Some(job_id) = stored.item(0).bytes() else { return Ok(SentJobState::Ended(Outcome::Unknown)) };

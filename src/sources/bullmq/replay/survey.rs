@@ -14,7 +14,7 @@ use super::scripts::CHILDREN_NOT_DONE;
 use super::{BullMqReplayer, replay_count, scripts};
 use crate::model::{Name, Time};
 use crate::sources::bullmq::connections::{command, concurrently};
-use crate::sources::bullmq::dead_job::{DeadJob, is_failed_parent};
+use crate::sources::bullmq::dead_job::{DeadBullJob, is_failed_parent};
 use crate::sources::bullmq::job::JobHash;
 use crate::sources::bullmq::listing::{JOBS_PER_PAGE, PAGES_AHEAD};
 use crate::sources::bullmq::queue::{BullQueue, label_of};
@@ -34,7 +34,7 @@ const QUEUE_IS_PAUSED: &str = "its queue is paused: resume the queue first";
 /// A death, with the details that a plan selects by.
 struct DetailedDeath<'a> {
     death: &'a MatchedDeath,
-    job: DeadJob,
+    job: DeadBullJob,
     replays: u32,
     obstacle: Option<&'static str>,
 }
@@ -139,7 +139,7 @@ impl BullMqReplayer {
         let queue = self.discovery.queue(base);
         let ids = indices.iter().filter_map(|&index| page[index].shown()).map(|job| job.id.clone()).collect();
         let hashes =
-            JobHash::fetch(&self.reader, &queue, ids, DeadJob::fields_with_options(&queue, &self.config)).await?;
+            JobHash::fetch(&self.reader, &queue, ids, DeadBullJob::fields_with_options(&queue, &self.config)).await?;
         let failed_parents = hashes.iter().filter(|hash| hash.get("failedReason").text().is_some_and(is_failed_parent));
         let blocked_parents = self.with_unfinished_children(&queue, failed_parents.collect()).await?;
 
@@ -155,7 +155,7 @@ impl BullMqReplayer {
             } else {
                 self.obstacle_to_new_job(death, &hash)
             };
-            let mut job = DeadJob::read(&queue, &self.config, &mut hash, None);
+            let mut job = DeadBullJob::read(&queue, &self.config, &mut hash, None);
             job.set_time_of_death(job.at.min(now));
             details.push((index, DetailedDeath { death, job, replays: replay_count(&hash), obstacle }));
         }

@@ -19,7 +19,7 @@ use super::output::BackgroundCommit;
 use super::saved::QueueCursor;
 use super::tracker::{JobHistory, JobTracker};
 use crate::model::{Identity, Span, Time};
-use crate::sources::bullmq::dead_job::DeadJob;
+use crate::sources::bullmq::dead_job::DeadBullJob;
 use crate::sources::bullmq::job::plausible_time;
 use crate::sources::bullmq::listing::{JobLister, ListedJob, fetch_listed};
 use crate::sources::bullmq::stream::{JobEvent, StreamEntry, StreamId, StreamInfo};
@@ -270,7 +270,7 @@ impl Backfill {
             let first_watched = self.feed.first_watched();
 
             let uncounted = self.drop_counted(listed).await?;
-            let mut pages = fetch_listed(redis, queue, uncounted, DeadJob::fields(queue, &context.config));
+            let mut pages = fetch_listed(redis, queue, uncounted, DeadBullJob::fields(queue, &context.config));
             while let Some(page) = pages.try_next().await? {
                 let mut jobs = Vec::with_capacity(page.len());
                 for mut hash in page {
@@ -280,7 +280,7 @@ impl Backfill {
                     if deaths.was_seen_as_event(identity) {
                         continue;
                     }
-                    let mut job = DeadJob::read(queue, &context.config, &mut hash, None);
+                    let mut job = DeadBullJob::read(queue, &context.config, &mut hash, None);
                     job.set_time_of_death(job.at.clamp(earliest, latest));
                     job.identity = Some(identity);
                     job.backlog = job.at < first_watched;
@@ -311,7 +311,7 @@ impl Backfill {
         Ok(uncounted)
     }
 
-    async fn report(&mut self, mut jobs: Vec<DeadJob>) -> Result<(), SourceError> {
+    async fn report(&mut self, mut jobs: Vec<DeadBullJob>) -> Result<(), SourceError> {
         self.deaths.drop_copies(&self.context, &mut jobs).await?;
         for job in jobs {
             let stamped_at = job.stamp.map_or(job.at, Time::from_millis);

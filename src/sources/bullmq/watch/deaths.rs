@@ -19,7 +19,7 @@ use super::tracker::JobHistory;
 use crate::model::{Identity, Time};
 use crate::sources::SourceError;
 use crate::sources::bullmq::connections::Connections;
-use crate::sources::bullmq::dead_job::DeadJob;
+use crate::sources::bullmq::dead_job::DeadBullJob;
 use crate::sources::bullmq::job::JobHash;
 use crate::sources::bullmq::queue::BullQueue;
 use crate::sources::bullmq::stream::{JobEvent, StreamEntry, StreamId};
@@ -80,9 +80,9 @@ impl DeathRegistry {
         context: &WatchContext,
         redis: &Connections,
         events: Vec<DeathEvent>,
-    ) -> Result<Vec<DeadJob>, SourceError> {
+    ) -> Result<Vec<DeadBullJob>, SourceError> {
         let ids = events.iter().map(|event| event.entry.job_id.clone()).collect();
-        let hashes = JobHash::fetch(redis, &self.queue, ids, DeadJob::fields(&self.queue, &context.config)).await?;
+        let hashes = JobHash::fetch(redis, &self.queue, ids, DeadBullJob::fields(&self.queue, &context.config)).await?;
         let mut jobs = Vec::with_capacity(events.len());
         for (event, hash) in events.into_iter().zip(hashes) {
             let at = redis.master(&self.queue).time_of(event.entry.id);
@@ -95,7 +95,7 @@ impl DeathRegistry {
     }
 
     /// Drops the envelopes whose deaths are counted on their own queue. Returns true if there were any.
-    pub async fn drop_copies(&self, context: &WatchContext, jobs: &mut Vec<DeadJob>) -> Result<bool, SourceError> {
+    pub async fn drop_copies(&self, context: &WatchContext, jobs: &mut Vec<DeadBullJob>) -> Result<bool, SourceError> {
         let origins = jobs.iter().filter_map(|job| job.origin.clone()).collect();
         let counted = context.discovery.counted_among(origins).await?;
         jobs.retain(|job| job.origin.as_ref().is_none_or(|origin| !counted.contains(origin)));
@@ -135,10 +135,10 @@ impl DeathRegistry {
     }
 
     /// Combines what a death's event says with what its job's hash says.
-    fn combine(&self, context: &WatchContext, event: DeathEvent, mut hash: JobHash, at: Time) -> DeadJob {
+    fn combine(&self, context: &WatchContext, event: DeathEvent, mut hash: JobHash, at: Time) -> DeadBullJob {
         let DeathEvent { entry, history } = event;
         let reason = if let JobEvent::Failed { reason } = entry.event { reason } else { None };
-        let mut job = DeadJob::read(&self.queue, &context.config, &mut hash, reason);
+        let mut job = DeadBullJob::read(&self.queue, &context.config, &mut hash, reason);
         // A job that is gone, or has died twice since the last read, has no stamp of its own for this event.
         job.identity = Some(match job.stamp.map(|stamp| self.identity(context, &hash.id, stamp)) {
             Some(identity) if self.remember(identity) => identity,

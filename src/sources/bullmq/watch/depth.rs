@@ -35,7 +35,8 @@ impl DepthBalance {
         if depth > highest && before.checked_depth.is_some() {
             DepthCheck::Unannounced
         } else if depth < lowest && before.arrivals > 0 {
-            // BullMQ applies `removeOnFail` only when a job fails. Without an arrival, something else emptied the queue.
+            // BullMQ applies `removeOnFail` only when a job fails.
+            // Without an arrival, something else emptied the queue.
             DepthCheck::Deleted(lowest - depth)
         } else {
             DepthCheck::Explained

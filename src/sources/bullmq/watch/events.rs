@@ -11,7 +11,7 @@ use super::saved::OpenReplay;
 use super::throughput::{ReportScope, ThroughputCounter};
 use super::tracker::{EndedJob, JobHistory, JobTracker};
 use crate::model::{Identity, Name, Outcome, Time};
-use crate::sources::bullmq::dead_job::DeadJob;
+use crate::sources::bullmq::dead_job::DeadBullJob;
 use crate::sources::bullmq::queue::BullQueue;
 use crate::sources::bullmq::stream::{JobEvent, StreamEntry, StreamId, StreamInfo};
 use crate::sources::{Feed, ReplayEnded, SourceError};
@@ -117,7 +117,7 @@ impl EventReader {
         queue: &BullQueue,
         feed: &mut Feed,
         summary: PageSummary,
-        mut dead_jobs: Vec<DeadJob>,
+        mut dead_jobs: Vec<DeadBullJob>,
     ) {
         // When the job type is in the payload, that of a completed job is unknown. The whole queue then counts as one.
         let type_is_name = context.config.job_type.is_none();

@@ -13,7 +13,7 @@ use tokio::time::Instant;
 
 use crate::model::{CauseId, Failure, Name};
 use crate::sources::bullmq::connections::{Connections, command};
-use crate::sources::bullmq::dead_job::DeadJob;
+use crate::sources::bullmq::dead_job::DeadBullJob;
 use crate::sources::bullmq::job::JobHash;
 use crate::sources::bullmq::listing::ids_in;
 use crate::sources::bullmq::queue::BullQueue;
@@ -69,7 +69,7 @@ impl StackMemory {
         config: &SourceConfig,
         redis: &Connections,
         queue: &BullQueue,
-        jobs: &mut [DeadJob],
+        jobs: &mut [DeadBullJob],
     ) -> Result<(), SourceError> {
         if jobs.is_empty() {
             return Ok(());
@@ -85,7 +85,7 @@ impl StackMemory {
         let newest = redis.call(queue, command("ZRANGE", queue.key("failed"), (-JOBS_TO_SEARCH, -1))).await?;
         let fields = &["name", "failedReason", "stacktrace"];
         let mut hashes = JobHash::fetch(redis, queue, ids_in(vec![newest]).collect(), fields).await?;
-        let survivors: Vec<_> = hashes.iter_mut().map(|hash| DeadJob::read(queue, config, hash, None)).collect();
+        let survivors: Vec<_> = hashes.iter_mut().map(|hash| DeadBullJob::read(queue, config, hash, None)).collect();
 
         let mut stacks = self.0.lock().unwrap();
         stacks.remember(config, queue, &survivors);
@@ -95,7 +95,7 @@ impl StackMemory {
 }
 
 impl RememberedStacks {
-    fn remember(&mut self, config: &SourceConfig, queue: &BullQueue, jobs: &[DeadJob]) {
+    fn remember(&mut self, config: &SourceConfig, queue: &BullQueue, jobs: &[DeadBullJob]) {
         for job in jobs {
             let (Some(message), Some(stack)) = (&job.message, &job.stack) else { continue };
             if self.bytes > MAX_REMEMBERED_BYTES {
@@ -112,7 +112,7 @@ impl RememberedStacks {
     }
 
     /// Gives a stack to each deleted job that has none. Returns true if none is left without.
-    fn lend(&mut self, config: &SourceConfig, queue: &BullQueue, jobs: &mut [DeadJob]) -> bool {
+    fn lend(&mut self, config: &SourceConfig, queue: &BullQueue, jobs: &mut [DeadBullJob]) -> bool {
         let mut all_have_stacks = true;
         for job in jobs.iter_mut().filter(|job| job.is_deleted && job.stack.is_none()) {
             let Some(key) = self.key(config, queue, job) else { continue };
@@ -135,7 +135,7 @@ impl RememberedStacks {
     }
 
     /// Returns `None` for a job whose message is missing or too long.
-    fn key(&mut self, config: &SourceConfig, queue: &BullQueue, job: &DeadJob) -> Option<ErrorKey> {
+    fn key(&mut self, config: &SourceConfig, queue: &BullQueue, job: &DeadBullJob) -> Option<ErrorKey> {
         let message = job.message.as_deref().filter(|message| message.len() <= MAX_MESSAGE_BYTES)?;
         let failure = Failure { message: Some(message), ..Failure::default() };
         Some(ErrorKey {
