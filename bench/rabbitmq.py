@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import count
 from statistics import median
 from typing import Any
 
@@ -132,20 +133,20 @@ def time_flood(channel: Any, calls: list[tuple[float, Any]], job_type: str) -> f
     return arrivals()[0] - began
 
 
-def floods(count: int = 100) -> None:
+def floods(total: int = 100) -> None:
     """Each flood is of a new job type, so each raises an alert of its own."""
     delays: list[float] = []
     with rabbitmq() as [node]:
-        while len(delays) < count:
+        while len(delays) < total:
             with (
                 work_and_dlq(node, work={"x-message-ttl": 0}) as channel,
                 webhook() as (url, calls),
                 watching(node.url + "&tap=on", "--webhook", url),
             ):
-                for _ in range(min(FLOODS_PER_DAEMON, count - len(delays))):
+                for _ in range(min(FLOODS_PER_DAEMON, total - len(delays))):
                     delays.append(time_flood(channel, calls, f"flood{len(delays)}"))
                     time.sleep(0.1)
-    report("rabbitmq flood to webhook", floods=count, p50_seconds=median(delays), p99_seconds=quantile(delays, 0.99))
+    report("rabbitmq flood to webhook", floods=total, p50_seconds=median(delays), p99_seconds=quantile(delays, 0.99))
 
 
 def time_many_queues(node: Node, url: str, queues: int) -> None:
@@ -230,11 +231,13 @@ def time_confirm(channel: Any, place: str) -> float:
     return time.monotonic() - began
 
 
-def time_dead_letters(channel: Any, place: str, deaths: int) -> float:
+def time_dead_letters(channel: Any, place: str, deaths: int, calls: Iterator[int]) -> float:
+    """`calls` counts from 1, to tell how many dead letters the DLQ must hold in all."""
+    expected = next(calls) * deaths
     began = time.monotonic()
     for number in range(deaths):
         channel.basic_publish("", f"{place}.work", str(number).encode(), PERSISTENT)
-    wait_until("the dead letters", lambda: depth(channel, f"{place}.expired.dlq") >= deaths)
+    wait_until("the dead letters", lambda: depth(channel, f"{place}.expired.dlq") >= expected)
     return time.monotonic() - began
 
 
@@ -256,13 +259,17 @@ def lose_node(nodes: list[Node], fault: str, number: signal.Signals, deaths: int
                 publisher.confirm_delivery()
                 probes[mode, f"{place}_confirm_seconds"] = partial(time_confirm, publisher, place)
                 producer = stack.enter_context(healthy.channel(vhost))
-                probes[mode, f"{place}_dead_letters_seconds"] = partial(time_dead_letters, producer, place, deaths)
+                probes[mode, f"{place}_dead_letters_seconds"] = partial(
+                    time_dead_letters, producer, place, deaths, count(1)
+                )
             url = source_url([victim.amqp, healthy.amqp], [victim.http, healthy.http], vhost)
             watchers[mode] = stack.enter_context(watching(f"{url}&tap={mode}&poll=2s"))
 
-        # A cluster notices a frozen node by its missing heartbeats, once it has learnt their pace.
-        if number == signal.SIGSTOP:
-            time.sleep(30)
+        # Each probe runs once beforehand. RabbitMQ registers a new publisher with the queue's leader, and if that
+        # node is frozen, this takes a minute with or without a tap.
+        for probe in probes.values():
+            probe()
+        time.sleep(10)
         victim.signal(number)
         if number != signal.SIGSTOP:
             victim.process.wait()
@@ -273,7 +280,7 @@ def lose_node(nodes: list[Node], fault: str, number: signal.Signals, deaths: int
         else:
             victim.start(nodes)
 
-        died = len(leaders) * (deaths + 1)
+        died = 2 * len(leaders) * (deaths + 1)
         wait_until("the counts", lambda: all(watcher.metric(TOTAL) >= died for watcher in watchers.values()))
         # The broker's statistics can be wrong for some seconds after a node returns.
         time.sleep(10)

@@ -1,7 +1,7 @@
 //! Asks over AMQP for the counts that the management API shows late or not at all.
 //!
 //! A passive declare returns a queue's ready messages and consumers at this moment, and changes nothing. From
-//! RabbitMQ 4.2.6 on it needs a permission on the queue, which a watching user may lack. So every count here is optional.
+//! RabbitMQ 4.2.6 on it needs a permission on the queue, which a watching user may lack. So any count may be unknown.
 
 use std::time::{Duration, Instant};
 
@@ -11,7 +11,7 @@ use tokio::time::timeout;
 
 use super::amqp::{AmqpConnection, QueueCounts};
 use super::settings::{AmqpAccess, RabbitSettings};
-use super::topology::{QueueInfo, QueueType, Vhost};
+use super::topology::{QueueRole, QueueType, RabbitQueue, Vhost};
 
 /// How long a poll or a scan waits for the counts before it goes on without them.
 const COUNTING_TIMEOUT: Duration = Duration::from_secs(10);
@@ -19,8 +19,8 @@ const COUNTING_TIMEOUT: Duration = Duration::from_secs(10);
 const CONSUMER_COUNT_LIFETIME: Duration = Duration::from_secs(30);
 
 /// Returns the depth of each queue at this moment, or `None` where AMQP does not give it.
-pub async fn exact_depths(access: &AmqpAccess, vhost: &Vhost, queues: &[&QueueInfo]) -> Vec<Option<u64>> {
-    let depth = |queue: &QueueInfo, counts: QueueCounts| {
+pub async fn exact_depths(access: &AmqpAccess, vhost: &Vhost, queues: &[&RabbitQueue]) -> Vec<Option<u64>> {
+    let depth = |queue: &RabbitQueue, counts: QueueCounts| {
         // The statistics add the messages that consumers hold. Those may be ready again by now, so the sum is capped.
         let with_held = counts.ready + queue.unacknowledged();
         with_held.min(counts.ready.max(queue.depth().unwrap_or(0)))
@@ -58,14 +58,33 @@ impl ConsumerCounts {
             let counts = ask_counts(&settings.watcher, vhost, &queues).await;
             let names = queues.iter().map(|queue| queue.name.clone());
             let consumers = names.zip(counts.into_iter().map(|counts| Some(counts?.consumers))).collect();
-            by_vhost.insert(vhost.name.clone(), AskedCounts { asked_at: Instant::now(), consumers });
+            let asked = AskedCounts { asked_at: Instant::now(), consumers };
+            asked.warn_of_undecided(vhost, &queues, by_vhost.get(&vhost.name));
+            by_vhost.insert(vhost.name.clone(), asked);
         }
         vhost.set_consumer_counts(&by_vhost[&vhost.name].consumers, &settings.config().dead_letter_queues);
     }
 }
 
+impl AskedCounts {
+    /// Warns, once for each, of the queues that may be dead letter queues but whose consumers could not be counted.
+    fn warn_of_undecided(&self, vhost: &Vhost, queues: &[&RabbitQueue], previous: Option<&Self>) {
+        for queue in queues {
+            let is_uncounted = |asked: &Self| asked.consumers.get(&queue.name) == Some(&None);
+            let is_undecided = queue.role != QueueRole::DeadLetters && vhost.may_hold_failures(queue);
+            if is_undecided && is_uncounted(self) && !previous.is_some_and(is_uncounted) {
+                tracing::warn!(
+                    "cannot count the consumers of {}, so cannot tell whether it is a dead letter queue: \
+                     if it is one, list it in rabbitmq.dead_letter_queues",
+                    queue.label
+                );
+            }
+        }
+    }
+}
+
 /// Returns the counts of each queue, or `None` where it must not be asked or the broker did not answer.
-async fn ask_counts(access: &AmqpAccess, vhost: &Vhost, queues: &[&QueueInfo]) -> Vec<Option<QueueCounts>> {
+async fn ask_counts(access: &AmqpAccess, vhost: &Vhost, queues: &[&RabbitQueue]) -> Vec<Option<QueueCounts>> {
     let names: Vec<_> = queues.iter().filter(|queue| may_ask(queue)).map(|queue| queue.name.as_str()).collect();
     let mut answers = Vec::new();
     if !names.is_empty() {
@@ -83,6 +102,6 @@ async fn ask_counts(access: &AmqpAccess, vhost: &Vhost, queues: &[&QueueInfo]) -
 
 /// A passive declare would keep an expiring queue alive. It cannot count an exclusive queue, a stream, or a queue
 /// whose node is down.
-fn may_ask(queue: &QueueInfo) -> bool {
+fn may_ask(queue: &RabbitQueue) -> bool {
     queue.expires().is_none() && !queue.is_exclusive() && queue.kind != QueueType::Stream && queue.is_running()
 }

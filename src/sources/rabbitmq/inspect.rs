@@ -11,7 +11,7 @@ use super::counts::exact_depths;
 use super::letter::ParsedLetter;
 use super::peek::{self, READING};
 use super::settings::TapMode;
-use super::topology::{QueueInfo, QueueRole, QueueType, Vhost};
+use super::topology::{QueueRole, QueueType, RabbitQueue, Vhost};
 use super::watch::{DURABLE_PREFIX, TapPlanner, Visibility, queue_state};
 use super::{RabbitMq, with_permission_hint};
 use crate::intake::DeadLetter;
@@ -38,7 +38,8 @@ async fn scan_vhost(
 ) -> Result<(), SourceError> {
     let settings = &source.settings;
     let mode = settings.config().tap;
-    let is_watched = |queue: &&QueueInfo| queue.role == QueueRole::DeadLetters && settings.source.watches(&queue.label);
+    let is_watched =
+        |queue: &&RabbitQueue| queue.role == QueueRole::DeadLetters && settings.source.watches(&queue.label);
     let dlqs: Vec<_> = vhost.queues.values().filter(is_watched).collect();
     let depths = exact_depths(&settings.watcher, vhost, &dlqs).await;
     // `Reach::Queues` checks the settings, so it proves that a tap could connect.
@@ -79,7 +80,7 @@ async fn scan_vhost(
 async fn inspect(
     source: &RabbitMq,
     vhost: &Vhost,
-    dlq: &QueueInfo,
+    dlq: &RabbitQueue,
     exact_depth: Option<u64>,
     connection: &mut AmqpConnection,
     inventory: &mut dyn Inventory,
@@ -113,7 +114,7 @@ async fn inspect(
 }
 
 async fn read_stream(
-    stream: &QueueInfo,
+    stream: &RabbitQueue,
     connection: &mut AmqpConnection,
     visit: &mut (dyn FnMut(AmqpMessage) + Send),
 ) -> Result<(), SourceError> {

@@ -15,7 +15,7 @@ use url::Url;
 
 use super::quoted;
 use super::settings::{ApiAccess, RabbitSettings};
-use super::topology::{BrokerVersion, ClusterNode, QueueInfo, Vhost, VhostListing};
+use super::topology::{BrokerVersion, ClusterNode, RabbitQueue, Vhost, VhostListing};
 use crate::net;
 use crate::sources::SourceError;
 
@@ -152,7 +152,7 @@ impl Management {
         vhost: &str,
         name: &str,
         arguments: Value,
-    ) -> Result<QueueInfo, SourceError> {
+    ) -> Result<RabbitQueue, SourceError> {
         let path = &["queues", vhost, name];
         let body = Some(json!({ "durable": true, "node": node, "arguments": arguments }));
         let answer =

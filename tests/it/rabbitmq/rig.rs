@@ -1,3 +1,5 @@
+//! Connects RabbitMQ to the contract suite, the tests that every broker must pass.
+
 use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
@@ -11,6 +13,7 @@ use super::vhost::{TestVhost, persistent, text};
 use crate::contract::{Job, Rig};
 use crate::support::eventually;
 
+/// What the worker has done, and whether its bug is fixed.
 #[derive(Default)]
 struct Runs {
     fixed: bool,

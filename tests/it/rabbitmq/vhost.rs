@@ -175,7 +175,7 @@ impl<'b> TestVhost<'b> {
         while taken.len() < count {
             let next = tokio::time::timeout(PATIENCE, consumer.next()).await;
             let delivery = next.unwrap_or_else(|_| panic!("{queue} holds fewer than {count}")).unwrap().unwrap();
-            // They are settled many at once, because closing a channel drops what a quorum queue has not yet taken in.
+            // They are settled many at once, because closing a channel drops what a quorum queue has not taken in.
             let still_to_come = count - taken.len() - 1;
             if still_to_come.is_multiple_of(1000) {
                 if succeed {

@@ -90,7 +90,7 @@ impl AmqpConnection {
         self.open_channels.iter().copied().collect()
     }
 
-    /// Sends a method without waiting. Read its answer, if it has one, with `next`. On a closed channel it does nothing.
+    /// Sends a method without waiting. Read its answer, if it has one, with `next`. A closed channel sends nothing.
     pub fn send(&mut self, channel: Channel, method: &AMQPClass) {
         if !self.is_open(channel) {
             return;

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::QueueAudit;
-use crate::sources::rabbitmq::topology::{BrokerVersion, QueueInfo, QueueType};
+use crate::sources::rabbitmq::topology::{BrokerVersion, QueueType, RabbitQueue};
 
 const LENGTH_LIMITS: [&str; 2] = ["max-length", "max-length-bytes"];
 
@@ -70,7 +70,7 @@ impl QueueAudit<'_> {
     fn check_durability_of_exchanges(&mut self) {
         let vhost = self.vhost;
         let queue = self.queue;
-        let first_hops = vhost.queues_named(&queue.feeders).filter_map(QueueInfo::dead_letter_exchange);
+        let first_hops = vhost.queues_named(&queue.feeders).filter_map(RabbitQueue::dead_letter_exchange);
         let hops: BTreeSet<_> =
             first_hops.chain(queue.bindings.iter().map(|binding| binding.source.as_str())).collect();
         for exchange in hops.into_iter().filter_map(|name| vhost.exchanges.get(name)).filter(|hop| !hop.durable) {

@@ -11,7 +11,7 @@ mod work;
 
 use serde_json::json;
 
-use super::topology::{BrokerVersion, QueueInfo, QueueRole, QueueType, Vhost};
+use super::topology::{BrokerVersion, QueueRole, QueueType, RabbitQueue, Vhost};
 use super::watch::{DURABLE_PREFIX, Fit, Placement, is_lasting_tap, watched_queue};
 use crate::model::Finding;
 use crate::sources::SourceConfig;
@@ -34,7 +34,7 @@ pub fn audit(vhost: &Vhost, config: &SourceConfig) -> Vec<Finding> {
 }
 
 /// A queue is audited when the source watches it, or watches a queue that it dead-letters into.
-fn is_in_scope(vhost: &Vhost, queue: &QueueInfo, config: &SourceConfig) -> bool {
+fn is_in_scope(vhost: &Vhost, queue: &RabbitQueue, config: &SourceConfig) -> bool {
     !config.exclude.matches(&queue.label)
         && vhost.queues_named(&queue.targets).chain([queue]).any(|queue| config.watches(&queue.label))
 }
@@ -42,7 +42,7 @@ fn is_in_scope(vhost: &Vhost, queue: &QueueInfo, config: &SourceConfig) -> bool 
 /// The audit of one queue.
 struct QueueAudit<'a> {
     vhost: &'a Vhost,
-    queue: &'a QueueInfo,
+    queue: &'a RabbitQueue,
     findings: &'a mut Vec<Finding>,
 }
 

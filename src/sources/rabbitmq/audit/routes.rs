@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::{DLX, QueueAudit};
 use crate::sources::rabbitmq::quoted;
-use crate::sources::rabbitmq::topology::{QueueInfo, QueueRole};
+use crate::sources::rabbitmq::topology::{QueueRole, RabbitQueue};
 
 impl QueueAudit<'_> {
     /// `exchange` is the queue's dead letter exchange. The default exchange has an empty name.
@@ -91,7 +91,7 @@ impl QueueAudit<'_> {
 }
 
 /// Whether the queue dead-letters messages that nobody rejected, because they expire or overflow.
-fn dead_letters_by_itself(queue: &QueueInfo) -> bool {
+fn dead_letters_by_itself(queue: &RabbitQueue) -> bool {
     let overflows = queue.is_bounded() && queue.overflow() != "reject-publish";
     queue.role == QueueRole::Wait || queue.ttl().is_some() || overflows
 }

@@ -4,7 +4,7 @@
 use serde_json::{Map, Value};
 
 use super::{DLX, QueueAudit};
-use crate::sources::rabbitmq::topology::{BrokerPolicy, PolicyMatch, QueueInfo, QueueRole, QueueType};
+use crate::sources::rabbitmq::topology::{BrokerPolicy, PolicyMatch, QueueRole, QueueType, RabbitQueue};
 
 const NO_DLX: &str = "It has no dead letter exchange, so whatever is rejected or expires is dropped.";
 /// The exchanges to which NServiceBus binds each of its endpoints, in its two versions of delayed delivery.
@@ -46,7 +46,7 @@ impl<'a> QueueAudit<'a> {
     }
 
     fn report_no_exchange(&mut self) {
-        let takes_all_spring_errors = |dlq: &&QueueInfo| {
+        let takes_all_spring_errors = |dlq: &&RabbitQueue| {
             dlq.bindings.iter().any(|binding| ["error.#", "error.*"].contains(&binding.routing_key.as_str()))
         };
         let fix = self.add_dead_letter_queue();
@@ -101,7 +101,7 @@ impl<'a> QueueAudit<'a> {
 
     /// Whether this queue belongs to a framework that publishes its failed messages to `dlq` itself.
     /// Each test needs a trace of the framework on this queue, because a vhost may serve several applications.
-    fn framework_sends_failures_to(&self, dlq: &QueueInfo) -> bool {
+    fn framework_sends_failures_to(&self, dlq: &RabbitQueue) -> bool {
         let queue = self.queue;
         let is_masstransit =
             dlq.name.strip_prefix(&queue.name).is_some_and(|end| ["_error", "_skipped"].contains(&end));
@@ -118,7 +118,7 @@ impl<'a> QueueAudit<'a> {
         is_masstransit || is_nservicebus || is_easynetq || is_spring
     }
 
-    fn error_queues(&self) -> impl Iterator<Item = &'a QueueInfo> + use<'a> {
+    fn error_queues(&self) -> impl Iterator<Item = &'a RabbitQueue> + use<'a> {
         self.vhost.queues.values().filter(|queue| queue.role == QueueRole::DeadLetters)
     }
 

@@ -5,7 +5,7 @@ use chrono::NaiveDateTime;
 use super::OptionalText;
 use crate::model::Time;
 use crate::sources::rabbitmq::amqp::{AmqpMessage, HeaderTable, TableValue};
-use crate::sources::rabbitmq::topology::{OWN_PREFIX, QueueInfo, Vhost};
+use crate::sources::rabbitmq::topology::{OWN_PREFIX, RabbitQueue, Vhost};
 
 /// What is known about a failure.
 #[derive(Default)]
@@ -52,8 +52,8 @@ pub fn spring_routing_key(headers: HeaderTable<'_>) -> Option<&[u8]> {
 }
 
 /// Returns the name of the work queue of a message that Spring published to `dlq`.
-/// Spring records only the original exchange and key, so this follows them, and gives up if they lead to several queues.
-pub fn spring_origin<'a>(message: &AmqpMessage, vhost: &'a Vhost, dlq: &QueueInfo) -> Option<&'a str> {
+/// Spring records only the original exchange and key, so this follows them. It gives up if they reach several queues.
+pub fn spring_origin<'a>(message: &AmqpMessage, vhost: &'a Vhost, dlq: &RabbitQueue) -> Option<&'a str> {
     let headers = message.properties().headers();
     let exchange = headers.text("x-original-exchange")?;
     let key = str::from_utf8(spring_routing_key(headers)?).ok()?;

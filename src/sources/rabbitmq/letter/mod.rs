@@ -11,7 +11,7 @@ use std::borrow::Cow;
 use self::deaths::DeathEntry;
 use self::frameworks::FailureReport;
 use super::amqp::{AmqpMessage, Properties, Property};
-use super::topology::{QueueInfo, QueueRole, Vhost};
+use super::topology::{QueueRole, RabbitQueue, Vhost};
 use crate::intake::DeadLetter;
 use crate::model::{Failure, Time};
 use crate::sources::{Payload, SourceConfig};
@@ -49,7 +49,7 @@ pub struct ParsedLetter<'a> {
 
 impl<'a> ParsedLetter<'a> {
     /// Reads a message of the dead letter queue `dlq`, or a copy of one. It never fails: what is unreadable is unknown.
-    pub fn read(message: &'a AmqpMessage, vhost: &'a Vhost, dlq: &'a QueueInfo, config: &SourceConfig) -> Self {
+    pub fn read(message: &'a AmqpMessage, vhost: &'a Vhost, dlq: &'a RabbitQueue, config: &SourceConfig) -> Self {
         let properties = message.properties();
         let headers = properties.headers();
         let mut report = FailureReport::read(headers);

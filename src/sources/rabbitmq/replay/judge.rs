@@ -8,7 +8,7 @@ use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
 use crate::model::{Outcome, Span, Time};
-use crate::sources::rabbitmq::watch::Period;
+use crate::sources::rabbitmq::watch::TimeRange;
 
 /// How long a message may wait for a worker. After that its outcome is unknown, so that the run does not wait forever.
 const LONGEST_WAIT: Span = Span::from_mins(15);
@@ -31,7 +31,7 @@ pub struct TargetProgress {
     pub finished: Option<u64>,
 }
 
-pub struct OutcomeJudge {
+pub struct SuccessJudge {
     settle: Span,
     /// When each message was first known to have had its turn, by replay id.
     had_turn_at: HashMap<String, Time>,
@@ -45,10 +45,10 @@ pub struct SentMessage<'a> {
     /// The state of its work queue. It is `None` if a return from there could not be seen.
     pub progress: Option<TargetProgress>,
     /// The period in which the tap has seen every arrival.
-    pub fully_seen: Option<Period>,
+    pub fully_seen: Option<TimeRange>,
 }
 
-impl OutcomeJudge {
+impl SuccessJudge {
     pub fn new(settle: Span) -> Self {
         Self { settle, had_turn_at: HashMap::default() }
     }
@@ -71,7 +71,7 @@ impl OutcomeJudge {
         &mut self,
         sent: &SentMessage<'_>,
         progress: TargetProgress,
-        seen: Period,
+        seen: TimeRange,
         now: Time,
     ) -> Option<Outcome> {
         // Silence means nothing while the message still waits for a worker.
@@ -94,17 +94,17 @@ mod tests {
     const IDLE: TargetProgress = TargetProgress { is_idle: true, finished: None };
 
     /// Asks about a message that was sent at 100 s, with a settle time of 30 s. All times are in seconds.
-    fn ask(judge: &mut OutcomeJudge, now: i64, progress: TargetProgress, seen: Option<(i64, i64)>) -> Option<Outcome> {
+    fn ask(judge: &mut SuccessJudge, now: i64, progress: TargetProgress, seen: Option<(i64, i64)>) -> Option<Outcome> {
         let at = |seconds: i64| Time::from_millis(seconds * 1000);
-        let fully_seen = seen.map(|(from, until)| Period { from: at(from), until: at(until) });
+        let fully_seen = seen.map(|(from, until)| TimeRange { from: at(from), until: at(until) });
         judge.outcome(
             &SentMessage { replay_id: "a", sent_at: at(100), turn: 50, progress: Some(progress), fully_seen },
             at(now),
         )
     }
 
-    fn judge() -> OutcomeJudge {
-        OutcomeJudge::new(Span::from_secs(30))
+    fn judge() -> SuccessJudge {
+        SuccessJudge::new(Span::from_secs(30))
     }
 
     #[test]

@@ -26,14 +26,14 @@ use foldhash::HashMap;
 pub use publisher::EXCHANGE_PREFIX;
 
 use self::classic::ClassicReader;
-use self::judge::{OutcomeJudge, SendReceipt, SentMessage};
+use self::judge::{SendReceipt, SentMessage, SuccessJudge};
 use self::publisher::ReplayPublisher;
 use self::quorum_plan::QuorumPlans;
 use self::scope::ReplayScope;
 use self::sending::{Removal, RemovalLog};
 use self::targets::TargetMonitor;
 use super::amqp::{AmqpConnection, AmqpMessage};
-use super::watch::{DlqCursor, Period};
+use super::watch::{DlqCursor, TimeRange};
 use super::{RabbitMq, with_permission_hint};
 use crate::model::{Outcome, Time};
 use crate::sources::{Delivery, Feed, Item, Pending, Replayer, Selector, SourceError, Survey};
@@ -53,7 +53,7 @@ pub struct RabbitReplayer {
     connection: AmqpConnection,
     publisher: ReplayPublisher,
     targets: TargetMonitor,
-    judge: OutcomeJudge,
+    judge: SuccessJudge,
     classic: ClassicReader,
     quorum_plans: QuorumPlans,
     log: RemovalLog,
@@ -72,7 +72,7 @@ impl RabbitReplayer {
             connection: AmqpConnection::open(&source.settings.replayer, vhost).await?,
             publisher: ReplayPublisher::new(source.settings.clone(), vhost, feed.identity(("replay", label)).0),
             targets: TargetMonitor::new(source.management.clone(), vhost),
-            judge: OutcomeJudge::new(source.settings.config().settle),
+            judge: SuccessJudge::new(source.settings.config().settle),
             classic: ClassicReader::load(&saved, label)?,
             quorum_plans: QuorumPlans::load(&saved, label)?,
             log: RemovalLog::load(&saved, label)?,
@@ -107,7 +107,7 @@ impl RabbitReplayer {
     }
 
     /// Returns the period in which the watcher's tap has seen every message that came to the DLQ.
-    async fn fully_seen(&self) -> Result<Option<Period>, SourceError> {
+    async fn fully_seen(&self) -> Result<Option<TimeRange>, SourceError> {
         let cursor = DlqCursor::load(&self.feed.saved().await?, &self.scope.dlq().label)?;
         Ok(cursor.and_then(|cursor| cursor.fully_seen))
     }

@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::publisher::Outgoing;
-use super::quorum_plan::{Landmark, QuorumPlan, Sighting};
+use super::quorum_plan::{Landmark, MessageTraits, QuorumPlan};
 use super::scope::ReplayScope;
 use super::sending::{Admission, FoundItem, Removal, RemovalCall, WINDOW};
 use super::{RabbitReplayer, outgoing};
@@ -32,7 +32,7 @@ const RETURN_POLLS: u32 = 20;
 /// A message that was read from the DLQ and is not acknowledged.
 struct HeldMessage {
     message: AmqpMessage,
-    sighting: Sighting,
+    traits: MessageTraits,
     /// Its place in the plan, or `None` if it may not belong to the plan.
     place: Option<u64>,
 }
@@ -76,7 +76,7 @@ impl RabbitReplayer {
             let mut held = VecDeque::new();
             self.read_into(&mut held, 1).await?;
             let Some(head) = held.front() else { return Ok(None) };
-            let plan = QuorumPlan::new(fastrand::u64(..), head.sighting, Time::now());
+            let plan = QuorumPlan::new(fastrand::u64(..), head.traits, Time::now());
             if self.give_back(held).await? == 0 {
                 return Ok(Some(plan));
             }
@@ -145,7 +145,7 @@ impl RabbitReplayer {
         call: &mut RemovalCall,
     ) -> Result<(), SourceError> {
         self.read_into(held, 1).await?;
-        let head_place = held.front().and_then(|head| plan.place_of_head(head.sighting));
+        let head_place = held.front().and_then(|head| plan.place_of_head(head.traits));
         if let Some(head) = held.front_mut() {
             head.place = head_place;
         }
@@ -208,7 +208,7 @@ impl RabbitReplayer {
         self.read_into(held, wanted.saturating_sub(checked)).await?;
         for index in checked..held.len() {
             let previous = held[index - 1].place;
-            held[index].place = previous.and_then(|previous| plan.place_after(previous, held[index].sighting));
+            held[index].place = previous.and_then(|previous| plan.place_after(previous, held[index].traits));
         }
         let mut size = 1;
         while size < most
@@ -225,14 +225,14 @@ impl RabbitReplayer {
         let scope = self.scope.clone();
         for message in peek::read_some(&mut self.connection, &scope.dlq().name, count).await? {
             let priority = message.properties().get(Property::Priority).and_then(|bytes| bytes.first().copied());
-            let sighting = Sighting {
+            let traits = MessageTraits {
                 fingerprint: self.fingerprint(&message),
                 redelivered: message.redelivered,
                 behind: message.behind.into(),
                 died_at: ParsedLetter::read(&message, &scope.vhost, scope.dlq(), &self.source.settings.source).died_at,
                 has_high_priority: scope.vhost.version >= BrokerVersion(4, 0) && priority > Some(NORMAL_PRIORITY),
             };
-            held.push_back(HeldMessage { message, sighting, place: None });
+            held.push_back(HeldMessage { message, traits, place: None });
         }
         Ok(())
     }
@@ -263,12 +263,12 @@ impl RabbitReplayer {
         let highest_count = limit.saturating_sub(1).max(1);
         let mut moved_to_tail = 0;
         let mut worn_out = None;
-        for HeldMessage { message, sighting, .. } in &held {
+        for HeldMessage { message, traits, .. } in &held {
             let count = message.properties().headers().number::<u64>(DELIVERY_COUNT).unwrap_or(0).saturating_add(1);
             if count > highest_count && self.move_to_tail(message).await {
                 moved_to_tail += 1;
             } else if count >= limit {
-                worn_out.get_or_insert(sighting.fingerprint);
+                worn_out.get_or_insert(traits.fingerprint);
             }
         }
         if !held.is_empty() && worn_out != self.quorum_plans.worn_out {
@@ -278,7 +278,7 @@ impl RabbitReplayer {
         }
         peek::release(&mut self.connection).await?;
         if let Some(last) = held.back() {
-            self.wait_for_ready(last.sighting.behind + held.len() as u64).await?;
+            self.wait_for_ready(last.traits.behind + held.len() as u64).await?;
         }
         Ok(moved_to_tail)
     }
@@ -315,7 +315,5 @@ impl RabbitReplayer {
 
 /// Returns the first held messages, up to the first one that may not belong to the plan.
 fn landmarks(held: &VecDeque<HeldMessage>) -> Vec<Landmark> {
-    held.iter()
-        .map_while(|held| Some(Landmark { place: held.place?, fingerprint: held.sighting.fingerprint }))
-        .collect()
+    held.iter().map_while(|held| Some(Landmark { place: held.place?, fingerprint: held.traits.fingerprint })).collect()
 }

@@ -53,7 +53,7 @@ pub struct Landmark {
 
 /// What a run sees of a message that it has just read.
 #[derive(Clone, Copy, Default)]
-pub struct Sighting {
+pub struct MessageTraits {
     pub fingerprint: u64,
     pub redelivered: bool,
     /// How many messages are behind it in the queue.
@@ -92,7 +92,7 @@ impl QuorumPlans {
 
 impl QuorumPlan {
     /// Starts a plan from the queue's first message. It takes nothing until `size` is set.
-    pub fn new(id: u64, head: Sighting, now: Time) -> Self {
+    pub fn new(id: u64, head: MessageTraits, now: Time) -> Self {
         Self {
             id,
             size: 0,
@@ -120,14 +120,14 @@ impl QuorumPlan {
     }
 
     /// Returns the place of the first message that a run reads, or `None` if it is not a landmark.
-    pub fn place_of_head(&self, head: Sighting) -> Option<u64> {
+    pub fn place_of_head(&self, head: MessageTraits) -> Option<u64> {
         let mut possible = if self.is_mid_window { &self.landmarks[..] } else { self.landmarks.get(..1)? }.iter();
         // Of identical landmarks it takes the last. That may leave planned messages behind, but never takes others.
         possible.rfind(|landmark| landmark.matches(head)).map(|landmark| landmark.place)
     }
 
     /// Returns the place of a message that came right after the one at `previous`, or `None` if it may not be planned.
-    pub fn place_after(&mut self, previous: u64, next: Sighting) -> Option<u64> {
+    pub fn place_after(&mut self, previous: u64, next: MessageTraits) -> Option<u64> {
         if let Some(landmark) = self.landmarks.iter().find(|landmark| landmark.place > previous) {
             return landmark.matches(next).then_some(landmark.place);
         }
@@ -147,7 +147,7 @@ impl QuorumPlan {
 
 impl Landmark {
     /// An identical message that arrived later has never been delivered, so it does not match.
-    fn matches(self, message: Sighting) -> bool {
+    fn matches(self, message: MessageTraits) -> bool {
         message.fingerprint == self.fingerprint && message.redelivered
     }
 }
@@ -158,24 +158,24 @@ mod tests {
 
     const MADE_AT: Time = Time::from_millis(100_000);
 
-    fn unread(behind: u64) -> Sighting {
-        Sighting { fingerprint: 99, behind, ..Sighting::default() }
+    fn unread(behind: u64) -> MessageTraits {
+        MessageTraits { fingerprint: 99, behind, ..MessageTraits::default() }
     }
 
-    fn read_before(fingerprint: u64) -> Sighting {
-        Sighting { fingerprint, redelivered: true, ..Sighting::default() }
+    fn read_before(fingerprint: u64) -> MessageTraits {
+        MessageTraits { fingerprint, redelivered: true, ..MessageTraits::default() }
     }
 
     /// It takes the first 5 of 10 messages. The first has the fingerprint 7.
     fn plan() -> QuorumPlan {
-        QuorumPlan { size: 5, ..QuorumPlan::new(1, Sighting { fingerprint: 7, ..unread(9) }, MADE_AT) }
+        QuorumPlan { size: 5, ..QuorumPlan::new(1, MessageTraits { fingerprint: 7, ..unread(9) }, MADE_AT) }
     }
 
     #[test]
     fn the_head_must_be_the_message_that_the_plan_read() {
         assert_eq!(plan().place_of_head(read_before(7)), Some(1));
         assert_eq!(plan().place_of_head(read_before(8)), None);
-        assert_eq!(plan().place_of_head(Sighting { fingerprint: 7, ..unread(9) }), None);
+        assert_eq!(plan().place_of_head(MessageTraits { fingerprint: 7, ..unread(9) }), None);
     }
 
     #[test]
@@ -186,10 +186,15 @@ mod tests {
             ("more have arrived", 1, unread(50), Some(2)),
             ("some were removed", 1, unread(7), None),
             ("past the limit", 5, unread(4), None),
-            ("died after the plan", 1, Sighting { died_at: died(101_000), ..unread(8) }, None),
-            ("may have overtaken", 1, Sighting { has_high_priority: true, ..unread(9) }, None),
-            ("nothing could overtake", 1, Sighting { has_high_priority: true, ..unread(8) }, Some(2)),
-            ("urgent but old", 1, Sighting { has_high_priority: true, died_at: died(99_000), ..unread(9) }, Some(2)),
+            ("died after the plan", 1, MessageTraits { died_at: died(101_000), ..unread(8) }, None),
+            ("may have overtaken", 1, MessageTraits { has_high_priority: true, ..unread(9) }, None),
+            ("nothing could overtake", 1, MessageTraits { has_high_priority: true, ..unread(8) }, Some(2)),
+            (
+                "urgent but old",
+                1,
+                MessageTraits { has_high_priority: true, died_at: died(99_000), ..unread(9) },
+                Some(2),
+            ),
         ] {
             assert_eq!(plan().place_after(previous, next), expected, "{case}");
         }

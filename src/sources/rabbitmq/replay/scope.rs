@@ -5,7 +5,7 @@ use crate::sources::SourceError;
 use crate::sources::rabbitmq::RabbitMq;
 use crate::sources::rabbitmq::amqp::AmqpMessage;
 use crate::sources::rabbitmq::letter::ParsedLetter;
-use crate::sources::rabbitmq::topology::{QueueInfo, QueueRole, QueueType, Vhost};
+use crate::sources::rabbitmq::topology::{QueueRole, QueueType, RabbitQueue, Vhost};
 
 pub struct ReplayScope {
     pub vhost: Vhost,
@@ -39,7 +39,7 @@ impl ReplayScope {
         Ok(scope)
     }
 
-    pub fn dlq(&self) -> &QueueInfo {
+    pub fn dlq(&self) -> &RabbitQueue {
         &self.vhost.queues[&self.dlq_name]
     }
 
@@ -50,7 +50,7 @@ impl ReplayScope {
         message: &AmqpMessage,
         letter: &ParsedLetter<'_>,
         frame_limit: usize,
-    ) -> Result<&QueueInfo, &'static str> {
+    ) -> Result<&RabbitQueue, &'static str> {
         let name = self.target.as_deref().or(letter.origin.as_deref());
         let name = name.ok_or("it does not say which queue it came from: name a target")?;
         if message.properties.len() + MAX_ADDED_BYTES > frame_limit {
@@ -61,7 +61,7 @@ impl ReplayScope {
     }
 
     /// Returns the queues that the DLQ's messages will go to, as far as that can be told without reading them.
-    pub fn likely_targets(&self) -> Vec<&QueueInfo> {
+    pub fn likely_targets(&self) -> Vec<&RabbitQueue> {
         let named = self.target.as_ref().and_then(|name| self.vhost.queues.get(name));
         match named.or_else(|| self.vhost.sole_origin(self.dlq())) {
             Some(only) => vec![only],
@@ -71,7 +71,7 @@ impl ReplayScope {
         }
     }
 
-    fn may_send_to(&self, queue: &QueueInfo) -> bool {
+    fn may_send_to(&self, queue: &RabbitQueue) -> bool {
         queue.name != self.dlq_name && queue.role != QueueRole::Own
     }
 }

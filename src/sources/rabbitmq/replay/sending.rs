@@ -19,7 +19,7 @@ use crate::sources::rabbitmq::amqp::{AmqpMessage, methods};
 use crate::sources::rabbitmq::letter::ParsedLetter;
 use crate::sources::rabbitmq::peek::READING;
 use crate::sources::rabbitmq::stored::{json_cursor, load_cursor};
-use crate::sources::rabbitmq::topology::{QueueInfo, QueueType};
+use crate::sources::rabbitmq::topology::{QueueType, RabbitQueue};
 use crate::sources::{Delivery, Item, SourceError};
 
 /// How many messages await their confirms at once. More would be faster on a slow link, but this is also the most
@@ -64,7 +64,7 @@ pub struct FoundItem<'a> {
 pub enum Admission<'a> {
     Admitted,
     /// This target has no room for it.
-    Full(&'a QueueInfo),
+    Full(&'a RabbitQueue),
     /// It can never be sent, for this reason.
     Unsendable(&'static str),
 }

@@ -9,7 +9,7 @@ use super::judge::TargetProgress;
 use crate::sources::SourceError;
 use crate::sources::rabbitmq::amqp::{AmqpConnection, QueueCounts};
 use crate::sources::rabbitmq::management::{Management, QueueTraffic};
-use crate::sources::rabbitmq::topology::QueueInfo;
+use crate::sources::rabbitmq::topology::RabbitQueue;
 
 /// How long a reading of a queue is used again. A run asks several times in a row, and each reading is a round trip.
 const READING_LIFETIME: Duration = Duration::from_millis(300);
@@ -137,7 +137,7 @@ impl TargetMonitor {
     pub async fn wait_for_room(
         &mut self,
         connection: &mut AmqpConnection,
-        queue: &QueueInfo,
+        queue: &RabbitQueue,
         message_bytes: u64,
     ) -> Result<Room, SourceError> {
         let started = Instant::now();
@@ -157,7 +157,7 @@ impl TargetMonitor {
     pub async fn room(
         &mut self,
         connection: &mut AmqpConnection,
-        queue: &QueueInfo,
+        queue: &RabbitQueue,
         message_bytes: u64,
     ) -> Result<Room, SourceError> {
         let mut room = Room { messages: u64::MAX, bytes: u64::MAX };
@@ -167,7 +167,8 @@ impl TargetMonitor {
         // The statistics are too old for this. A wrong guess would make the queue drop a message.
         let Some(counts) = self.exact_counts(connection, &queue.name).await? else {
             return Err(SourceError::Refused(format!(
-                "{0} has a length limit, and this RabbitMQ shows its exact length only to a user who has configure on {0}",
+                "{0} has a length limit, and this RabbitMQ shows its exact length only to a user \
+                 who has configure on {0}",
                 queue.label
             )));
         };

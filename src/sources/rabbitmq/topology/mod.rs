@@ -14,7 +14,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 pub use policy::{BrokerPolicy, PolicyMatch};
-pub use queue::{QueueInfo, QueueType};
+pub use queue::{QueueType, RabbitQueue};
 pub use roles::QueueRole;
 
 use crate::model::Globs;
@@ -30,7 +30,7 @@ pub const NOWHERE: &str = "dlqd.none";
 #[serde(default)]
 pub struct VhostListing {
     pub nodes: Vec<ClusterNode>,
-    pub queues: Vec<QueueInfo>,
+    pub queues: Vec<RabbitQueue>,
     pub exchanges: Vec<Exchange>,
     pub bindings: Vec<Binding>,
     pub policies: Vec<BrokerPolicy>,
@@ -43,7 +43,7 @@ pub struct Vhost {
     pub version: BrokerVersion,
     /// Every node of the broker, stopped ones included. It is empty when the user may not list them.
     pub nodes: Vec<ClusterNode>,
-    pub queues: BTreeMap<String, QueueInfo>,
+    pub queues: BTreeMap<String, RabbitQueue>,
     pub exchanges: BTreeMap<String, Exchange>,
     /// The policies, with the highest priority first. The same holds for `operator_policies`.
     pub policies: Vec<BrokerPolicy>,
@@ -159,12 +159,12 @@ impl Vhost {
     }
 
     /// Finds a queue by its label.
-    pub fn labelled(&self, label: &str) -> Option<&QueueInfo> {
+    pub fn labelled(&self, label: &str) -> Option<&RabbitQueue> {
         self.queues.get(label.strip_prefix(&self.label(""))?)
     }
 
     /// Returns the queues with these names, and leaves out any that do not exist.
-    pub fn queues_named<'a>(&'a self, names: &'a [String]) -> impl Iterator<Item = &'a QueueInfo> {
+    pub fn queues_named<'a>(&'a self, names: &'a [String]) -> impl Iterator<Item = &'a RabbitQueue> {
         names.iter().filter_map(|name| self.queues.get(name))
     }
 }

@@ -9,7 +9,7 @@ use regex::Regex;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::{BrokerVersion, QueueInfo, QueueType, Vhost};
+use super::{BrokerVersion, QueueType, RabbitQueue, Vhost};
 
 // A queue ignores the whole of a policy that has a key which its type does not support. These lists follow the
 // `capabilities` function of each queue type in RabbitMQ's source, from 3.10 to 4.3.
@@ -129,7 +129,7 @@ fn supports(queue_type: QueueType, version: BrokerVersion, key: &str) -> bool {
 impl Vhost {
     /// Fills in the policy of a queue for which the API does not show it. That is so until a queue's first
     /// statistics, and always on a broker whose metrics collector is off. An unknown pattern leaves it unknown.
-    pub(super) fn predict_policy(&self, queue: &mut QueueInfo) {
+    pub(super) fn predict_policy(&self, queue: &mut RabbitQueue) {
         // Some versions show the keys of a quorum queue's policy without its name.
         let lacks_name = |keys: &Value| queue.policy.is_null() && keys.as_object().is_some_and(|keys| !keys.is_empty());
         if !queue.effective_policy_definition.as_ref().is_none_or(lacks_name) {

@@ -25,7 +25,7 @@ pub enum QueueType {
 /// A queue. Most fields are kept as JSON values, because the API writes an unknown one as missing, null or empty.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct QueueInfo {
+pub struct RabbitQueue {
     pub name: String,
     #[serde(rename = "type")]
     pub kind: QueueType,
@@ -66,7 +66,7 @@ pub struct QueueInfo {
     pub role: QueueRole,
 }
 
-impl QueueInfo {
+impl RabbitQueue {
     pub fn is_running(&self) -> bool {
         self.state.as_str().is_none_or(|state| ["running", "idle", "flow", "live"].contains(&state))
     }

@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 use foldhash::{HashMap, HashSet};
 use regex::Regex;
 
-use super::{OWN_PREFIX, QueueInfo, Vhost};
+use super::{OWN_PREFIX, RabbitQueue, Vhost};
 use crate::model::Globs;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -61,8 +61,8 @@ impl Vhost {
     }
 
     /// Returns the queues whose consumer count is unknown, although it could change their own role or another's.
-    pub fn queues_that_need_a_consumer_count(&self) -> Vec<&QueueInfo> {
-        let needs_count = |queue: &&QueueInfo| {
+    pub fn queues_that_need_a_consumer_count(&self) -> Vec<&RabbitQueue> {
+        let needs_count = |queue: &&RabbitQueue| {
             queue.consumers_are_unknown()
                 && (self.may_hold_failures(queue)
                     || may_be_wait_queue(queue)
@@ -79,7 +79,7 @@ impl Vhost {
         self.assign_roles(named_dlqs);
     }
 
-    fn role_by_own_traits(&self, queue: &QueueInfo, named_dlqs: &Globs) -> QueueRole {
+    fn role_by_own_traits(&self, queue: &RabbitQueue, named_dlqs: &Globs) -> QueueRole {
         if queue.name.starts_with(OWN_PREFIX) {
             QueueRole::Own
         } else if named_dlqs.matches(&queue.label) {
@@ -93,7 +93,7 @@ impl Vhost {
         }
     }
 
-    fn set_roles(&mut self, role_of: impl Fn(&Self, &QueueInfo) -> QueueRole) {
+    fn set_roles(&mut self, role_of: impl Fn(&Self, &RabbitQueue) -> QueueRole) {
         let roles: Vec<_> = self.queues.values().map(|queue| role_of(self, queue)).collect();
         for (queue, role) in self.queues.values_mut().zip(roles) {
             queue.role = role;
@@ -101,7 +101,7 @@ impl Vhost {
     }
 
     /// Whether the queue's dead letters can return to it, passing only queues for which `through` is true.
-    pub fn leads_back(&self, queue: &QueueInfo, through: impl Fn(&QueueInfo) -> bool) -> bool {
+    pub fn leads_back(&self, queue: &RabbitQueue, through: impl Fn(&RabbitQueue) -> bool) -> bool {
         let mut ahead = vec![queue];
         let mut seen = HashSet::default();
         while let Some(next) = ahead.pop() {
@@ -118,7 +118,7 @@ impl Vhost {
     }
 
     /// A publisher may set a TTL on each message, where dlqd cannot see it. So names and consumers count here too.
-    fn is_wait_queue(&self, queue: &QueueInfo) -> bool {
+    fn is_wait_queue(&self, queue: &RabbitQueue) -> bool {
         if !may_be_wait_queue(queue) || queue.has_consumers() {
             return false;
         }
@@ -131,11 +131,11 @@ impl Vhost {
         }
         // It has only a TTL, as a work queue may. It is a wait queue if its messages expire into a work queue.
         let is_work_queue =
-            |target: &QueueInfo| target.has_consumers() || target.targets.iter().any(|next| *next != target.name);
+            |target: &RabbitQueue| target.has_consumers() || target.targets.iter().any(|next| *next != target.name);
         !queue.dead_letter_exchange().is_some_and(|name| DEAD_LETTER_NAME.is_match(name)) && onward.any(is_work_queue)
     }
 
-    fn is_named_for_failures(&self, queue: &QueueInfo) -> bool {
+    fn is_named_for_failures(&self, queue: &RabbitQueue) -> bool {
         // MassTransit puts an exchange of the same name before each queue.
         let is_masstransit = queue.name.contains('_') && queue.bindings.iter().any(|bound| bound.source == queue.name);
         DEAD_LETTER_NAME.is_match(&queue.name)
@@ -144,19 +144,19 @@ impl Vhost {
     }
 
     /// Whether the name suggests failures, but could as well belong to a work queue.
-    pub fn may_hold_failures(&self, queue: &QueueInfo) -> bool {
+    pub fn may_hold_failures(&self, queue: &RabbitQueue) -> bool {
         let has_spring_key = queue.bindings.iter().any(|binding| binding.routing_key.starts_with("error."));
         let is_spring = has_spring_key && queue.name.to_lowercase().contains("error");
         !DEAD_LETTER_NAME.is_match(&queue.name) && (is_spring || self.base_queue(queue).is_some())
     }
 
     /// Returns the queue `orders` for a queue named `orders.dlq`, `orders_error` or the like.
-    pub fn base_queue(&self, queue: &QueueInfo) -> Option<&QueueInfo> {
+    pub fn base_queue(&self, queue: &RabbitQueue) -> Option<&RabbitQueue> {
         self.queues.get(&queue.name[..FAILURE_ENDING.find(&queue.name)?.start()])
     }
 
     /// Returns the work queue whose failures end in `queue`, if there is exactly one.
-    pub fn sole_origin<'a>(&'a self, queue: &'a QueueInfo) -> Option<&'a QueueInfo> {
+    pub fn sole_origin<'a>(&'a self, queue: &'a RabbitQueue) -> Option<&'a RabbitQueue> {
         let mut origins = self.queues_named(&queue.feeders).filter(|feeder| feeder.role == QueueRole::Work);
         match (origins.next(), origins.next()) {
             (Some(only), None) => Some(only),
@@ -167,7 +167,7 @@ impl Vhost {
 }
 
 /// Whether the queue dead-letters into other queues, and has a TTL or the name of a wait queue.
-fn may_be_wait_queue(queue: &QueueInfo) -> bool {
+fn may_be_wait_queue(queue: &RabbitQueue) -> bool {
     let leads_onward = !queue.targets.is_empty() && !queue.targets.contains(&queue.name);
     leads_onward && (queue.ttl().is_some() || WAIT_NAME.is_match(&queue.name))
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Binding, Exchange, OWN_PREFIX, QueueInfo, Vhost};
+use super::{Binding, Exchange, OWN_PREFIX, RabbitQueue, Vhost};
 
 /// Where a message can go.
 #[derive(Default)]
@@ -59,7 +59,7 @@ impl Vhost {
 
     /// Returns the routing keys that a queue's dead letters carry. `None` stands for keys that cannot be known.
     /// Unless the queue sets a key, a dead letter keeps the key with which it was published.
-    pub fn dead_letter_keys<'a>(&self, queue: &'a QueueInfo) -> BTreeSet<Option<&'a str>> {
+    pub fn dead_letter_keys<'a>(&self, queue: &'a RabbitQueue) -> BTreeSet<Option<&'a str>> {
         let literal = |binding: &'a Binding| match self.exchanges.get(&binding.source)?.kind.as_str() {
             "direct" => Some(binding.routing_key.as_str()),
             "topic" if !binding.routing_key.contains(['*', '#']) => Some(binding.routing_key.as_str()),

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::*;
 
-/// Builds a classic queue. Each setting is an argument without its `x-`, except `consumers`, which is 0 by default.
+/// Builds a classic queue. Each setting is an argument without its `x-`, except `consumers` (0 by default).
 pub fn queue(name: &str, settings: Value) -> Value {
     let settings = settings.as_object().unwrap();
     let arguments: serde_json::Map<_, _> =

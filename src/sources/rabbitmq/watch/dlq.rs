@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use super::copies::CountedCopies;
-use super::cursor::{DlqCursor, Period};
+use super::cursor::{DlqCursor, TimeRange};
 use super::depth::TapLag;
 use super::plan::{TapPlan, Visibility};
 use super::steady::SteadyDepth;
@@ -15,7 +15,7 @@ use crate::intake::DeadLetter;
 use crate::model::{Outcome, QueueState, Span, Time};
 use crate::sources::rabbitmq::amqp::AmqpMessage;
 use crate::sources::rabbitmq::letter::ParsedLetter;
-use crate::sources::rabbitmq::topology::{QueueInfo, QueueType, Vhost};
+use crate::sources::rabbitmq::topology::{QueueType, RabbitQueue, Vhost};
 use crate::sources::{Feed, ReplayEnded, SourceConfig, SourceError};
 
 /// How long the broker's statistics may still show a depth from before dlqd first saw the queue.
@@ -25,7 +25,7 @@ const STATISTICS_LAG: Span = Span::from_secs(10);
 const TAP_GRACE: Span = Span::from_mins(1);
 /// How long after a tap's return any uncounted deaths are dated to the time when the tap was away.
 const GAP_MEMORY: Span = Span::from_mins(5);
-/// A rise in depth over a longer time than this is spread over that time, so that catching up does not look like a burst.
+/// A rise in depth over a longer time than this is spread over that time, so that catching up is not a burst.
 const SPREAD_STEP: Span = Span::from_secs(20);
 /// The most events that one rise is spread into. It bounds the size of a commit.
 const MAX_SPREAD_STEPS: u64 = 500;
@@ -55,7 +55,7 @@ pub struct Dlq {
     /// The time up to which deaths have been counted from depth.
     counted_until: Time,
     /// The last period in which nobody read the tap.
-    gap: Option<Period>,
+    gap: Option<TimeRange>,
     copies: CountedCopies,
     last_saved: Option<DlqCursor>,
     last_reported: Option<QueueState>,
@@ -75,7 +75,7 @@ pub struct DeliveryContext<'a> {
 
 impl Dlq {
     /// Starts on a queue that dlqd has not seen before. `polled_at` is the time of the previous poll.
-    pub fn new(vhost: &Vhost, queue: &QueueInfo, exact_depth: Option<u64>, polled_at: Time) -> Self {
+    pub fn new(vhost: &Vhost, queue: &RabbitQueue, exact_depth: Option<u64>, polled_at: Time) -> Self {
         let cursor = DlqCursor { vhost: vhost.name.clone(), name: queue.name.clone(), ..DlqCursor::default() };
         Self { first_depth: exact_depth, ..Self::from_cursor(&queue.label, cursor, polled_at) }
     }
@@ -120,7 +120,7 @@ impl Dlq {
             self.cursor.fully_seen = None;
         }
         let last_read_at = self.cursor.fully_seen.map_or(self.counted_until, |seen| seen.until);
-        self.gap = Some(Period { from: last_read_at.min(now), until: now });
+        self.gap = Some(TimeRange { from: last_read_at.min(now), until: now });
         self.cursor.tap_is_uncounted = tap.lifetime.outlives_connection();
         self.copies.expect_redeliveries();
         self.tap = Some(tap);
@@ -165,7 +165,7 @@ impl Dlq {
             self.cursor.copies_counted = self.cursor.copies_counted.wrapping_add(1);
         }
         let letter = ParsedLetter::read(message, context.vhost, queue, context.config);
-        let gap = self.gap.unwrap_or(Period { from: now, until: now });
+        let gap = self.gap.unwrap_or(TimeRange { from: now, until: now });
         let at = time_of_death(letter.died_at, tap, gap, now);
         let dead = letter.dead_letter(at);
         feed.died(&dead);
@@ -186,7 +186,7 @@ impl Dlq {
             (TapLag::Behind, _) => {}
             (TapLag::CaughtUp, Visibility::Full) => {
                 let from = self.cursor.fully_seen.map_or(now, |seen| seen.from);
-                self.cursor.fully_seen = Some(Period { from, until: now });
+                self.cursor.fully_seen = Some(TimeRange { from, until: now });
             }
             (TapLag::CaughtUp, _) => self.cursor.fully_seen = None,
             (TapLag::NoTap, _) => {
@@ -223,15 +223,15 @@ impl Dlq {
     }
 
     /// A tap with all the bindings can have missed deaths only while it was away.
-    fn period_of_unseen_deaths(&self, visibility: Visibility, now: Time) -> Period {
+    fn period_of_unseen_deaths(&self, visibility: Visibility, now: Time) -> TimeRange {
         match (visibility, self.gap) {
             (Visibility::Full, Some(gap)) if now - gap.until < GAP_MEMORY => gap,
-            _ => Period { from: self.counted_until.min(now), until: now },
+            _ => TimeRange { from: self.counted_until.min(now), until: now },
         }
     }
 
     /// Counts deaths of which only the number is known. `origin` is the work queue that they must have come from.
-    fn count_unseen(&mut self, origin: Option<&QueueInfo>, count: u64, period: Period, feed: &mut Feed) {
+    fn count_unseen(&mut self, origin: Option<&RabbitQueue>, count: u64, period: TimeRange, feed: &mut Feed) {
         if let Some(seen) = &mut self.cursor.fully_seen {
             seen.from = seen.from.max(period.until);
         }
@@ -295,7 +295,7 @@ impl Dlq {
 
 /// Dates the copy that `tap` has just delivered. `stated` is the time of death that the message itself gives, and
 /// `gap` is the last period in which nobody read the tap.
-fn time_of_death(stated: Option<Time>, tap: &Tap, gap: Period, now: Time) -> Time {
+fn time_of_death(stated: Option<Time>, tap: &Tap, gap: TimeRange, now: Time) -> Time {
     let share_of_backlog = tap.share_of_backlog();
     // A time from before the tap was last empty is that of an earlier death, or comes from a clock that is wrong.
     let earliest = tap.empty_at.unwrap_or(gap.from).floor(Span::from_secs(1));
@@ -309,7 +309,7 @@ fn time_of_death(stated: Option<Time>, tap: &Tap, gap: Period, now: Time) -> Tim
 
 /// Builds a DLQ's state from its depth and from the estimated arrival of its oldest message.
 pub fn queue_state(
-    queue: &QueueInfo,
+    queue: &RabbitQueue,
     visibility: Visibility,
     depth: Option<u64>,
     oldest_at: Option<Time>,

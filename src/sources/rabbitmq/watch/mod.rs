@@ -25,13 +25,13 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-pub use cursor::{DlqCursor, Period};
+pub use cursor::{DlqCursor, TimeRange};
 pub use dlq::queue_state;
 pub use placement::{Fit, Placement};
 pub use plan::{TapPlanner, Visibility};
 pub use tap::{DURABLE_PREFIX, is_lasting_tap, watched_queue};
 
-use self::vhost::{Poll, VhostWatcher};
+use self::vhost::{VhostPoll, VhostWatcher};
 use super::RabbitMq;
 use super::topology::Vhost;
 use crate::sources::{Feed, SourceError};
@@ -46,7 +46,7 @@ const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(4);
 
 /// The poller's handle on the task of one vhost.
 struct VhostTask {
-    polls: mpsc::Sender<Poll>,
+    polls: mpsc::Sender<VhostPoll>,
     has_taps: Arc<AtomicBool>,
 }
 
@@ -126,7 +126,7 @@ impl Poller<'_> {
             }
             let (done, completion) = oneshot::channel();
             let task = &self.vhost_tasks[&vhost.name];
-            task.polls.send(Poll { vhost, done }).await.map_err(|_| task_stopped())?;
+            task.polls.send(VhostPoll { vhost, done }).await.map_err(|_| task_stopped())?;
             completions.push(completion);
         }
         for completion in completions {

@@ -20,7 +20,7 @@ use crate::sources::SourceError;
 use crate::sources::rabbitmq::amqp::{CONTROL, Channel, ChannelEvent, QueueCounts, Requests, methods};
 use crate::sources::rabbitmq::management::Management;
 use crate::sources::rabbitmq::quoted;
-use crate::sources::rabbitmq::topology::{Binding, QueueInfo, QueueType, Vhost};
+use crate::sources::rabbitmq::topology::{Binding, QueueType, RabbitQueue, Vhost};
 
 /// How many polls pass before a refused tap is tried again. The broker logs each refusal as an error.
 const POLLS_AFTER_REFUSAL: u8 = 6;
@@ -35,7 +35,7 @@ pub struct Departures {
 
 /// A tap that dlqd is about to read.
 struct Opening<'a> {
-    dlq: &'a QueueInfo,
+    dlq: &'a RabbitQueue,
     tap: Tap,
     /// The requests that make the queue ready, before its bindings are set.
     preparation: Vec<AMQPClass>,
@@ -48,6 +48,7 @@ impl VhostWatcher {
     pub(super) async fn open_taps(&mut self, plans: &[TapPlan<'_>], departures: &Departures) {
         let vhost = self.state.vhost.clone();
         let mut missing = Vec::new();
+        let mut tapped = Vec::new();
         let mut rebinds = Vec::new();
         for plan in plans {
             let Some(dlq) = self.state.dlqs.get_mut(&plan.dlq.name) else { continue };
@@ -59,6 +60,7 @@ impl VhostWatcher {
                     // The broker's list is the truth, because deleting an exchange also deletes its bindings.
                     let bound = vhost.queues.get(&tap.name).map_or(&tap.bindings, |listed| &listed.bindings);
                     let methods = rebind(&tap.name, bound, &wanted.bindings);
+                    tapped.push(plan.dlq);
                     rebinds.push(Requests { channel: tap.channel, methods });
                     tap.bindings = wanted.bindings.clone();
                 }
@@ -66,7 +68,7 @@ impl VhostWatcher {
                 (Some(_), None) => {}
             }
         }
-        self.rebind_taps(&rebinds).await;
+        self.rebind_taps(&tapped, &rebinds).await;
         if missing.is_empty() {
             return;
         }
@@ -102,31 +104,29 @@ impl VhostWatcher {
         self.start_reading(openings).await;
     }
 
-    async fn rebind_taps(&mut self, rebinds: &[Requests]) {
-        let name_of = |requests: &Requests| self.state.dlq_names.get(&requests.channel).cloned();
-        let dlq_names: Vec<_> = rebinds.iter().map(name_of).collect();
-        let exclusive_name = |requests: &Requests| {
-            let tap = self.state.tap_on(requests.channel)?;
-            (!tap.lifetime.outlives_connection()).then(|| tap.name.clone())
-        };
-        let exclusive_names: Vec<_> = rebinds.iter().map(exclusive_name).collect();
-        let vhost = self.state.vhost.clone();
-        let mut abandoned = Vec::new();
-        for (index, replies) in self.call_all(rebinds).await.into_iter().enumerate() {
-            let dlq = dlq_names[index].as_ref().and_then(|name| vhost.queues.get(name));
-            if let (Some(refusal), Some(dlq)) = (replies.refusal, dlq) {
-                self.fail_tap(dlq, &refusal);
-                abandoned.extend(exclusive_names[index].as_ref().map(|name| vec![methods::delete_queue(name)]));
+    /// Changes the bindings of taps that are being read. `rebinds` has the requests for each of the `dlqs`.
+    async fn rebind_taps(&mut self, dlqs: &[&RabbitQueue], rebinds: &[Requests]) {
+        // A refusal makes the state forget the tap, so the names are taken first.
+        let exclusive_taps = self.state.taps().filter(|tap| !tap.lifetime.outlives_connection());
+        let exclusive_names: HashMap<_, _> = exclusive_taps.map(|tap| (tap.channel, tap.name.clone())).collect();
+        let all_replies = self.call_all(rebinds).await;
+        let mut deletions = Vec::new();
+        for ((dlq, requests), replies) in dlqs.iter().zip(rebinds).zip(all_replies) {
+            let Some(refusal) = replies.refusal else { continue };
+            self.fail_tap(dlq, &refusal);
+            // The next try makes an exclusive tap with a new name, so this one would never be read again.
+            if let Some(name) = exclusive_names.get(&requests.channel) {
+                deletions.push(vec![methods::delete_queue(name)]);
             }
         }
-        self.call_each(abandoned).await;
+        self.call_each(deletions).await;
     }
 
     /// Works out what each missing tap needs. On a cluster it also declares the new ones, each on its own node.
     async fn prepare_taps<'a>(
         &mut self,
         vhost: &'a Vhost,
-        missing: &[(&'a QueueInfo, &WantedTap<'_>)],
+        missing: &[(&'a RabbitQueue, &WantedTap<'_>)],
         departures: &Departures,
     ) -> Vec<Opening<'a>> {
         let management = self.source.management.clone();
@@ -241,7 +241,7 @@ impl VhostWatcher {
     }
 
     /// Records why a DLQ has no tap, for the log and for `dlqd status`.
-    fn fail_tap(&mut self, queue: &QueueInfo, error: &SourceError) {
+    fn fail_tap(&mut self, queue: &RabbitQueue, error: &SourceError) {
         let reason = match error {
             SourceError::Denied(refusal) => self.explain_refusal(queue, refusal),
             other => other.to_string(),
@@ -255,7 +255,7 @@ impl VhostWatcher {
     }
 
     /// Names the missing permission. The broker's own text is not used, because it holds a tap's random name.
-    fn explain_refusal(&self, dlq: &QueueInfo, refusal: &str) -> String {
+    fn explain_refusal(&self, dlq: &RabbitQueue, refusal: &str) -> String {
         let user = quoted(&self.source.settings.watcher.username);
         let exchanges: BTreeSet<_> = dlq.bindings.iter().map(|binding| binding.source.as_str()).collect();
         let exchanges = Vec::from_iter(exchanges).join(", ");
@@ -269,7 +269,7 @@ impl VhostWatcher {
 
 impl<'a> Opening<'a> {
     /// Takes over a tap that an earlier connection left. `is_uncounted` says whether its copies still need counting.
-    fn resume(&mut self, existing: &'a QueueInfo, is_uncounted: bool) {
+    fn resume(&mut self, existing: &'a RabbitQueue, is_uncounted: bool) {
         self.bound = &existing.bindings;
         if !is_uncounted {
             self.preparation.push(methods::purge(&self.tap.name));
@@ -317,7 +317,7 @@ fn unopened_tap(
 /// Returns why a tap cannot be opened at this poll. `existing` is the queue that already has the tap's name.
 fn obstacle(
     vhost: &Vhost,
-    existing: Option<&QueueInfo>,
+    existing: Option<&RabbitQueue>,
     placement: Placement<'_>,
     departures: &Departures,
 ) -> Option<String> {

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::sources::rabbitmq::topology::{QueueInfo, QueueType, Vhost};
+use crate::sources::rabbitmq::topology::{QueueType, RabbitQueue, Vhost};
 
 /// A quorum queue needs this many replicas to outlive one of them.
 const NODES_FOR_A_QUORUM: usize = 3;
@@ -26,7 +26,7 @@ pub enum Placement<'a> {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fit {
     Good,
-    /// The tap is as available as the DLQ, but has another leader. Losing that node would delay confirms by an election.
+    /// The tap is as available as the DLQ, but has another leader. Losing that node would delay confirms.
     OtherLeader,
     /// The tap can be down while the DLQ is up.
     Unsafe,
@@ -34,7 +34,7 @@ pub enum Fit {
 
 impl<'a> Placement<'a> {
     /// Returns the placement for a tap on `dlq`, or why there is no safe one.
-    pub fn for_dlq(vhost: &Vhost, dlq: &'a QueueInfo) -> Result<Self, String> {
+    pub fn for_dlq(vhost: &Vhost, dlq: &'a RabbitQueue) -> Result<Self, String> {
         match vhost.nodes.len() {
             0 => return Err("a tap needs the list of the broker's nodes: give the user the monitoring tag".into()),
             1 => return Ok(Self::SingleNode),
@@ -65,7 +65,7 @@ impl<'a> Placement<'a> {
         }
     }
 
-    pub fn fit(self, vhost: &Vhost, dlq: &QueueInfo, tap: &QueueInfo) -> Fit {
+    pub fn fit(self, vhost: &Vhost, dlq: &RabbitQueue, tap: &RabbitQueue) -> Fit {
         let is_on_node = tap.home_node() == self.node();
         match self {
             Self::SingleNode => Fit::Good,
@@ -86,7 +86,7 @@ impl<'a> Placement<'a> {
 }
 
 /// A quorum tap needs a replica on every node, or on exactly the nodes of its DLQ.
-fn has_enough_replicas(vhost: &Vhost, dlq: &QueueInfo, tap: &QueueInfo) -> bool {
+fn has_enough_replicas(vhost: &Vhost, dlq: &RabbitQueue, tap: &RabbitQueue) -> bool {
     let members = tap.members();
     if members.is_empty() {
         // Some versions list the members only once the queue has statistics.
@@ -139,7 +139,7 @@ mod tests {
             ("unknown nodes", 0, classic("a"), classic("a"), None),
         ] {
             let vhost = cluster(nodes);
-            let [dlq, tap] = [dlq, tap].map(|queue| serde_json::from_value::<QueueInfo>(queue).unwrap());
+            let [dlq, tap] = [dlq, tap].map(|queue| serde_json::from_value::<RabbitQueue>(queue).unwrap());
             let fit = Placement::for_dlq(&vhost, &dlq).ok().map(|placement| placement.fit(&vhost, &dlq, &tap));
             assert_eq!(fit, expected, "{case}");
         }

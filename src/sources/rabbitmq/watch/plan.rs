@@ -7,7 +7,7 @@ use super::placement::Placement;
 use super::tap::TapLifetime;
 use crate::model::Inflow;
 use crate::sources::rabbitmq::settings::TapMode;
-use crate::sources::rabbitmq::topology::{Binding, BrokerPolicy, QueueInfo, QueueType, Vhost};
+use crate::sources::rabbitmq::topology::{Binding, BrokerPolicy, QueueType, RabbitQueue, Vhost};
 
 /// The exchange types that give each matching queue its own copy. Any other type may divide messages among its
 /// queues, so that a tap would take some away from the DLQ.
@@ -23,7 +23,7 @@ pub struct TapPlanner<'a> {
 
 /// The decision for one DLQ.
 pub struct TapPlan<'a> {
-    pub dlq: &'a QueueInfo,
+    pub dlq: &'a RabbitQueue,
     pub tap: Option<WantedTap<'a>>,
     /// Why a tap would miss some or all of the dead letters, and what the user can do about it.
     pub advice: Option<String>,
@@ -51,7 +51,7 @@ impl<'a> TapPlanner<'a> {
     }
 
     /// `tap_name` is the name that the tap would have. It decides which of the user's policies apply to it.
-    pub fn plan(&self, dlq: &'a QueueInfo, tap_name: &str) -> TapPlan<'a> {
+    pub fn plan(&self, dlq: &'a RabbitQueue, tap_name: &str) -> TapPlan<'a> {
         let mut feeders = self.vhost.queues_named(&dlq.feeders);
         let mut advice = None;
         if dlq.bindings.is_empty() || feeders.any(|feeder| feeder.dead_letter_exchange() == Some("")) {
@@ -92,7 +92,7 @@ impl<'a> TapPlanner<'a> {
         }
     }
 
-    fn wanted_tap(&self, dlq: &'a QueueInfo, name: &str, bindings: Vec<Binding>) -> Result<WantedTap<'a>, String> {
+    fn wanted_tap(&self, dlq: &'a RabbitQueue, name: &str, bindings: Vec<Binding>) -> Result<WantedTap<'a>, String> {
         if self.mode == TapMode::Off {
             return Err("add ?tap=on to the URL for job types, causes and exact inflow".into());
         }
@@ -120,13 +120,13 @@ impl<'a> TapPlanner<'a> {
 
 fn at_least_once_exchanges(vhost: &Vhost) -> BTreeSet<&str> {
     let has_unknown_policy =
-        |queue: &QueueInfo| queue.kind == QueueType::Quorum && queue.effective_policy_definition.is_none();
+        |queue: &RabbitQueue| queue.kind == QueueType::Quorum && queue.effective_policy_definition.is_none();
     let some_policy_asks = vhost.policies.iter().any(|policy| policy.has("dead-letter-strategy"));
     if some_policy_asks && vhost.queues.values().any(has_unknown_policy) {
         return vhost.exchanges.keys().map(String::as_str).collect();
     }
     let sources = vhost.queues.values().filter(|queue| queue.asks_at_least_once());
-    let first_exchanges: BTreeSet<_> = sources.filter_map(QueueInfo::dead_letter_exchange).collect();
+    let first_exchanges: BTreeSet<_> = sources.filter_map(RabbitQueue::dead_letter_exchange).collect();
     first_exchanges.into_iter().flat_map(|exchange| vhost.route(exchange, None).exchanges).collect()
 }
 

@@ -5,7 +5,7 @@
 //! So while a replica is away, and for a time after the replicas have changed, a change is believed only if it lasts.
 
 use crate::model::{Span, Time};
-use crate::sources::rabbitmq::topology::QueueInfo;
+use crate::sources::rabbitmq::topology::RabbitQueue;
 
 /// How long a doubtful change must last. False ones lasted 5 seconds on RabbitMQ 4.2, which is one interval of its
 /// statistics. A longer time would delay the alerts of a queue that has no tap.
@@ -35,7 +35,7 @@ struct DoubtfulReadings {
 
 impl SteadyDepth {
     /// Returns the depth to believe. `believed` is what it returned last, also before a restart.
-    pub fn read(&mut self, queue: &QueueInfo, believed: Option<u64>, now: Time) -> Option<u64> {
+    pub fn read(&mut self, queue: &RabbitQueue, believed: Option<u64>, now: Time) -> Option<u64> {
         let members = queue.members().len();
         if members > 1 {
             let replicas =

@@ -8,7 +8,7 @@ use crate::model::{Span, Time};
 use crate::sources::Feed;
 use crate::sources::rabbitmq::amqp::Channel;
 use crate::sources::rabbitmq::settings::TapMode;
-use crate::sources::rabbitmq::topology::{Binding, BrokerVersion, NOWHERE, QueueInfo, QueueType, Vhost};
+use crate::sources::rabbitmq::topology::{Binding, BrokerVersion, NOWHERE, QueueType, RabbitQueue, Vhost};
 
 /// The start of a tap's name under `tap=durable`.
 pub const DURABLE_PREFIX: &str = "dlqd.tap.";
@@ -119,12 +119,12 @@ pub fn lifetime_if_own(name: &str, owner_mark: &str) -> Option<TapLifetime> {
 }
 
 /// Whether the queue is a tap, of any dlqd, that outlives its connection.
-pub fn is_lasting_tap(queue: &QueueInfo) -> bool {
+pub fn is_lasting_tap(queue: &RabbitQueue) -> bool {
     queue.durable && [DURABLE_PREFIX, TEMPORARY_PREFIX].iter().any(|prefix| queue.name.starts_with(prefix))
 }
 
 /// Returns the name of the DLQ that a tap copies.
-pub fn watched_queue(tap: &QueueInfo) -> &str {
+pub fn watched_queue(tap: &RabbitQueue) -> &str {
     tap.argument("dlqd-watches").and_then(Value::as_str).unwrap_or_default()
 }
 

@@ -22,7 +22,7 @@ use crate::sources::rabbitmq::RabbitMq;
 use crate::sources::rabbitmq::amqp::{AmqpConnection, Channel, ChannelEvent, Replies, Requests, methods};
 use crate::sources::rabbitmq::counts::exact_depths;
 use crate::sources::rabbitmq::settings::{RabbitSettings, TapMode};
-use crate::sources::rabbitmq::topology::{QueueInfo, QueueRole, Vhost};
+use crate::sources::rabbitmq::topology::{QueueRole, RabbitQueue, Vhost};
 use crate::sources::{Feed, SourceError};
 
 /// The most deliveries in one commit. It is half of a tap's prefetch, so the broker keeps sending during the commit.
@@ -34,7 +34,7 @@ const BODY_LIMIT: usize = (4 << 20) + 1;
 pub(super) type EventResult = Result<(Channel, ChannelEvent), SourceError>;
 
 /// A new snapshot of the vhost.
-pub struct Poll {
+pub struct VhostPoll {
     pub vhost: Vhost,
     /// Signalled when the snapshot has been handled and committed.
     pub done: oneshot::Sender<()>,
@@ -100,7 +100,11 @@ impl VhostWatcher {
     }
 
     /// Runs until `polls` is closed. `stop` tells whether that is because dlqd is stopping.
-    pub async fn run(mut self, mut polls: mpsc::Receiver<Poll>, stop: CancellationToken) -> Result<(), SourceError> {
+    pub async fn run(
+        mut self,
+        mut polls: mpsc::Receiver<VhostPoll>,
+        stop: CancellationToken,
+    ) -> Result<(), SourceError> {
         let result = self.serve(&mut polls).await;
         // After a failed commit, the state in memory is ahead of the ledger, and must not be committed.
         if result.is_ok() && self.remove_temporary_taps(stop.is_cancelled()).await.is_ok() {
@@ -112,13 +116,13 @@ impl VhostWatcher {
         result
     }
 
-    async fn serve(&mut self, polls: &mut mpsc::Receiver<Poll>) -> Result<(), SourceError> {
+    async fn serve(&mut self, polls: &mut mpsc::Receiver<VhostPoll>) -> Result<(), SourceError> {
         loop {
             self.has_taps.store(!self.state.dlq_names.is_empty(), Ordering::Relaxed);
             tokio::select! {
                 biased;
                 poll = polls.recv() => {
-                    let Some(Poll { vhost, done }) = poll else { return Ok(()) };
+                    let Some(VhostPoll { vhost, done }) = poll else { return Ok(()) };
                     self.on_poll(Arc::new(vhost)).await?;
                     _ = done.send(());
                 }
@@ -207,7 +211,7 @@ impl VhostWatcher {
     }
 
     /// Starts to watch the DLQs that are new to dlqd. Their backlog is measured now, before any tap is bound.
-    async fn add_new_dlqs(&mut self, vhost: &Vhost, watched: &[&QueueInfo]) {
+    async fn add_new_dlqs(&mut self, vhost: &Vhost, watched: &[&RabbitQueue]) {
         let VhostState { feed, dlqs, settings, .. } = &mut self.state;
         let new: Vec<_> = watched.iter().copied().filter(|queue| !dlqs.contains_key(&queue.name)).collect();
         let depths = exact_depths(&settings.watcher, vhost, &new).await;
@@ -308,14 +312,14 @@ impl VhostState {
     }
 
     /// Returns the name of the DLQ's tap with this lifetime: the one in use, or else the name for a new one.
-    pub fn tap_name(&self, dlq: &QueueInfo, lifetime: TapLifetime) -> String {
+    pub fn tap_name(&self, dlq: &RabbitQueue, lifetime: TapLifetime) -> String {
         match self.dlqs.get(&dlq.name).and_then(|dlq| dlq.tap.as_ref()) {
             Some(tap) if tap.lifetime == lifetime => tap.name.clone(),
             _ => tap::name(&self.feed, &dlq.label, lifetime),
         }
     }
 
-    fn should_watch(&self, queue: &QueueInfo) -> bool {
+    fn should_watch(&self, queue: &RabbitQueue) -> bool {
         // A known DLQ stays watched when its work queue is deleted, and while its consumers cannot be counted.
         let is_still_dlq = self.dlqs.get(&queue.name).is_some_and(|known| {
             let is_undecided = queue.consumers_are_unknown() && self.vhost.may_hold_failures(queue);
