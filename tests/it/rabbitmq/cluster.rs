@@ -66,7 +66,9 @@ mod long {
         let healthy = Broker::new(release, "").await;
         let mut victim = healthy.add_node().await;
         let third = healthy.add_node().await;
-        healthy.api("PUT", "vhosts/shop", &json!({})).await;
+        // A node that has just joined may be too slow to start the vhost at the first try.
+        let no_settings = json!({});
+        eventually("the vhost", || healthy.try_api("PUT", "vhosts/shop", &no_settings)).await;
         // The quorum DLQs start with their leader on the node that will fail, and dlqd connects to that node.
         for dlq in ["orders.dlq", "payments.dlq"] {
             let queue = json!({ "durable": true, "arguments": quorum() });

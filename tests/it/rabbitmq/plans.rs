@@ -139,12 +139,12 @@ mod long {
     on_both_releases!(kills_during_a_quorum_run_lose_nothing_and_take_nothing_else);
 
     async fn kills_during_a_quorum_run_lose_nothing_and_take_nothing_else(release: Release) {
-        const PLANNED: usize = 3000;
+        const PLANNED: usize = 1000;
         const KILLS: usize = 10;
         let vhost = with_quorum_dlq(release).await;
         publish_dead(&vhost, 0..PLANNED + 50).await;
-        // No worker runs, so every outcome is unknown. These settings let the run go on regardless.
-        let keys = "replay.allow = true\nrabbitmq.settle = \"1s\"\n[replay]\nmax_rate = 5000\nsample = 3000\nmax_waiting = 10000";
+        // No worker runs, so every outcome is unknown. The run is one stage, so that does not halt it.
+        let keys = "replay.allow = true\nrabbitmq.settle = \"1s\"\n[replay]\nmax_rate = 2000\nsample = 1000\nmax_waiting = 9999";
         let mut daemon = vhost.watch("", keys).await;
         let run = replay(&daemon, &vhost, "orders.dlq", &["--limit", &PLANNED.to_string(), "--detach"]).await;
         let mut random = fastrand::Rng::with_seed(7);

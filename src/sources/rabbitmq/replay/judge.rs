@@ -8,7 +8,7 @@ use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
 use crate::model::{Outcome, Span, Time};
-use crate::sources::rabbitmq::watch::TimeRange;
+use crate::sources::rabbitmq::watch::Interval;
 
 /// How long a message may wait for a worker. After that its outcome is unknown, so that the run does not wait forever.
 const LONGEST_WAIT: Span = Span::from_mins(15);
@@ -45,7 +45,7 @@ pub struct SentMessage<'a> {
     /// The state of its work queue. It is `None` if a return from there could not be seen.
     pub progress: Option<TargetProgress>,
     /// The period in which the tap has seen every arrival.
-    pub fully_seen: Option<TimeRange>,
+    pub fully_seen: Option<Interval>,
 }
 
 impl SuccessJudge {
@@ -71,7 +71,7 @@ impl SuccessJudge {
         &mut self,
         sent: &SentMessage<'_>,
         progress: TargetProgress,
-        seen: TimeRange,
+        seen: Interval,
         now: Time,
     ) -> Option<Outcome> {
         // Silence means nothing while the message still waits for a worker.
@@ -96,7 +96,7 @@ mod tests {
     /// Asks about a message that was sent at 100 s, with a settle time of 30 s. All times are in seconds.
     fn ask(judge: &mut SuccessJudge, now: i64, progress: TargetProgress, seen: Option<(i64, i64)>) -> Option<Outcome> {
         let at = |seconds: i64| Time::from_millis(seconds * 1000);
-        let fully_seen = seen.map(|(from, until)| TimeRange { from: at(from), until: at(until) });
+        let fully_seen = seen.map(|(from, until)| Interval { from: at(from), until: at(until) });
         judge.outcome(
             &SentMessage { replay_id: "a", sent_at: at(100), turn: 50, progress: Some(progress), fully_seen },
             at(now),

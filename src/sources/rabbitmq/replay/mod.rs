@@ -33,7 +33,7 @@ use self::scope::ReplayScope;
 use self::sending::{Removal, RemovalLog};
 use self::targets::TargetMonitor;
 use super::amqp::{AmqpConnection, AmqpMessage};
-use super::watch::{DlqCursor, TimeRange};
+use super::watch::{DlqCursor, Interval};
 use super::{RabbitMq, with_permission_hint};
 use crate::model::{Outcome, Time};
 use crate::sources::{Delivery, Feed, Item, Pending, Replayer, Selector, SourceError, Survey};
@@ -107,7 +107,7 @@ impl RabbitReplayer {
     }
 
     /// Returns the period in which the watcher's tap has seen every message that came to the DLQ.
-    async fn fully_seen(&self) -> Result<Option<TimeRange>, SourceError> {
+    async fn fully_seen(&self) -> Result<Option<Interval>, SourceError> {
         let cursor = DlqCursor::load(&self.feed.saved().await?, &self.scope.dlq().label)?;
         Ok(cursor.and_then(|cursor| cursor.fully_seen))
     }

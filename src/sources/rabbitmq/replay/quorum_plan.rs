@@ -156,8 +156,6 @@ impl Landmark {
 mod tests {
     use super::*;
 
-    const MADE_AT: Time = Time::from_millis(100_000);
-
     fn unread(behind: u64) -> MessageTraits {
         MessageTraits { fingerprint: 99, behind, ..MessageTraits::default() }
     }
@@ -166,9 +164,12 @@ mod tests {
         MessageTraits { fingerprint, redelivered: true, ..MessageTraits::default() }
     }
 
-    /// It takes the first 5 of 10 messages. The first has the fingerprint 7.
+    /// A plan made at 100 s, which takes the first 5 of 10 messages. The first has the fingerprint 7.
     fn plan() -> QuorumPlan {
-        QuorumPlan { size: 5, ..QuorumPlan::new(1, MessageTraits { fingerprint: 7, ..unread(9) }, MADE_AT) }
+        QuorumPlan {
+            size: 5,
+            ..QuorumPlan::new(1, MessageTraits { fingerprint: 7, ..unread(9) }, Time::from_millis(100_000))
+        }
     }
 
     #[test]

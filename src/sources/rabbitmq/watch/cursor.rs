@@ -21,7 +21,7 @@ pub struct DlqCursor {
     pub had_feeder: bool,
     /// The period in which a tap has seen every arrival. A replay's success can be inferred only within it.
     #[serde(rename = "cover")]
-    pub fully_seen: Option<TimeRange>,
+    pub fully_seen: Option<Interval>,
     /// Whether the copies that wait in its tap still need counting. It is false once depth has stood in for them.
     #[serde(rename = "tap_is_owed")]
     pub tap_is_uncounted: bool,
@@ -35,7 +35,7 @@ pub struct DlqCursor {
 /// A stretch of time. It is stored as a pair.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(from = "(Time, Time)", into = "(Time, Time)")]
-pub struct TimeRange {
+pub struct Interval {
     pub from: Time,
     pub until: Time,
 }
@@ -88,14 +88,14 @@ impl Cursor for PolledAt {
     }
 }
 
-impl From<(Time, Time)> for TimeRange {
+impl From<(Time, Time)> for Interval {
     fn from((from, until): (Time, Time)) -> Self {
         Self { from, until }
     }
 }
 
-impl From<TimeRange> for (Time, Time) {
-    fn from(period: TimeRange) -> Self {
+impl From<Interval> for (Time, Time) {
+    fn from(period: Interval) -> Self {
         (period.from, period.until)
     }
 }

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use super::copies::CountedCopies;
-use super::cursor::{DlqCursor, TimeRange};
+use super::cursor::{DlqCursor, Interval};
 use super::depth::TapLag;
 use super::plan::{TapPlan, Visibility};
 use super::steady::SteadyDepth;
@@ -55,7 +55,7 @@ pub struct Dlq {
     /// The time up to which deaths have been counted from depth.
     counted_until: Time,
     /// The last period in which nobody read the tap.
-    gap: Option<TimeRange>,
+    gap: Option<Interval>,
     copies: CountedCopies,
     last_saved: Option<DlqCursor>,
     last_reported: Option<QueueState>,
@@ -120,7 +120,7 @@ impl Dlq {
             self.cursor.fully_seen = None;
         }
         let last_read_at = self.cursor.fully_seen.map_or(self.counted_until, |seen| seen.until);
-        self.gap = Some(TimeRange { from: last_read_at.min(now), until: now });
+        self.gap = Some(Interval { from: last_read_at.min(now), until: now });
         self.cursor.tap_is_uncounted = tap.lifetime.outlives_connection();
         self.copies.expect_redeliveries();
         self.tap = Some(tap);
@@ -165,7 +165,7 @@ impl Dlq {
             self.cursor.copies_counted = self.cursor.copies_counted.wrapping_add(1);
         }
         let letter = ParsedLetter::read(message, context.vhost, queue, context.config);
-        let gap = self.gap.unwrap_or(TimeRange { from: now, until: now });
+        let gap = self.gap.unwrap_or(Interval { from: now, until: now });
         let at = time_of_death(letter.died_at, tap, gap, now);
         let dead = letter.dead_letter(at);
         feed.died(&dead);
@@ -186,7 +186,7 @@ impl Dlq {
             (TapLag::Behind, _) => {}
             (TapLag::CaughtUp, Visibility::Full) => {
                 let from = self.cursor.fully_seen.map_or(now, |seen| seen.from);
-                self.cursor.fully_seen = Some(TimeRange { from, until: now });
+                self.cursor.fully_seen = Some(Interval { from, until: now });
             }
             (TapLag::CaughtUp, _) => self.cursor.fully_seen = None,
             (TapLag::NoTap, _) => {
@@ -223,15 +223,15 @@ impl Dlq {
     }
 
     /// A tap with all the bindings can have missed deaths only while it was away.
-    fn period_of_unseen_deaths(&self, visibility: Visibility, now: Time) -> TimeRange {
+    fn period_of_unseen_deaths(&self, visibility: Visibility, now: Time) -> Interval {
         match (visibility, self.gap) {
             (Visibility::Full, Some(gap)) if now - gap.until < GAP_MEMORY => gap,
-            _ => TimeRange { from: self.counted_until.min(now), until: now },
+            _ => Interval { from: self.counted_until.min(now), until: now },
         }
     }
 
     /// Counts deaths of which only the number is known. `origin` is the work queue that they must have come from.
-    fn count_unseen(&mut self, origin: Option<&RabbitQueue>, count: u64, period: TimeRange, feed: &mut Feed) {
+    fn count_unseen(&mut self, origin: Option<&RabbitQueue>, count: u64, period: Interval, feed: &mut Feed) {
         if let Some(seen) = &mut self.cursor.fully_seen {
             seen.from = seen.from.max(period.until);
         }
@@ -295,7 +295,7 @@ impl Dlq {
 
 /// Dates the copy that `tap` has just delivered. `stated` is the time of death that the message itself gives, and
 /// `gap` is the last period in which nobody read the tap.
-fn time_of_death(stated: Option<Time>, tap: &Tap, gap: TimeRange, now: Time) -> Time {
+fn time_of_death(stated: Option<Time>, tap: &Tap, gap: Interval, now: Time) -> Time {
     let share_of_backlog = tap.share_of_backlog();
     // A time from before the tap was last empty is that of an earlier death, or comes from a clock that is wrong.
     let earliest = tap.empty_at.unwrap_or(gap.from).floor(Span::from_secs(1));

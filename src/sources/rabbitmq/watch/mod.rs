@@ -25,7 +25,7 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-pub use cursor::{DlqCursor, TimeRange};
+pub use cursor::{DlqCursor, Interval};
 pub use dlq::queue_state;
 pub use placement::{Fit, Placement};
 pub use plan::{TapPlanner, Visibility};
