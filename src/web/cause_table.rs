@@ -65,7 +65,7 @@ pub async fn page(visitor: Visitor, State(app): State<App>) -> Result<Markup, Ap
 /// The table of a queue's or a job type's causes. Its counts and shares cover the time range of `chart`.
 pub fn in_range(causes: &[CauseView], chart: &Chart, range: Range, colours: RowColours, now: Time) -> Markup {
     let total_in_range: u64 = chart.causes.iter().map(|(_, count)| count).sum();
-    let unobserved = chart::unobserved_steps(chart, None);
+    let unobserved = chart::unobserved_steps(chart);
     let is_complete = !chart::has_interruption(chart);
     html! { table {
         thead { tr {

@@ -102,7 +102,7 @@ pub fn inflow(chart: &Chart, layers: Vec<BarLayer>, timeline: &Timeline, now: Ti
     let description = format!("{} in the last {length}{caveat}", format::counted(total, "dead letter"));
     html! { figure.chart {
         svg.plot role="img" aria-label=(description) {
-            (chart_markers::gaps(&unobserved_steps(chart, None)))
+            (chart_markers::gaps(&unobserved_steps(chart)))
             @if let Some(shading) = &alert_shading { (shading) }
             (grid.draw())
             svg viewBox={ "0 0 " (chart.steps) " " (HEIGHT) } preserveAspectRatio="none" {
@@ -137,10 +137,9 @@ pub fn inflow(chart: &Chart, layers: Vec<BarLayer>, timeline: &Timeline, now: Ti
     } }
 }
 
-/// For each step of the chart, whether dlqd missed any part of it. With a `source`, only its gaps count.
-pub fn unobserved_steps(chart: &Chart, source: Option<&str>) -> Vec<bool> {
-    let is_relevant = |gap: &Gap| source.is_none_or(|source| gap.source == source);
-    (0..chart.steps).map(|step| gaps_in_step(chart, step).any(is_relevant)).collect()
+/// For each step of the chart, whether dlqd missed any part of it.
+pub fn unobserved_steps(chart: &Chart) -> Vec<bool> {
+    (0..chart.steps).map(|step| gaps_in_step(chart, step).next().is_some()).collect()
 }
 
 /// Whether dlqd lost sight of a source in the chart's range. The time before it first watched does not count.
@@ -316,14 +315,13 @@ mod tests {
     }
 
     #[test]
-    fn a_gap_marks_every_step_that_it_touches_and_only_for_its_source() {
+    fn a_gap_marks_every_step_that_it_touches() {
         let mut chart = Chart::empty(Range::Hour, Time::now());
         let axis = TimeAxis::of(&chart);
         let from = axis.start_of(3) + Span::from_secs(59);
         chart.unobserved =
             vec![Gap { source: "main".into(), from, to: axis.start_of(6), reason: GapReason::SourceDown }];
-        assert_eq!(unobserved_steps(&chart, Some("main"))[2..7], [false, true, true, true, false]);
-        assert!(!unobserved_steps(&chart, Some("spare")).contains(&true));
+        assert_eq!(unobserved_steps(&chart)[2..7], [false, true, true, true, false]);
         assert_eq!(tooltip(&chart, &[], 4, 0), "Unknown: dlqd could not see main");
     }
 }

@@ -17,7 +17,7 @@ use super::{alerts, format, health, replays, throttles};
 use crate::engine::{AlertView, Chart, Engine, Range, Status};
 use crate::http::{ApiError, App, QueryParams};
 use crate::measures::QueueView;
-use crate::model::{Inflow, Name, SourceStatus, UNKNOWN};
+use crate::model::{Name, SourceStatus, UNKNOWN};
 use crate::replay::RunView;
 use crate::throttle::{EndedThrottle, Throttle};
 
@@ -38,6 +38,8 @@ struct Overview {
     status: Status,
     /// The steps and the gaps of the last hour. The counts come from each queue's view.
     last_hour: Chart,
+    /// For each source in the config, the steps of the last hour that dlqd did not observe.
+    unobserved_by_source: HashMap<Name, Vec<bool>>,
     throttles: Vec<Throttle>,
     ended_throttles: Vec<EndedThrottle>,
     unfinished_replays: Vec<RunView>,
@@ -55,13 +57,23 @@ struct QueueRow<'a> {
 impl Overview {
     fn read(engine: &mut Engine) -> Self {
         let now = engine.now();
-        let mut last_hour = Chart::empty(Range::Hour, now);
-        last_hour.unobserved = engine.unobserved_since(None, last_hour.from);
+        let status = engine.status();
+        let last_hour_of = |source: Option<&str>| {
+            let mut chart = Chart::empty(Range::Hour, now);
+            chart.unobserved = engine.unobserved_since(source, chart.from);
+            chart
+        };
+        let mut unobserved_by_source = HashMap::default();
+        for source in &status.sources {
+            unobserved_by_source
+                .insert(source.name.clone(), chart::unobserved_steps(&last_hour_of(Some(&source.name))));
+        }
         let mut unfinished_replays = engine.replays().views();
         unfinished_replays.retain(|run| !run.state.is_final());
         Self {
-            status: engine.status(),
-            last_hour,
+            status,
+            last_hour: last_hour_of(None),
+            unobserved_by_source,
             throttles: engine.throttles().list(now),
             ended_throttles: engine.throttles().effects().ended(now),
             unfinished_replays,
@@ -132,9 +144,7 @@ fn last_hour_figure(status: &Status) -> Markup {
     let totals = &status.totals;
     let active = status.queues.iter().filter(|queue| queue.last_hour > 0).count() as u64;
     let all = format::counted(status.queues.len() as u64, "queue");
-    let is_lower_bound = status.queues.iter().any(|queue| queue.inflow == Inflow::LowerBound);
-    let inflow = if is_lower_bound { Inflow::LowerBound } else { Inflow::Exact };
-    let value = format::inflow(totals.last_hour, inflow, totals.last_hour_complete);
+    let value = format::observed_count(totals.last_hour, totals.last_hour_complete);
     format::figure("Died in the last hour", value, format!("seen in {} of {all}", format::count(active)))
 }
 
@@ -256,16 +266,17 @@ fn queues_card(overview: &Overview, query: &OverviewPageQuery, here: &Link) -> M
                 th { "Queue" } th.trend.wide { "Trend" } th.number { "Last hour" } th.number { "Depth" }
                 th.number.wide { "Oldest" }
             } }
-            tbody { @for row in paged.items { (queue_row(row, &overview.last_hour)) } }
+            tbody { @for row in paged.items { (queue_row(row, overview)) } }
         } }
         (paged.links("queue", here))
     };
     layout::card("queues", "Queues", search, content)
 }
 
-fn queue_row(QueueRow { queue, alert, admit }: &QueueRow<'_>, last_hour: &Chart) -> Markup {
+fn queue_row(QueueRow { queue, alert, admit }: &QueueRow<'_>, overview: &Overview) -> Markup {
     let link = Link::queue(&queue.source, &queue.queue);
-    let unobserved = chart::unobserved_steps(last_hour, Some(&queue.source));
+    let not_watched = vec![true; overview.last_hour.steps];
+    let unobserved = overview.unobserved_by_source.get(&queue.source).unwrap_or(&not_watched);
     let colour = if alert.is_some() { "critical" } else { "series0" };
     html! { tr data-key=(link) {
         td {
@@ -286,7 +297,7 @@ fn queue_row(QueueRow { queue, alert, admit }: &QueueRow<'_>, last_hour: &Chart)
                 }
             }
         }
-        td.trend.wide { (chart::sparkline(&queue.per_minute, &unobserved, colour)) }
+        td.trend.wide { (chart::sparkline(&queue.per_minute, unobserved, colour)) }
         td.number { (format::inflow(queue.last_hour, queue.inflow, queue.last_hour_complete)) }
         td.number { (format::depth(queue)) }
         td.number.wide { (format::oldest(queue)) }

@@ -25,6 +25,8 @@ async fn what_cannot_be_seen_is_unknown_and_not_zero() {
     let overview = daemon.text("/").await;
     assert!(overview.contains("<b>dlqd cannot see ") && !overview.contains("All quiet"));
     assert!(figure(&overview, "Died in the last hour").contains("≥1"));
+    // The hour before dlqd started is marked in the queue's row too.
+    assert!(between(&overview, "<svg class=\"spark", "</svg>").contains("<rect class=\"unobserved\""));
     let page = daemon.text("/queue?queue=billing").await;
     for label in ["Depth", "Oldest", "First failure to DLQ", "Enqueue to DLQ", "Expired"] {
         assert_unknown(&page, label);
