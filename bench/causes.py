@@ -8,11 +8,19 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from common import BINARY, ROOT, report
+from common import BINARY, ROOT, report, run_parts
 
 CORPUS = ROOT / "bench/causes"
 FIXTURE = ROOT / "tests/fixtures/causes/errors.ndjson"
-SCORES = ["grouping_accuracy", "pairwise_precision", "pairwise_recall", "nature_accuracy", "leaked", "planted"]
+SCORES = [
+    "grouping_accuracy",
+    "pairwise_precision",
+    "pairwise_recall",
+    "nature_stated",
+    "stated_nature_right",
+    "leaked",
+    "planted",
+]
 # Each tool reads enough copies of the corpus that its start-up does not count.
 TOOLS = {
     "dlqd": ([BINARY, "classify", "--json"], 200),
@@ -28,7 +36,7 @@ def accuracy(command: Sequence[str], errors: Path, labels: Path, scratch: Path) 
 
 
 def rate(command: Sequence[str], copies: int, scratch: Path) -> float:
-    """Records a second, at the best of three runs."""
+    """Returns the records classified per second, in the best of three runs."""
     corpus, errors = (CORPUS / "errors.ndjson").read_bytes(), scratch / "errors.ndjson"
     errors.write_bytes(corpus * copies)
 
@@ -41,14 +49,14 @@ def rate(command: Sequence[str], copies: int, scratch: Path) -> float:
 
 
 def fixture_labels(scratch: Path) -> Path:
-    """The test fixture carries its labels inline."""
+    """Writes a file of labels for the test fixture, whose records hold their own labels."""
     labels = scratch / "labels.ndjson"
     records = map(json.loads, FIXTURE.read_bytes().splitlines())
     labels.write_text("".join(json.dumps(record | {"cause": record["label"]}) + "\n" for record in records))
     return labels
 
 
-def main() -> None:
+def accuracies() -> None:
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         sets = {
@@ -58,9 +66,13 @@ def main() -> None:
         for name, (errors, labels) in sets.items():
             for tool, (command, _) in TOOLS.items():
                 report(f"causes of the {name}, {tool}", **accuracy(command, errors, labels, scratch))
-        rates = {tool: round(rate(command, copies, scratch)) for tool, (command, copies) in TOOLS.items()}
-        report("classify, records a second", **rates, ratio=rates["dlqd"] / rates["drain3"])
+
+
+def rates() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        by_tool = {tool: round(rate(command, copies, Path(folder))) for tool, (command, copies) in TOOLS.items()}
+        report("classify, records a second", **by_tool, ratio=by_tool["dlqd"] / by_tool["drain3"])
 
 
 if __name__ == "__main__":
-    main()
+    run_parts({"accuracy": accuracies, "rate": rates})

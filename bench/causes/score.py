@@ -43,6 +43,7 @@ def score(labels: Records, predictions: Records, explain: bool) -> dict[str, flo
     by_group: dict[str, Counter[str]] = defaultdict(Counter)
     leaks: Counter[str] = Counter()
     natures: list[bool] = []
+    stated = 0
     for key, label in labels.items():
         prediction = predictions[key]
         cause, group = label["cause"], str(prediction["cause"])
@@ -50,6 +51,7 @@ def score(labels: Records, predictions: Records, explain: bool) -> dict[str, flo
         by_group[group][cause] += 1
         if label["nature"] != "unknown":
             natures.append(prediction.get("nature") == label["nature"])
+            stated += prediction.get("nature") != "unknown"
         text = "\n".join(strings(prediction))
         leaks[cause] += sum(secret in text for secret in label["secrets"])
 
@@ -76,6 +78,8 @@ def score(labels: Records, predictions: Records, explain: bool) -> dict[str, flo
         "groups_found": len(by_group),
         "groups_true": len(by_cause),
         "nature_accuracy": share(sum(natures), len(natures)),
+        "nature_stated": share(stated, len(natures)),
+        "stated_nature_right": share(sum(natures), stated),
         "leaked": leaks.total(),
         "planted": sum(len(label["secrets"]) for label in labels.values()),
     }

@@ -65,7 +65,7 @@ struct CompiledRule {
 
 /// What the user's rules say about one error.
 #[derive(Default)]
-pub(super) struct Overrides {
+pub(super) struct RuleEffects {
     pub title: Option<String>,
     pub nature: Option<Nature>,
 }
@@ -92,9 +92,9 @@ impl CompiledRules {
     }
 
     /// Applies the rules to an error. `messages` are the masked messages of its root and its outermost exception.
-    pub fn overrides(&self, parsed: &ParsedFailure<'_>, messages: [&str; 2]) -> Overrides {
+    pub fn overrides(&self, parsed: &ParsedFailure<'_>, messages: [&str; 2]) -> RuleEffects {
         let function = || parsed.frame.map(|frame| frame.name()).unwrap_or_default();
-        let mut result = Overrides::default();
+        let mut result = RuleEffects::default();
         for CompiledRule { rule, pattern } in &self.overrides {
             let message =
                 messages.iter().find(|message| pattern.as_ref().is_none_or(|pattern| pattern.is_match(message)));

@@ -63,11 +63,11 @@ static AFFIXES: LazyLock<Affixes> = LazyLock::new(|| phrases::load(include_str!(
 #[derive(Deserialize)]
 struct Affixes {
     prefixes: Phrases,
-    endings: Vec<Ending>,
+    endings: Vec<WordEnding>,
 }
 
 #[derive(Deserialize)]
-struct Ending {
+struct WordEnding {
     ending: String,
     #[serde(default)]
     restored: String,
@@ -130,7 +130,7 @@ pub fn is_random(name: &[u8]) -> bool {
 
 /// Returns whether this is a known word with an ending, such as "retried".
 fn is_inflected(word: &[u8]) -> bool {
-    AFFIXES.endings.iter().any(|Ending { ending, restored }| {
+    AFFIXES.endings.iter().any(|WordEnding { ending, restored }| {
         let Some(stem) = word.strip_suffix(ending.as_bytes()).filter(|stem| stem.len() >= 3) else { return false };
         let mut base = [0; MAX_WORD_BYTES];
         base[..stem.len()].copy_from_slice(stem);

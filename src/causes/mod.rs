@@ -26,7 +26,7 @@ use icu_normalizer::ComposingNormalizerBorrowed;
 use siphasher::sip::SipHasher13;
 
 pub use self::config::{CausesConfig, RuleConfig, RuleError};
-use self::config::{CompiledRules, Overrides};
+use self::config::{CompiledRules, RuleEffects};
 use self::grouper::Grouper;
 use self::mask::TextKind;
 use self::signature::CauseSignature;
@@ -85,7 +85,7 @@ impl Classifier {
             Some(lead) if lead.ends_with(' ') && std::ptr::eq(&*message, parsed.message) => parsed.root.message.into(),
             _ => masker.mask(parsed.root.message, TextKind::Error, MAX_READ_BYTES),
         };
-        let Overrides { title, nature } = self.rules.overrides(&parsed, [&root, &message]);
+        let RuleEffects { title, nature } = self.rules.overrides(&parsed, [&root, &message]);
         let signature = CauseSignature {
             class: parsed.root.class,
             text: &root,

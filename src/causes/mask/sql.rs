@@ -36,17 +36,17 @@ pub fn find_values(text: &[u8], start: usize, found: &mut Vec<MaskedSpan>) -> us
     let mut depth = 0usize;
     // Until a comparison or a bracket, this may be a sentence, such as "cannot insert into view 'totals'".
     let mut is_surely_sql = false;
-    let mut has_placeholder = false;
+    let mut is_generated = false;
     let mut at = start;
     while at < text.len() {
         let starts_with = |word: &[u8]| within(text, at, word.len())[at..].eq_ignore_ascii_case(word);
         is_surely_sql |= b"=<>(".contains(&text[at]) || starts_with(b" where ");
-        has_placeholder |= b"$?".contains(&text[at]);
+        is_generated |= b"$?`".contains(&text[at]);
         let value = match text[at..] {
             [b'"', ..] if is_in_double_quotes && before(text, at) != b'\\' => break,
             [b';', ..] | [b':', b' ', ..] | [b')' | b']', ..] if depth == 0 => break,
-            // Knex puts the database's message after the statement.
-            [b' ', b'-', b' ', ..] if has_placeholder => break,
+            // Knex puts the database's message after the statement. It quotes columns, so this is no subtraction.
+            [b' ', b'-', b' ', next, ..] if is_generated && next.is_ascii_alphabetic() => break,
             [b'\n', ..] if values::is_before_frame(text, at) || byte(text, at + 1) == b'\n' => break,
             [b'\'', ..] if is_surely_sql && opens_string(text, at) => Some(string(text, at)),
             [b'=' | b'<' | b'>', b' ', ..] => value_after_operator(text, at, at + 2),
@@ -98,7 +98,8 @@ pub fn inserted_rows(text: &[u8], keyword: Range<usize>) -> Option<Range<usize>>
 /// An apostrophe inside a word opens nothing, but a string may have a prefix of one letter, as in `N'text'`.
 fn opens_string(text: &[u8], quote: usize) -> bool {
     let start = skip_back(text, quote, 1, |byte| b"NEnebxX\\".contains(&byte));
-    b" \t\n(,=<>|".contains(&before(text, start))
+    let ends_word = before(text, quote).is_ascii_alphabetic() && byte(text, quote + 1) == b' ';
+    !ends_word && b" \t\n(,=<>|".contains(&before(text, start))
 }
 
 /// Returns the inside of a string. A doubled quote or a backslash does not end it, and neither does a line break.
@@ -142,6 +143,13 @@ fn follows_quoted_name(text: &[u8], at: usize) -> bool {
 
 /// A value without quotes ends at the next column, the next clause, or a bracket that it did not open.
 fn unquoted_end(text: &[u8], start: usize) -> usize {
+    // A number is often the statement's last value, and then the error's own message may follow it.
+    let digits_end = skip(text, start, |byte| byte.is_ascii_digit());
+    if digits_end > start
+        && matches!(text[digits_end..], [b' ', b'-', b' ', ..] | [b':', b' ', ..] | [b';' | b'\n', ..])
+    {
+        return digits_end;
+    }
     let mut depth = 0usize;
     for at in start..text.len() {
         let rest = &text[at..];

@@ -31,7 +31,7 @@ impl PhraseIndex {
     }
 }
 
-pub struct Evidence {
+pub struct NatureEvidence {
     /// The phrases that were found in the words of the class, followed by the words of the message.
     found: Vec<FoundPhrase>,
     /// Where the words of the message start.
@@ -47,7 +47,7 @@ struct FoundPhrase {
     position: usize,
 }
 
-impl Evidence {
+impl NatureEvidence {
     pub fn new(class: &str, template: &str, index: &PhraseIndex) -> Self {
         let message = without_quoted_names(template);
         let class_words = words(class);

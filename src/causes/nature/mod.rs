@@ -10,7 +10,7 @@ use std::sync::LazyLock;
 
 use serde::Deserialize;
 
-use self::evidence::{Evidence, PhraseIndex};
+use self::evidence::{NatureEvidence, PhraseIndex};
 use super::phrases::{self, Phrases};
 use crate::model::{Nature, NatureBasis};
 
@@ -77,13 +77,13 @@ pub fn judge(class: &str, template: &str, declared: Option<Nature>) -> Judgement
     if let Some(nature) = declared {
         return Judgement { nature, basis: Some(NatureBasis::Declared) };
     }
-    let evidence = Evidence::new(class, template, &INDEX);
+    let evidence = NatureEvidence::new(class, template, &INDEX);
     TABLE.rules.iter().find_map(|rule| rule.apply(&evidence)).unwrap_or_default()
 }
 
 impl NatureRule {
     /// Returns the rule's judgement, if all of its conditions hold.
-    fn apply(&self, evidence: &Evidence) -> Option<Judgement> {
+    fn apply(&self, evidence: &NatureEvidence) -> Option<Judgement> {
         let in_class = |list: &String| evidence.positions(list).any(|at| evidence.is_in_class(at));
         let anywhere = |list: &String| evidence.positions(list).next().is_some();
         let is_near = |list: &String| {

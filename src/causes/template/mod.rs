@@ -251,7 +251,7 @@ impl<'a> TemplateWriter<'a> {
                 self.at += 2;
                 return;
             }
-            b';' if rest.starts_with("; SQL statement:") => return self.skip_to(usize::MAX),
+            _ if PHRASES.inline_appendices.any_starts(rest) => return self.skip_to(usize::MAX),
             b'{' => self.braces += 1,
             b'}' => self.braces = self.braces.saturating_sub(1),
             _ => {}

@@ -13,6 +13,7 @@ pub static PHRASES: LazyLock<TemplatePhrases> = LazyLock::new(|| phrases::load(i
 pub struct TemplatePhrases {
     pub skipped_lines: Phrases,
     pub appendices: Phrases,
+    pub inline_appendices: Phrases,
     pub html_starts: Phrases,
     pub code_prefixes: Phrases,
     pub usual_statuses: Vec<u32>,

@@ -40,6 +40,10 @@ fn values_do_not_split_a_cause() {
         ["Cannot read upload a17.csv: bad header", "Cannot read upload Spring price list.csv: bad header"],
         ["(SQL: insert into `t` (`a`) values (book, Ann Lee))", "(SQL: insert into `t` (`a`) values (lamp, Joe))"],
         ["** (KeyError) key :a not found in: %{b: 1}", "** (KeyError) key :a not found in: %{c: true, d: nil}"],
+        [
+            "run() must be an array, called in /app/Charge.php on line 8",
+            "run() must be an array, called in /app/Order.php on line 9",
+        ],
         ["1 item failed", "12 items failed"],
         ["need $1.50", "need 1,000.00 EUR"],
         ["Unknown date format: next Tuesday", "Unknown date format: unknown"],

@@ -112,6 +112,7 @@ fn hides_credentials_and_tokens() {
         AUTH hunter22 was refused  =>  AUTH <secret> was refused
         ERR AUTH <password> called without any password  =>  ERR AUTH <password> called without any password
         AUTH PLAIN failed: 535  =>  AUTH PLAIN failed: 535
+        POST https://chat.example/bot/v2/hook/0b5e7c52-8f3d-4c1a-9d27-6a1f0e4b7c33 failed  =>  POST https://chat.example/bot/v2/hook/<secret> failed
         POST https://hooks.slack.com/services/T0/B0/abc failed  =>  POST https://hooks.slack.com/<secret> failed
         -----BEGIN PRIVATE KEY-----␤abc␤-----END PRIVATE KEY----- is bad  =>  -----BEGIN PRIVATE KEY-----<secret>-----END PRIVATE KEY----- is bad
         "#,
@@ -155,6 +156,8 @@ fn hides_the_values_in_sql_statements() {
         Batch entry 0 INSERT INTO t (a) VALUES ('Ann, Leeds') was aborted: no type 'x'  =>  Batch entry 0 INSERT INTO t (a) VALUES (<data>) was aborted: no type 'x'
         update "t" set "a" = $1 where "t"."id" = "u"."id" - column 'a' is too long
         insert into `t` (`a`, `b`, `c`) values (?, :b, NULL)
+        insert into `t` (`a`) values (Guns N' Roses) failed  =>  insert into `t` (`a`) values (<data>) failed
+        update `t` set `a` = 'Ann' where `id` = 4 - Unknown column 'a'  =>  update `t` set `a` = '<data>' where `id` = 4 - Unknown column 'a'
         cannot insert into view 'totals'
         could not select a plan from the list: 'gold' is not one of the allowed values (a, b)
         "#,

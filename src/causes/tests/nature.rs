@@ -21,6 +21,7 @@ fn a_class_may_declare_the_nature() {
         RetryableError: order not found  =>  transient by declared
         NonRetryableError: timed out  =>  persistent by declared
         UnrecoverableError: ECONNRESET  =>  persistent by declared
+        SQLNonTransientConnectionException: No operations allowed after connection closed  =>  transient by wording
         UnrecoverableError: job stalled more than allowable limit  =>  transient by wording
         ",
     );
@@ -99,6 +100,7 @@ fn doubtful_wording_gives_no_nature() {
         "
         invoice 17 is not finalized yet  =>  unknown
         Customer has not yet accepted the terms of service  =>  unknown
+        The lock supplied is invalid  =>  unknown
         export failed  =>  unknown
         [object Object]  =>  unknown
         null  =>  unknown

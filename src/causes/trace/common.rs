@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 
 use memchr::memmem::Finder;
 
-use super::frame::{Candidate, FrameOwner, MAX_FRAME_BYTES, Naming, without_line_number};
+use super::frame::{FrameCandidate, FrameOwner, MAX_FRAME_BYTES, Naming, without_line_number};
 use super::{FrameRules, MAX_CHAIN, PHRASES, StackFrame, Trace, header, lines, split};
 use crate::causes::lexicon::{self, Roles};
 
@@ -124,7 +124,7 @@ fn after_at(line: &str) -> Option<&str> {
 
 /// Reads a frame of the JVM, `module/a.b.Class.method(File.java:1)`, or of .NET, `A.Class.Method(Type name) in
 /// File.cs`.
-fn managed(call: &str) -> Option<Candidate<'_>> {
+fn managed(call: &str) -> Option<FrameCandidate<'_>> {
     let open = memchr::memchr2(b'(', b' ', call.as_bytes()).filter(|&at| call.as_bytes()[at] == b'(')?;
     let function = &call[memchr::memrchr(b'/', &call.as_bytes()[..open]).map_or(0, |slash| slash + 1)..open];
     let mut dots = function.bytes().enumerate().filter(|&(_, byte)| byte == b'.').map(|(at, _)| at);
@@ -144,11 +144,11 @@ fn managed(call: &str) -> Option<Candidate<'_>> {
         "org" | "io" | "net" => FrameOwner::Doubtful,
         _ => FrameOwner::Application,
     };
-    Some(Candidate::new(Naming::Dotted, function, "", guess))
+    Some(FrameCandidate::new(Naming::Dotted, function, "", guess))
 }
 
 /// Reads a frame of Node: `async Type.method [as alias] (/path/file.js:1:2)`, or only `/path/file.js:1:2`.
-fn node(call: &str) -> Option<Candidate<'_>> {
+fn node(call: &str) -> Option<FrameCandidate<'_>> {
     let call = call.strip_prefix("async ").unwrap_or(call).trim_end_matches([' ', '{', ',']);
     let (function, place) = match memchr::memchr(b'(', call.as_bytes()) {
         Some(open) if call.ends_with(')') => (call[..open].trim_ascii_end(), &call[open + 1..call.len() - 1]),
@@ -162,11 +162,11 @@ fn node(call: &str) -> Option<Candidate<'_>> {
         || file.contains("node_modules")
         || !file.contains(['/', '\\', '.'])
         || file.contains("/.yarn/");
-    Some(Candidate::new(Naming::WithFile, function, file, FrameOwner::library_if(is_library)))
+    Some(FrameCandidate::new(Naming::WithFile, function, file, FrameOwner::library_if(is_library)))
 }
 
 /// Reads a frame of Ruby: ``/path/file.rb:1:in `method'``.
-fn ruby(line: &str) -> Option<Candidate<'_>> {
+fn ruby(line: &str) -> Option<FrameCandidate<'_>> {
     // `contains` is much faster than a search that fails.
     if !line.contains(":in ") {
         return None;
@@ -175,15 +175,15 @@ fn ruby(line: &str) -> Option<Candidate<'_>> {
     let function = rest.strip_prefix(['`', '\''])?.split('\'').next()?;
     let file = without_line_number(place.trim_ascii_start().trim_start_matches("from "));
     let is_library = file.contains("/gems/") || file.contains("/lib/ruby/") || file.starts_with('<');
-    Some(Candidate::new(Naming::WithFile, function, file, FrameOwner::library_if(is_library)))
+    Some(FrameCandidate::new(Naming::WithFile, function, file, FrameOwner::library_if(is_library)))
 }
 
 /// Reads a frame of Go, which has two lines: `host/module/package.(*Type).Method(0x1)` and `/path/file.go:1 +0x1d`.
-fn go<'a>(call: &'a str, place: &'a str) -> Option<Candidate<'a>> {
+fn go<'a>(call: &'a str, place: &'a str) -> Option<FrameCandidate<'a>> {
     let function = if call.ends_with(')') { &call[..call.rfind('(')?] } else { call };
     let is_library = PHRASES.go_libraries.any_in(place) && !place.contains("/go/src/github.com/")
         || function == "panic"
         || function.starts_with("runtime.")
         || function.starts_with("runtime/");
-    Some(Candidate::new(Naming::Dotted, function.rsplit('/').next()?, "", FrameOwner::library_if(is_library)))
+    Some(FrameCandidate::new(Naming::Dotted, function.rsplit('/').next()?, "", FrameOwner::library_if(is_library)))
 }

@@ -9,7 +9,7 @@
 //!
 //! A frame names its application, its file and its function. A built-in or missing function has no file.
 
-use super::frame::{Candidate, FrameOwner, Naming, without_line_number};
+use super::frame::{FrameCandidate, FrameOwner, Naming, without_line_number};
 use super::{FrameRules, PHRASES, Trace, lines};
 
 pub fn is_frame(line: &str) -> bool {
@@ -41,7 +41,7 @@ fn is_call_without_file(line: &str) -> bool {
 }
 
 /// Reads `(application 1.0.0) lib/file.ex:9: Module.function/1`. The arguments may stand in place of `/1`.
-fn frame(line: &str) -> Option<Candidate<'_>> {
+fn frame(line: &str) -> Option<FrameCandidate<'_>> {
     let (application, rest) = after_application(line);
     let (place, called) = rest.split_at(memchr::memchr(b' ', rest.as_bytes())?);
     let file = without_line_number(place.strip_suffix(':')?);
@@ -57,7 +57,7 @@ fn frame(line: &str) -> Option<Candidate<'_>> {
         || file.starts_with("deps/")
         || file.contains("/deps/")
         || PHRASES.elixir_libraries.has(application);
-    Some(Candidate::new(Naming::Dotted, function, file, FrameOwner::library_if(is_library)))
+    Some(FrameCandidate::new(Naming::Dotted, function, file, FrameOwner::library_if(is_library)))
 }
 
 /// Returns the name of the frame's application, which may be empty, and the rest of the line.

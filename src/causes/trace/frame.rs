@@ -49,7 +49,7 @@ impl FrameOwner {
 
 /// A frame as a reader found it, before the user's rules are applied.
 #[derive(Clone, Copy)]
-pub struct Candidate<'a> {
+pub struct FrameCandidate<'a> {
     pub frame: StackFrame<'a>,
     /// The file for the user's rules to match. It is set even where the frame's own `file` is empty.
     pub path: &'a str,
@@ -57,7 +57,7 @@ pub struct Candidate<'a> {
     pub guess: FrameOwner,
 }
 
-impl<'a> Candidate<'a> {
+impl<'a> FrameCandidate<'a> {
     pub fn new(naming: Naming, function: &'a str, path: &'a str, guess: FrameOwner) -> Self {
         let file = if naming == Naming::WithFile { path } else { "" };
         Self { frame: StackFrame { function, file, naming }, path, guess }
@@ -73,7 +73,7 @@ pub struct FrameRules {
 
 impl FrameRules {
     /// Returns the frame's owner. The user's rules come before the reader's guess.
-    pub fn owner(&self, candidate: Candidate<'_>) -> FrameOwner {
+    pub fn owner(&self, candidate: FrameCandidate<'_>) -> FrameOwner {
         let matches = |globs: &Globs| globs.matches(candidate.frame.function) || globs.matches(candidate.path);
         if matches(&self.libraries) {
             FrameOwner::Library
@@ -85,7 +85,7 @@ impl FrameRules {
     }
 
     /// Returns the first frame of the application, or else the first doubtful one. The innermost must come first.
-    pub fn innermost<'a>(&self, candidates: impl Iterator<Item = Candidate<'a>>) -> Option<StackFrame<'a>> {
+    pub fn innermost<'a>(&self, candidates: impl Iterator<Item = FrameCandidate<'a>>) -> Option<StackFrame<'a>> {
         let mut doubtful = None;
         for candidate in candidates {
             match self.owner(candidate) {

@@ -13,7 +13,7 @@
 //! The root exception comes first, and each wrapper follows after "Next". A frame has a function and the place that
 //! *called* it. So the file that a function is in stands one line above it.
 
-use super::frame::{Candidate, FrameOwner, Naming};
+use super::frame::{FrameCandidate, FrameOwner, Naming};
 use super::{FrameRules, MAX_CHAIN, PHRASES, StackFrame, Trace, lines, split};
 
 /// How many frames an error handler may add on top. Laravel's, which turns warnings into exceptions, adds two.
@@ -94,7 +94,7 @@ fn innermost<'a>(frames: &'a str, thrown_at: Option<CodeLine<'a>>, rules: &Frame
         };
         let file = inside.unwrap_or_default().file;
         inside = Some(caller);
-        Candidate::new(Naming::Php, function, file, guess)
+        FrameCandidate::new(Naming::Php, function, file, guess)
     });
     rules.innermost(candidates)
 }

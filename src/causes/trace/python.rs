@@ -3,7 +3,7 @@
 //! They are in the opposite order to most languages: the root exception comes first, the innermost frame is the last,
 //! and the message follows the frames. A fixed sentence joins each traceback to the next.
 
-use super::frame::{Candidate, FrameOwner, FrameRules, MAX_FRAME_BYTES, Naming, StackFrame};
+use super::frame::{FrameCandidate, FrameOwner, FrameRules, MAX_FRAME_BYTES, Naming, StackFrame};
 use super::{MAX_CHAIN, PHRASES, Trace, lines};
 
 const CAUSED: &str = "The above exception was the direct cause of the following exception:";
@@ -113,7 +113,7 @@ fn read_tracebacks<'a>(text: &'a str, frame_rules: &FrameRules, chain: &mut Vec<
 }
 
 /// Reads `File "/path/file.py", line 1, in function`.
-fn frame(body: &str) -> Option<Candidate<'_>> {
+fn frame(body: &str) -> Option<FrameCandidate<'_>> {
     let rest = body.strip_prefix("File \"").filter(|_| body.len() <= MAX_FRAME_BYTES)?;
     let (file, rest) = rest.split_once('"')?;
     let function = rest
@@ -122,5 +122,5 @@ fn frame(body: &str) -> Option<Candidate<'_>> {
         .strip_prefix(", in ")
         .unwrap_or("");
     let is_library = file.starts_with('<') || PHRASES.python_libraries.any_in(file) || !file.ends_with(".py");
-    Some(Candidate::new(Naming::WithFile, function, file, FrameOwner::library_if(is_library)))
+    Some(FrameCandidate::new(Naming::WithFile, function, file, FrameOwner::library_if(is_library)))
 }

@@ -12,7 +12,7 @@
 //!
 //! Backtraces are off by default. Then the file in the panic's first line takes the place of a frame.
 
-use super::frame::{Candidate, FrameOwner, Naming, without_line_number};
+use super::frame::{FrameCandidate, FrameOwner, Naming, without_line_number};
 use super::{FrameRules, PHRASES, Trace, lines};
 
 const PANICKED: &str = "panicked at ";
@@ -43,7 +43,7 @@ pub fn read<'a>(header: &'a str, frames: &'a str, rules: &FrameRules) -> Trace<'
     };
     let next_lines = lines(frames).skip(1).map(|(_, line)| line).chain([""]);
     let backtrace = lines(frames).zip(next_lines).filter_map(|((_, line), next_line)| frame(line, next_line));
-    let frame = rules.innermost(backtrace.chain([Candidate::new(Naming::WithFile, "", file, guess)]));
+    let frame = rules.innermost(backtrace.chain([FrameCandidate::new(Naming::WithFile, "", file, guess)]));
     Trace { headers: vec![message], frame, source: None }
 }
 
@@ -77,7 +77,7 @@ fn read_panic(header: &str) -> Option<(&str, &str)> {
 }
 
 /// Reads one frame. Its file is on the next line, if the program has debug information.
-fn frame<'a>(line: &'a str, next_line: &'a str) -> Option<Candidate<'a>> {
+fn frame<'a>(line: &'a str, next_line: &'a str) -> Option<FrameCandidate<'a>> {
     let function = symbol(line)?;
     let file = without_line_number(next_line.trim_ascii_start().strip_prefix("at ").unwrap_or_default());
     let crate_name = function.trim_start_matches(['<', '&']).split([':', '[', ' ']).next()?;
@@ -87,7 +87,7 @@ fn frame<'a>(line: &'a str, next_line: &'a str) -> Option<Candidate<'a>> {
         || !crate_name.starts_with(|first: char| first.is_ascii_lowercase())
         || PHRASES.rust_standard_library.any_in(file)
         || PHRASES.rust_libraries.any_in(file);
-    Some(Candidate::new(Naming::Rust, function, file, FrameOwner::library_if(is_library)))
+    Some(FrameCandidate::new(Naming::Rust, function, file, FrameOwner::library_if(is_library)))
 }
 
 /// Returns the function in `  12: shop::run` or `  12:     0x55611bd358b6 - shop::run`.

@@ -78,6 +78,8 @@ pub async fn halts_before_the_fix_and_replays_exactly_the_cause_after_it<R: Rig>
             .wait_for_metric("dlqd_replays_total", &[("job_type", "charge"), ("outcome", outcome)], count as f64)
             .await;
     }
+    let replays = daemon.get(&format!("/v1/causes/{cause}")).await["replays"].take();
+    assert_eq!([&replays["succeeded"], &replays["failed"]], [5000, tried], "{replays}");
 }
 
 pub async fn loses_nothing_to_crashes<R: Rig>(crashes: usize, duplicates_per_crash: usize) {
