@@ -214,7 +214,7 @@ def on_kafka() -> None:
     styles = ["unguarded", "loop", "requests", "parking"]
     python = TOOLS / "python-client/bin/python"
     with ExitStack() as stack:
-        address, _ = stack.enter_context(kafka("none"))
+        address, _ = stack.enter_context(kafka())
         subprocess.run([python, FIXTURES / "kafka_shop.py", address, "create", *styles], check=True)
         dlqd = stack.enter_context(daemon(f"kafka://{address}"))
         shops = {
