@@ -16,7 +16,7 @@ const MAX_SERVICES: usize = 1000;
 
 /// The deploys of one service. The ledger stores it.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Service {
+pub struct ServiceDeploys {
     pub name: Name,
     /// How many deploys were announced.
     pub deploys: u64,
@@ -39,7 +39,7 @@ impl DeployView {
 }
 
 impl Engine {
-    pub fn services(&self) -> impl Iterator<Item = &Service> {
+    pub fn services(&self) -> impl Iterator<Item = &ServiceDeploys> {
         self.services.values()
     }
 
@@ -47,7 +47,7 @@ impl Engine {
     pub(super) fn count_deploy(&mut self, deploy: &Deploy, at: Time) -> bool {
         let view = DeployView { at, deploy: deploy.clone() };
         if self.services.len() < MAX_SERVICES || self.services.contains_key(&deploy.service) {
-            let new_service = || Service { name: deploy.service.clone(), deploys: 0, latest: None };
+            let new_service = || ServiceDeploys { name: deploy.service.clone(), deploys: 0, latest: None };
             let service = self.services.entry(deploy.service.clone()).or_insert_with(new_service);
             if let Some(last) = &service.latest
                 && last.deploy.version == deploy.version
@@ -69,7 +69,11 @@ impl Engine {
 }
 
 /// The version that was most recently deployed to a dead letter's queue before `at`.
-pub(super) fn version_at<'a>(services: impl Iterator<Item = &'a Service>, death: &Death, at: Time) -> Option<Name> {
+pub(super) fn version_at<'a>(
+    services: impl Iterator<Item = &'a ServiceDeploys>,
+    death: &Death,
+    at: Time,
+) -> Option<Name> {
     let deploys = services.filter_map(|service| service.latest.as_ref());
     let relevant = deploys.filter(|view| view.at <= at && view.affects(&death.queue, death.origin.as_deref()));
     relevant.max_by_key(|view| view.at).map(|view| view.deploy.version.clone())

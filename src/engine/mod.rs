@@ -71,7 +71,7 @@ pub struct Engine {
 
     sources: BTreeMap<Name, sources::SourceState>,
     journal_names: rename::JournalNames,
-    services: BTreeMap<Name, deploys::Service>,
+    services: BTreeMap<Name, deploys::ServiceDeploys>,
     /// When each cause was marked as resolved.
     resolved: BTreeMap<CauseId, Time>,
     recent_deaths: duplicates::RecentDeaths,

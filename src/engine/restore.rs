@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::deploys::Service;
+use super::deploys::ServiceDeploys;
 use super::depths::DepthLog;
 use super::duplicates::RecentDeaths;
 use super::push::PushState;
@@ -82,7 +82,7 @@ impl Engine {
         let key = load_or_create_hash_key(&mut ledger)?;
         let reader = ledger.read();
         let sources: Vec<SourceState> = reader.records(Record::Source)?;
-        let services: Vec<Service> = reader.records(Record::Service)?;
+        let services: Vec<ServiceDeploys> = reader.records(Record::Service)?;
         let journal_names = JournalNames::of(sources.iter());
         let outbox = Outbox::load(reader)?;
         let firing: Vec<Alert> = outbox.firing().cloned().collect();

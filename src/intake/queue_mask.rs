@@ -25,7 +25,13 @@ pub struct QueueMask {
     classifier: Classifier,
     key: HashKey,
     /// By masked name. Names that needed no masking are not in it.
-    real_names: Arc<Mutex<BTreeMap<Name, String>>>,
+    real_names: Arc<Mutex<BTreeMap<Name, RealName>>>,
+}
+
+struct RealName {
+    whole: String,
+    /// The part that masking has replaced. A source may store it alone, such as a queue's name without its vhost.
+    hidden_part: String,
 }
 
 impl QueueMask {
@@ -49,14 +55,15 @@ impl QueueMask {
         let name = Name::from(format!("{masked}{HASH_SEPARATOR}{}", self.hash_letters(real_name)));
         let mut real_names = self.real_names();
         if real_names.len() < MAX_REAL_NAMES {
-            real_names.insert(name.clone(), real_name.to_owned());
+            let hidden_part = differing_part(real_name, &masked).to_owned();
+            real_names.insert(name.clone(), RealName { whole: real_name.to_owned(), hidden_part });
         }
         name
     }
 
     /// The reverse of `name`. It returns `None` for a masked name that has not been seen since dlqd started.
     pub fn real_name(&self, name: &str) -> Option<String> {
-        let remembered = self.real_names().get(name).cloned();
+        let remembered = self.real_names().get(name).map(|real_name| real_name.whole.clone());
         remembered.or_else(|| (!looks_masked(name)).then(|| name.to_owned()))
     }
 
@@ -64,7 +71,7 @@ impl QueueMask {
     pub fn message(&self, message: &str) -> String {
         let mut message = message.to_owned();
         let real_names = self.real_names();
-        let mut pairs: Vec<_> = real_names.iter().collect();
+        let mut pairs: Vec<_> = real_names.iter().map(|(name, real_name)| (name, &real_name.whole)).collect();
         // One name may be the start of another.
         pairs.sort_by_key(|(_, real_name)| std::cmp::Reverse(real_name.len()));
         for (name, real_name) in pairs {
@@ -82,9 +89,9 @@ impl QueueMask {
         printable(&words.join(" ")).into()
     }
 
-    /// Whether `text` holds the real name of a queue that has been masked.
+    /// Whether `text` holds something that has been masked in a queue's name.
     pub fn is_revealed_by(&self, text: &str) -> bool {
-        self.real_names().values().any(|real_name| text.contains(real_name))
+        self.real_names().values().any(|real_name| text.contains(&real_name.hidden_part))
     }
 
     /// Whether `text` holds personal data, such as the name of a queue that has not been seen yet.
@@ -102,9 +109,17 @@ impl QueueMask {
         letters
     }
 
-    fn real_names(&self) -> MutexGuard<'_, BTreeMap<Name, String>> {
+    fn real_names(&self) -> MutexGuard<'_, BTreeMap<Name, RealName>> {
         self.real_names.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+/// What is left of `real` without the start and the end that it shares with `masked`. If nothing is, all of it.
+fn differing_part<'a>(real: &'a str, masked: &str) -> &'a str {
+    let is_same = |(ours, theirs): &(u8, u8)| ours == theirs;
+    let start = real.bytes().zip(masked.bytes()).take_while(is_same).count();
+    let end = real.len() - real.bytes().rev().zip(masked.bytes().rev()).take_while(is_same).count();
+    if start < end { &real[real.floor_char_boundary(start)..real.ceil_char_boundary(end)] } else { real }
 }
 
 /// Whether a name has a placeholder such as `<email>`, and ends in a hash.
@@ -134,6 +149,13 @@ mod tests {
             assert_eq!(queue_mask().name(&first), first, "an exported name is not masked again");
             assert_eq!(queue_mask().real_name(&first), None);
         }
+    }
+
+    #[test]
+    fn the_masked_part_of_a_name_is_recognised_on_its_own() {
+        let mask = queue_mask();
+        mask.name("shop/ann@example.com/dead");
+        assert!(mask.is_revealed_by("target=ann@example.com") && !mask.is_revealed_by("shop/orders/dead"));
     }
 
     #[test]

@@ -2,6 +2,7 @@
 //!
 //! A queue past the cap on labels is registered like any other. Only `/metrics` treats it differently.
 
+use std::borrow::Cow;
 use std::hash::BuildHasher;
 use std::mem;
 use std::sync::Arc;
@@ -13,7 +14,7 @@ use super::limiter::Limiter;
 use super::queue::start_of_last_hour;
 use super::{JobTypeTotals, MetricsConfig, QueueTotals, Series};
 use crate::ledger::{LedgerError, Reader, Record, STEPS, Writes};
-use crate::model::{Alert, Death, Name, OTHER, Outcome, Recent, Span, Time};
+use crate::model::{Alert, Death, Name, OTHER, Outcome, Recent, Span, Time, printable};
 
 /// How long a deleted queue is still shown, so that its last dead letters are scraped and people can look at them.
 const SHOWN_AFTER_GONE: Span = Span::from_days(1);
@@ -71,6 +72,10 @@ impl Totals {
         }
         let mut jobs_by_queue: HashMap<i64, Vec<JobTypeTotals>> = HashMap::default();
         for mut job in ledger.records::<JobTypeTotals>(Record::JobType)? {
+            if let Cow::Owned(name) = printable(&job.job_type) {
+                // Release 0.1.0 stored control characters. The id keeps two such names apart.
+                job.job_type = format!("{name}#{}", job.id).into();
+            }
             for series in series_by_job.remove(&job.id).unwrap_or_default() {
                 job.causes.insert(series.cause.id.clone(), series);
             }

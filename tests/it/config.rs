@@ -1,9 +1,10 @@
-//! Mistakes in the config and on the command line.
+//! Tests of loading the config: a mistake gets a clear error, and values can come from the environment and from files.
 
 use crate::support::{BINARY, dlqd};
 
 #[tokio::test]
 async fn a_mistake_gets_one_line_that_names_it_and_no_secret() {
+    // Each config, with a text that its error must contain. The secrets are hunter2 and 2718281828.
     let cases = [
         ("[sources.main]\nurl = 'redis://:hunter2@127.0.0.1'\ninclud = 'a'", "includ"),
         ("[sources.main]\nurl = 'redis://:hunter2@127.0.0.1", "line 2"),
@@ -23,10 +24,8 @@ async fn a_mistake_gets_one_line_that_names_it_and_no_secret() {
     for (config, named) in cases {
         std::fs::write(&file, config).unwrap();
         let output = dlqd(&["check", "--offline", "--config", file.path().to_str().unwrap()]).await;
-        assert!(
-            output.code == 2 && output.stderr.lines().count() == 1 && output.stderr.contains(named),
-            "{config}: {output:?}"
-        );
+        assert_eq!(output.code, 2, "{config}: {output:?}");
+        assert!(output.stderr.lines().count() == 1 && output.stderr.contains(named), "{config}: {output:?}");
         assert!(!output.stderr.contains("hunter2") && !output.stderr.contains("2718281828"), "{output:?}");
     }
 }
@@ -41,6 +40,7 @@ fn secrets_and_overrides_come_from_the_environment_and_from_files() {
         let variables = [
             ("DLQD_CONFIG", "dlqd.toml"),
             ("HOOK", "http://127.0.0.1"),
+            // Kubernetes sets this for a service named dlqd. It must not be taken for a setting.
             ("DLQD_PORT", "tcp://x"),
             ("DLQD__LEDGER__MAX_SIZE_MIB", size),
         ];

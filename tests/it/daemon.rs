@@ -1,4 +1,4 @@
-//! The process: signals, its folder, and a disk that fills.
+//! Tests of the running process: reloads, its data folder, unreachable and renamed sources, and a full disk.
 
 use serde_json::json;
 
@@ -7,6 +7,7 @@ use crate::contract::{Job, Rig};
 use crate::events::{dead_letters, post};
 use crate::support::{Daemon, Receiver, dlqd, free_port};
 
+/// A rule by which one dead letter of the job type `charge` fires an alert at once.
 const CRITICAL: &str = "[detect.rules.money]\njob_type = 'charge'\ncritical = true\n";
 
 #[tokio::test]
@@ -63,6 +64,7 @@ async fn on_a_full_disk_it_says_so_still_alerts_and_recovers_by_itself() {
     let hook = Receiver::start().await;
     let mut daemon = Daemon::start(&["--webhook", &hook.url], CRITICAL).await;
     daemon.push(dead_letters("ship", "no address", 3)).await;
+    // A limit on the size of files makes writes fail, as a full disk does.
     daemon.limit("--fsize=16384:");
     let batch = json!(dead_letters("charge", "no currency", 2)).to_string();
     for _ in 0..2 {

@@ -1,16 +1,21 @@
-//! `POST /v1/events`, and the figures that come of it.
+//! Tests of `POST /v1/events`: which lines it accepts, how it drops repeats, and the figures that pushed events give.
 
 use serde_json::{Value, json};
 
 use crate::support::{Daemon, dlqd, eventually, http};
 
+/// `count` equal dead letters in the queue `billing`. They have no id, so each one counts.
 pub fn dead_letters(job_type: &str, error: &str, count: usize) -> Vec<Value> {
     vec![json!({ "type": "dead_letter", "queue": "billing", "job_type": job_type, "error": error }); count]
 }
 
+/// Pushes a body as it is, with `key` as its idempotency key. Returns the status and the reply.
 pub async fn post(daemon: &Daemon, body: impl Into<reqwest::Body>, key: Option<&str>) -> (u16, Value) {
-    let request = http().post(format!("{}/v1/events", daemon.url)).body(body);
-    let reply = key.iter().fold(request, |request, key| request.header("idempotency-key", *key)).send().await.unwrap();
+    let mut request = http().post(format!("{}/v1/events", daemon.url)).body(body);
+    if let Some(key) = key {
+        request = request.header("idempotency-key", key);
+    }
+    let reply = request.send().await.unwrap();
     (reply.status().as_u16(), reply.json().await.unwrap())
 }
 
@@ -22,10 +27,9 @@ async fn a_bad_line_is_named_and_the_rest_is_accepted() {
     let lines =
         [good, "", "{oops", r#"{"type":"dead_letter"}"#, r#"{"type":"sight"}"#, &nested, &"x".repeat(2 << 20), good];
     let (status, reply) = post(&daemon, format!("\u{feff}{}", lines.join("\r\n")), None).await;
-    assert_eq!(
-        (status, &reply["accepted"], &reply["rejected"], &reply["durable"]),
-        (207, &json!(2), &json!(5), &json!(true))
-    );
+    assert_eq!(status, 207);
+    assert_eq!([&reply["accepted"], &reply["rejected"]], [2, 5]);
+    assert_eq!(reply["durable"], true);
     let errors = reply["errors"].as_array().unwrap();
     assert_eq!(errors.iter().map(|error| &error["line"]).collect::<Vec<_>>(), [3, 4, 5, 6, 7]);
     assert_eq!(errors[1]["error"], "`queue` is missing");
@@ -45,7 +49,7 @@ async fn one_event_may_span_lines_and_several_may_form_an_array() {
 }
 
 #[tokio::test]
-async fn text_is_taken_as_its_sender_meant_it() {
+async fn numbers_keep_their_spelling_and_broken_unicode_is_accepted() {
     let daemon = Daemon::start(&[], "").await;
     let line = r#"{"type":"dead_letter","queue":"q","id":123456789012345678901,"version":1.10,"error":"cut \ud83d"}"#;
     assert_eq!(post(&daemon, line, None).await.0, 200);
@@ -84,13 +88,14 @@ async fn repeats_are_dropped_across_a_crash() {
         death("bob@example.com", 1_700_000_000),
         death("bob@example.com", 1_700_000_001),
     ];
-    let anonymous = dead_letters("a", "b", 1)[0].to_string();
-    for expected in [(3, 1), (0, 0)] {
-        let counts = (daemon.push(deaths.clone()).await, post(&daemon, anonymous.clone(), Some("batch-1")).await.1);
-        assert_eq!((&counts.0["accepted"], &counts.1["accepted"]), (&json!(expected.0), &json!(expected.1)));
+    let without_id = dead_letters("a", "b", 1)[0].to_string();
+    // Everything is accepted in the first round, and nothing in the second.
+    for (new_with_id, new_with_key) in [(3, 1), (0, 0)] {
+        assert_eq!(daemon.push(deaths.clone()).await["accepted"], new_with_id);
+        assert_eq!(post(&daemon, without_id.clone(), Some("batch-1")).await.1["accepted"], new_with_key);
         daemon.restart().await;
     }
-    assert_eq!(post(&daemon, anonymous, None).await.1["accepted"], 1);
+    assert_eq!(post(&daemon, without_id, None).await.1["accepted"], 1);
     assert_eq!(daemon.metrics().await.sum("dlqd_dead_letters_total", &[]), Some(5.0));
     daemon.assert_nowhere("@example.com").await;
 }
@@ -118,12 +123,11 @@ async fn every_interface_gives_the_same_figures() {
     let queue = daemon.cli(&["status", "--json"]).await.ok().json()["queues"][0].take();
     let job = &queue["job_types"][0];
     assert_eq!([&job["last_hour"], &job["replays"]["success_rate"], &queue["repeat_cause_ratio"]], [4.0, 0.75, 0.5]);
-    assert_eq!(
-        (&job["time_to_dlq"]["since_first_failure"]["p95_seconds"], &queue["depth"]),
-        (&json!(20.0), &Value::Null)
-    );
+    assert_eq!(job["time_to_dlq"]["since_first_failure"]["p95_seconds"], 20.0);
+    assert_eq!(queue["depth"], Value::Null);
+
     let metrics = daemon.metrics().await;
-    let sums = [
+    let names = [
         "dlqd_errors_total",
         "dlqd_replays_total",
         "dlqd_repeat_dead_letters_total",
@@ -131,7 +135,7 @@ async fn every_interface_gives_the_same_figures() {
         "dlqd_depth",
     ];
     assert_eq!(
-        sums.map(|name| metrics.sum(name, &[("queue", "결제/#1")])),
+        names.map(|name| metrics.sum(name, &[("queue", "결제/#1")])),
         [Some(4.0), Some(4.0), Some(2.0), Some(80.0), None]
     );
     let table = daemon.cli(&["status"]).await.ok().stdout;
@@ -152,16 +156,30 @@ async fn a_backtest_of_the_export_gives_the_alerts_that_the_daemon_gave() {
     daemon.restart().await;
     crate::alerts::flood(&daemon, &["charge", "refund"], 2).await;
     let path = daemon.path("history.ndjson");
-    let gist = |alert: &Value| {
+    let main_fields = |alert: &Value| {
         ["at", "state", "rule", "job_type", "cause", "version", "summary"].map(|key| alert[key].to_string())
     };
     eventually("the two to agree", || async {
         std::fs::write(&path, daemon.cli(&["export"]).await.ok().stdout).unwrap();
-        let given: Vec<_> =
-            daemon.get("/v1/alerts/history").await["alerts"].as_array().unwrap().iter().rev().map(gist).collect();
-        let again: Vec<_> =
-            dlqd(&["backtest", path.to_str().unwrap(), "--json"]).await.ok().json_lines().iter().map(gist).collect();
-        if given == again && given.len() >= 2 { Ok(()) } else { Err(format!("{given:#?} {again:#?}")) }
+        let of_daemon: Vec<_> = daemon.get("/v1/alerts/history").await["alerts"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .rev()
+            .map(main_fields)
+            .collect();
+        let of_backtest: Vec<_> = dlqd(&["backtest", path.to_str().unwrap(), "--json"])
+            .await
+            .ok()
+            .json_lines()
+            .iter()
+            .map(main_fields)
+            .collect();
+        if of_daemon == of_backtest && of_daemon.len() >= 2 {
+            Ok(())
+        } else {
+            Err(format!("{of_daemon:#?} {of_backtest:#?}"))
+        }
     })
     .await;
 }

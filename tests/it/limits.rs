@@ -1,4 +1,6 @@
-//! Each stated limit, tried under a cap on memory.
+//! Tests of the limits that docs/operating.md states: on requests, connections and distinct names.
+//!
+//! Most run dlqd under a cap on memory, so that a limit which does not hold ends the process.
 
 use std::io::ErrorKind;
 use std::process::Command;
@@ -10,8 +12,8 @@ use tokio::net::TcpStream;
 use crate::events::dead_letters;
 use crate::support::{Daemon, PATIENCE, eventually};
 
-/// An allocation past the cap ends the process, and with it the test.
-async fn capped() -> Daemon {
+/// Starts a daemon that may allocate 400 MB. Past that it ends, and the test fails.
+async fn daemon_with_memory_cap() -> Daemon {
     let daemon = Daemon::start(&[], "").await;
     daemon.limit("--data=400000000");
     daemon
@@ -21,8 +23,8 @@ async fn connect(daemon: &Daemon) -> TcpStream {
     TcpStream::connect(&daemon.url["http://".len()..]).await.unwrap()
 }
 
-/// The status of the answer, which may come before everything is sent.
-async fn status(daemon: &Daemon, request: &[u8]) -> u16 {
+/// Sends raw bytes, and returns the status of the answer. The answer may come before everything is sent.
+async fn status_of(daemon: &Daemon, request: &[u8]) -> u16 {
     let (mut from, mut to) = connect(daemon).await.into_split();
     let mut line = [0; 12];
     let both = async { tokio::join!(to.write_all(request), from.read_exact(&mut line)) };
@@ -35,18 +37,19 @@ fn is_unanswered(stream: &TcpStream) -> bool {
     stream.try_read(&mut [0]).is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
 }
 
+/// The bytes of a POST request with exactly these headers.
 fn post(path: &str, headers: &str, body: &str) -> Vec<u8> {
     format!("POST {path} HTTP/1.1\r\nhost: localhost\r\n{headers}\r\n\r\n{body}").into()
 }
 
-fn sized(path: &str, body: &str) -> Vec<u8> {
+fn post_with_length(path: &str, body: &str) -> Vec<u8> {
     post(path, &format!("content-length: {}", body.len()), body)
 }
 
 #[tokio::test]
 #[ignore = "needs prlimit"]
 async fn what_is_too_large_or_too_deep_is_refused() {
-    let daemon = capped().await;
+    let daemon = daemon_with_memory_cap().await;
     let event = |field: &str, value: &str| format!(r#"{{"type":"dead_letter","queue":"q","{field}":{value}}}"#);
     let deep = "[".repeat(400_000) + &"]".repeat(400_000);
     let long = json!("x".repeat(1 << 20)).to_string();
@@ -57,15 +60,15 @@ async fn what_is_too_large_or_too_deep_is_refused() {
         (post("/v1/silences", "content-length: 65537", ""), 413),
         (post("/v1/events", &vec!["a: b"; 101].join("\r\n"), ""), 431),
         (post("/v1/events", &format!("a: {}", "b".repeat(140_000)), ""), 431),
-        (sized("/v1/events", &event("error", &long)), 400),
-        (sized("/v1/events", &event("queues", &deep)), 400),
-        (sized("/v1/events", &event("unknown", &deep)), 200),
-        (sized("/v1/events", &format!("[{}0]", "0,".repeat(8_000_000))), 413),
-        (sized("/v1/events", &"\n".repeat(16 << 20)), 200),
-        (sized("/v1/silences", &deep[380_000..420_000]), 400),
+        (post_with_length("/v1/events", &event("error", &long)), 400),
+        (post_with_length("/v1/events", &event("queues", &deep)), 400),
+        (post_with_length("/v1/events", &event("unknown", &deep)), 200),
+        (post_with_length("/v1/events", &format!("[{}0]", "0,".repeat(8_000_000))), 413),
+        (post_with_length("/v1/events", &"\n".repeat(16 << 20)), 200),
+        (post_with_length("/v1/silences", &deep[380_000..420_000]), 400),
     ];
     for (request, expected) in cases {
-        assert_eq!(status(&daemon, &request).await, expected, "{}", String::from_utf8_lossy(&request[..60]));
+        assert_eq!(status_of(&daemon, &request).await, expected, "{}", String::from_utf8_lossy(&request[..60]));
     }
     assert_eq!(daemon.metrics().await.sum("dlqd_dead_letters_total", &[]), Some(1.0));
 }
@@ -73,10 +76,10 @@ async fn what_is_too_large_or_too_deep_is_refused() {
 #[tokio::test]
 #[ignore = "needs prlimit"]
 async fn more_large_batches_than_memory_holds_wait_their_turn() {
-    let daemon = capped().await;
+    let daemon = daemon_with_memory_cap().await;
     let event = json!({ "type": "dead_letter", "queue": "q", "unknown": "x".repeat(1_000_000) });
-    let request = sized("/v1/events", &format!("{event}\n").repeat(15));
-    let statuses = futures_util::future::join_all((0..32).map(|_| status(&daemon, &request))).await;
+    let request = post_with_length("/v1/events", &format!("{event}\n").repeat(15));
+    let statuses = futures_util::future::join_all((0..32).map(|_| status_of(&daemon, &request))).await;
     assert_eq!(statuses, [200; 32]);
     assert_eq!(daemon.metrics().await.sum("dlqd_dead_letters_total", &[]), Some(480.0));
 }
@@ -84,7 +87,8 @@ async fn more_large_batches_than_memory_holds_wait_their_turn() {
 #[tokio::test]
 #[ignore = "needs prlimit"]
 async fn a_hundred_thousand_distinct_names_give_bounded_series_and_exact_totals() {
-    let daemon = capped().await;
+    let daemon = daemon_with_memory_cap().await;
+    // A different word for each number. It has no digits, which grouping would drop.
     let word = |number: u32| number.to_string().bytes().map(|digit| char::from(digit + 49)).collect::<String>();
     for batch in 0..10 {
         let event = |number| {
@@ -104,9 +108,10 @@ async fn a_hundred_thousand_distinct_names_give_bounded_series_and_exact_totals(
 #[tokio::test]
 #[ignore = "needs prlimit"]
 async fn connections_past_the_limit_are_turned_away_until_there_is_room() {
-    let own = Command::new("prlimit").args([&format!("--pid={}", std::process::id()), "--nofile=8192:"]).status();
-    assert!(own.unwrap().success());
-    let daemon = capped().await;
+    // This test needs more open files than a process usually may have.
+    let raised = Command::new("prlimit").args([&format!("--pid={}", std::process::id()), "--nofile=8192:"]).status();
+    assert!(raised.unwrap().success());
+    let daemon = daemon_with_memory_cap().await;
     let mut held = Vec::new();
     daemon.limit("--nofile=8192:");
     let request = b"GET /healthz HTTP/1.1\r\n\r\n";
@@ -120,8 +125,27 @@ async fn connections_past_the_limit_are_turned_away_until_there_is_room() {
     }
     assert!(held.len() >= 4096);
     drop(held);
-    eventually("room", || async { (status(&daemon, request).await == 200).then_some(()).ok_or("none".into()) }).await;
+    eventually("room", || async { (status_of(&daemon, request).await == 200).then_some(()).ok_or("none".into()) })
+        .await;
     assert_eq!(daemon.push(dead_letters("charge", "no currency", 1)).await["accepted"], 1);
+}
+
+#[tokio::test]
+async fn an_alert_past_every_cap_on_labels_has_its_page_chart_and_sample() {
+    let caps = "metrics = { max_queues = 1, max_job_types = 1, max_causes = 1, max_total = 2 }";
+    let daemon =
+        Daemon::start(&[], &format!("{caps}\ndetect.rules.money = {{ job_type = 'charge', critical = true }}")).await;
+    daemon.push([json!({ "type": "dead_letter", "queue": "first", "job_type": "ship", "error": "no address" })]).await;
+    daemon.push(dead_letters("charge", "no currency", 2)).await;
+
+    let alert = daemon.get("/v1/alerts").await["alerts"][0].take();
+    let page = daemon.text("/queue?source=push&queue=billing&job_type=charge").await;
+    assert!(page.contains("no currency") && !page.contains("No dead letters"), "{page}");
+    let chart = daemon.get("/v1/inflow?queue=billing&job_type=charge").await;
+    assert_eq!(chart["causes"], json!([[alert["cause"], 2]]));
+    let cause = daemon.get(&format!("/v1/causes/{}", alert["cause"].as_str().unwrap())).await;
+    assert_eq!(cause["samples"][0]["error"], "no currency");
+    assert_eq!(daemon.metrics().await.sum("dlqd_dead_letters_total", &[("queue", "other")]), Some(2.0));
 }
 
 #[tokio::test]
@@ -143,7 +167,7 @@ async fn stalled_uploads_hold_up_no_other_push() {
 async fn a_large_upload_that_stalls_loses_its_turn() {
     let daemon = Daemon::start(&[], "").await;
     let request = post("/v1/events", "content-length: 16000000", &" ".repeat(1 << 20));
-    assert_eq!(status(&daemon, &request).await, 408);
+    assert_eq!(status_of(&daemon, &request).await, 408);
 }
 
 #[tokio::test]

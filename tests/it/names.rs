@@ -3,6 +3,9 @@
 use serde_json::{Value, json};
 
 use crate::bullmq::{App, Redis};
+use crate::contract::{Job, Rig};
+use crate::kafka::KafkaRig;
+use crate::rabbitmq::RabbitRig;
 use crate::support::{Daemon, Receiver, eventually, http};
 
 const ALL_CRITICAL: &str = "detect.rules.all.critical = true\n";
@@ -104,4 +107,45 @@ async fn masked_queues_on_a_broker_stay_apart_and_can_be_replayed() {
         assert_eq!(run["progress"]["succeeded"], count, "{run}");
     }
     daemon.assert_nowhere("example.com").await;
+}
+
+/// Masks the name of the rig's queue by a rule of the user's, and then counts and replays it across a crash.
+async fn count_and_replay_a_masked_queue(rig: impl Rig) {
+    let queue = rig.queue();
+    // On RabbitMQ, a queue's name follows that of its vhost.
+    let secret = queue.rsplit('/').next().unwrap();
+    let source = format!("[sources.main]\nurl = {:?}\n{}", rig.url(), rig.replay_config());
+    let mut daemon = Daemon::start(&[], &format!("causes.mask = ['{}']\n{source}", regex::escape(secret))).await;
+    let job = |key: &str| Job { key: key.into(), job_type: "mail".into(), error: "no mailbox".into() };
+    eventually("exact inflow", || async {
+        let found = daemon.get("/v1/status").await["queues"][0].clone();
+        if found["inflow"] == "exact" && found["depth"] == 0 { Ok(()) } else { Err(found.to_string()) }
+    })
+    .await;
+    rig.fail(&[job("a"), job("b")]).await;
+    daemon.wait_for_metric("dlqd_dead_letters_total", &[], 2.0).await;
+    daemon.kill();
+    rig.fail(&[job("c")]).await;
+    daemon.restart().await;
+    daemon.wait_for_metric("dlqd_dead_letters_total", &[], 3.0).await;
+    daemon.wait_for_metric("dlqd_audited", &[], 1.0).await;
+
+    rig.fix().await;
+    let masked = queue_names(&daemon).await.remove(0);
+    let run = daemon.cli(&["replay", "--queue", &masked, "--yes", "--json"]).await.ok();
+    assert_eq!(run.json()["progress"]["succeeded"], 3, "{}", run.stdout);
+    assert!(!run.stdout.contains(secret), "{}", run.stdout);
+    daemon.assert_nowhere(secret).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs RabbitMQ"]
+async fn a_masked_rabbitmq_queue_is_counted_and_replayed() {
+    count_and_replay_a_masked_queue(RabbitRig::new().await).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs Kafka"]
+async fn a_masked_kafka_topic_is_counted_and_replayed() {
+    count_and_replay_a_masked_queue(KafkaRig::new().await).await;
 }

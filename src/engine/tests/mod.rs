@@ -3,6 +3,7 @@
 mod caps;
 mod causes;
 mod extreme_events;
+mod names;
 mod restarts;
 mod unknowns;
 
@@ -22,6 +23,7 @@ use crate::sources::Batch;
 
 /// An engine with one source, `main`, which has one queue, `jobs`.
 struct TestEngine {
+    /// `None` while dlqd is not running.
     engine: Option<Engine>,
     config: Arc<Config>,
     intake: Intake,
@@ -32,6 +34,7 @@ struct TestEngine {
 }
 
 impl TestEngine {
+    /// Starts an engine on an empty ledger. `adjust` changes the default config.
     fn new(adjust: impl FnOnce(&mut Config)) -> Self {
         let folder = TempDir::new().unwrap();
         let mut config = Config::default();
@@ -138,12 +141,17 @@ impl TestEngine {
         alerts.iter().rev().map(|alert| alert.state).filter(|state| *state != AlertState::Updated).collect()
     }
 
+    /// Every event that the ledger still holds.
     fn journal(&mut self) -> Vec<Event> {
-        let mut seq = 0;
-        let ledger = self.engine().ledger.read();
-        std::iter::from_fn(|| Some(ledger.events(&mut seq, i64::MAX).unwrap()).filter(|events| !events.is_empty()))
-            .flatten()
-            .collect()
+        let mut position = 0;
+        let mut events = Vec::new();
+        loop {
+            let page = self.engine().ledger.read().events(&mut position, i64::MAX).unwrap();
+            if page.is_empty() {
+                return events;
+            }
+            events.extend(page);
+        }
     }
 }
 

@@ -25,16 +25,16 @@ fn an_alert_outlives_crashes_and_an_unobserved_source_and_resolves_once() {
     test.flood(20);
     test.crash();
     test.flood(20);
-    assert_eq!(
-        (test.alert_states(), test.engine().outbox.waiting("hook", 9).is_empty()),
-        (vec![AlertState::Firing], false)
-    );
+    assert_eq!(test.alert_states(), [AlertState::Firing]);
+    assert!(!test.engine().outbox.waiting("hook", 9).is_empty());
 
     test.engine = None;
     test.now += Span::from_hours(3);
     test.crash();
     assert_eq!(test.alert_states(), [AlertState::Firing], "unobserved time is not quiet time");
-    (0..60).for_each(|_| test.pass(Span::from_mins(1)));
+    for _ in 0..60 {
+        test.pass(Span::from_mins(1));
+    }
     test.crash();
     assert_eq!(test.alert_states(), [AlertState::Firing, AlertState::Resolved]);
 }
@@ -48,7 +48,9 @@ fn a_clock_set_either_way_neither_pages_nor_stops_detection_nor_purges() {
         test.now = Time::from_millis(test.now.millis() + by_millis);
         let now = test.now;
         test.engine().advance(now, Some(by_millis));
-        (0..10).for_each(|_| test.pass(Span::from_mins(1)));
+        for _ in 0..10 {
+            test.pass(Span::from_mins(1));
+        }
         assert_eq!(test.alert_states(), [], "{by_millis}");
         test.flood(10);
         assert_eq!(test.alert_states(), [AlertState::Firing], "{by_millis}");
@@ -111,20 +113,20 @@ fn a_newer_damaged_or_foreign_ledger_is_refused_and_left_as_it_is() {
         bytes[4096..].fill(0x55);
         std::fs::write(path, bytes).unwrap();
     };
-    type Spoil<'a> = &'a dyn Fn(&std::path::Path);
-    let spoilers: [(Spoil<'_>, &str); 5] = [
+    type Damage<'a> = &'a dyn Fn(&std::path::Path);
+    let cases: [(Damage<'_>, &str); 5] = [
         (&sql("PRAGMA user_version = 99"), "newer dlqd"),
         (&sql("PRAGMA application_id = 1"), "another program"),
         (&sql("UPDATE records SET body = '{'"), "restore a backup"),
         (&garble, "restore a backup"),
         (&|path| std::fs::write(path, "not a database, though long enough").unwrap(), "restore a backup"),
     ];
-    for (spoil, advice) in spoilers {
+    for (damage, advice) in cases {
         let mut test = TestEngine::new(|_| {});
         assert!(matches!(Engine::open(test.config.clone(), test.now), Err(OpenError::InUse(_))));
         test.engine = None;
         let path = test.folder.path().join("ledger.sqlite");
-        spoil(&path);
+        damage(&path);
         let before = std::fs::read(&path).unwrap();
         let error = Engine::open(test.config.clone(), test.now).err().unwrap().to_string();
         assert!(error.contains(advice) && std::fs::read(&path).unwrap() == before, "{error}");
