@@ -67,10 +67,6 @@ impl Detector {
         Self { config: config.clone(), config_changed: false, alerts_to_adopt: None, state: DetectorState::default() }
     }
 
-    pub fn restore(config: &DetectConfig, checkpoint: &[u8]) -> Option<Self> {
-        Self::from_checkpoint(config, checkpoint).ok()
-    }
-
     /// Restores a checkpoint that this release or an earlier one wrote.
     pub fn from_checkpoint(config: &DetectConfig, checkpoint: &[u8]) -> Result<Self, CheckpointError> {
         Ok(Self { state: checkpoint::decode(checkpoint)?, ..Self::new(config) })

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use tracing::warn;
+
 use super::deploys::ServiceDeploys;
 use super::depths::DepthLog;
 use super::duplicates::RecentDeaths;
@@ -175,11 +177,16 @@ fn restore_detector(ledger: &Reader, config: &Config, now: Time) -> Result<Resto
         alive_at: ledger.record(Record::Setting, setting::ALIVE_AT)?.unwrap_or(now),
     };
     let mut position = 0;
-    if let Some((covered, state)) = ledger.checkpoint()?
-        && let Some(detector) = Detector::restore(&config.detect, &state)
-    {
-        restored.detector = detector;
-        position = covered;
+    if let Some((covered, state)) = ledger.checkpoint()? {
+        match Detector::from_checkpoint(&config.detect, &state) {
+            Ok(detector) => {
+                restored.detector = detector;
+                position = covered;
+            }
+            Err(error) => warn!(
+                "cannot restore the detector's checkpoint: {error}. It learns again from the events that the ledger still has"
+            ),
+        }
     }
     // The alerts that these events raise were committed together with them, so they are ignored here.
     let mut ignored_alerts = Vec::new();
