@@ -8,7 +8,8 @@ use serde::Deserialize;
 
 use super::format::Json;
 
-/// A path into a JSON payload (`order.id`, or the JSON Pointer `/order/id`), a header (`header:x-job-type`), or a JSON Pointer into a header (`header:x-error#/message`).
+/// A path into a JSON payload (`order.id`, or the JSON Pointer `/order/id`), a header (`header:x-job-type`), or a JSON
+/// Pointer into a header (`header:x-error#/message`).
 #[derive(Clone, Debug, PartialEq, Deserialize, schemars::JsonSchema)]
 #[serde(from = "String")]
 #[schemars(with = "String")]

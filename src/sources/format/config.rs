@@ -79,7 +79,8 @@ impl Format {
         format
     }
 
-    /// For a queue of jobs, as on BullMQ. There `{name, data}` inside a wrapper is a job, and its `data` is the payload.
+    /// For a queue of jobs, as on BullMQ. There `{name, data}` inside a wrapper is a job, and its `data` is the
+    /// payload.
     pub fn holding_jobs(self) -> Self {
         Self { holds_jobs: true, ..self }
     }

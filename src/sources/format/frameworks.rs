@@ -135,7 +135,8 @@ impl Framework {
         text
     }
 
-    /// Whether a framework added the header: the one that was recognised, or one with unmistakable names at an earlier death.
+    /// Whether a framework added the header: the one that was recognised, or one with unmistakable names at an earlier
+    /// death.
     pub(super) fn added(recognised: Option<&Self>, header: &[u8]) -> bool {
         let name = header.to_str_lossy();
         let mut certain = TABLE.frameworks.iter().filter(|framework| framework.is_certain());

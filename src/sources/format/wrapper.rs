@@ -43,16 +43,23 @@ impl<'c, 'a> BodyFacts<'c, 'a> {
         let payload = self.payload();
         let is_payload = |clue: &Clue<'_>| payload.is_some_and(|payload| payload.name == clue.name);
         let others: Vec<_> = self.members().filter(|clue| !is_payload(clue) && !self.is_about_failure(clue)).collect();
-        let is_explicit = payload.is_some_and(|payload| payload.meaning.says_original);
+        // Among several fields of a message, `originalAddress` is no payload. So such a name counts only beside ids and
+        // names.
+        let is_explicit = payload.is_some_and(|payload| {
+            payload.meaning.says_original
+                && (payload.role() != Unknown || others.iter().all(|clue| is_about_processing(clue)))
+        });
         let has_failure_time = values[Field::FailedAt].is_some() || self.members().any(|clue| clue.role() == FailedAt);
         if !self.has_error && !self.signs.is_proven && !(is_explicit && (others.is_empty() || has_failure_time)) {
             return BodyKind::Message;
         }
 
         let Some(payload) = payload else {
-            // The payload may be there under a name of the application's own, such as `order`.
+            // The payload may be there under a name of the application's own, such as `order` or `receivedPayload`.
             let may_hide_payload =
                 others.len() == 1 || values[Field::Origin].is_some_and(|it| it.location.is_in_body());
+            let is_named_like_payload = |clue: &&Clue<'_>| matches!(clue.role(), Payload | Message);
+            let may_hide_payload = may_hide_payload || others.iter().any(is_named_like_payload);
             let has_object = others.iter().any(|clue| clue.is_structured() && !clue.found.value.json().is_array());
             return if others.is_empty() {
                 BodyKind::ReportOnly
@@ -62,7 +69,8 @@ impl<'c, 'a> BodyFacts<'c, 'a> {
                 BodyKind::Merged
             };
         };
-        // Many messages are themselves envelopes, such as `{id, type, data}`. Unwrapping one would lose its id and type.
+        // Many messages are themselves envelopes, such as `{id, type, data}`. Unwrapping one would lose its id and
+        // type.
         let may_be_envelope = others.iter().any(|clue| matches!(clue.role(), Id | Type | JobType | Name | Version));
         let is_serialized = payload.is_structured() && payload.text().is_some();
         let is_wrapper = is_explicit
@@ -86,7 +94,10 @@ impl<'c, 'a> BodyFacts<'c, 'a> {
     /// The member that most probably holds the message that failed.
     fn payload(&self) -> Option<&'c Clue<'a>> {
         let may_be_payload = |clue: &&Clue<'_>| {
-            let is_named_so = matches!(clue.role(), Payload | Message | Original);
+            // An object called `originalOrder` is the payload too, but only beside an error.
+            let is_own_original =
+                clue.role() == Unknown && clue.meaning.says_original && clue.is_structured() && self.has_error;
+            let is_named_so = is_own_original || matches!(clue.role(), Payload | Message | Original);
             is_named_so && (clue.meaning.says_original || !clue.meaning.has_unknown_prefix) && !self.is_mapped(clue)
         };
         let is_error = |clue: &Clue<'_>| clue.role() == Message && self.signs.accepts(clue);
@@ -94,7 +105,13 @@ impl<'c, 'a> BodyFacts<'c, 'a> {
         // The smallest rank wins. Text keeps the exact bytes, so it is better than the same message as an object.
         candidates.min_by_key(|clue| {
             let is_exact = clue.meaning.says_base64 || (clue.is_structured() && clue.text().is_some());
-            (clue.found.value.is_blank(), !clue.meaning.says_original, !is_exact, !clue.is_structured())
+            (
+                clue.found.value.is_blank(),
+                clue.role() == Unknown,
+                !clue.meaning.says_original,
+                !is_exact,
+                !clue.is_structured(),
+            )
         })
     }
 
@@ -157,6 +174,11 @@ impl<'c, 'a> BodyFacts<'c, 'a> {
         let has = |name: &&str| names.contains(&name.as_bytes());
         shapes.into_iter().find(|(payload, beside)| has(payload) && beside.iter().all(has)).map(|(payload, _)| payload)
     }
+}
+
+/// Whether the field is an id or a name, such as `pipelineName`, which a wrapper may have beside its payload.
+fn is_about_processing(clue: &Clue<'_>) -> bool {
+    matches!(clue.role(), Id | Name)
 }
 
 /// Sets the key, headers and properties that a wrapper kept beside the payload.

@@ -1,7 +1,8 @@
 //! Recognises a replay that fails again, when its consumer writes dead letters without dlqd's replay id.
 //!
 //! Hand-written consumers often drop the headers. Such a replay would never be seen to come back, and would pass for a
-//! success. So the replayer notes a keyed hash of each message that it sends, and the watcher looks new dead letters up.
+//! success. So the replayer notes a keyed hash of each message that it sends, and the watcher looks new dead letters
+//! up.
 
 use std::collections::{BTreeMap, HashSet};
 

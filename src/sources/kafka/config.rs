@@ -15,7 +15,8 @@ const DEFAULT_PORT: u16 = 9092;
 /// The shortest `refresh`. Each refresh asks for the metadata of the whole cluster, so a shorter one would load it.
 const MIN_REFRESH: Span = Span::from_millis(100);
 
-/// The properties that a user may not set, with their aliases. They keep watching harmless, and counts and replays right.
+/// The properties that a user may not set, with their aliases. They keep watching harmless, and counts and replays
+/// right.
 const RESERVED: &[&str] = &[
     "acks",
     "allow.auto.create.topics",
@@ -47,7 +48,8 @@ pub struct KafkaConfig {
     pub topics: Globs,
     /// Your own groups that work off dead letter topics. What they have committed leaves the depth.
     pub replay_groups: Vec<String>,
-    /// How often to look for new topics and partitions, retention and the replay groups' offsets. Records are read as they arrive.
+    /// How often to look for new topics and partitions, retention and the replay groups' offsets. Records are read as
+    /// they arrive.
     pub refresh: Span,
     /// How long a replayed record must stay out of the dead letter topics, once consumed, to count as a success.
     pub settle: Span,
@@ -109,7 +111,8 @@ pub fn resolve(source: &SourceConfig) -> Result<SourceConfig, SourceError> {
     Ok(source)
 }
 
-/// Checks one librdkafka property. The error is dlqd's own, because librdkafka's would quote a value that may be secret.
+/// Checks one librdkafka property. The error is dlqd's own, because librdkafka's would quote a value that may be
+/// secret.
 fn check_property(key: &str, value: &Secret) -> Result<(), SourceError> {
     // librdkafka also takes a topic's property with this prefix.
     let problem = if RESERVED.contains(&key.strip_prefix("topic.").unwrap_or(key)) {

@@ -1,6 +1,7 @@
 //! Decides whether a topic with a doubtful name holds dead letters, by reading its latest records.
 //!
-//! `orders.failed` may be a dead letter topic, and `payment.failed` a topic of business events. Only the records can tell.
+//! `orders.failed` may be a dead letter topic, and `payment.failed` a topic of business events. Only the records can
+//! tell.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Mutex, PoisonError};
@@ -19,22 +20,31 @@ const READ_AGAIN_AFTER: Duration = Duration::from_secs(300);
 #[derive(Default)]
 pub struct DoubtfulTopics(Mutex<HashMap<String, TopicEvidence>>);
 
+/// When a topic was found to hold dead letters.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Confirmed {
+    /// The first time that it had records to read.
+    AtOnce,
+    /// After it had been passed over, so its records may be old.
+    Later,
+}
+
 enum TopicEvidence {
-    DeadLetters,
+    DeadLetters(Confirmed),
     /// Its records were something else, or could not be read, at this time.
     Other(Instant),
 }
 
 impl DoubtfulTopics {
-    /// Returns the names of those `topics` that hold dead letters. It reads the ones that have not been judged lately.
+    /// Returns those of the `topics` that hold dead letters. It reads the ones that have not been judged lately.
     pub fn confirm(
         &self,
         connection: &mut ClusterConnection,
         topics: &BTreeMap<String, TopicLayout>,
-    ) -> BTreeSet<String> {
+    ) -> BTreeMap<String, Confirmed> {
         let evidence = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let is_due = |name: &String| match evidence().get(name) {
-            Some(TopicEvidence::DeadLetters) => false,
+            Some(TopicEvidence::DeadLetters(_)) => false,
             Some(TopicEvidence::Other(at)) => at.elapsed() >= READ_AGAIN_AFTER,
             None => true,
         };
@@ -46,11 +56,18 @@ impl DoubtfulTopics {
 
         let mut evidence = evidence();
         for (name, _) in due {
-            let verdict =
-                if found.contains(name) { TopicEvidence::DeadLetters } else { TopicEvidence::Other(Instant::now()) };
+            let verdict = match (found.contains(name), evidence.get(name)) {
+                (false, _) => TopicEvidence::Other(Instant::now()),
+                (true, Some(TopicEvidence::Other(_))) => TopicEvidence::DeadLetters(Confirmed::Later),
+                (true, _) => TopicEvidence::DeadLetters(Confirmed::AtOnce),
+            };
             evidence.insert(name.clone(), verdict);
         }
-        topics.keys().filter(|name| matches!(evidence.get(*name), Some(TopicEvidence::DeadLetters))).cloned().collect()
+        let confirmed = |name: &String| match evidence.get(name)? {
+            TopicEvidence::DeadLetters(when) => Some((name.clone(), *when)),
+            TopicEvidence::Other(_) => None,
+        };
+        topics.keys().filter_map(confirmed).collect()
     }
 }
 

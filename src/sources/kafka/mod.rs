@@ -1,8 +1,8 @@
 //! The Kafka source: it watches, scans, audits and replays dead letter topics.
 //!
 //! dlqd reads with a consumer that is in no group, so it cannot move a group's offsets. `connection` talks to the
-//! cluster, `snapshot` describes its topics, and `letter` reads one record. `watch`, `scan`, `audit` and `replay` do the
-//! four jobs.
+//! cluster, `snapshot` describes its topics, and `letter` reads one record. `watch`, `scan`, `audit` and `replay` do
+//! the four jobs.
 
 mod audit;
 mod awaited;

@@ -1,4 +1,5 @@
-//! What a topic's name says about it. The rule for dead letter names is the format layer's, and this file adds Kafka's cases.
+//! What a topic's name says about it. The rule for dead letter names is the format layer's, and this file adds Kafka's
+//! cases.
 
 use crate::sources::SourceConfig;
 use crate::sources::format::queue_names::{self, NameVerdict};

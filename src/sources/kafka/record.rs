@@ -36,7 +36,8 @@ impl Record<'_> {
             .map(ByteSlice::to_str_lossy)
     }
 
-    /// The time from which retention counts. Without a timestamp, the broker uses the time at which it wrote the record.
+    /// The time from which retention counts. Without a timestamp, the broker uses the time at which it wrote the
+    /// record.
     pub fn retained_from(&self, now: Time) -> Time {
         if self.stamp > 0 { Time::from_millis(self.stamp).min(now) } else { now }
     }

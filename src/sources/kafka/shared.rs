@@ -1,7 +1,7 @@
 //! The state that a source's watcher and its replayers share.
 //!
-//! A replayer marks records as resolved, which means replayed or dismissed, and the watcher takes them out of the depth.
-//! The watcher says how far it has read and which replays came back, and a replayer judges outcomes from that.
+//! A replayer marks records as resolved, which means replayed or dismissed, and the watcher takes them out of the
+//! depth. The watcher says how far it has read and which replays came back, and a replayer judges outcomes from that.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ops::Range;

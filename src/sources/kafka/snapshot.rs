@@ -8,6 +8,7 @@ use std::time::Instant;
 use super::connection::{
     ClusterClient, ClusterConnection, ClusterListing, MissingSettings, OffsetRanges, TopicPartition,
 };
+use super::discovery::Confirmed;
 use super::names;
 use super::native::{ConfigEntries, LogEnd};
 use super::shared::SharedState;
@@ -43,6 +44,8 @@ pub struct TopicLayout {
     pub missing_settings: MissingSettings,
     /// How its records are read.
     pub format: Format,
+    /// True when dlqd saw records in it earlier, but did not yet take it for a dead letter topic.
+    pub was_passed_over: bool,
 }
 
 /// The offsets of one partition.
@@ -146,8 +149,10 @@ impl ClusterSnapshot {
             topics.insert(name, layout);
         }
         let mut doubtful: BTreeMap<_, _> = topics.extract_if(.., |name, _| !names::is_watched(source, name)).collect();
-        for name in shared.doubtful.confirm(connection, &doubtful) {
-            topics.extend(doubtful.remove_entry(&name));
+        for (name, when) in shared.doubtful.confirm(connection, &doubtful) {
+            if let Some(layout) = doubtful.remove(&name) {
+                topics.insert(name, TopicLayout { was_passed_over: when == Confirmed::Later, ..layout });
+            }
         }
         Ok(Self { at, began, listing, topics, candidates: doubtful.into_keys().collect() })
     }

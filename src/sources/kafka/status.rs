@@ -7,7 +7,8 @@ use super::snapshot::TopicLayout;
 use crate::model::{QueueState, Span, Time};
 use crate::sources::format::{FormatReport, Reading};
 
-/// How long a report on a topic's format is kept. In a topic with several writers, it would otherwise change with each record.
+/// How long a report on a topic's format is kept. In a topic with several writers, it would otherwise change with each
+/// record.
 const KEEP_REPORT: Span = Span::from_mins(1);
 
 /// How a recent record of a topic was read.

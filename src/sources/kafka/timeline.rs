@@ -27,7 +27,8 @@ struct TimeMark {
     first: Time,
     last: Time,
     exact: bool,
-    /// The earliest time from which their retention can count. The broker deletes segments in order, by their newest timestamp.
+    /// The earliest time from which their retention can count. The broker deletes segments in order, by their newest
+    /// timestamp.
     retained_from: Time,
 }
 

@@ -1,4 +1,5 @@
-//! The counts stay right when offsets and dead letters differ: transactions, retention, compaction and recreated topics.
+//! The counts stay right when offsets and dead letters differ: transactions, retention, compaction and recreated
+//! topics.
 
 use std::ffi::OsStr;
 use std::io::Write;

@@ -209,7 +209,8 @@ impl Replayer for TopicReplayer {
 
     async fn dismiss(&mut self, items: &[Item]) -> Result<Vec<Delivery>, SourceError> {
         let (_, layout) = self.snapshot().await?;
-        // An offset alone does not prove that it is the planned record: a broker that lost data gives offsets out again.
+        // An offset alone does not prove that it is the planned record: a broker that lost data gives offsets out
+        // again.
         let records = self.fetch(items, &layout).await?;
         let dismiss = |(item, record): (&Item, _)| match self.require_unresolved(item, record, &layout) {
             Err(delivery) if !(item.resent && delivery == skipped(RESOLVED)) => delivery,

@@ -1,6 +1,7 @@
 //! Judges the outcome of a replayed record.
 //!
-//! Kafka does not record success. dlqd infers it when the record was consumed and then did not come back as a dead letter.
+//! Kafka does not record success. dlqd infers it when the record was consumed and then did not come back as a dead
+//! letter.
 
 use std::collections::HashMap;
 
@@ -26,8 +27,8 @@ impl OutcomeJudge {
 
     /// Returns the outcome, or `None` while it is too early to say.
     ///
-    /// `chain` is how long the record's retries took last time. `seen_until` is how far the watcher has read, so a failure
-    /// before that time would have been reported.
+    /// `chain` is how long the record's retries took last time. `seen_until` is how far the watcher has read, so a
+    /// failure before that time would have been reported.
     pub fn judge(
         &mut self,
         pending: &Pending,

@@ -1,7 +1,8 @@
 //! Publishes a batch of replays so that a crash neither loses nor doubles a record.
 //!
 //! The order is: save where the targets end, publish, then save the receipts and mark the records as resolved.
-//! When a batch comes again, the targets are read from the saved ends. A replay id that is found there is not sent twice.
+//! When a batch comes again, the targets are read from the saved ends. A replay id that is found there is not sent
+//! twice.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 

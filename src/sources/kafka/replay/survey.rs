@@ -1,4 +1,5 @@
-//! Reads a dead letter topic for a plan. It offers each unresolved record to the plan, and says what approval must know.
+//! Reads a dead letter topic for a plan. It offers each unresolved record to the plan, and says what approval must
+//! know.
 
 use std::collections::{BTreeMap, BTreeSet};
 

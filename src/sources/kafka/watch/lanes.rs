@@ -1,7 +1,7 @@
 //! The watcher's two consumers, called lanes.
 //!
-//! Partitions with a long backlog are read in the catch-up lane, and all others in the live lane. So a new dead letter never
-//! waits behind a backlog.
+//! Partitions with a long backlog are read in the catch-up lane, and all others in the live lane. So a new dead letter
+//! never waits behind a backlog.
 
 use rdkafka::{ClientConfig, Offset};
 
@@ -53,7 +53,8 @@ impl Lanes {
         }
     }
 
-    /// Drops both consumers. A consumer remembers each topic's id and partitions, so it must be replaced when they change.
+    /// Drops both consumers. A consumer remembers each topic's id and partitions, so it must be replaced when they
+    /// change.
     pub fn clear(&mut self) {
         self.handles = [None, None];
     }

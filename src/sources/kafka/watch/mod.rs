@@ -1,7 +1,7 @@
 //! Watches the dead letter topics, and reports each new record.
 //!
-//! One thread, the `RecordReader`, reads the records and owns all state. Two loops send it updates. One takes snapshots of the
-//! cluster, which also prove that the brokers answer. The other counts the records of compacted topics again.
+//! One thread, the `RecordReader`, reads the records and owns all state. Two loops send it updates. One takes snapshots
+//! of the cluster, which also prove that the brokers answer. The other counts the records of compacted topics again.
 
 mod lanes;
 mod partition;
@@ -35,7 +35,8 @@ use crate::sources::{Feed, SourceConfig, SourceError};
 
 /// How often compacted topics are counted again: about once a minute by default. Each count reads the whole topic.
 const REFRESHES_PER_RECOUNT: u32 = 12;
-/// The pause after a count is at least this many times as long as the count, so that a large topic does not load the broker.
+/// The pause after a count is at least this many times as long as the count, so that a large topic does not load the
+/// broker.
 const RECOUNT_SHARE: u32 = 30;
 
 /// What the two loops send to the reader.
@@ -86,7 +87,8 @@ pub async fn watch(
     ended
 }
 
-/// Reads the compacted topics again and again. Compaction removes records without moving an offset, so only that shows it.
+/// Reads the compacted topics again and again. Compaction removes records without moving an offset, so only that shows
+/// it.
 async fn recount(
     source: &SourceConfig,
     config: &ClientConfig,

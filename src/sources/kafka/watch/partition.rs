@@ -1,6 +1,7 @@
 //! What the watcher knows about one partition: how far it has read, which records are there, and when each died.
 //!
-//! It also decides whether a record is backlog, which was there before dlqd looked, or inflow, which can raise an alert.
+//! It also decides whether a record is backlog, which was there before dlqd looked, or inflow, which can raise an
+//! alert.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -22,7 +23,8 @@ use crate::sources::{Cursor, Feed, SourceError, read_cursor};
 /// It allows for a producer's batching and retries. A longer time would let a slow clock hide a burst.
 const SLACK: Span = Span::from_secs(5);
 
-/// How far a partition has been read. It is committed with the deaths before it, so a crash neither loses nor repeats one.
+/// How far a partition has been read. It is committed with the deaths before it, so a crash neither loses nor repeats
+/// one.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 struct ReadPosition {
     /// The offset to read next.
@@ -31,7 +33,8 @@ struct ReadPosition {
     found_end: i64,
     /// Those of them that died before this time are backlog.
     backlog_until: Time,
-    /// Set after the broker lost the end of the log. Below this offset, a record no newer than this time was already counted.
+    /// Set after the broker lost the end of the log. Below this offset, a record no newer than this time was already
+    /// counted.
     counted: Option<(i64, Time)>,
     timeline: DeathTimeline,
 }
@@ -172,12 +175,14 @@ impl PartitionState {
         (arrival, died)
     }
 
-    /// Returns true once, for the first new record after the broker lost the end of the log. Call it for each record that counts.
+    /// Returns true once, for the first new record after the broker lost the end of the log. Call it for each record
+    /// that counts.
     pub fn take_rewritten(&mut self) -> bool {
         self.cursor.counted.take().is_some()
     }
 
-    /// Notes that every committed record before `offset` has been read. What an open transaction still hides will be inflow.
+    /// Notes that every committed record before `offset` has been read. What an open transaction still hides will be
+    /// inflow.
     pub fn reached_end(&mut self, offset: i64) {
         self.unsaved |= offset > self.cursor.next || self.has_backlog();
         self.cursor.next = self.cursor.next.max(offset);
@@ -186,7 +191,8 @@ impl PartitionState {
     }
 
     /// Takes the bounds of a new snapshot.
-    /// Returns how many unresolved records retention has deleted, and how many offsets it deleted before they were read.
+    /// Returns how many unresolved records retention has deleted, and how many offsets it deleted before they were
+    /// read.
     pub fn trim(&mut self, bounds: &PartitionBounds, resolved: &OffsetSet) -> (u64, u64) {
         let start = bounds.offsets.start;
         let moved = start != std::mem::replace(&mut self.bounds, bounds.clone()).offsets.start;
@@ -221,7 +227,8 @@ impl PartitionState {
         lost
     }
 
-    /// The unresolved records. `behind` says that the partition is not read live, so its unread offsets count as records.
+    /// The unresolved records. `behind` says that the partition is not read live, so its unread offsets count as
+    /// records.
     pub fn contents(&self, resolved: &OffsetSet, behind: bool) -> UnresolvedRecords {
         let (read, first) = self.held.count_except(resolved, self.bounds.floor()..i64::MAX);
         let unread =
@@ -243,7 +250,8 @@ pub fn saved_timeline(key: String, saved: &BTreeMap<String, String>) -> Result<D
 }
 
 impl UnwatchedRange {
-    /// Dates a record in the gap. Records without a usable time are spread over it, so that catching up does not look like a burst.
+    /// Dates a record in the gap. Records without a usable time are spread over it, so that catching up does not look
+    /// like a burst.
     fn place(&self, offset: i64, stamped: Option<DeathTime>) -> DeathTime {
         stamped.filter(|it| it.exact || it.at >= self.from).unwrap_or_else(|| {
             let share = (offset + 1 - self.offsets.start) as f64 / (self.offsets.end - self.offsets.start) as f64;

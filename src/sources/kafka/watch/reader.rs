@@ -1,4 +1,5 @@
-//! The watcher's thread. It polls both consumers, hands their records to the tracker, and commits one batch while it fills the next.
+//! The watcher's thread. It polls both consumers, hands their records to the tracker, and commits one batch while it
+//! fills the next.
 
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
@@ -17,9 +18,11 @@ use crate::sources::kafka::native::EventKind;
 
 /// How many deaths one commit holds. Larger batches catch up faster, but other sources wait behind each.
 const MAX_BATCH: usize = 2000;
-/// How many records one lane may deliver before the other has its turn. More would delay live records during a catch-up.
+/// How many records one lane may deliver before the other has its turn. More would delay live records during a
+/// catch-up.
 const TURN: usize = 250;
-/// The least time between two commits that are not full. It delays an alert by that much, and saves a disk write for each record.
+/// The least time between two commits that are not full. It delays an alert by that much, and saves a disk write for
+/// each record.
 const MIN_COMMIT_INTERVAL: Duration = Duration::from_millis(50);
 /// How long to wait for a record while other work is due.
 const SHORT_WAIT: Duration = Duration::from_millis(10);

@@ -1,4 +1,5 @@
-//! The watcher's logic. It turns records and snapshots into facts for the ledger, and chooses the lane of each partition.
+//! The watcher's logic. It turns records and snapshots into facts for the ledger, and chooses the lane of each
+//! partition.
 //!
 //! It also keeps the horizon: the time up to which every dead letter has been read. A replay needs it to infer success.
 
@@ -25,12 +26,16 @@ use crate::sources::{Feed, ReplayEnded, SourceConfig, SourceError};
 
 /// A partition starts in the catch-up lane when it is more offsets behind than this. Fewer are read in a moment.
 const START_LAG: i64 = 200;
-/// A live partition moves to the catch-up lane when it is more offsets behind than this, so that it does not delay the others.
+/// A live partition moves to the catch-up lane when it is more offsets behind than this, so that it does not delay the
+/// others.
 const FLOOD_LAG: i64 = 20_000;
-/// How long the positions in a missing topic are kept. A lost permission looks like a deleted topic, and may be given back.
+/// How long the positions in a missing topic are kept. A lost permission looks like a deleted topic, and may be given
+/// back.
 const KEEP_GONE: Span = Span::from_days(30);
 /// How often a quiet source saves its horizon. Saving more often would date records after a crash more closely.
 const SAVE_HORIZON: Span = Span::from_secs(30);
+/// Raise it when the rule for dead letter names finds more topics, so that what they hold is backlog and not a flood.
+const NAME_RULE_VERSION: u32 = 2;
 /// A replay id comes from a header, so its length must be limited. dlqd's own ids are far shorter.
 const MAX_REPLAY_ID_BYTES: usize = 128;
 
@@ -41,7 +46,8 @@ pub struct TopicTracker {
     topics: HashMap<String, WatchedTopic>,
     /// The delay before the first retry, by the name of the original topic.
     first_delays: BTreeMap<String, Span>,
-    /// A hash of the address and the filters, if dlqd has not used them before. What the first snapshot finds is then backlog.
+    /// A hash of the address and the filters, if dlqd has not used them before. What the first snapshot finds is then
+    /// backlog.
     new_view: Option<String>,
     /// Every record that existed at this time has been read, except in topics that cannot be read.
     horizon: Time,
@@ -66,7 +72,7 @@ impl TopicTracker {
         shared.lock().restore(saved)?;
         let filters = [&source.kafka.topics, &source.include, &source.exclude].map(ToString::to_string);
         let endpoint = source.endpoint()?;
-        let view = feed.identity((&endpoint.hosts, &endpoint.username, filters)).0.to_string();
+        let view = feed.identity((&endpoint.hosts, &endpoint.username, filters, NAME_RULE_VERSION)).0.to_string();
         let horizon = PlainText::read(saved, "horizon")?.and_then(|time| time.parse().ok()).unwrap_or_else(Time::now);
         Ok(Self {
             topics: WatchedTopic::restore_all(saved)?.into_iter().map(|topic| (topic.name.clone(), topic)).collect(),
@@ -175,7 +181,8 @@ impl TopicTracker {
         Ok(())
     }
 
-    /// Stops all reading after dlqd itself stood still. The next snapshot starts it again, and dates the waiting records.
+    /// Stops all reading after dlqd itself stood still. The next snapshot starts it again, and dates the waiting
+    /// records.
     pub fn on_pause(&mut self, lanes: &mut Lanes) {
         lanes.clear();
         for watched_partition in self.topics.values_mut().flat_map(|topic| topic.watched.values_mut()) {
@@ -220,7 +227,7 @@ impl TopicTracker {
         self.drop_missing_topics(snapshot);
         for (name, layout) in &snapshot.topics {
             let mut topic = self.topics.remove(name).unwrap_or_else(|| {
-                let first_look = if first_look { layout.partitions } else { 0 };
+                let first_look = if first_look || layout.was_passed_over { layout.partitions } else { 0 };
                 WatchedTopic::new(name, SavedTopic { id: layout.id.clone(), first_look, ..SavedTopic::default() })
             });
             self.update(&mut topic, layout, snapshot, lanes)?;
@@ -379,7 +386,8 @@ impl TopicTracker {
     }
 }
 
-/// The id of the replay that a new dead letter came back from: the one in its header, or one that sent the same message.
+/// The id of the replay that a new dead letter came back from: the one in its header, or one that sent the same
+/// message.
 fn replay_of(letter: &KafkaLetter<'_>, died: Time, shared: &SharedState, feed: &mut Feed) -> Option<String> {
     let carried = letter.replay_id().map(|id| clip(&id, MAX_REPLAY_ID_BYTES).to_owned());
     let mut shared = shared.lock();
