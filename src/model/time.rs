@@ -40,8 +40,13 @@ impl Time {
         Self::from_millis(Utc::now().timestamp_millis())
     }
 
-    pub fn from_millis(millis: i64) -> Self {
-        Self(millis.clamp(0, MAX_MILLIS))
+    pub const fn from_millis(millis: i64) -> Self {
+        // `clamp` cannot be called in a constant.
+        match millis {
+            ..0 => Self(0),
+            0..MAX_MILLIS => Self(millis),
+            MAX_MILLIS.. => Self(MAX_MILLIS),
+        }
     }
 
     /// Reads seconds or milliseconds since 1970. The size of the number tells which.
