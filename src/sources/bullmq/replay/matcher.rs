@@ -17,9 +17,11 @@ use crate::sources::bullmq::job::{FieldNames, JobHash};
 use crate::sources::bullmq::listing::{JobLister, fetch_listed};
 use crate::sources::bullmq::queue::BullQueue;
 
-/// The windows hold about this many failed jobs, and as many envelopes, at about 150 bytes each. Larger windows would
+/// The windows hold about this many failed jobs, and as many envelopes, at about 400 bytes each. Larger windows would
 /// also match an envelope that was added much later than its job died, in the middle of a flood.
 const JOBS_IN_WINDOWS: usize = 30_000;
+/// The window's size when there is no envelope to match. More would save a few round trips, and take more memory.
+const JOBS_WITHOUT_MATCHING: usize = 4000;
 /// How many windows are filled at once. More would save round trips, and hold more payloads in memory.
 const WINDOWS_AT_ONCE: usize = 8;
 const FIELDS_FOR_MATCHING: FieldNames = &["name", "finishedOn", "timestamp", "failedReason", "data"];
@@ -207,7 +209,7 @@ async fn fill_windows(
     windows: Vec<&mut QueueWindow>,
     needs_clues: bool,
 ) -> Result<(), SourceError> {
-    let size = JOBS_IN_WINDOWS.div_ceil(windows.len().max(1));
+    let size = if needs_clues { JOBS_IN_WINDOWS.div_ceil(windows.len().max(1)) } else { JOBS_WITHOUT_MATCHING };
     let fills: Vec<_> = windows.into_iter().map(|window| window.fill(replayer, size, needs_clues)).collect();
     concurrently(WINDOWS_AT_ONCE, fills).await?;
     Ok(())
