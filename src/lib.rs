@@ -1,21 +1,40 @@
 //! dlqd watches dead letter queues. ARCHITECTURE.md has the code map.
+//!
+//! This library is the body of the `dlqd` binary, and not an API for other programs.
 
-pub mod alerts;
-pub mod causes;
-pub mod cli;
-pub mod config;
-pub mod daemon;
-pub mod demo;
-pub mod detect;
-pub mod engine;
-pub mod http;
-pub mod intake;
-pub mod ledger;
-pub mod measures;
-pub mod metrics;
-pub mod model;
-pub mod net;
-pub mod replay;
-pub mod sources;
-pub mod throttle;
-pub mod web;
+mod alerts;
+mod causes;
+mod cli;
+mod config;
+mod daemon;
+mod demo;
+mod detect;
+mod engine;
+mod http;
+mod intake;
+mod ledger;
+mod measures;
+mod metrics;
+mod model;
+mod net;
+mod replay;
+mod sources;
+mod throttle;
+mod web;
+
+pub use cli::main;
+
+/// The few items that the tests in `tests/it` use directly. Everything else is private, so unused code is reported.
+#[doc(hidden)]
+pub mod testing {
+    pub use crate::causes::Classifier;
+    pub use crate::cli::Cli;
+    pub use crate::http::openapi;
+    pub use crate::intake::{HashKey, Intake};
+    pub use crate::model::{Name, Rule, Span, Time};
+    pub use crate::net::client_for;
+    pub use crate::sources::{
+        Batch, Candidate, Delivery, Feed, Item, Known, Replayer, Selector, SourceConfig, SourceError, Store, Survey,
+        open as open_source,
+    };
+}

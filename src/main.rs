@@ -1,3 +1,5 @@
+//! The `dlqd` binary.
+
 fn main() -> std::process::ExitCode {
-    dlqd::cli::main()
+    dlqd::main()
 }

@@ -26,7 +26,7 @@ enum ThrottleSubcommand {
     /// Throttle some jobs for a time, in place of any automatic throttle of the same jobs
     Set {
         #[command(flatten)]
-        jobs: ThrottledJobs,
+        jobs: ThrottleScopeArgs,
         /// The share to let through, as 0.25 or 25%. 0 pauses, and 1 exempts from automatic throttles
         #[arg(long, value_parser = parse_share, value_name = "SHARE")]
         admit: f64,
@@ -37,7 +37,7 @@ enum ThrottleSubcommand {
     /// End the throttles or exemptions that match
     Clear {
         #[command(flatten)]
-        jobs: ThrottledJobs,
+        jobs: ThrottleScopeArgs,
         /// How long an automatic throttle stays off
         #[arg(long = "for", default_value = "30m")]
         duration: Span,
@@ -52,7 +52,7 @@ enum ThrottleSubcommand {
 
 // The options that say which jobs a throttle is for. A doc comment here would replace the subcommands' own help.
 #[derive(clap::Args)]
-struct ThrottledJobs {
+struct ThrottleScopeArgs {
     /// The queue that producers write to
     queue: Name,
     /// The job type [default: all]
@@ -76,13 +76,13 @@ pub async fn run(ThrottleArgs { command, json, server }: ThrottleArgs) -> anyhow
             if json { print_json(&overview) } else { print_overview(&overview) }?;
         }
         ThrottleSubcommand::Set { jobs, admit, duration } => {
-            let ThrottledJobs { queue, job_type, version, source, reason } = jobs;
+            let ThrottleScopeArgs { queue, job_type, version, source, reason } = jobs;
             let request = NewThrottle { source, queue, job_type, version, admit, duration, reason };
             let throttle: Throttle = server.post("/v1/throttles", &request).await?;
             if json { print_json(&throttle) } else { print_set(&throttle.lease, duration) }?;
         }
         ThrottleSubcommand::Clear { jobs, duration } => {
-            let ThrottledJobs { queue, job_type, version, source, reason } = jobs;
+            let ThrottleScopeArgs { queue, job_type, version, source, reason } = jobs;
             let request = ClearThrottle { source, queue, job_type, version, hold_off: Some(duration), reason };
             let ended: ThrottleList = server.post("/v1/throttles/clear", &request).await?;
             if json { print_json(&ended) } else { print_cleared(&ended.throttles, duration) }?;

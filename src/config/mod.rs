@@ -32,7 +32,7 @@ pub struct Config {
     /// Owners and runbooks, by queue name or pattern.
     pub queues: BTreeMap<String, QueueInfo>,
     /// Which queues each service's deploys can affect.
-    pub services: BTreeMap<String, Service>,
+    pub services: BTreeMap<String, ServiceConfig>,
     pub alerts: alerts::AlertsConfig,
     pub causes: causes::CausesConfig,
     pub detect: detect::DetectConfig,
@@ -46,7 +46,7 @@ pub struct Config {
 /// One `[services.NAME]` table.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Service {
+pub struct ServiceConfig {
     /// The queues that a deploy of this service can affect, unless the deploy names its own.
     pub queues: Globs,
 }

@@ -1,21 +1,21 @@
-//! Starts the tasks around the engine, replaces them on reload, and stops them.
+//! `dlqd run`: starts the engine and the tasks around it, replaces tasks when the config is reloaded, and stops them.
 
 mod notifier;
 mod replayer;
+mod task;
 mod watcher;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, bail};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
-use tokio::task::JoinHandle;
-use tokio_util::sync::CancellationToken;
 use tracing::{error, info, warn};
 
+pub use self::task::StopSignals;
+use self::task::Task;
 use crate::causes::Classifier;
 use crate::config::{Config, Overrides};
 use crate::engine::{Engine, EngineHandle};
@@ -25,63 +25,42 @@ use crate::model::{Name, Time};
 use crate::sources::{self, Feed, MaskedSource, Source, SourceConfig};
 use crate::{net, web};
 
-/// How long each kind of task gets to finish its work at a stop or reload.
-const GRACE: Duration = Duration::from_secs(8);
-/// The signal for a file over its size limit, whose default is to kill the process.
-const SIGXFSZ: i32 = 25;
-
 /// Builds a source from its config. The demo supplies its own.
 pub type Opener = Arc<dyn Fn(&Name, &SourceConfig) -> Result<Arc<dyn Source>, sources::SourceError> + Send + Sync>;
 
-/// A source with what is needed to make feeds for it.
+/// A source that is in use, with what its watcher and its replays need.
 #[derive(Clone)]
-struct Watched {
+struct OpenSource {
     source: Arc<dyn Source>,
+    /// An empty feed. Each task forks its own from it.
     feed: Arc<Feed>,
     intake: Intake,
 }
 
-struct Task {
-    stop: CancellationToken,
-    done: JoinHandle<()>,
-}
-
-impl Task {
-    fn spawn<F: Future<Output = ()> + Send + 'static>(work: impl FnOnce(CancellationToken) -> F) -> Self {
-        let stop = CancellationToken::new();
-        Self { done: tokio::spawn(work(stop.clone())), stop }
-    }
-
-    async fn finish_all(tasks: impl IntoIterator<Item = Self>) {
-        let finish = async |mut task: Self| {
-            task.stop.cancel();
-            if tokio::time::timeout(GRACE, &mut task.done).await.is_err() {
-                task.done.abort();
-            }
-        };
-        futures_util::future::join_all(tasks.into_iter().map(finish)).await;
-    }
-}
-
-pub struct Daemon {
+/// The running daemon: the engine's thread and every task around it.
+pub struct RunningDaemon {
     pub engine: EngineHandle,
     key: HashKey,
     open: Opener,
-    watched: watch::Sender<BTreeMap<Name, Watched>>,
+    /// The sources of the current config. The replay drivers read this too.
+    sources: watch::Sender<BTreeMap<Name, OpenSource>>,
+    /// One task for each source.
     watchers: BTreeMap<Name, Task>,
+    /// One task for each receiver.
     notifiers: Vec<Task>,
-    /// The HTTP server and the replay driver.
+    /// The HTTP server and the replay drivers, which a reload leaves running.
     services: Vec<Task>,
 }
 
+/// Runs the daemon until SIGTERM or SIGINT. SIGHUP reloads the config.
 pub async fn run(overrides: Overrides) -> anyhow::Result<()> {
     let mut config = overrides.load()?;
     let stop = StopSignals::listen()?;
     let mut hangup = signal(SignalKind::hangup())?;
-    // The ledger comes first, so that a second daemon is told of the folder and not of the port.
+    // The ledger is opened first. A second daemon then reports that the folder is in use, which says more than the port.
     let engine = Engine::open(Arc::new(config.clone()), Time::now())?;
     let listener = bind(&mut config).await?;
-    let mut daemon = Daemon::start(engine, config, listener, Arc::new(sources::open)).await?;
+    let mut daemon = RunningDaemon::start(engine, config, listener, Arc::new(sources::open)).await?;
     let mut stop = std::pin::pin!(stop.wait());
     loop {
         tokio::select! {
@@ -94,7 +73,7 @@ pub async fn run(overrides: Overrides) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Fills in the port, where the config left it to the system.
+/// Binds the HTTP address. If the config has port 0, this writes the port that the system chose into it.
 pub async fn bind(config: &mut Config) -> anyhow::Result<TcpListener> {
     let address = config.http.listen;
     let listener = TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
@@ -102,31 +81,14 @@ pub async fn bind(config: &mut Config) -> anyhow::Result<TcpListener> {
     Ok(listener)
 }
 
-pub struct StopSignals([tokio::signal::unix::Signal; 2]);
-
-impl StopSignals {
-    pub fn listen() -> std::io::Result<Self> {
-        // Once handled, that signal turns into a write error like any full disk.
-        drop(signal(SignalKind::from_raw(SIGXFSZ))?);
-        Ok(Self([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
-    }
-
-    pub async fn wait(mut self) {
-        let [terminate, interrupt] = &mut self.0;
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-    }
-}
-
-impl Daemon {
+impl RunningDaemon {
+    /// Starts the engine and all tasks. `open` builds each source of the config.
     pub async fn start(engine: Engine, config: Config, listener: TcpListener, open: Opener) -> anyhow::Result<Self> {
         let mut daemon = Self {
             key: engine.hash_key(),
             engine: EngineHandle::spawn(engine)?,
             open,
-            watched: watch::Sender::default(),
+            sources: watch::Sender::default(),
             watchers: BTreeMap::new(),
             notifiers: Vec::new(),
             services: Vec::new(),
@@ -137,21 +99,18 @@ impl Daemon {
         }
         daemon.apply(config).await?;
         let engine = daemon.engine.clone();
-        let watched = daemon.watched.subscribe();
-        daemon.services.push(Task::spawn(|stop| replayer::drive_all(engine, watched, stop)));
+        let sources = daemon.sources.subscribe();
+        daemon.services.push(Task::spawn(|stop| replayer::drive_all(engine, sources, stop)));
         let engine = daemon.engine.clone();
         let key = daemon.key;
         daemon.services.push(Task::spawn(|stop| {
-            http::serve(
-                listener,
-                http::routes().merge(web::routes()).with_state(App::new(engine, key, stop.clone())),
-                stop,
-            )
+            let app = App::new(engine, key, stop.clone());
+            http::serve(listener, http::routes().merge(web::routes()).with_state(app), stop)
         }));
         Ok(daemon)
     }
 
-    /// What is still in the outbox after the notifiers' grace is sent at the next start.
+    /// Stops the tasks and then the engine. Notifications that were not delivered in time are sent at the next start.
     pub async fn stop(self) {
         info!("stopping");
         Task::finish_all(self.services.into_iter().chain(self.watchers.into_values())).await;
@@ -159,6 +118,7 @@ impl Daemon {
         self.engine.close().await;
     }
 
+    /// Loads the config again. If it is wrong, the old one stays in force and the reason is shown in the status.
     async fn reload(&mut self, overrides: &Overrides) -> anyhow::Result<()> {
         let problem = match overrides.load() {
             Ok(mut config) => {
@@ -181,50 +141,68 @@ impl Daemon {
         Ok(self.engine.call(move |engine| engine.set_config_error(problem)).await?)
     }
 
-    /// Sources whose settings are unchanged go on undisturbed.
+    /// Makes the engine and the tasks follow `config`. A source whose settings are unchanged goes on undisturbed.
     async fn apply(&mut self, config: Config) -> anyhow::Result<()> {
-        let old = self.engine.config();
         let config = Arc::new(config);
-        let is_stale = |name: &Name| old.causes != config.causes || old.sources.get(name) != config.sources.get(name);
-        self.watched.send_modify(|watched| watched.retain(|name, _| !is_stale(name)));
-        let stale: Vec<Task> = self.watchers.extract_if(.., |name, _| is_stale(name)).map(|(_, task)| task).collect();
-        Task::finish_all(stale.into_iter().chain(self.notifiers.drain(..))).await;
+        self.stop_outdated_tasks(&config).await;
 
-        let mut brokers: BTreeMap<Name, &'static str> =
-            self.watched.borrow().iter().map(|(name, watched)| (name.clone(), watched.source.broker())).collect();
-        let mut opened = Vec::new();
+        let mut broker_kinds: BTreeMap<Name, &'static str> =
+            self.sources.borrow().iter().map(|(name, open)| (name.clone(), open.source.broker())).collect();
+        let mut new_sources = Vec::new();
         for (name, settings) in config.sources.iter().filter(|(name, _)| !self.watchers.contains_key(*name)) {
             let source = (self.open)(name, settings)?;
-            brokers.insert(name.clone(), source.broker());
-            opened.push((name.clone(), source));
+            broker_kinds.insert(name.clone(), source.broker());
+            new_sources.push((name.clone(), source));
         }
         let classifier = Classifier::new(&config.causes)?;
         let applied = config.clone();
         let grouping = classifier.method();
-        self.engine.call(move |engine| engine.configure(applied, &brokers, &grouping)).await??;
+        self.engine.call(move |engine| engine.configure(applied, &broker_kinds, &grouping)).await??;
+        MaskedStderr::set_mask(self.engine.call(|engine| engine.queue_mask().clone()).await?);
 
-        let (queue_mask, seal_key) =
-            self.engine.call(|engine| (engine.queue_mask().clone(), engine.seal_key())).await?;
-        MaskedStderr::set_mask(queue_mask.clone());
-
-        for (name, source) in opened {
-            let source = Arc::new(MaskedSource::new(source, queue_mask.clone(), seal_key));
-            let intake = Intake::with_queue_mask(classifier.clone(), queue_mask.clone());
-            let asked = name.clone();
-            let read =
-                move |engine: &mut Engine| (engine.journal_names().in_journal(&asked), engine.first_watched(&asked));
-            let (journal_name, first_watched) = self.engine.call(read).await?;
-            let feed = Feed::new(journal_name, Arc::new(self.engine.clone()), intake.clone(), self.key, first_watched);
-            let watched = Watched { source, feed: Arc::new(feed), intake };
-            self.watched.send_modify(|all| _ = all.insert(name.clone(), watched.clone()));
-            let engine = self.engine.clone();
-            self.watchers.insert(name.clone(), Task::spawn(|stop| watcher::run(engine, name, watched, stop)));
+        for (name, source) in new_sources {
+            self.start_watcher(name, source, classifier.clone()).await?;
         }
         for (name, receiver) in config.receivers.clone() {
             let engine = self.engine.clone();
             let client = net::client_for(receiver.url()).build()?;
             self.notifiers.push(Task::spawn(|stop| notifier::Notifier { engine, client, name, receiver }.run(stop)));
         }
+        Ok(())
+    }
+
+    /// Stops every notifier, and each watcher whose source or grouping rules differ in `config`.
+    async fn stop_outdated_tasks(&mut self, config: &Config) {
+        let old = self.engine.config();
+        let is_outdated =
+            |name: &Name| old.causes != config.causes || old.sources.get(name) != config.sources.get(name);
+        self.sources.send_modify(|sources| sources.retain(|name, _| !is_outdated(name)));
+        let watchers: Vec<Task> =
+            self.watchers.extract_if(.., |name, _| is_outdated(name)).map(|(_, task)| task).collect();
+        Task::finish_all(watchers.into_iter().chain(self.notifiers.drain(..))).await;
+    }
+
+    /// Puts the masking of queue names around a source, gives it a feed, and starts watching it.
+    async fn start_watcher(
+        &mut self,
+        name: Name,
+        source: Arc<dyn Source>,
+        classifier: Classifier,
+    ) -> anyhow::Result<()> {
+        let engine = self.engine.clone();
+        let key = self.key;
+        let source_name = name.clone();
+        let store = Arc::new(engine.clone());
+        let prepare = move |engine: &mut Engine| {
+            let source = Arc::new(MaskedSource::new(source, engine.queue_mask().clone(), engine.seal_key()));
+            let intake = Intake::with_queue_mask(classifier, engine.queue_mask().clone());
+            let journal_name = engine.journal_names().in_journal(&source_name);
+            let feed = Feed::new(journal_name, store, intake.clone(), key, engine.first_watched(&source_name));
+            OpenSource { source, feed: Arc::new(feed), intake }
+        };
+        let open = engine.call(prepare).await?;
+        self.sources.send_modify(|sources| _ = sources.insert(name.clone(), open.clone()));
+        self.watchers.insert(name.clone(), Task::spawn(|stop| watcher::run(engine, name, open, stop)));
         Ok(())
     }
 }

@@ -9,7 +9,7 @@ use tokio::task::JoinSet;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use super::Watched;
+use super::OpenSource;
 use crate::engine::{Engine, EngineHandle};
 use crate::model::{Fact, Name, Time};
 use crate::replay::{Action, PendingReplay, PlannedItem, Planner, ReplayError, Run, RunState, RunView, Step};
@@ -29,7 +29,7 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 const ITEMS_PER_COMMIT: usize = 2000;
 
 /// The sources as the latest config has them, by name.
-type OpenSources = watch::Receiver<BTreeMap<Name, Watched>>;
+type OpenSources = watch::Receiver<BTreeMap<Name, OpenSource>>;
 
 /// A lock for each source and queue. On some brokers a run hides the messages that it has passed over, so only one
 /// run at a time may read a queue.
@@ -133,7 +133,7 @@ impl ReplayDriver {
     }
 
     /// Reads the queue and stores the plan. After a crash halfway, the plan is made again from the start.
-    async fn plan(&self, view: &RunView, open: &Watched, replayer: &mut dyn Replayer) -> Result<(), SourceError> {
+    async fn plan(&self, view: &RunView, open: &OpenSource, replayer: &mut dyn Replayer) -> Result<(), SourceError> {
         let mut planner = Planner::new(view.request.clone(), &self.engine.config().replay, open.intake.clone());
         let survey = replayer.survey(&mut planner).await?;
         let (plan, items) = planner.finish(survey);
@@ -146,7 +146,7 @@ impl ReplayDriver {
     }
 
     /// Sends items and collects outcomes, until the run changes state or its source is reloaded.
-    async fn drive(&self, view: &RunView, open: &Watched, replayer: &mut dyn Replayer) -> Result<(), SourceError> {
+    async fn drive(&self, view: &RunView, open: &OpenSource, replayer: &mut dyn Replayer) -> Result<(), SourceError> {
         let mut waiting = None;
         let mut checked_at = None::<Instant>;
         let mut sent_at = Instant::now();
@@ -169,7 +169,7 @@ impl ReplayDriver {
         Ok(())
     }
 
-    fn was_reloaded(&self, name: &Name, open: &Watched) -> bool {
+    fn was_reloaded(&self, name: &Name, open: &OpenSource) -> bool {
         self.sources.borrow().get(name).is_none_or(|latest| !Arc::ptr_eq(&latest.feed, &open.feed))
     }
 

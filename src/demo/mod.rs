@@ -18,7 +18,7 @@ use tokio::time::sleep;
 
 use crate::alerts::{ReceiverConfig, ReceiverKind};
 use crate::config::Config;
-use crate::daemon::{self, Daemon, StopSignals};
+use crate::daemon::{self, RunningDaemon, StopSignals};
 use crate::engine::{Engine, EngineHandle, Pushed, Stopped};
 use crate::model::spelling::percent;
 use crate::model::{Deploy, Fact, Globs, Time};
@@ -61,7 +61,8 @@ pub async fn run(args: Args, settings: Config) -> anyhow::Result<()> {
     let broker = SimulatedBroker(Arc::new(Mutex::new(simulation)));
     let page = config.http.base_url();
     let source = broker.clone();
-    let daemon = Daemon::start(engine, config, listener, Arc::new(move |_, _| Ok(Arc::new(source.clone())))).await?;
+    let daemon =
+        RunningDaemon::start(engine, config, listener, Arc::new(move |_, _| Ok(Arc::new(source.clone())))).await?;
     narrate("DEMO", &format!("dlqd is watching a simulated shop, with a week of history. Open {page}/"));
     tokio::select! {
         () = stop.wait() => {}

@@ -195,10 +195,11 @@ impl Simulation {
                 depth: Some(times().count() as u64),
                 oldest_at: times().min(),
                 oldest_estimated: queue == "orders",
-                expires_at: times()
-                    .min()
-                    .filter(|_| queue == "notifications")
-                    .map(|oldest| oldest + Span::from_days(7)),
+                expires_at: if queue == "notifications" {
+                    times().min().map(|oldest| oldest + Span::from_days(7))
+                } else {
+                    None
+                },
                 cover_seconds: Some(STREAM_JOBS / per_second),
                 sees: "job types, causes, exact inflow and replays".into(),
                 ..QueueState::default()

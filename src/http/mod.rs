@@ -32,7 +32,7 @@ pub use error::ApiError;
 pub use events::PushReply;
 pub use extract::{JsonBody, MAX_BODY_BYTES, QueryParams, explain_rejection};
 pub use figures::{CauseDetail, Causes, SampleFilter};
-pub use replays::{Approval, Replays};
+pub use replays::{Approval, ReplayList};
 pub use server::serve;
 pub use sessions::{SESSION_LENGTH, Sessions};
 

@@ -23,7 +23,8 @@ pub fn routes() -> Router<App> {
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
-pub struct Replays {
+#[schema(as = Replays)]
+pub struct ReplayList {
     pub replays: Vec<RunView>,
 }
 
@@ -36,9 +37,9 @@ pub struct Approval {
 }
 
 /// Every remembered replay, newest first. Scope: read.
-#[utoipa::path(get, path = "/v1/replays", responses((status = 200, body = Replays)))]
-async fn replays(_: CanRead, State(app): State<App>) -> Result<Json<Replays>, ApiError> {
-    Ok(Json(Replays { replays: app.engine.call(|engine| engine.replays().views()).await? }))
+#[utoipa::path(get, path = "/v1/replays", responses((status = 200, body = ReplayList)))]
+async fn replays(_: CanRead, State(app): State<App>) -> Result<Json<ReplayList>, ApiError> {
+    Ok(Json(ReplayList { replays: app.engine.call(|engine| engine.replays().views()).await? }))
 }
 
 /// Begin a plan. Read the replay until it is `planned` or `refused`. Nothing moves. Scope: admin.

@@ -1,3 +1,5 @@
+//! The settings of one source, and the parsing of its URL.
+
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
@@ -64,7 +66,7 @@ pub struct SourceConfig {
     pub kafka: kafka::KafkaConfig,
 }
 
-/// PEM files. Without them, the system's roots are trusted. `?ca=PATH` in the URL also sets `ca`.
+/// The PEM files for TLS. Without them, the system's roots are trusted. `?ca=PATH` in the URL also sets `ca`.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct TlsConfig {
@@ -73,6 +75,7 @@ pub struct TlsConfig {
     pub key: Option<PathBuf>,
 }
 
+/// Whether dlqd may change this source, and as which user.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ReplayAccess {
@@ -91,7 +94,7 @@ pub struct Endpoint {
     pub password: Option<Secret>,
     /// One or more hosts, each with its port if one was given. An IPv6 address keeps its brackets.
     pub hosts: Vec<(String, Option<u16>)>,
-    /// Decoded, without the first slash.
+    /// The decoded path, without its first slash.
     pub path: String,
     pub tls: TlsConfig,
     replay: bool,
@@ -128,7 +131,8 @@ impl SourceConfig {
 }
 
 impl Endpoint {
-    /// The `url` crate takes one host, and a cluster has several. No error quotes the URL, which may hold a password.
+    /// Takes a URL apart. The `url` crate cannot do this, because it takes one host and a cluster has several.
+    /// No error quotes the URL, which may hold a password.
     fn parse(url: &str, mut tls: TlsConfig) -> Result<Self, SourceError> {
         let wrong = |problem: &str| SourceError::Config(format!("the URL {problem}"));
         let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
@@ -146,11 +150,12 @@ impl Endpoint {
         let (credentials, hosts) = authority.rsplit_once('@').unwrap_or(("", authority));
         let (username, password) = credentials.split_once(':').unwrap_or((credentials, ""));
         let host = |address: &str| {
-            let (host, port) = match address.rsplit_once(':').filter(|_| !address.ends_with(']')) {
-                Some((host, port)) => {
+            let (host, port) = match address.rsplit_once(':') {
+                // An IPv6 address without a port has colons too, but ends in a bracket.
+                Some((host, port)) if !address.ends_with(']') => {
                     (host, Some(port.parse().map_err(|_| wrong("has a port that is not a number up to 65535"))?))
                 }
-                None => (address, None),
+                _ => (address, None),
             };
             url::Host::parse(host).map_err(|_| wrong("has a missing or malformed host"))?;
             Ok((host.to_owned(), port))
@@ -177,7 +182,7 @@ impl Endpoint {
         })
     }
 
-    /// The URL's options, less `ca` and `replay`. A source refuses those that it does not know.
+    /// The URL's options other than `ca` and `replay`. A source refuses those that it does not know.
     pub fn options(&self) -> impl Iterator<Item = (&str, &str)> {
         self.options.iter().map(|(key, value)| (key.as_str(), value.expose()))
     }

@@ -1,4 +1,6 @@
-//! A source's line to the ledger.
+//! The feed through which a source reports what it sees.
+//!
+//! A feed masks each dead letter, collects facts and cursors in a batch, and commits the batch to the ledger.
 
 use std::collections::BTreeMap;
 use std::mem;
@@ -14,7 +16,7 @@ use crate::model::{CauseId, Fact, Failure, Identity, Name, Outcome, QueueState, 
 /// A clock that seems to have moved by less than this was only read at a slightly different moment.
 const SMALLEST_CLOCK_CHANGE: Span = Span::from_secs(5);
 
-/// Everything in a batch is stored together or not at all.
+/// What a source has reported since its last commit. It is stored together or not at all.
 #[derive(Debug, Default)]
 pub struct Batch {
     /// Each fact with the time at which it happened.
@@ -27,7 +29,7 @@ pub struct Batch {
 /// The deaths that the ledger has already counted.
 #[derive(Debug, Default)]
 pub struct Known {
-    /// In order. A sorted list takes less than half the memory of a hash set.
+    /// Their identities, in order. A sorted list takes less than half the memory of a hash set.
     identities: Vec<Identity>,
     /// Retention has deleted the identities of deaths seen before this. Take those as counted.
     pub horizon: Time,
@@ -44,7 +46,7 @@ impl Known {
     }
 }
 
-/// The other end of a feed.
+/// Where a feed's batches go. In the daemon this is the engine.
 #[async_trait]
 pub trait Store: Send + Sync {
     async fn commit(&self, source: &Name, batch: Batch) -> Result<(), SourceError>;
@@ -57,6 +59,7 @@ pub trait Store: Send + Sync {
     }
 }
 
+/// The outcome of a replay, whether dlqd or someone else sent it. Its text is not masked yet.
 pub struct ReplayEnded<'a> {
     pub queue: &'a str,
     pub at: Time,
@@ -112,7 +115,7 @@ impl Feed {
         self.key.identity((&*self.source, coordinates))
     }
 
-    /// Everything that this source has committed with `save`.
+    /// Everything that this source has committed with `save_cursor`, by key.
     pub async fn saved(&self) -> Result<BTreeMap<String, String>, SourceError> {
         self.store.saved(&self.source).await
     }
@@ -122,26 +125,28 @@ impl Feed {
         self.store.known(&self.source, since).await
     }
 
-    /// The broker answers. Calling it again does nothing.
+    /// Reports that the broker answers. Calling it again does nothing.
     pub fn up(&mut self) {
         if !mem::replace(&mut self.up, true) {
             self.push(Fact::SourceStatus { sight: SourceStatus::Up, reason: None });
         }
     }
 
+    /// Reports one dead letter.
     pub fn died(&mut self, letter: &DeadLetter<'_>) {
         let death = self.intake.death(letter);
         self.batch.facts.push((letter.at, Fact::DeadLetter(death)));
     }
 
-    /// For deaths that are known only by their number.
+    /// Reports deaths that are known only by their number, as when the depth of a queue rises.
     pub fn died_many(&mut self, letter: &DeadLetter<'_>, count: u32) {
         let mut death = self.intake.death(letter);
         death.count = count;
         self.batch.facts.push((letter.at, Fact::DeadLetter(death)));
     }
 
-    /// See [`Fact::BacklogRead`]. Report it once for each queue, also when there was no backlog.
+    /// Reports that the dead letters which were in a queue before dlqd watched it have all been read. Call it once for
+    /// each queue, even an empty one. No death since `complete_since` is missing from them.
     pub fn backlog_read(&mut self, queue: &str, complete_since: Option<Time>) {
         let queue = self.intake.queue_name(queue);
         self.push(Fact::BacklogRead { queue, complete_since });
@@ -158,24 +163,26 @@ impl Feed {
         self.batch.facts.push((replay.at, fact));
     }
 
-    /// Jobs that finished, well or badly, since the last report for this job type.
+    /// Reports how many jobs have finished, well or badly, since the last report for this job type.
     pub fn throughput(&mut self, queue: &str, job_type: Option<&str>, at: Time, count: u64) {
         let queue = self.intake.queue_name(queue);
         let job_type = job_type.map(|name| self.intake.masked_name(name));
         self.batch.facts.push((at, Fact::Throughput { queue, job_type, count }));
     }
 
+    /// Reports broker events that dlqd could not read. Some may have been deaths.
     pub fn missed(&mut self, queue: &str, count: u64) {
         let queue = self.intake.queue_name(queue);
         self.push(Fact::Missed { queue, count });
     }
 
+    /// Reports dead letters that the broker deleted because of its retention or a TTL.
     pub fn expired(&mut self, queue: &str, count: u64) {
         let queue = self.intake.queue_name(queue);
         self.push(Fact::Expired { queue, count });
     }
 
-    /// Report each queue once after connecting, and again when it changes.
+    /// Reports the state of a queue. Call it for each queue after connecting, and again when it changes.
     pub fn queue(&mut self, mut state: QueueState) {
         state.queue = self.intake.queue_name(&state.queue);
         state.advice = state.advice.map(|advice| self.intake.queue_mask().message(&advice));
@@ -187,16 +194,13 @@ impl Feed {
         self.push(Fact::QueueGone { queue });
     }
 
-    /// Neither key nor value may hold a user's id or payload. They may hold a queue's real name, in plain text.
-    pub fn save(&mut self, key: impl Into<String>, value: impl Into<String>) {
-        self.batch.saves.push((key.into(), Some(value.into())));
-    }
-
     /// Saves a cursor together with its version. `read_cursor` reads it back.
+    /// Neither key nor value may hold a user's id or payload. They may hold a queue's real name, in plain text.
     pub fn save_cursor(&mut self, key: impl Into<String>, value: &impl Cursor) {
-        self.save(key, cursor::with_version(value));
+        self.batch.saves.push((key.into(), Some(cursor::with_version(value))));
     }
 
+    /// Deletes a saved cursor.
     pub fn forget(&mut self, key: impl Into<String>) {
         self.batch.saves.push((key.into(), None));
     }

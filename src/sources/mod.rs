@@ -1,5 +1,6 @@
-//! The seam between dlqd and the brokers: observe, audit, replay.
-//! What is particular to a broker stays in its folder.
+//! The interface between dlqd and the brokers: watching, scanning, auditing and replaying.
+//!
+//! Each broker implements it in a folder of its own, and the rest of dlqd knows nothing about that broker.
 
 mod bullmq;
 mod config;
@@ -27,7 +28,8 @@ pub use replay::{Candidate, Delivery, Item, Pending, Replayer, Selector, Survey}
 use crate::intake::DeadLetter;
 use crate::model::{Finding, Name, QueueState};
 
-/// Messages say what was being done and to which queue. They hold no secret and no user's payload or id.
+/// A failed request to a broker. The variant says whether to try again.
+/// The message says what was being done and to which queue. It holds no secret, and no user's payload or id.
 #[derive(Debug, thiserror::Error)]
 pub enum SourceError {
     /// The URL or a setting is wrong; trying again will not help.
@@ -46,19 +48,22 @@ pub enum SourceError {
     Stopping,
 }
 
-/// Every call to the broker has a timeout, so a broker that hangs gives `Unavailable`.
+/// One broker that dlqd watches. Every call to it has a timeout, so a broker that hangs gives `Unavailable`.
 #[async_trait]
 pub trait Source: Send + Sync {
-    /// "BullMQ", "RabbitMQ" or "Kafka".
+    /// The kind of broker as users see it: "BullMQ", "RabbitMQ" or "Kafka".
     fn broker(&self) -> &'static str;
 
-    /// Reports to `feed` until `stop`. After an error the daemon marks the source down, discards
-    /// what was not committed, waits and calls again, so start from `feed.saved` each time.
+    /// Reports dead letters and the state of the queues to `feed`, until `stop`.
+    ///
+    /// After an error, the daemon discards what was not committed and calls this again.
+    /// So each call must start from what `feed.saved` returns.
     async fn watch(&self, feed: &mut Feed, stop: &CancellationToken) -> Result<(), SourceError>;
 
     /// Reports what is in the dead letter queues now, and leaves no state behind.
     async fn scan(&self, reach: Reach, inventory: &mut dyn Inventory) -> Result<(), SourceError>;
 
+    /// Finds the settings of the broker that can lose dead letters.
     async fn audit(&self) -> Result<Vec<Finding>, SourceError>;
 
     /// Removes what dlqd created on the broker, and names each thing removed.
@@ -74,15 +79,15 @@ pub trait Source: Send + Sync {
 /// How far a scan goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reach {
-    /// Only the queues: enough to prove the address, credentials and permissions.
+    /// It lists only the queues, which is enough to prove the address, credentials and permissions.
     Queues,
-    /// Also every dead letter that can be read without touching it.
+    /// It also reads every dead letter that can be read without touching it.
     Contents,
-    /// Also those that must be held for a moment to be read.
+    /// It also reads those that must be held for a moment to be read.
     Inspect,
 }
 
-/// Receives a scan, in any order.
+/// The receiver of what a scan finds. Queues and dead letters may come in any order.
 pub trait Inventory: Send {
     fn queue(&mut self, state: QueueState);
     fn dead_letter(&mut self, letter: &DeadLetter<'_>);

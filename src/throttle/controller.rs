@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
 use super::effects::Effects;
-use super::health::RecentDeaths;
+use super::health::DeathProfile;
 use super::registry::{ManualThrottle, ThrottleRegistry, ThrottleSelection, TooManyThrottles, renewal_interval};
 use super::watched_alert::{StepContext, WatchedAlert, WatchedJobType};
 use super::{Change, Lease, Throttle, ThrottleConfig, ThrottleScope, shift};
@@ -42,7 +42,7 @@ pub struct Controller {
     detect: DetectConfig,
     /// The jobs and deaths of every job type.
     shares: Shares,
-    recent_deaths: HashMap<WatchedJobType, RecentDeaths>,
+    recent_deaths: HashMap<WatchedJobType, DeathProfile>,
     /// The pairs of queue and job type that some policy's `shed` pattern matches.
     sheddable: BTreeSet<(Name, Name)>,
     alerts: BTreeMap<WatchedJobType, WatchedAlert>,
@@ -155,7 +155,7 @@ impl Controller {
             effects: &self.effects,
             now,
         };
-        let no_deaths = RecentDeaths::default();
+        let no_deaths = DeathProfile::default();
         let mut requested = Vec::new();
         for (key, alert) in &mut self.alerts {
             let recent_deaths = self.recent_deaths.get(key).unwrap_or(&no_deaths);

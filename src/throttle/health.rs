@@ -43,7 +43,7 @@ pub enum JobHealth {
 
 /// What the latest dead letters of a job type have in common: how long they took to die, and their version.
 #[derive(Clone, Default)]
-pub struct RecentDeaths {
+pub struct DeathProfile {
     times_to_die: [TimeToDie; DEATHS_KEPT],
     /// The leader of a running majority vote on the version, and its lead.
     leading_version: Option<Name>,
@@ -56,7 +56,7 @@ struct TimeToDie {
     since_first_failure: Span,
 }
 
-impl RecentDeaths {
+impl DeathProfile {
     pub fn add(&mut self, death: &Death, at: Time) {
         let since = |time: Option<Time>| time.map_or(Span::ZERO, |time| (at - time).min(LONGEST_TIME_TO_DIE));
         self.times_to_die.rotate_right(1);
@@ -95,7 +95,7 @@ pub struct HealthCheck<'a> {
     /// The queue that producers write to.
     pub queue: &'a str,
     pub job_type: &'a str,
-    pub recent_deaths: &'a RecentDeaths,
+    pub recent_deaths: &'a DeathProfile,
     /// Whether deferred jobs are being released. They run at the workers' full speed, so a relapse must be found
     /// sooner.
     pub is_releasing: bool,

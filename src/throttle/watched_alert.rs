@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::config::{ThrottleConfig, ThrottlePolicy, is_pattern, names_exactly};
 use super::effects::Effects;
-use super::health::{HealthCheck, RecentDeaths};
+use super::health::{DeathProfile, HealthCheck};
 use super::policy_state::{AlertFacts, PolicyState};
 use super::{Lease, Throttle, ThrottleScope, shift};
 use crate::detect::{DetectConfig, Shares};
@@ -142,7 +142,7 @@ impl WatchedAlert {
     }
 
     /// Gives a state to each policy that applies, and drops the states of those that no longer do.
-    pub fn choose_policies(&mut self, recent_deaths: &RecentDeaths, context: &StepContext<'_>) {
+    pub fn choose_policies(&mut self, recent_deaths: &DeathProfile, context: &StepContext<'_>) {
         // The version is taken only once. Under the throttle, the healthy versions' few deaths become the majority.
         if self.versions.is_empty() {
             self.versions.extend(recent_deaths.version().cloned());
@@ -157,7 +157,7 @@ impl WatchedAlert {
     }
 
     /// Lets each policy assess the job type, and change its share.
-    pub fn step(&mut self, shares: &Shares, recent_deaths: &RecentDeaths, context: &StepContext<'_>) {
+    pub fn step(&mut self, shares: &Shares, recent_deaths: &DeathProfile, context: &StepContext<'_>) {
         let WatchedJobType { source, job_type, .. } = &self.key;
         let now = context.now;
         let is_releasing =

@@ -16,7 +16,7 @@ fn token(scope: &str) -> String {
 
 /// Every route of the API, with the scopes that its description names.
 fn routes() -> Vec<(Method, String, Vec<&'static str>)> {
-    let document = serde_json::to_value(::dlqd::http::openapi()).unwrap();
+    let document = serde_json::to_value(::dlqd::testing::openapi()).unwrap();
     let mut routes = vec![(Method::GET, "/v1/openapi.json".into(), vec!["read", "admin"])];
     for (path, operations) in document["paths"].as_object().unwrap() {
         for (method, operation) in operations.as_object().unwrap() {
@@ -102,7 +102,7 @@ async fn without_tokens_neither_a_proxy_nor_another_site_gets_in() {
 async fn without_tokens_a_sidecar_on_another_loopback_address_is_refused() {
     let daemon = Daemon::start(&[], "").await;
     for (own_address, expected) in [([127, 0, 0, 1], 200), ([127, 0, 0, 6], 403)] {
-        let client = ::dlqd::net::client_for(&daemon.url).local_address(IpAddr::from(own_address)).build().unwrap();
+        let client = ::dlqd::testing::client_for(&daemon.url).local_address(IpAddr::from(own_address)).build().unwrap();
         let reply = client.get(format!("{}/v1/status", daemon.url)).send().await.unwrap();
         assert_eq!(reply.status(), expected, "{own_address:?}");
     }

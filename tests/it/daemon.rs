@@ -2,8 +2,8 @@
 
 use serde_json::json;
 
-use crate::bullmq::BullRig;
-use crate::contract::{Job, Rig};
+use crate::bullmq::BullFixture;
+use crate::contract::{BrokerFixture, Job};
 use crate::events::{dead_letters, post};
 use crate::support::{Daemon, Receiver, dlqd, free_port};
 
@@ -87,21 +87,21 @@ async fn on_a_full_disk_it_says_so_still_alerts_and_recovers_by_itself() {
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "needs Redis and BullMQ"]
 async fn a_source_that_gets_another_name_is_the_same_source() {
-    let rig = BullRig::new().await;
+    let fixture = BullFixture::new().await;
     let jobs = |numbers: std::ops::Range<u32>| -> Vec<Job> {
         numbers
             .map(|n| Job { key: format!("job-{n}"), job_type: "charge".into(), error: "no currency".into() })
             .collect()
     };
-    let config = |name: &str| format!("{CRITICAL}[sources.{name:?}]\nurl = '{}'", rig.url());
-    let mut daemon = Daemon::start(&[], &config(&rig.url().replacen("://", ":", 1))).await;
+    let config = |name: &str| format!("{CRITICAL}[sources.{name:?}]\nurl = '{}'", fixture.url());
+    let mut daemon = Daemon::start(&[], &config(&fixture.url().replacen("://", ":", 1))).await;
     daemon.wait_for_metric("dlqd_depth", &[], 0.0).await;
-    rig.fail(&jobs(0..3)).await;
+    fixture.fail(&jobs(0..3)).await;
     daemon.wait_for_metric("dlqd_alerts_firing", &[("rule", "critical")], 1.0).await;
     daemon.wait_for_metric("dlqd_dead_letters_total", &[], 3.0).await;
 
     daemon.kill();
-    rig.fail(&jobs(3..5)).await;
+    fixture.fail(&jobs(3..5)).await;
     daemon.write_config(&config("main"));
     daemon.restart().await;
     daemon.wait_for_metric("dlqd_dead_letters_total", &[("source", "main")], 5.0).await;
@@ -109,7 +109,7 @@ async fn a_source_that_gets_another_name_is_the_same_source() {
     daemon.signal("HUP");
     daemon.wait_for_log("reloaded the config").await;
     daemon.restart().await;
-    rig.fail(&jobs(5..6)).await;
+    fixture.fail(&jobs(5..6)).await;
     daemon.wait_for_metric("dlqd_dead_letters_total", &[("source", "shop")], 6.0).await;
     daemon.wait_for_metric("dlqd_depth", &[], 6.0).await;
 

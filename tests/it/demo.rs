@@ -1,3 +1,5 @@
+//! `dlqd demo` plays its story to the end.
+
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 

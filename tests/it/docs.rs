@@ -58,7 +58,7 @@ fn every_command_line_in_the_manual_parses() {
                 .filter(|found| !block.starts_with("$ ") || found[0].starts_with(['$', '|']))
             {
                 let words = word.find_iter(&found[1]).map(|word| word.as_str().trim_matches(['\'', '"']));
-                let parsed = ::dlqd::cli::Cli::try_parse_from(std::iter::once("dlqd").chain(words));
+                let parsed = ::dlqd::testing::Cli::try_parse_from(std::iter::once("dlqd").chain(words));
                 assert!(
                     parsed.as_ref().err().is_none_or(|error| !error.use_stderr()),
                     "{path:?}: {}: {}",

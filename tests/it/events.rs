@@ -103,7 +103,7 @@ async fn repeats_are_dropped_across_a_crash() {
 #[tokio::test]
 async fn every_interface_gives_the_same_figures() {
     let mut daemon = Daemon::start(&[], "").await;
-    let now = ::dlqd::model::Time::now().millis();
+    let now = ::dlqd::testing::Time::now().millis();
     let death = |id: u32, error: &str| {
         json!({ "type": "dead_letter", "queue": "결제/#1", "job_type": "charge\u{1b}[2J", "id": id, "error": error,
                 "at": now - 5000, "first_failed_at": now - 25_000, "version": "v7" })

@@ -200,19 +200,19 @@ async fn only_a_few_slow_clients_may_hold_large_headers() {
 
 mod long {
     use super::*;
-    use crate::bullmq::BullRig;
-    use crate::contract::{Job, Rig};
+    use crate::bullmq::BullFixture;
+    use crate::contract::{BrokerFixture, Job};
     use crate::support::http;
 
     #[tokio::test]
     #[ignore = "needs Redis and BullMQ"]
     async fn a_storm_of_ten_million_stays_under_the_ledgers_limit_with_counters_and_depth_right() {
-        let rig = BullRig::new().await;
-        let config = format!("ledger.max_size_mib = 32\nsources.main.url = '{}'", rig.url());
+        let fixture = BullFixture::new().await;
+        let config = format!("ledger.max_size_mib = 32\nsources.main.url = '{}'", fixture.url());
         let mut daemon = Daemon::start(&[], &config).await;
         daemon.wait_for_metric("dlqd_depth", &[], 0.0).await;
         let job = |n| Job { key: format!("job-{n}"), job_type: "ship".into(), error: "no address".into() };
-        rig.fail(&(0..7).map(job).collect::<Vec<_>>()).await;
+        fixture.fail(&(0..7).map(job).collect::<Vec<_>>()).await;
         daemon.wait_for_metric("dlqd_dead_letters_total", &[], 7.0).await;
 
         let batch = format!("{}\n", dead_letters("charge", "order 17 has no currency", 1)[0]).repeat(20_000);

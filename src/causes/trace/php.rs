@@ -27,7 +27,7 @@ struct CodeLine<'a> {
 }
 
 /// One frame.
-struct Call<'a> {
+struct PhpCall<'a> {
     function: &'a str,
     caller: CodeLine<'a>,
 }
@@ -85,7 +85,7 @@ fn innermost<'a>(frames: &'a str, thrown_at: Option<CodeLine<'a>>, rules: &Frame
     // A built-in function or an error handler has the same place as its caller, and is not where the fault is.
     let built_in = calls().take(MAX_HANDLER_FRAMES).position(|call| Some(call.caller) == thrown_at);
     let mut inside = thrown_at;
-    let candidates = calls().skip(built_in.map_or(0, |last| last + 1)).map(|Call { function, caller }| {
+    let candidates = calls().skip(built_in.map_or(0, |last| last + 1)).map(|PhpCall { function, caller }| {
         let guess = match inside {
             Some(place) => FrameOwner::library_if(place.file.is_empty() || PHRASES.php_libraries.any_in(place.file)),
             // With no header, the first function's file is not known. Laravel and Symfony put applications in `App`.
@@ -100,7 +100,7 @@ fn innermost<'a>(frames: &'a str, thrown_at: Option<CodeLine<'a>>, rules: &Frame
 }
 
 /// Reads `#1 /path/file.php(7): Class->method(arguments)` or `#1 [internal function]: Class->method()`.
-fn call(line: &str) -> Option<Call<'_>> {
+fn call(line: &str) -> Option<PhpCall<'_>> {
     let rest = after_number(line)?;
     let (caller, called) = match rest.strip_prefix("[internal function]: ") {
         Some(called) => (CodeLine::default(), called),
@@ -110,7 +110,7 @@ fn call(line: &str) -> Option<Call<'_>> {
             (CodeLine { file, number }, called)
         }
     };
-    Some(Call { function: called.split_once('(')?.0, caller })
+    Some(PhpCall { function: called.split_once('(')?.0, caller })
 }
 
 /// Returns the rest of a line that starts like `#12 `.

@@ -114,7 +114,10 @@ fn read_tracebacks<'a>(text: &'a str, frame_rules: &FrameRules, chain: &mut Vec<
 
 /// Reads `File "/path/file.py", line 1, in function`.
 fn frame(body: &str) -> Option<FrameCandidate<'_>> {
-    let rest = body.strip_prefix("File \"").filter(|_| body.len() <= MAX_FRAME_BYTES)?;
+    if body.len() > MAX_FRAME_BYTES {
+        return None;
+    }
+    let rest = body.strip_prefix("File \"")?;
     let (file, rest) = rest.split_once('"')?;
     let function = rest
         .strip_prefix(", line ")?

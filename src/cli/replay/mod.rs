@@ -12,7 +12,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use super::client::{DaemonClient, segment};
 use super::deploy::moment;
 use super::output::{print_json, print_line};
-use crate::http::{Approval, Replays};
+use crate::http::{Approval, ReplayList};
 use crate::model::{CauseId, Globs, Name, Time};
 use crate::replay::{Action, Request, RunResult, RunState, RunView};
 
@@ -157,7 +157,7 @@ impl ReplayArgs {
     }
 
     async fn list(&self) -> anyhow::Result<ExitCode> {
-        let list: Replays = self.server.get("/v1/replays").await?;
+        let list: ReplayList = self.server.get("/v1/replays").await?;
         if self.json {
             print_json(&list)?;
         } else {

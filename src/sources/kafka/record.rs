@@ -9,7 +9,7 @@ use crate::sources::format::Header;
 
 /// A record with its key, value and headers. It is unmasked: never store or log it.
 #[derive(Clone, Default)]
-pub struct Record<'a> {
+pub struct KafkaRecord<'a> {
     pub topic: Cow<'a, str>,
     pub partition: i32,
     pub offset: i64,
@@ -25,7 +25,7 @@ pub struct Record<'a> {
     pub headers_lost: bool,
 }
 
-impl Record<'_> {
+impl KafkaRecord<'_> {
     /// The value of the last header with this name.
     pub fn header(&self, name: &str) -> Option<Cow<'_, str>> {
         self.headers
@@ -48,10 +48,10 @@ impl Record<'_> {
         values.map(|value| size_of::<Header<'_>>() + value.as_deref().map_or(0, <[u8]>::len)).sum()
     }
 
-    pub fn into_owned(self) -> Record<'static> {
+    pub fn into_owned(self) -> KafkaRecord<'static> {
         let own = |bytes: Cow<'_, [u8]>| Cow::Owned(bytes.into_owned());
         let headers = self.headers.into_iter().map(|it| Header { name: own(it.name), value: it.value.map(own) });
-        Record {
+        KafkaRecord {
             topic: self.topic.into_owned().into(),
             key: self.key.map(own),
             value: self.value.map(own),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::connection::ClusterClient;
 use super::letter::{KafkaLetter, LetterContext};
 use super::native::LogEnd;
-use super::record::Record;
+use super::record::KafkaRecord;
 use super::shared::SharedState;
 use super::status::{TopicFormat, UnresolvedRecords};
 use crate::intake::HashKey;
@@ -44,7 +44,7 @@ pub async fn scan(
     } else {
         let first_delays = snapshot.first_delays();
         let cluster = source.endpoint()?.to_string();
-        let on_record = |record: &Record<'_>| {
+        let on_record = |record: &KafkaRecord<'_>| {
             let Some(topic) = topics.get_mut(&*record.topic) else { return };
             let letter = KafkaLetter::read(record, &snapshot.topics[&*record.topic].format);
             let now = Time::now();

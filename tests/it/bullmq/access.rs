@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{App, Redis, documented_acl, wait_for_events, wait_for_true_counts, watch_url};
+use super::{NodeApp, Redis, documented_acl, wait_for_events, wait_for_true_counts, watch_url};
 use crate::support::{Certificates, dlqd, free_port};
 
 #[tokio::test]
@@ -10,7 +10,7 @@ use crate::support::{Certificates, dlqd, free_port};
 async fn the_documented_user_is_enough_and_nothing_is_written() {
     let redis = Redis::start().await;
     redis.call::<()>(&documented_acl("dlqd"));
-    let app = App::connect("bullmq5", &json!({"host": "127.0.0.1", "port": redis.port, "db": 2}));
+    let app = NodeApp::connect("bullmq5", &json!({"host": "127.0.0.1", "port": redis.port, "db": 2}));
     app.run(
         "state.worker = work('jobs', { envelopes: queue('other-dlq') });
          await addAndFail(queue('jobs'), 'job', 5);
@@ -69,7 +69,7 @@ async fn tls_is_verified_and_can_be_mutual() {
     let config = format!("tls-port {port}\ntls-ca-cert-file {ca}\ntls-cert-file {cert}\ntls-key-file {key}");
     let redis = Redis::with(&config, &[]).await;
     let url = format!("rediss://localhost:{port}");
-    let app = App::start("bullmq6", &redis);
+    let app = NodeApp::start("bullmq6", &redis);
     let daemon = watch_url(&url, &format!("tls = {{ ca = '{ca}', cert = '{cert}', key = '{key}' }}")).await;
     app.run("work('jobs'); await addAndFail(queue('jobs'), 'job', 3)").await;
     wait_for_true_counts(&daemon, &app, "jobs").await;
@@ -90,7 +90,7 @@ async fn sentinel_is_followed_through_a_failover() {
     let sentinel = Redis::with(&config, &["--sentinel"]).await;
     sentinel.wait_for_reply("SENTINEL REPLICAS main", "\"ok\"").await;
     let connection = json!({"name": "main", "sentinels": [{"host": "127.0.0.1", "port": sentinel.port}]});
-    let app = App::connect("bullmq5", &connection);
+    let app = NodeApp::connect("bullmq5", &connection);
     let daemon =
         watch_url(&format!("redis+sentinel://127.0.0.1:{},127.0.0.1:{}/main", free_port(), sentinel.port), "").await;
     app.run("work('jobs'); await addAndFail(queue('jobs'), 'before', 10)").await;
@@ -142,7 +142,7 @@ async fn every_shard_of_a_cluster_is_watched_through_a_failover() {
                              work(name, { prefix });
                              await addAndFail(queue(name, { prefix }), 'job', 5);
                            }";
-    App::connect("bullmq5", &cluster).run(fail_everywhere).await;
+    NodeApp::connect("bullmq5", &cluster).run(fail_everywhere).await;
     daemon.wait_for_metric("dlqd_dead_letters_total", &[], 15.0).await;
 
     nodes[3]
@@ -158,7 +158,7 @@ async fn every_shard_of_a_cluster_is_watched_through_a_failover() {
         .await;
         node.wait_for_reply("CLUSTER INFO", "cluster_state:ok").await;
     }
-    App::connect("bullmq5", &cluster).run(fail_everywhere).await;
+    NodeApp::connect("bullmq5", &cluster).run(fail_everywhere).await;
     for queue in ["{b}", "{c}:jobs", "{a}"] {
         daemon.wait_for_metric("dlqd_dead_letters_total", &[("queue", queue)], 10.0).await;
         daemon.wait_for_metric("dlqd_depth", &[("queue", queue)], 10.0).await;

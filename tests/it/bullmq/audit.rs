@@ -1,13 +1,13 @@
 //! Checks `dlqd audit` against queues with good and bad settings.
 
-use super::{App, Redis};
+use super::{NodeApp, Redis};
 use crate::support::dlqd;
 
 #[tokio::test]
 #[ignore = "needs Redis and BullMQ"]
 async fn each_setting_that_loses_dead_letters_is_found_and_a_sound_set_up_passes() {
     let redis = Redis::start().await;
-    let app = App::start("bullmq5", &redis);
+    let app = NodeApp::start("bullmq5", &redis);
     app.run(
         "work('sound', { envelopes: queue('sound-dlq') });
          await add(queue('sound'), 'job', 20, {}, { removeOnComplete: true });

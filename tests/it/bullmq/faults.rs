@@ -5,19 +5,19 @@ use std::fs;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use dlqd::model::Time;
+use dlqd::testing::Time;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{App, Redis, wait_for_events, wait_for_true_counts, watch};
+use super::{NodeApp, Redis, wait_for_events, wait_for_true_counts, watch};
 use crate::support::{BINARY, Daemon, Process, eventually, free_port, http};
 
 const JOBS: &[(&str, &str)] = &[("queue", "jobs")];
 
 /// Starts Redis, a worker on the queue `jobs`, and a daemon that has read that queue's backlog.
-async fn start_all(version: &str, stream_length: u32) -> (Redis, App, Daemon) {
+async fn start_all(version: &str, stream_length: u32) -> (Redis, NodeApp, Daemon) {
     let redis = Redis::start().await;
-    let app = App::start(version, &redis);
+    let app = NodeApp::start(version, &redis);
     app.run(&format!(
         "await add(queue('jobs', {{ streams: {{ events: {{ maxLen: {stream_length} }} }} }}), 'fine', 1);
          work('jobs');
@@ -163,7 +163,7 @@ async fn redis_restarts_with_its_data_with_older_data_and_with_none() {
 async fn a_redis_that_hangs_is_down_and_delays_no_other_source() {
     let hanging = Redis::start().await;
     let sound = Redis::start().await;
-    let apps = [App::start("bullmq5", &hanging), App::start("bullmq5", &sound)];
+    let apps = [NodeApp::start("bullmq5", &hanging), NodeApp::start("bullmq5", &sound)];
     let daemon = watch(&hanging, &format!("[sources.other]\nurl = '{}'", sound.url())).await;
     hanging.signal("STOP");
     apps[1].run("work('other'); await addAndFail(queue('other'), 'job', 3)").await;
@@ -252,7 +252,7 @@ fn time_in(death: &Value, key: &str) -> Time {
 async fn deaths_are_timed_by_dlqds_clock_when_redis_is_an_hour_off() {
     for skew in ["+1h", "-1h"] {
         let redis = Redis::start().await;
-        let app = App::start("bullmq5", &redis);
+        let app = NodeApp::start("bullmq5", &redis);
         app.run("work('jobs'); await addAndFail(queue('jobs'), 'before', 1)").await;
         let daemon = SkewedDaemon::start(&redis, skew);
         assert_eq!(daemon.deaths("before", 1).await[0]["backlog"], true, "{skew}");
@@ -267,7 +267,7 @@ async fn deaths_are_timed_by_dlqds_clock_when_redis_is_an_hour_off() {
 #[ignore = "needs Redis, BullMQ and faketime"]
 async fn a_queue_is_counted_in_full_after_a_fast_clock_at_the_first_start_is_corrected() {
     let redis = Redis::start().await;
-    let app = App::start("bullmq5", &redis);
+    let app = NodeApp::start("bullmq5", &redis);
     app.run("work('old'); await addAndFail(queue('old'), 'before', 1)").await;
     let daemon = SkewedDaemon::start(&redis, "+2h");
     let before = &daemon.deaths("before", 1).await[0];

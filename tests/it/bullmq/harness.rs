@@ -96,9 +96,9 @@ impl Redis {
 }
 
 /// A Node process that runs the scripts of a test. `tests/fixtures/bullmq/app.js` defines what a script can use.
-pub struct App(Arc<Mutex<Process>>);
+pub struct NodeApp(Arc<Mutex<Process>>);
 
-impl App {
+impl NodeApp {
     pub fn start(version: &str, redis: &Redis) -> Self {
         Self::connect(version, &json!({"host": "127.0.0.1", "port": redis.port}))
     }

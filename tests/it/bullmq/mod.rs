@@ -5,21 +5,21 @@
 mod access;
 mod audit;
 mod faults;
+mod fixture;
 mod harness;
 mod replay;
 mod retention;
-mod rig;
 mod servers;
 mod watch;
 
 use serde_json::Value;
 
-pub use harness::{App, Redis, VERSIONS};
-pub use rig::BullRig;
+pub use fixture::BullFixture;
+pub use harness::{NodeApp, Redis, VERSIONS};
 
 use crate::support::{Daemon, eventually, repository};
 
-crate::contract::suite!(BullRig, duplicates_per_crash = 0);
+crate::contract::suite!(BullFixture, duplicates_per_crash = 0);
 
 /// Starts a daemon, and returns once its source is up. `more` is added to the source's table in the config.
 async fn watch(redis: &Redis, more: &str) -> Daemon {
@@ -51,7 +51,7 @@ async fn wait_for_depth(daemon: &Daemon, queue: &str, depth: u32) {
 }
 
 /// Waits until dlqd has counted exactly the deaths that the application's workers saw, for each job type.
-async fn wait_for_true_counts(daemon: &Daemon, app: &App, queue: &str) {
+async fn wait_for_true_counts(daemon: &Daemon, app: &NodeApp, queue: &str) {
     let truth = app.run("return state.dead").await;
     let mut total = 0.0;
     for (job_type, count) in truth.as_object().unwrap() {

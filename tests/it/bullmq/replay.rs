@@ -4,7 +4,7 @@
 
 use serde_json::{Value, json};
 
-use super::{App, Redis, VERSIONS, replay, wait_for_depth, watch_with_replay};
+use super::{NodeApp, Redis, VERSIONS, replay, wait_for_depth, watch_with_replay};
 use crate::support::{Daemon, eventually};
 
 /// Runs a replay that must not succeed, and returns what the command printed.
@@ -18,9 +18,9 @@ async fn refusal(daemon: &Daemon, queue: &str, more: &[&str]) -> String {
 #[ignore = "needs Redis and BullMQ"]
 async fn every_version_runs_a_replayed_job_as_it_was_and_can_tell_that_it_is_one() {
     let redis = Redis::start().await;
-    let apps = VERSIONS.map(|version| App::start(version, &redis));
+    let apps = VERSIONS.map(|version| NodeApp::start(version, &redis));
     let daemon = watch_with_replay(&redis, "").await;
-    let check = async |queue: &str, app: &App| {
+    let check = async |queue: &str, app: &NodeApp| {
         app.run(&format!(
             "const jobs = queue('{queue}');
              state.runs = [];
@@ -56,7 +56,7 @@ async fn every_version_runs_a_replayed_job_as_it_was_and_can_tell_that_it_is_one
 #[ignore = "needs Redis and BullMQ"]
 async fn a_run_that_is_resumed_after_the_fix_points_to_its_failed_sample() {
     let redis = Redis::start().await;
-    let app = App::start("bullmq5", &redis);
+    let app = NodeApp::start("bullmq5", &redis);
     app.run("work('jobs'); await addAndFail(queue('jobs'), 'job', 30)").await;
     let daemon = watch_with_replay(&redis, "").await;
     wait_for_depth(&daemon, "jobs", 30).await;
@@ -76,7 +76,7 @@ async fn a_run_that_is_resumed_after_the_fix_points_to_its_failed_sample() {
 #[ignore = "needs Redis and BullMQ"]
 async fn a_pause_or_a_missing_permission_stops_a_replay_before_anything_moves() {
     let redis = Redis::start().await;
-    let app = App::start("bullmq5", &redis);
+    let app = NodeApp::start("bullmq5", &redis);
     app.run("work('jobs'); await addAndFail(queue('jobs'), 'job', 4); state.fixed = true").await;
     let daemon = watch_with_replay(&redis, "").await;
     wait_for_depth(&daemon, "jobs", 4).await;
@@ -103,7 +103,7 @@ async fn a_pause_or_a_missing_permission_stops_a_replay_before_anything_moves() 
 #[ignore = "needs Redis and BullMQ"]
 async fn an_envelope_stands_for_its_original_and_is_replayed_itself_only_when_declared_complete() {
     let redis = Redis::start().await;
-    let app = App::start("bullmq6", &redis);
+    let app = NodeApp::start("bullmq6", &redis);
     app.run(
         "state.runs = [];
          const processor = async (job) => {
@@ -146,7 +146,7 @@ async fn an_envelope_stands_for_its_original_and_is_replayed_itself_only_when_de
 async fn outcomes_arrive_after_a_restart_even_if_their_events_were_trimmed() {
     for trim in [false, true] {
         let redis = Redis::start().await;
-        let app = App::start("bullmq5", &redis);
+        let app = NodeApp::start("bullmq5", &redis);
         let opts = json!({"removeOnComplete": !trim});
         app.run(&format!(
             "const worker = work('jobs');
@@ -179,9 +179,9 @@ async fn outcomes_arrive_after_a_restart_even_if_their_events_were_trimmed() {
 #[ignore = "needs Redis and BullMQ"]
 async fn a_flows_parent_is_replayed_once_its_children_have_succeeded() {
     let redis = Redis::start().await;
-    let apps = VERSIONS.map(|version| App::start(version, &redis));
+    let apps = VERSIONS.map(|version| NodeApp::start(version, &redis));
     let daemon = watch_with_replay(&redis, "").await;
-    let check = async |queue: &str, app: &App| {
+    let check = async |queue: &str, app: &NodeApp| {
         app.run(&format!(
             "work('{queue}');
              const job = (name, data, children) =>

@@ -1,6 +1,6 @@
 //! What dlqd reports when `removeOnFail` deletes dead jobs.
 
-use super::{App, Redis, VERSIONS, wait_for_depth, wait_for_events, watch};
+use super::{NodeApp, Redis, VERSIONS, wait_for_depth, wait_for_events, watch};
 use crate::support::eventually;
 
 const EXPIRED: &str = "dlqd_expired_dead_letters_total";
@@ -9,7 +9,7 @@ const EXPIRED: &str = "dlqd_expired_dead_letters_total";
 #[ignore = "needs Redis and BullMQ"]
 async fn deleted_jobs_count_as_expired_and_those_that_people_remove_do_not() {
     let redis = Redis::start().await;
-    let apps = VERSIONS.map(|version| App::start(version, &redis));
+    let apps = VERSIONS.map(|version| NodeApp::start(version, &redis));
     let mut daemon = watch(&redis, "").await;
     let fail = "await addAndFail(state.jobs, 'job', 20, { error: 'boom' }, { removeOnFail: 5, attempts: 2 });";
     for (queue, app) in VERSIONS.iter().zip(&apps) {
@@ -42,7 +42,7 @@ async fn deleted_jobs_count_as_expired_and_those_that_people_remove_do_not() {
 #[ignore = "needs Redis and BullMQ"]
 async fn a_job_that_is_deleted_before_it_is_read_has_the_same_cause_as_one_that_is_kept() {
     let redis = Redis::start().await;
-    let app = App::start("bullmq5", &redis);
+    let app = NodeApp::start("bullmq5", &redis);
     let fail = "await addAndFail(queue('jobs'), 'job', 300, (n) => ({ error: `order ${1000 + n} was refused` }), { removeOnFail: 5 })";
     app.run(&format!("work('jobs'); {fail}")).await;
     let mut daemon = watch(&redis, "").await;
@@ -58,7 +58,7 @@ async fn a_job_that_is_deleted_before_it_is_read_has_the_same_cause_as_one_that_
 #[ignore = "needs Redis and BullMQ"]
 async fn the_expiring_alert_ends_when_every_job_has_outlived_its_age_limit() {
     let redis = Redis::start().await;
-    let app = App::start("bullmq5", &redis);
+    let app = NodeApp::start("bullmq5", &redis);
     let daemon = watch(&redis, "").await;
     app.run(
         "work('jobs'); await addAndFail(queue('jobs'), 'job', 2, { error: 'boom' }, { removeOnFail: { age: 3600 } })",

@@ -2,13 +2,13 @@
 
 use std::path::PathBuf;
 
-use super::{App, Redis, replay, wait_for_depth, wait_for_true_counts, watch, watch_url, watch_with_replay};
+use super::{NodeApp, Redis, replay, wait_for_depth, wait_for_true_counts, watch, watch_url, watch_with_replay};
 use crate::support::{Certificates, dlqd, free_port, tool};
 
 /// Watches, scans, audits and replays as the two users in the manual, and then again with the server's memory full.
 async fn do_the_whole_job(program: PathBuf) {
     let redis = Redis::from_program(program, "", &[]).await;
-    let app = App::start("bullmq5", &redis);
+    let app = NodeApp::start("bullmq5", &redis);
     app.run(
         "work('jobs'); await addAndFail(queue('jobs', { streams: { events: { maxLen: 200 } } }), 'old', 3); state.dead = {}",
     )
@@ -74,7 +74,7 @@ async fn cluster_of_one(config: &str) -> Redis {
 async fn a_sharded_proxy_that_does_not_say_so_is_watched() {
     // Without HELLO it looks like one server, but it still refuses a command whose keys are in several slots.
     let redis = cluster_of_one("rename-command HELLO \"\"").await;
-    let app = App::start("bullmq5", &redis);
+    let app = NodeApp::start("bullmq5", &redis);
     app.run("for (const name of ['{a}', '{b}']) { work(name); await add(queue(name), 'fine', 1); }").await;
     let daemon = watch(&redis, "replay.allow = true").await;
     daemon.wait_for_log("sharded behind one address").await;
@@ -98,7 +98,7 @@ async fn a_tls_cluster_that_announces_ip_addresses_is_verified_by_the_name_in_th
          tls-port {port}\ntls-ca-cert-file {ca}\ntls-cert-file {cert}\ntls-key-file {key}"
     ))
     .await;
-    let app = App::start("bullmq5", &redis);
+    let app = NodeApp::start("bullmq5", &redis);
     let daemon = watch_url(&format!("rediss://localhost:{port}?ca={ca}"), "").await;
     app.run("work('{a}'); await addAndFail(queue('{a}'), 'job', 3)").await;
     wait_for_true_counts(&daemon, &app, "{a}").await;

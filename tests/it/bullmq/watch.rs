@@ -4,7 +4,7 @@
 
 use serde_json::{Value, json};
 
-use super::{App, Redis, VERSIONS, exported_events, wait_for_events, wait_for_true_counts, watch};
+use super::{NodeApp, Redis, VERSIONS, exported_events, wait_for_events, wait_for_true_counts, watch};
 use crate::support::{Daemon, dlqd, eventually};
 
 const JOBS: &[(&str, &str)] = &[("queue", "jobs")];
@@ -13,9 +13,9 @@ const JOBS: &[(&str, &str)] = &[("queue", "jobs")];
 #[ignore = "needs Redis and BullMQ"]
 async fn every_version_gives_exact_counts_and_replay_outcomes() {
     let redis = Redis::start().await;
-    let apps = VERSIONS.map(|version| App::start(version, &redis));
+    let apps = VERSIONS.map(|version| NodeApp::start(version, &redis));
     let daemon = watch(&redis, "").await;
-    let check = async |queue: &str, app: &App| {
+    let check = async |queue: &str, app: &NodeApp| {
         let count = async |name, label: (&str, &str), value| {
             daemon.wait_for_metric(name, &[("queue", queue), label], value).await;
         };
@@ -60,9 +60,9 @@ async fn every_version_gives_exact_counts_and_replay_outcomes() {
 #[ignore = "needs Redis and BullMQ"]
 async fn a_stalled_job_and_a_failed_parent_each_die_once() {
     let redis = Redis::start().await;
-    let apps = VERSIONS.map(|version| App::start(version, &redis));
+    let apps = VERSIONS.map(|version| NodeApp::start(version, &redis));
     let daemon = watch(&redis, "").await;
-    let check = async |queue: &str, app: &App| {
+    let check = async |queue: &str, app: &NodeApp| {
         app.run(&format!(
             "const [name, jobs] = ['{queue}', queue('{queue}')];
              const processor = async (job) => {{
@@ -89,7 +89,7 @@ async fn a_stalled_job_and_a_failed_parent_each_die_once() {
 #[ignore = "needs Redis and BullMQ"]
 async fn a_backlog_is_history_and_scan_shows_it() {
     let redis = Redis::start().await;
-    let app = App::start("bullmq6", &redis);
+    let app = NodeApp::start("bullmq6", &redis);
     app.run(
         "const jobs = queue('jobs', { streams: { events: { maxLen: 500 } } });
          work('jobs');
@@ -119,7 +119,7 @@ async fn a_backlog_is_history_and_scan_shows_it() {
 #[ignore = "needs Redis and BullMQ"]
 async fn throughput_adds_up_to_the_finished_jobs_even_when_they_are_removed() {
     let redis = Redis::start().await;
-    let app = App::start("bullmq5", &redis);
+    let app = NodeApp::start("bullmq5", &redis);
     // These jobs are added before dlqd starts, and their events are trimmed. So only their hashes hold their names.
     app.run(
         "const jobs = queue('jobs', { streams: { events: { maxLen: 2000 } } });
@@ -145,7 +145,7 @@ async fn throughput_adds_up_to_the_finished_jobs_even_when_they_are_removed() {
 #[ignore = "needs Redis and BullMQ"]
 async fn an_envelope_queue_counts_only_what_no_other_queue_does() {
     let redis = Redis::start().await;
-    let app = App::start("bullmq5", &redis);
+    let app = NodeApp::start("bullmq5", &redis);
     app.run(
         "await queue('jobs').waitUntilReady();
          work('jobs', { envelopes: queue('jobs-dlq') });
@@ -196,7 +196,7 @@ async fn queues_are_found_under_any_prefix_and_among_many_keys() {
     redis.call::<()>("HSET user:1:meta plan free");
     redis.call::<()>("XADD app:events * event signup user 1");
     redis.call::<()>("SET shop:meta text");
-    let app = App::start("bullmq4", &redis);
+    let app = NodeApp::start("bullmq4", &redis);
     let daemon = watch(&redis, "exclude = 'tmp-*'").await;
     app.run(
         "for (const [prefix, name] of [['bull', 'tmp-1'], ['shop:eu', 'orders'], ['bull', 'jobs']]) {
@@ -219,7 +219,7 @@ async fn personal_data_in_a_job_goes_nowhere() {
     let email = "ada.lovelace@example.org";
     let token = concat!("ghp_", "Zq81LmXv0Pa7RkTy3WcN5dHs2JfB9uGe4Vio");
     let redis = Redis::start().await;
-    let app = App::start("bullmq6", &redis);
+    let app = NodeApp::start("bullmq6", &redis);
     let receiver = crate::support::Receiver::start().await;
     let fail_with_secrets = format!(
         "for (const secret of ['{email}', '{token}']) {{
@@ -307,7 +307,7 @@ async fn a_longer_poll_interval_sends_fewer_commands_and_still_counts_every_deat
     eventually("60 polls", || async { if polls(&usual) >= 60 { Ok(()) } else { Err("too few".into()) } }).await;
     assert!(polls(&quiet) < polls(&usual) / 4, "{} against {}", polls(&quiet), polls(&usual));
 
-    let app = App::start("bullmq5", &quiet);
+    let app = NodeApp::start("bullmq5", &quiet);
     app.run("work('jobs'); await addAndFail(queue('jobs'), 'job', 300, { error: 'boom' }, { removeOnFail: true })")
         .await;
     wait_for_true_counts(&daemon, &app, "jobs").await;

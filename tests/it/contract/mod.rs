@@ -11,11 +11,11 @@ use crate::support::{Daemon, eventually};
 
 /// Makes a module `contract` with the whole suite. `$duplicates` is how many jobs one crash during a replay may run twice.
 macro_rules! suite {
-    ($rig:ty, duplicates_per_crash = $duplicates:expr) => {
+    ($fixture:ty, duplicates_per_crash = $duplicates:expr) => {
         mod contract {
             use super::*;
 
-            crate::contract::suite!(@cases $rig:
+            crate::contract::suite!(@cases $fixture:
                 watch::counts_equal_the_truth_across_a_crash(),
                 watch::a_flood_after_a_deploy_pages_once_and_names_it(),
                 watch::scan_shows_the_backlog_and_changes_nothing(),
@@ -28,18 +28,18 @@ macro_rules! suite {
             mod long {
                 use super::*;
 
-                crate::contract::suite!(@cases $rig:
+                crate::contract::suite!(@cases $fixture:
                     watch::counts_survive_a_hundred_crashes_under_load(),
                     replay::loses_nothing_to_crashes(30, $duplicates)
                 );
             }
         }
     };
-    (@cases $rig:ty: $($part:ident::$case:ident($($argument:expr),*)),*) => {$(
+    (@cases $fixture:ty: $($part:ident::$case:ident($($argument:expr),*)),*) => {$(
         #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
         #[ignore = "needs a broker"]
         async fn $case() {
-            crate::contract::$part::$case::<$rig>($($argument),*).await;
+            crate::contract::$part::$case::<$fixture>($($argument),*).await;
         }
     )*};
 }
@@ -47,11 +47,11 @@ pub(crate) use suite;
 
 /// A work queue and its dead letter queue on a real broker, with a real worker, apart from every other test.
 #[async_trait]
-pub trait Rig: Sized + Send + Sync {
+pub trait BrokerFixture: Sized + Send + Sync {
     /// The dead letter queue exists, and is empty, when this returns.
     async fn new() -> Self;
 
-    /// Sees this rig's queues alone, with job types and causes.
+    /// Sees this fixture's queues alone, with job types and causes.
     fn url(&self) -> String;
 
     /// The `queue` label of its dead letters.
@@ -75,7 +75,7 @@ pub trait Rig: Sized + Send + Sync {
 
 #[derive(Clone, Debug)]
 pub struct Job {
-    /// Unique in the rig, of letters, digits and hyphens. It travels in the payload.
+    /// Unique in the fixture, of letters, digits and hyphens. It travels in the payload.
     pub key: String,
     pub job_type: String,
     /// The message of the error that the worker throws until it is fixed. It travels in the payload.
@@ -92,26 +92,32 @@ fn jobs(job_type: &str, numbers: Range<usize>, error: &str) -> Vec<Job> {
     numbers.map(job).collect()
 }
 
-/// Returns once dlqd sees the rig's queue at this depth, with job types.
-async fn watch(rig: &impl Rig, args: &[&str], source_config: &str, more_config: &str, depth: usize) -> Daemon {
-    let config = format!("{more_config}\n[sources.main]\nurl = {:?}\n{source_config}", rig.url());
+/// Returns once dlqd sees the fixture's queue at this depth, with job types.
+async fn watch(
+    fixture: &impl BrokerFixture,
+    args: &[&str],
+    source_config: &str,
+    more_config: &str,
+    depth: usize,
+) -> Daemon {
+    let config = format!("{more_config}\n[sources.main]\nurl = {:?}\n{source_config}", fixture.url());
     let daemon = Daemon::start(args, &config).await;
-    wait_for_exact_inflow(&daemon, rig).await;
-    wait_for_depth(&daemon, rig, depth).await;
+    wait_for_exact_inflow(&daemon, fixture).await;
+    wait_for_depth(&daemon, fixture, depth).await;
     daemon
 }
 
-async fn wait_for_exact_inflow(daemon: &Daemon, rig: &impl Rig) {
+async fn wait_for_exact_inflow(daemon: &Daemon, fixture: &impl BrokerFixture) {
     eventually("exact inflow", || async {
         let status = daemon.get("/v1/status").await;
         let sees = |queue: &serde_json::Value| {
-            queue["queue"] == rig.queue() && queue["inflow"] == "exact" && queue["sees"].is_string()
+            queue["queue"] == fixture.queue() && queue["inflow"] == "exact" && queue["sees"].is_string()
         };
         if status["queues"].as_array().unwrap().iter().any(sees) { Ok(()) } else { Err(status.to_string()) }
     })
     .await;
 }
 
-async fn wait_for_depth(daemon: &Daemon, rig: &impl Rig, depth: usize) {
-    daemon.wait_for_metric("dlqd_depth", &[("queue", &rig.queue())], depth as f64).await;
+async fn wait_for_depth(daemon: &Daemon, fixture: &impl BrokerFixture, depth: usize) {
+    daemon.wait_for_metric("dlqd_depth", &[("queue", &fixture.queue())], depth as f64).await;
 }

@@ -5,18 +5,18 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use super::{Job, Rig, jobs, wait_for_depth, watch};
+use super::{BrokerFixture, Job, jobs, wait_for_depth, watch};
 use crate::support::{Daemon, eventually};
 
 const BUG: &str = "invoice {n} has no currency";
 
 /// A daemon that has watched the dead letters arrive, and the id of the bug's cause.
-async fn prepare(rig: &impl Rig, config: &str, bugs: usize, others: usize) -> (Daemon, String, Vec<Job>) {
-    let daemon = watch(rig, &[], &rig.replay_config(), config, 0).await;
+async fn prepare(fixture: &impl BrokerFixture, config: &str, bugs: usize, others: usize) -> (Daemon, String, Vec<Job>) {
+    let daemon = watch(fixture, &[], &fixture.replay_config(), config, 0).await;
     let broken = jobs("charge", 0..bugs, BUG);
     let mut all = [broken.clone(), jobs("charge", bugs..bugs + others, "card {n} was declined")].concat();
     fastrand::Rng::with_seed(1).shuffle(&mut all);
-    rig.fail(&all).await;
+    fixture.fail(&all).await;
     daemon.wait_for_metric("dlqd_dead_letters_total", &[], all.len() as f64).await;
     let causes = daemon.get("/v1/causes").await;
     let cause = causes["causes"]
@@ -36,13 +36,14 @@ fn id(run: &Value) -> &str {
     run["id"].as_str().unwrap()
 }
 
-pub async fn halts_before_the_fix_and_replays_exactly_the_cause_after_it<R: Rig>() {
-    let rig = R::new().await;
-    let (daemon, cause, broken) = prepare(&rig, "replay.max_rate = 2000\nreplay.max_waiting = 5000", 5000, 300).await;
+pub async fn halts_before_the_fix_and_replays_exactly_the_cause_after_it<R: BrokerFixture>() {
+    let fixture = R::new().await;
+    let (daemon, cause, broken) =
+        prepare(&fixture, "replay.max_rate = 2000\nreplay.max_waiting = 5000", 5000, 300).await;
 
     let plan = daemon.cli(&["replay", "--cause", &cause, "--json"]).await.ok().json();
     assert_eq!([&plan["plan"]["count"], &plan["plan"]["unselected"]], [5000, 300], "{plan}");
-    assert_eq!((&plan["state"], rig.failures().await), (&"planned".into(), 5300), "nothing moves before approval");
+    assert_eq!((&plan["state"], fixture.failures().await), (&"planned".into(), 5300), "nothing moves before approval");
 
     let halted = daemon.cli(&["replay", "approve", id(&plan), "--json"]).await;
     let run = halted.json();
@@ -52,7 +53,7 @@ pub async fn halts_before_the_fix_and_replays_exactly_the_cause_after_it<R: Rig>
     let tried = eventually("every tried replay to fail", || async {
         let progress = daemon.get(&format!("/v1/replays/{}", id(&plan))).await["progress"].take();
         let sent = progress["sent"].as_u64().unwrap() as usize;
-        let failures = rig.failures().await;
+        let failures = fixture.failures().await;
         if progress["failed"] == sent && failures == 5300 + sent {
             Ok(sent)
         } else {
@@ -63,16 +64,16 @@ pub async fn halts_before_the_fix_and_replays_exactly_the_cause_after_it<R: Rig>
     assert!((1..=20).contains(&tried), "{tried} were replayed before the halt");
     daemon.wait_for_metric("dlqd_dead_letters_total", &[], (5300 + tried) as f64).await;
 
-    rig.fix().await;
+    fixture.fix().await;
     let run = daemon.cli(&["replay", "--cause", &cause, "--yes", "--json"]).await.ok().json();
     assert_eq!((&run["state"], &run["progress"]["succeeded"]), (&"completed".into(), &5000.into()), "{run}");
     let succeeded = eventually("the worker to finish", || async {
-        let succeeded = rig.succeeded().await;
+        let succeeded = fixture.succeeded().await;
         if succeeded.len() >= 5000 { Ok(succeeded) } else { Err(format!("{} succeeded", succeeded.len())) }
     })
     .await;
     assert_eq!((succeeded.len(), BTreeSet::from_iter(succeeded)), (5000, keys(&broken)));
-    wait_for_depth(&daemon, &rig, 300).await;
+    wait_for_depth(&daemon, &fixture, 300).await;
     for (outcome, count) in [("succeeded", 5000), ("failed", tried)] {
         daemon
             .wait_for_metric("dlqd_replays_total", &[("job_type", "charge"), ("outcome", outcome)], count as f64)
@@ -82,12 +83,12 @@ pub async fn halts_before_the_fix_and_replays_exactly_the_cause_after_it<R: Rig>
     assert_eq!([&replays["succeeded"], &replays["failed"]], [5000, tried], "{replays}");
 }
 
-pub async fn loses_nothing_to_crashes<R: Rig>(crashes: usize, duplicates_per_crash: usize) {
-    let rig = R::new().await;
+pub async fn loses_nothing_to_crashes<R: BrokerFixture>(crashes: usize, duplicates_per_crash: usize) {
+    let fixture = R::new().await;
     let count = (crashes * 170).min(5000);
     let (mut daemon, cause, broken) =
-        prepare(&rig, "replay.sample = 100\nreplay.max_rate = 800", count, count * 6 / 100).await;
-    rig.fix().await;
+        prepare(&fixture, "replay.sample = 100\nreplay.max_rate = 800", count, count * 6 / 100).await;
+    fixture.fix().await;
     let run = daemon.cli(&["replay", "--cause", &cause, "--yes", "--detach", "--json"]).await.ok().json();
     let path = format!("/v1/replays/{}", id(&run));
 
@@ -114,28 +115,28 @@ pub async fn loses_nothing_to_crashes<R: Rig>(crashes: usize, duplicates_per_cra
     }
     let succeeded = eventually("every job to succeed", || async {
         let run = progress(&daemon).await;
-        let succeeded = rig.succeeded().await;
+        let succeeded = fixture.succeeded().await;
         let is_done = run["state"] == "completed" && BTreeSet::from_iter(succeeded.clone()) == keys(&broken);
         if is_done { Ok(succeeded.len()) } else { Err(format!("{} succeeded: {run}", succeeded.len())) }
     })
     .await;
     assert!(succeeded - count <= crashes * duplicates_per_crash, "{} ran twice", succeeded - count);
-    wait_for_depth(&daemon, &rig, count * 6 / 100).await;
+    wait_for_depth(&daemon, &fixture, count * 6 / 100).await;
 }
 
-pub async fn dismisses_only_what_was_selected<R: Rig>() {
-    let rig = R::new().await;
-    let (daemon, cause, _) = prepare(&rig, "", 30, 4).await;
+pub async fn dismisses_only_what_was_selected<R: BrokerFixture>() {
+    let fixture = R::new().await;
+    let (daemon, cause, _) = prepare(&fixture, "", 30, 4).await;
     let run = daemon.cli(&["replay", "--cause", &cause, "--dismiss", "--yes", "--json"]).await.ok().json();
     assert_eq!((&run["state"], &run["progress"]["sent"]), (&"completed".into(), &30.into()), "{run}");
-    wait_for_depth(&daemon, &rig, 4).await;
-    let rest = daemon.cli(&["replay", "--queue", &rig.queue(), "--json"]).await.ok().json();
-    assert_eq!((&rest["plan"]["count"], rig.failures().await), (&4.into(), 34), "{rest}");
+    wait_for_depth(&daemon, &fixture, 4).await;
+    let rest = daemon.cli(&["replay", "--queue", &fixture.queue(), "--json"]).await.ok().json();
+    assert_eq!((&rest["plan"]["count"], fixture.failures().await), (&4.into(), 34), "{rest}");
 }
 
-pub async fn a_failed_replay_says_so_and_parked_ones_can_be_replayed_on_purpose<R: Rig>() {
-    let rig = R::new().await;
-    let (daemon, cause, broken) = prepare(&rig, "replay.max_replays = 1", 5, 0).await;
+pub async fn a_failed_replay_says_so_and_parked_ones_can_be_replayed_on_purpose<R: BrokerFixture>() {
+    let fixture = R::new().await;
+    let (daemon, cause, broken) = prepare(&fixture, "replay.max_replays = 1", 5, 0).await;
     let failed = daemon.cli(&["replay", "--cause", &cause, "--yes", "--json"]).await;
     let run = failed.json();
     assert_eq!((failed.code, &run["result"], &run["progress"]["failed"]), (1, &"failed".into(), &5.into()), "{run}");
@@ -143,12 +144,12 @@ pub async fn a_failed_replay_says_so_and_parked_ones_can_be_replayed_on_purpose<
     assert!(page.contains("badge critical") && page.contains("Fix the cause first") && !page.contains("badge good"));
     daemon.wait_for_metric("dlqd_dead_letters_total", &[], 10.0).await;
 
-    rig.fix().await;
+    fixture.fix().await;
     let parked = daemon.cli(&["replay", "--cause", &cause, "--yes"]).await;
     assert!(parked.code == 2 && parked.stdout.contains("--include-parked"), "{parked:?}");
     let run = daemon.cli(&["replay", "--cause", &cause, "--include-parked", "--yes", "--json"]).await.ok().json();
     assert_eq!(run["result"], "succeeded", "{run}");
-    assert_eq!(BTreeSet::from_iter(rig.succeeded().await), keys(&broken));
+    assert_eq!(BTreeSet::from_iter(fixture.succeeded().await), keys(&broken));
 
     let too_vague = daemon.cli(&["replay", "--since", "10m"]).await;
     assert!(too_vague.code == 2 && too_vague.stderr.contains("name a queue"), "{too_vague:?}");

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use super::{Rig, jobs, wait_for_depth, wait_for_exact_inflow, watch};
+use super::{BrokerFixture, jobs, wait_for_depth, wait_for_exact_inflow, watch};
 use crate::support::{Daemon, Receiver, dlqd, eventually};
 
 const EMAIL: &str = "mina.park@example.org";
@@ -33,27 +33,27 @@ async fn wait_until_all_accounted_for(daemon: &Daemon, truth: usize) {
     .await;
 }
 
-pub async fn counts_equal_the_truth_across_a_crash<R: Rig>() {
-    let rig = R::new().await;
-    rig.fail(&jobs("old", 0..7, "order {n} is gone")).await;
-    let mut daemon = watch(&rig, &[], "", "", 7).await;
+pub async fn counts_equal_the_truth_across_a_crash<R: BrokerFixture>() {
+    let fixture = R::new().await;
+    fixture.fail(&jobs("old", 0..7, "order {n} is gone")).await;
+    let mut daemon = watch(&fixture, &[], "", "", 7).await;
 
-    rig.fail(&jobs("charge", 0..20, &format!("no account {{n}} for {EMAIL}"))).await;
-    rig.fail(&jobs("charge", 20..25, &format!("gateway refused Authorization: Bearer {TOKEN}"))).await;
-    rig.fail(&jobs("ship", 0..9, "parcel {n} has no address")).await;
+    fixture.fail(&jobs("charge", 0..20, &format!("no account {{n}} for {EMAIL}"))).await;
+    fixture.fail(&jobs("charge", 20..25, &format!("gateway refused Authorization: Bearer {TOKEN}"))).await;
+    fixture.fail(&jobs("ship", 0..9, "parcel {n} has no address")).await;
     for (job_type, count) in [("charge", 25.0), ("ship", 9.0)] {
-        let labels = [("source", "main"), ("queue", &rig.queue()), ("job_type", job_type)];
+        let labels = [("source", "main"), ("queue", &fixture.queue()), ("job_type", job_type)];
         daemon.wait_for_metric("dlqd_dead_letters_total", &labels, count).await;
         daemon.wait_for_metric("dlqd_errors_total", &labels, count).await;
     }
-    wait_for_depth(&daemon, &rig, 41).await;
+    wait_for_depth(&daemon, &fixture, 41).await;
     let metrics = daemon.metrics().await;
     assert_eq!(metrics.sum("dlqd_dead_letters_total", &[]), Some(34.0), "a backlog is not inflow");
     assert_eq!(metrics.sum("dlqd_repeat_dead_letters_total", &[]), Some(31.0));
     assert!(metrics.sum("dlqd_oldest_message_age_seconds", &[]).is_some());
 
     let status = daemon.cli(&["status", "--json"]).await.ok().json();
-    let queue = status["queues"].as_array().unwrap().iter().find(|queue| queue["queue"] == rig.queue()).unwrap();
+    let queue = status["queues"].as_array().unwrap().iter().find(|queue| queue["queue"] == fixture.queue()).unwrap();
     assert_eq!((count_of(&queue["job_types"], "job_type", "charge"), queue["depth"].as_u64()), (25, Some(41)));
     let causes = daemon.cli(&["causes", "--json"]).await.ok().json();
     assert_eq!(
@@ -62,27 +62,28 @@ pub async fn counts_equal_the_truth_across_a_crash<R: Rig>() {
     );
 
     daemon.kill();
-    rig.fail(&jobs("ship", 9..20, "parcel {n} has no address")).await;
+    fixture.fail(&jobs("ship", 9..20, "parcel {n} has no address")).await;
     daemon.restart().await;
-    wait_for_exact_inflow(&daemon, &rig).await;
-    rig.fail(&jobs("charge", 25..30, "no account {n} for someone")).await;
+    wait_for_exact_inflow(&daemon, &fixture).await;
+    fixture.fail(&jobs("charge", 25..30, "no account {n} for someone")).await;
     daemon.wait_for_metric("dlqd_dead_letters_total", &[("job_type", "charge")], 30.0).await;
-    wait_for_depth(&daemon, &rig, 57).await;
+    wait_for_depth(&daemon, &fixture, 57).await;
     wait_until_all_accounted_for(&daemon, 50).await;
     for secret in [EMAIL, TOKEN] {
         daemon.assert_nowhere(secret).await;
     }
 }
 
-pub async fn a_flood_after_a_deploy_pages_once_and_names_it<R: Rig>() {
-    let rig = R::new().await;
+pub async fn a_flood_after_a_deploy_pages_once_and_names_it<R: BrokerFixture>() {
+    let fixture = R::new().await;
     let hook = Receiver::start().await;
-    let mut daemon = watch(&rig, &["--webhook", &hook.url], "", "", 0).await;
+    let mut daemon = watch(&fixture, &["--webhook", &hook.url], "", "", 0).await;
     daemon.cli(&["deploy", "billing", "v42"]).await.ok();
     let is_page =
         |call: &crate::support::Call| call.json["type"] == "alert.firing" && call.json["data"]["job_type"] == "charge";
     for round in 0..60 {
-        rig.fail(&jobs("charge", round * 50..(round + 1) * 50, &format!("invoice {{n}} of {EMAIL} has no currency")))
+        fixture
+            .fail(&jobs("charge", round * 50..(round + 1) * 50, &format!("invoice {{n}} of {EMAIL} has no currency")))
             .await;
         if hook.calls().iter().any(is_page) {
             break;
@@ -91,14 +92,14 @@ pub async fn a_flood_after_a_deploy_pages_once_and_names_it<R: Rig>() {
     let page = hook.wait_for("a page", is_page).await;
     let alert = &page.json["data"];
     assert_eq!([&alert["rule"], &alert["service"], &alert["version"]], ["regression", "billing", "v42"]);
-    assert_eq!(alert["queue"], rig.queue());
+    assert_eq!(alert["queue"], fixture.queue());
     assert!(
         alert["cause_title"].as_str().unwrap().contains("has no currency") && !page.body.contains(EMAIL),
         "{alert}"
     );
 
     daemon.restart().await;
-    wait_for_exact_inflow(&daemon, &rig).await;
+    wait_for_exact_inflow(&daemon, &fixture).await;
     let history = daemon.get("/v1/alerts/history").await;
     let pages = history["alerts"]
         .as_array()
@@ -108,14 +109,14 @@ pub async fn a_flood_after_a_deploy_pages_once_and_names_it<R: Rig>() {
     assert_eq!(pages.count(), 1, "{history}");
 }
 
-pub async fn scan_shows_the_backlog_and_changes_nothing<R: Rig>() {
-    let rig = R::new().await;
-    rig.fail(&jobs("charge", 0..12, &format!("no account {{n}} for {EMAIL}"))).await;
-    rig.fail(&jobs("ship", 0..5, "parcel {n} has no address")).await;
+pub async fn scan_shows_the_backlog_and_changes_nothing<R: BrokerFixture>() {
+    let fixture = R::new().await;
+    fixture.fail(&jobs("charge", 0..12, &format!("no account {{n}} for {EMAIL}"))).await;
+    fixture.fail(&jobs("ship", 0..5, "parcel {n} has no address")).await;
     for _ in 0..2 {
-        let output = dlqd(&["scan", &rig.url(), "--inspect", "--json"]).await.ok();
+        let output = dlqd(&["scan", &fixture.url(), "--inspect", "--json"]).await.ok();
         let found = output.json();
-        let queue = found["queues"].as_array().unwrap().iter().find(|queue| queue["queue"] == rig.queue()).unwrap();
+        let queue = found["queues"].as_array().unwrap().iter().find(|queue| queue["queue"] == fixture.queue()).unwrap();
         assert_eq!(
             ["charge", "ship"].map(|job_type| count_of(&queue["job_types"], "job_type", job_type)),
             [12, 5],
@@ -124,20 +125,22 @@ pub async fn scan_shows_the_backlog_and_changes_nothing<R: Rig>() {
         assert_eq!(["no account", "has no address"].map(|part| count_of(&found["causes"], "title", part)), [12, 5]);
         assert!(!output.stdout.contains(EMAIL));
     }
-    assert_eq!(rig.failures().await, 17);
+    assert_eq!(fixture.failures().await, 17);
 }
 
-pub async fn counts_survive_a_hundred_crashes_under_load<R: Rig>() {
-    let rig = R::new().await;
+pub async fn counts_survive_a_hundred_crashes_under_load<R: BrokerFixture>() {
+    let fixture = R::new().await;
     let hook = Receiver::start().await;
     let every_death_pages =
         "detect.rules.all = { critical = true, critical_window = '1s', off = ['spike', 'regression'] }";
-    let mut daemon = watch(&rig, &["--webhook", &hook.url], "", every_death_pages, 0).await;
+    let mut daemon = watch(&fixture, &["--webhook", &hook.url], "", every_death_pages, 0).await;
     let done = AtomicBool::new(false);
     let load = async {
         let mut sent = 0;
         while !done.load(Ordering::Relaxed) {
-            rig.fail(&jobs(&format!("type{}", sent / 100 % 20), sent..sent + 25, "invoice {n} has no currency")).await;
+            fixture
+                .fail(&jobs(&format!("type{}", sent / 100 % 20), sent..sent + 25, "invoice {n} has no currency"))
+                .await;
             sent += 25;
             tokio::time::sleep(Duration::from_millis(100)).await;
         }
@@ -155,7 +158,7 @@ pub async fn counts_survive_a_hundred_crashes_under_load<R: Rig>() {
         done.store(true, Ordering::Relaxed);
     };
     let (sent, ()) = tokio::join!(load, crashes);
-    wait_for_depth(&daemon, &rig, sent).await;
+    wait_for_depth(&daemon, &fixture, sent).await;
     wait_until_all_accounted_for(&daemon, sent).await;
     daemon.wait_for_metric("dlqd_alerts_firing", &[], 0.0).await;
     daemon.wait_for_metric("dlqd_outbox_waiting", &[], 0.0).await;

@@ -6,7 +6,7 @@ use tempfile::TempDir;
 use tokio::sync::OnceCell;
 
 use super::broker::{Broker, java};
-use super::records::Record;
+use super::records::TestRecord;
 use crate::support::{Process, eventually, free_port, http};
 
 struct Apps {
@@ -47,6 +47,6 @@ async fn start() -> Apps {
 }
 
 /// A job that throws `error` until its handler is fixed.
-pub fn job(key: &str, error: Option<&str>) -> Record {
-    Record::of(json!({ "key": key, "error": error }).to_string()).keyed(key)
+pub fn job(key: &str, error: Option<&str>) -> TestRecord {
+    TestRecord::of(json!({ "key": key, "error": error }).to_string()).keyed(key)
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::SOUND;
 use super::broker::Broker;
-use super::records::{Record, now};
+use super::records::{TestRecord, now};
 use crate::support::{dlqd, unique};
 
 #[tokio::test]
@@ -16,8 +16,8 @@ async fn a_sound_set_up_has_no_findings() {
     broker.create(&format!("{topic}-retry-0"), 2, &[]).await;
     broker.create(&format!("{topic}-dlt"), 2, &SOUND).await;
     broker.create(&format!("{topic}-dlq"), 1, &[SOUND[0], SOUND[1], ("message.timestamp.type", "LogAppendTime")]).await;
-    broker.send(&format!("{topic}-dlt"), [Record::spring(&topic, 0)]);
-    broker.send(&format!("{topic}-dlq"), [Record::connect(&topic, 0, now())]);
+    broker.send(&format!("{topic}-dlt"), [TestRecord::spring(&topic, 0)]);
+    broker.send(&format!("{topic}-dlq"), [TestRecord::connect(&topic, 0, now())]);
     assert_eq!(findings(&broker.url(&format!("{topic}-*")), &topic).await, (0, BTreeSet::new()));
 }
 
@@ -42,8 +42,8 @@ async fn each_setting_that_loses_dead_letters_is_found() {
     ] {
         broker.create(&format!("{stem}{suffix}"), partitions, settings).await;
     }
-    broker.send(&format!("{stem}-sink.dlq"), [Record::connect(&stem, 0, now())]);
-    broker.send(&format!("{stem}-bare.dlq"), [Record::of("{")]);
+    broker.send(&format!("{stem}-sink.dlq"), [TestRecord::connect(&stem, 0, now())]);
+    broker.send(&format!("{stem}-bare.dlq"), [TestRecord::of("{")]);
     broker.commit(&stem, &format!("{stem}.DLT"), 0).await;
 
     let url = format!("{}&replay_groups={stem}", broker.url(&format!("{stem}*dl?,{stem}.DLT")));
@@ -69,7 +69,7 @@ async fn an_origin_that_cannot_be_seen_is_reported_as_unchecked() {
     let broker = Broker::shared().await;
     let stem = unique("orders") + "a";
     broker.create(&format!("{stem}-dlt"), 1, &SOUND).await;
-    broker.send(&format!("{stem}-dlt"), [Record::spring("hidden", 0)]);
+    broker.send(&format!("{stem}-dlt"), [TestRecord::spring("hidden", 0)]);
     let expected = ["-dlt origin_unchecked".to_owned()];
     assert_eq!(findings(&broker.url(&format!("{stem}-dlt")), &stem).await, (0, expected.into()));
 }

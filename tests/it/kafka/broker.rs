@@ -14,7 +14,7 @@ use rdkafka::{ClientConfig, Offset, TopicPartitionList};
 use tempfile::TempDir;
 use tokio::sync::OnceCell;
 
-use super::records::{FailOnRefusal, Record, flush, produce};
+use super::records::{FailOnRefusal, TestRecord, flush, produce};
 use crate::support::{Certificates, PATIENCE, Process, eventually, free_port, tool};
 
 /// The users of SASL PLAIN. Each one's password is its name and `-secret`.
@@ -166,7 +166,7 @@ impl Broker {
         config.create_with_context(Default::default()).unwrap()
     }
 
-    pub fn send(&self, topic: &str, records: impl IntoIterator<Item = Record>) {
+    pub fn send(&self, topic: &str, records: impl IntoIterator<Item = TestRecord>) {
         let producer = self.producer(&[]);
         produce(&producer, topic, records);
         flush(&producer);

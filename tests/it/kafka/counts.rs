@@ -9,7 +9,7 @@ use std::process::{Command, Stdio};
 use rdkafka::producer::Producer;
 
 use super::broker::Broker;
-use super::records::{HOUR, Record, deaths, flush, now, produce};
+use super::records::{HOUR, TestRecord, deaths, flush, now, produce};
 use super::{dead_letter_topic, events, expect_counts, millis, watching};
 use crate::support::{Daemon, PATIENCE, dlqd, eventually, unique};
 
@@ -86,7 +86,7 @@ async fn a_second_publish_is_not_a_second_death_but_another_group_is() {
     expect_counts(&daemon, 5, 5).await;
     daemon.restart().await;
     let of_other = deaths(0..1).map(|record| record.header("kafka_dlt-original-consumer-group", "others"));
-    broker.send(&topic, deaths(2..5).chain(of_other).chain([Record::of("same"), Record::of("same")]));
+    broker.send(&topic, deaths(2..5).chain(of_other).chain([TestRecord::of("same"), TestRecord::of("same")]));
     expect_counts(&daemon, 8, 11).await;
 }
 
@@ -146,7 +146,7 @@ async fn added_partitions_and_a_recreated_topic_are_read_from_their_start() {
     daemon.signal("STOP");
     broker.delete(&topic).await;
     broker.create(&topic, 1, &[]).await;
-    broker.send(&topic, (0..20).map(|number| Record::of(format!("{number}"))));
+    broker.send(&topic, (0..20).map(|number| TestRecord::of(format!("{number}"))));
     daemon.signal("CONT");
     expect_counts(&daemon, 28, 20).await;
 
@@ -177,11 +177,11 @@ async fn absurd_and_original_timestamps_do_not_date_a_death() {
     let unchecked = [("retention.ms", "-1"), ("message.timestamp.after.max.ms", &i64::MAX.to_string())];
     let (broker, topic) = dead_letter_topic(1, &unchecked).await;
     let stamps = [1, now() - 5 * HOUR, now() + 9000 * HOUR, i64::MAX / 2];
-    broker.send(&topic, [Record::spring("orders", 9).stamped(1)]);
+    broker.send(&topic, [TestRecord::spring("orders", 9).stamped(1)]);
     let since = now();
     let daemon = watching(&broker.url(&topic)).await;
     broker.send(&topic, deaths(0..4).zip(stamps).map(|(record, stamp)| record.stamped(stamp)));
-    broker.send(&topic, (0..).zip(stamps).map(|(offset, stamp)| Record::connect("orders", offset, stamp)));
+    broker.send(&topic, (0..).zip(stamps).map(|(offset, stamp)| TestRecord::connect("orders", offset, stamp)));
     expect_counts(&daemon, 8, 9).await;
     for death in events(&daemon, "dead_letter", 9).await {
         assert!((since..=now()).contains(&millis(&death["at"])), "{death}");
@@ -207,16 +207,17 @@ async fn malformed_records_are_counted_and_leak_nothing() {
     let daemon = Daemon::start(&[], &config).await;
     expect_counts(&daemon, 0, 0).await;
     let secret = "ann@example.com";
-    let mut nulls = Record::spring("orders", 0);
+    let mut nulls = TestRecord::spring("orders", 0);
     nulls.headers.iter_mut().for_each(|(_, value)| *value = None);
-    let mut binary = Record::spring("orders", 1).header("v", [0xff, 0]).header("__TypeId__", [0xc3, 0x28, b'\n']);
+    let mut binary = TestRecord::spring("orders", 1).header("v", [0xff, 0]).header("__TypeId__", [0xc3, 0x28, b'\n']);
     binary.headers.iter_mut().take(5).for_each(|(_, value)| *value = Some(vec![0xff; 3]));
-    let crowded = (0..5000).fold(Record::spring("orders", 2), |it, _| it.header("kafka_dlt-original-topic", secret));
+    let crowded =
+        (0..5000).fold(TestRecord::spring("orders", 2), |it, _| it.header("kafka_dlt-original-topic", secret));
     let huge =
-        Record::spring("orders", 3).header("kafka_dlt-exception-stacktrace", format!("{secret} ").repeat(300_000));
-    let nested = Record::of("[".repeat(3_000_000)).keyed(secret);
-    let kept = Record::of(format!(r#"{{"order": {{"id": "o-17"}}, "by": "{secret}"}}"#)).header("v", "2.1");
-    broker.send(&topic, [nulls, binary, crowded, huge, nested, Record::default(), kept]);
+        TestRecord::spring("orders", 3).header("kafka_dlt-exception-stacktrace", format!("{secret} ").repeat(300_000));
+    let nested = TestRecord::of("[".repeat(3_000_000)).keyed(secret);
+    let kept = TestRecord::of(format!(r#"{{"order": {{"id": "o-17"}}, "by": "{secret}"}}"#)).header("v", "2.1");
+    broker.send(&topic, [nulls, binary, crowded, huge, nested, TestRecord::default(), kept]);
     send_with_header(broker, &topic, b"\xff\xfe=\xff");
     expect_counts(&daemon, 8, 8).await;
     let kept = &events(&daemon, "dead_letter", 8).await[6];

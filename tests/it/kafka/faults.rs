@@ -4,7 +4,7 @@ use rdkafka::ClientConfig;
 use rdkafka::mocking::MockCluster;
 
 use super::broker::Broker;
-use super::records::{FailOnRefusal, Record, deaths, flush, produce};
+use super::records::{FailOnRefusal, TestRecord, deaths, flush, produce};
 use super::{dead_letter_topic, expect_counts, watching};
 use crate::support::dlqd;
 
@@ -71,7 +71,7 @@ async fn kill_under_load(kills: usize) {
     let producer = broker.producer(&[]);
     let mut random = fastrand::Rng::with_seed(7);
     for _ in 0..kills {
-        produce(&producer, &topic, (0..1500).map(|number| Record::of("x").on(number % 3)));
+        produce(&producer, &topic, (0..1500).map(|number| TestRecord::of("x").on(number % 3)));
         tokio::time::sleep(std::time::Duration::from_millis(random.u64(0..600))).await;
         daemon.restart().await;
         flush(&producer);
@@ -105,7 +105,7 @@ mod long {
         let (broker, topic) = dead_letter_topic(1, &[]).await;
         let daemon = watching(&broker.url(&topic)).await;
         daemon.signal("STOP");
-        broker.send(&topic, (0..10).map(|offset| Record::connect("orders", offset, now() - HOUR)));
+        broker.send(&topic, (0..10).map(|offset| TestRecord::connect("orders", offset, now() - HOUR)));
         tokio::time::sleep(std::time::Duration::from_secs(20)).await;
         daemon.signal("CONT");
         let deaths = events(&daemon, "dead_letter", 10).await;

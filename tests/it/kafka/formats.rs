@@ -10,7 +10,7 @@ use serde_json::json;
 use tempfile::TempDir;
 
 use super::broker::Broker;
-use super::records::Record;
+use super::records::TestRecord;
 use super::{dead_letter_topic, events, expect_counts, watching};
 use crate::support::{Daemon, Process, dlqd, eventually, http, repository, tool, unique};
 
@@ -29,7 +29,7 @@ async fn replay_through(mut consumer: Command, script: &str, value: &[u8], paylo
         .arg(folder.path());
     let _consumer = Process::spawn(&mut consumer);
     let keys = ["ann", "bob", "cyd"];
-    broker.send(&topic, keys.map(|key| Record::of(value).keyed(key)));
+    broker.send(&topic, keys.map(|key| TestRecord::of(value).keyed(key)));
     expect_counts(&daemon, 3, 3).await;
     for death in events(&daemon, "dead_letter", 3).await {
         assert!(death["cause_title"].as_str().unwrap().contains("the price list is empty"), "{death}");
@@ -80,7 +80,7 @@ async fn a_possible_wrapper_is_sent_only_as_the_config_and_the_plan_say() {
     let (broker, queue) = dead_letter_topic(1, &[]).await;
     let target = unique("orders");
     broker.create(&target, 1, &[]).await;
-    broker.send(&queue, [Record::of(r#"{"id": "e-1", "data": {"n": 1.10}, "error": "no stock"}"#)]);
+    broker.send(&queue, [TestRecord::of(r#"{"id": "e-1", "data": {"n": 1.10}, "error": "no stock"}"#)]);
     let config = |format: &str| format!("[sources.main]\nurl = '{}&replay=on'\n{format}", broker.url(&queue));
     let mut daemon = Daemon::start(&[], &config("")).await;
     let replay = ["replay", "--queue", &queue, "--target", &target];
@@ -126,7 +126,7 @@ async fn a_doubtful_name_needs_a_dead_letter_and_an_unknown_format_shows_its_fie
         ("-mail.dlq", json!({ "to": "ann@example.com", "whatHappened": "mailbox is full" })),
     ] {
         broker.create(&format!("{stem}{suffix}"), 1, &[]).await;
-        broker.send(&format!("{stem}{suffix}"), [Record::of(value.to_string())]);
+        broker.send(&format!("{stem}{suffix}"), [TestRecord::of(value.to_string())]);
     }
     let config = format!("[sources.main]\nurl = 'kafka://{}'\ninclude = '{stem}*'", broker.address);
     let daemon = Daemon::start(&[], &config).await;

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::apps::{app, job};
 use super::broker::Broker;
-use super::records::{HOUR, Record, now};
+use super::records::{HOUR, TestRecord, now};
 use super::{events, expect_counts, millis, watching};
 use crate::support::{Daemon, dlqd, unique};
 
@@ -18,7 +18,7 @@ async fn set_up(suffix: &str) -> (&'static Broker, String, Daemon) {
 }
 
 /// Ten jobs from an hour ago. Four fail in one way and two in another.
-fn jobs() -> impl Iterator<Item = Record> {
+fn jobs() -> impl Iterator<Item = TestRecord> {
     let error = |number| match number {
         0..4 => Some(format!("order {number}{number}7 is closed for ann@example.com")),
         4..6 => Some("the price list is empty".to_owned()),
@@ -93,7 +93,7 @@ async fn a_connect_sink_with_and_without_context_headers() {
         let (broker, topic, daemon) = set_up("-dlq").await;
         let since = now();
         let value = |number| if number < 6 { r#"{"card": "4111111111111111", "#.to_owned() } else { "{}".into() };
-        broker.send(&topic, (0..10).map(|number| Record::of(value(number)).stamped(now() - HOUR)));
+        broker.send(&topic, (0..10).map(|number| TestRecord::of(value(number)).stamped(now() - HOUR)));
         app(&["connect", &topic, &format!("{topic}-dlq"), headers]).await;
         let check = if headers == "true" {
             let deaths = six_deaths(&daemon, &topic, since).await;

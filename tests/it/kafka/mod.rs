@@ -17,25 +17,25 @@ use serde_json::Value;
 
 use self::apps::{app, job};
 pub use self::broker::Broker;
-use crate::contract::{Job, Rig};
+use crate::contract::{BrokerFixture, Job};
 use crate::support::{Daemon, eventually, unique};
 
 const PARTITIONS: i32 = 3;
 
 /// A Spring Kafka listener with a `DeadLetterPublishingRecoverer`.
-pub struct KafkaRig {
+pub struct KafkaFixture {
     broker: &'static Broker,
     topic: String,
 }
 
 #[async_trait]
-impl Rig for KafkaRig {
+impl BrokerFixture for KafkaFixture {
     async fn new() -> Self {
-        let rig = Self { broker: Broker::shared().await, topic: unique("jobs") };
-        rig.broker.create(&rig.topic, PARTITIONS, &[]).await;
-        rig.broker.create(&rig.queue(), PARTITIONS, &SOUND).await;
-        app(&["recoverer", &rig.topic, &format!("{}-workers", rig.topic)]).await;
-        rig
+        let fixture = Self { broker: Broker::shared().await, topic: unique("jobs") };
+        fixture.broker.create(&fixture.topic, PARTITIONS, &[]).await;
+        fixture.broker.create(&fixture.queue(), PARTITIONS, &SOUND).await;
+        app(&["recoverer", &fixture.topic, &format!("{}-workers", fixture.topic)]).await;
+        fixture
     }
 
     fn url(&self) -> String {
@@ -76,7 +76,7 @@ impl Rig for KafkaRig {
     }
 }
 
-crate::contract::suite!(KafkaRig, duplicates_per_crash = 100);
+crate::contract::suite!(KafkaFixture, duplicates_per_crash = 100);
 
 /// The settings of a dead letter topic whose origin has the defaults.
 const SOUND: [(&str, &str); 2] = [("retention.ms", "2592000000"), ("max.message.bytes", "2000000")];

@@ -11,7 +11,7 @@ use crate::support::PATIENCE;
 pub const HOUR: i64 = 3_600_000;
 
 #[derive(Clone, Default)]
-pub struct Record {
+pub struct TestRecord {
     pub partition: i32,
     pub stamp: Option<i64>,
     pub key: Option<Vec<u8>>,
@@ -23,7 +23,7 @@ pub fn now() -> i64 {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_millis() as i64
 }
 
-impl Record {
+impl TestRecord {
     pub fn of(value: impl Into<Vec<u8>>) -> Self {
         Self { value: Some(value.into()), ..Self::default() }
     }
@@ -68,8 +68,8 @@ impl Record {
 }
 
 /// Spring's dead letters of these offsets of `orders`.
-pub fn deaths(offsets: std::ops::Range<i64>) -> impl Iterator<Item = Record> {
-    offsets.map(|offset| Record::spring("orders", offset))
+pub fn deaths(offsets: std::ops::Range<i64>) -> impl Iterator<Item = TestRecord> {
+    offsets.map(|offset| TestRecord::spring("orders", offset))
 }
 
 /// Fails the test when the broker refuses a record.
@@ -91,7 +91,7 @@ impl ProducerContext for FailOnRefusal {
     }
 }
 
-pub fn produce(producer: &BaseProducer<FailOnRefusal>, topic: &str, records: impl IntoIterator<Item = Record>) {
+pub fn produce(producer: &BaseProducer<FailOnRefusal>, topic: &str, records: impl IntoIterator<Item = TestRecord>) {
     for record in records {
         let add = |list: OwnedHeaders, (key, value): &(String, Option<Vec<u8>>)| {
             list.insert(Header { key, value: value.as_ref() })

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::apps::{app, job};
 use super::broker::{Broker, java};
-use super::records::{HOUR, Record, now};
+use super::records::{HOUR, TestRecord, now};
 use super::{events, expect_counts};
 use crate::support::{Daemon, eventually, unique};
 
@@ -43,7 +43,7 @@ async fn a_replay_goes_through_the_retry_topics_again_and_succeeds_after_the_fix
     assert_eq!(outcomes(&events(&daemon, "replay", 6).await, "succeeded"), 3);
     assert_eq!(app(&["stop", &topic]).await.succeeded, ["a", "b", "c"]);
     daemon.restart().await;
-    broker.send(&queue, [Record::of("later")]);
+    broker.send(&queue, [TestRecord::of("later")]);
     expect_counts(&daemon, 7, 1).await;
 }
 
@@ -53,7 +53,7 @@ async fn a_bystander_group_must_be_accepted_and_its_progress_is_not_success() {
     let (broker, topic, queue, daemon) = set_up().await;
     let bystander = format!("{topic}-audit");
     broker.commit(&bystander, &topic, 100).await;
-    broker.send(&queue, [Record::spring(&topic, 0)]);
+    broker.send(&queue, [TestRecord::spring(&topic, 0)]);
     expect_counts(&daemon, 1, 1).await;
 
     let refused = daemon.cli(&["replay", "--queue", &queue, "--yes"]).await;
@@ -68,7 +68,7 @@ async fn a_bystander_group_must_be_accepted_and_its_progress_is_not_success() {
 #[ignore = "needs Kafka"]
 async fn a_selection_by_time_goes_by_the_death_and_not_by_an_original_timestamp() {
     let (broker, topic, queue, daemon) = set_up().await;
-    broker.send(&queue, (0..2).map(|offset| Record::connect(&topic, offset, now() - 5 * HOUR)));
+    broker.send(&queue, (0..2).map(|offset| TestRecord::connect(&topic, offset, now() - 5 * HOUR)));
     expect_counts(&daemon, 2, 2).await;
     daemon.cli(&["replay", "--queue", &queue, "--since", "1h", "--limit", "1", "--dismiss", "--yes"]).await.ok();
     expect_counts(&daemon, 2, 1).await;
@@ -84,7 +84,7 @@ async fn share_groups_and_groups_that_never_commit_must_be_accepted() {
     broker.create("orders-dlt", 1, &[]).await;
     broker.commit("workers", "orders", 0).await;
     broker.commit("unrelated", "orders-dlt", 0).await;
-    broker.send("orders-dlt", [Record::spring("orders", 0)]);
+    broker.send("orders-dlt", [TestRecord::spring("orders", 0)]);
     let folder = tempfile::TempDir::new().unwrap();
     let _listener = java(&folder, &["Listener".into(), broker.address.clone(), "orders".into()]);
     let daemon = Daemon::start(&[&format!("{}&replay=on", broker.url("orders-dlt"))], "").await;

@@ -4,11 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
-use dlqd::causes::Classifier;
-use dlqd::intake::{HashKey, Intake};
-use dlqd::model::{Name, Time};
-use dlqd::sources::{
-    self, Batch, Candidate, Delivery, Feed, Item, Known, Replayer, Selector, SourceConfig, SourceError, Store, Survey,
+use dlqd::testing::{
+    Batch, Candidate, Classifier, Delivery, Feed, HashKey, Intake, Item, Known, Name, Replayer, Selector, SourceConfig,
+    SourceError, Store, Survey, Time, open_source,
 };
 use rdkafka::Message;
 use rdkafka::message::Headers;
@@ -16,7 +14,7 @@ use rdkafka::message::Headers;
 use super::apps::app;
 use super::broker::{Broker, SecureListeners};
 use super::counts::send_with_header;
-use super::records::{HOUR, Record, now};
+use super::records::{HOUR, TestRecord, now};
 use crate::support::{eventually, unique};
 
 #[derive(Default)]
@@ -70,7 +68,7 @@ impl ReplayFixture {
     }
 
     fn add_dead_letters(&self, offsets: std::ops::Range<i64>) {
-        self.broker.send(&self.queue, offsets.map(|offset| Record::spring(&self.origin, offset)));
+        self.broker.send(&self.queue, offsets.map(|offset| TestRecord::spring(&self.origin, offset)));
     }
 
     /// Opens a replayer that shares only the ledger with earlier ones, as after a restart.
@@ -78,7 +76,7 @@ impl ReplayFixture {
         let name = Name::from("main");
         let intake = Intake::new(Classifier::new(&Default::default()).unwrap());
         let feed = Feed::new(name.clone(), self.ledger.clone(), intake, HashKey::default(), Time::now());
-        sources::open(&name, &SourceConfig::from_url(&self.url))
+        open_source(&name, &SourceConfig::from_url(&self.url))
             .unwrap()
             .replayer(&self.queue, target, feed)
             .await
@@ -121,14 +119,14 @@ fn done(deliveries: Vec<Delivery>) -> Vec<bool> {
 #[ignore = "needs Kafka"]
 async fn bytes_key_partition_and_user_headers_arrive_unchanged() {
     let fixture = ReplayFixture::new(&[]).await;
-    let mut first = Record::spring(&fixture.origin, 0).keyed([0, 0xff]).stamped(now() - HOUR);
+    let mut first = TestRecord::spring(&fixture.origin, 0).keyed([0, 0xff]).stamped(now() - HOUR);
     first =
         first.header("trace", [0xfe]).header("trace", "").header("kafka_dlt-original-partition", 2i32.to_be_bytes());
     first = first.header("dlqd-replay-id", "earlier").header("dlqd-replay-count", "1");
     first.headers.push(("nothing".into(), None));
     first.value = Some((0..=255).collect());
-    let empty = Record { value: Some(Vec::new()), ..Record::spring(&fixture.origin, 1).keyed("") };
-    let null = Record { value: None, ..Record::spring(&fixture.origin, 2) };
+    let empty = TestRecord { value: Some(Vec::new()), ..TestRecord::spring(&fixture.origin, 1).keyed("") };
+    let null = TestRecord { value: None, ..TestRecord::spring(&fixture.origin, 2) };
     fixture.broker.send(&fixture.queue, [first.clone(), empty, null]);
     let (items, ..) = fixture.plan(None).await;
     let since = now();
@@ -184,9 +182,10 @@ async fn a_crash_at_any_step_of_a_send_neither_loses_nor_doubles() {
 async fn what_is_resolved_gone_doubled_or_too_large_is_not_sent() {
     let fixture = ReplayFixture::new(&[("max.message.bytes", "2000")]).await;
     fixture.add_dead_letters(0..3);
-    fixture
-        .broker
-        .send(&fixture.queue, [Record::spring(&fixture.origin, 3).keyed([0; 3000]), Record::spring("nowhere", 0)]);
+    fixture.broker.send(
+        &fixture.queue,
+        [TestRecord::spring(&fixture.origin, 3).keyed([0; 3000]), TestRecord::spring("nowhere", 0)],
+    );
     fixture.add_dead_letters(1..2);
     let (items, obstacles, _) = fixture.plan(None).await;
     assert!(obstacles[0].contains("does not exist") && obstacles[1].contains("second publish"), "{obstacles:?}");
@@ -240,7 +239,7 @@ async fn a_missing_write_permission_is_named_and_loses_nothing() {
 async fn a_record_that_karafka_keyed_by_its_partition_gets_its_own_key_back() {
     let fixture = ReplayFixture::new(&[]).await;
     let karafka = |offset: &str| {
-        let record = Record::of("{}").keyed("0").header("original_topic", &*fixture.origin);
+        let record = TestRecord::of("{}").keyed("0").header("original_topic", &*fixture.origin);
         record.header("original_partition", "0").header("original_offset", offset)
     };
     let records = [karafka("1").header("original_key", "ann"), karafka("2").header("original_key", ""), karafka("3")];
@@ -291,7 +290,7 @@ async fn a_send_that_failed_is_not_reported_as_done_when_someone_dismisses_the_r
     assert_eq!(done(fixture.open(None).await.dismiss(&items).await.unwrap()), [true]);
 
     // This record could be the copy, and the replay user may not read the topic to find out.
-    fixture.broker.send(&fixture.origin, [Record::of("unrelated")]);
+    fixture.broker.send(&fixture.origin, [TestRecord::of("unrelated")]);
     let again = [Item { resent: true, ..items[0].clone() }];
     assert_eq!(fixture.open(None).await.send(&again).await.unwrap(), [Delivery::Unconfirmed]);
     fixture.url = with_write;

@@ -1,6 +1,8 @@
+//! A real Alertmanager receives dlqd's alerts.
+
 use std::time::Duration;
 
-use dlqd::model::{Span, Time};
+use dlqd::testing::{Span, Time};
 use serde_json::{Value, json};
 
 use super::servers::{Server, alertmanager};

@@ -1,7 +1,9 @@
+//! The Grafana dashboards are well formed, and their queries return data from a real Prometheus.
+
 use std::fs;
 use std::process::Command;
 
-use dlqd::model::{Span, Time};
+use dlqd::testing::{Span, Time};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 

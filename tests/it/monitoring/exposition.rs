@@ -1,3 +1,5 @@
+//! The output of `/metrics` is valid, and agrees with the manual.
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::process::Command;

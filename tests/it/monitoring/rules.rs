@@ -1,8 +1,10 @@
+//! The Prometheus rules pass `promtool`, and agree with the runbook.
+
 use std::fs;
 use std::process::Command;
 
 use clap::ValueEnum;
-use dlqd::model::Rule;
+use dlqd::testing::Rule;
 
 use super::{captures, files, read, succeed};
 

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use dlqd::model::Time;
+use dlqd::testing::Time;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 

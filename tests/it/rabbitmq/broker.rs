@@ -21,7 +21,7 @@ pub enum Release {
 }
 
 /// One node. The four numbers are its ports.
-pub struct Broker {
+pub struct RabbitNode {
     pub amqp: u16,
     pub amqps: u16,
     pub http: u16,
@@ -39,10 +39,10 @@ struct PortMapper {
     _process: Process,
 }
 
-impl Broker {
+impl RabbitNode {
     /// Returns the node that all tests of a release share. Each test uses a vhost of its own there.
     pub async fn shared(release: Release) -> &'static Self {
-        static BROKERS: [OnceCell<Broker>; 2] = [OnceCell::const_new(), OnceCell::const_new()];
+        static BROKERS: [OnceCell<RabbitNode>; 2] = [OnceCell::const_new(), OnceCell::const_new()];
         BROKERS[release as usize].get_or_init(|| Self::new(release, "")).await
     }
 

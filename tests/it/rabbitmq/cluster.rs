@@ -5,7 +5,7 @@ mod long {
 
     use serde_json::{Value, json};
 
-    use super::super::broker::{Broker, Release};
+    use super::super::broker::{RabbitNode, Release};
     use super::super::vhost::{TestVhost, at_least_once, persistent, quorum};
     use crate::support::{Daemon, dlqd, eventually};
 
@@ -26,7 +26,7 @@ mod long {
     }
 
     /// Returns a URL that lists the nodes in this order, for both AMQP and the management API.
-    fn cluster_url(nodes: &[&Broker], tap: &str) -> String {
+    fn cluster_url(nodes: &[&RabbitNode], tap: &str) -> String {
         let amqp: Vec<_> = nodes.iter().map(|node| format!("127.0.0.1:{}", node.amqp)).collect();
         let http: Vec<_> = nodes.iter().map(|node| format!("http://127.0.0.1:{}", node.http)).collect();
         format!("amqp://{}/shop?management={}&poll=1s&tap={tap}", amqp.join(","), http.join(","))
@@ -63,7 +63,7 @@ mod long {
     }
 
     async fn a_lost_node_holds_up_nothing_and_counts_nothing_twice(release: Release) {
-        let healthy = Broker::new(release, "").await;
+        let healthy = RabbitNode::new(release, "").await;
         let mut victim = healthy.add_node().await;
         let third = healthy.add_node().await;
         // A node that has just joined may be too slow to start the vhost at the first try.
@@ -130,7 +130,7 @@ mod long {
     }
 
     async fn taps_follow_a_broker_that_becomes_a_cluster(release: Release) {
-        let first = Broker::new(release, "").await;
+        let first = RabbitNode::new(release, "").await;
         first.api("PUT", "vhosts/shop", &json!({})).await;
         let vhost = TestVhost::join(&first, "shop").await;
         vhost.pair("payments", at_least_once(), quorum()).await;

@@ -5,7 +5,7 @@ use lapin::options::BasicAckOptions;
 use serde_json::json;
 use tokio::sync::watch;
 
-use super::broker::{Broker, Release};
+use super::broker::{RabbitNode, Release};
 use super::relay;
 use super::replay::{ALLOW, replay};
 use super::vhost::{TestVhost, at_least_once, quorum};
@@ -17,7 +17,7 @@ const TOTAL: &str = "dlqd_dead_letters_total";
 
 /// RabbitMQ's official container image is set up in this way.
 async fn a_node_without_its_metrics_collector_is_watched(release: Release) {
-    let broker = Broker::new(release, "management_agent.disable_metrics_collector = true").await;
+    let broker = RabbitNode::new(release, "management_agent.disable_metrics_collector = true").await;
     broker.api("PUT", "vhosts/shop", &json!({})).await;
     let vhost = TestVhost::join(&broker, "shop").await;
     vhost.pair("orders", at_least_once(), quorum()).await;
@@ -43,7 +43,7 @@ async fn a_node_without_its_metrics_collector_is_watched(release: Release) {
 async fn nodes_that_accept_a_connection_and_stay_silent_are_passed_over() {
     let vhost = TestVhost::with_orders(Release::V4).await;
     let silent = relay::silent().await;
-    let Broker { amqp, http, .. } = vhost.broker;
+    let RabbitNode { amqp, http, .. } = vhost.broker;
     let url = format!(
         "amqp://127.0.0.1:{silent},127.0.0.1:{amqp}/{}?tap=on&management=http://127.0.0.1:{silent},http://127.0.0.1:{http}",
         vhost.name
@@ -150,7 +150,7 @@ mod long {
     }
 
     async fn a_replay_waits_for_the_end_of_a_disk_alarm(release: Release) {
-        let broker = Broker::new(release, "").await;
+        let broker = RabbitNode::new(release, "").await;
         broker.api("PUT", "vhosts/shop", &json!({})).await;
         let vhost = TestVhost::join(&broker, "shop").await;
         let hiding_port = relay::rewriting(broker.http, hide_alarm_check).await;
@@ -185,7 +185,7 @@ mod long {
     }
 
     async fn a_restart_of_the_broker_is_not_inflow(release: Release) {
-        let mut broker = Broker::new(release, "").await;
+        let mut broker = RabbitNode::new(release, "").await;
         broker.api("PUT", "vhosts/shop", &json!({})).await;
         let vhost = TestVhost::join(&broker, "shop").await;
         vhost.pair("orders", json!({}), json!({})).await;

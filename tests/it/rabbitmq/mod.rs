@@ -23,17 +23,17 @@ mod audit;
 mod broker;
 mod cluster;
 mod faults;
+mod fixture;
 mod frameworks;
 mod harmless;
 mod plans;
 mod relay;
 mod replay;
-mod rig;
 mod vhost;
 mod watching;
 
 pub use broker::Release;
-pub use rig::RabbitRig;
+pub use fixture::RabbitFixture;
 pub use vhost::TestVhost;
 
-crate::contract::suite!(RabbitRig, duplicates_per_crash = 20);
+crate::contract::suite!(RabbitFixture, duplicates_per_crash = 20);

@@ -12,11 +12,11 @@ use lapin::types::{AMQPValue, FieldTable};
 use lapin::{BasicProperties, Channel, Connection, ConnectionProperties, Consumer};
 use serde_json::{Value, json};
 
-use super::broker::{Broker, Release};
+use super::broker::{RabbitNode, Release};
 use crate::support::{Daemon, PATIENCE, eventually, unique};
 
 pub struct TestVhost<'b> {
-    pub broker: &'b Broker,
+    pub broker: &'b RabbitNode,
     pub name: String,
     pub connection: Connection,
     publishing: Channel,
@@ -46,7 +46,7 @@ pub fn quorum() -> Value {
 impl TestVhost<'static> {
     /// Creates an empty vhost on the shared node of this release.
     pub async fn new(release: Release) -> Self {
-        let broker = Broker::shared(release).await;
+        let broker = RabbitNode::shared(release).await;
         let vhost = unique("v");
         broker.api("PUT", &format!("vhosts/{vhost}"), &json!({})).await;
         TestVhost::join(broker, &vhost).await
@@ -62,7 +62,7 @@ impl TestVhost<'static> {
 
 impl<'b> TestVhost<'b> {
     /// Connects to a vhost that already exists.
-    pub async fn join(broker: &'b Broker, name: &str) -> Self {
+    pub async fn join(broker: &'b RabbitNode, name: &str) -> Self {
         let url = format!("amqp://127.0.0.1:{}/{name}", broker.amqp);
         let connection = Connection::connect(&url, ConnectionProperties::default()).await.unwrap();
         let publishing = connection.create_channel().await.unwrap();

@@ -61,5 +61,5 @@ pub fn tool(name: &str) -> PathBuf {
 }
 
 pub fn http() -> reqwest::Client {
-    ::dlqd::net::client_for("http://127.0.0.1").timeout(PATIENCE).build().unwrap()
+    ::dlqd::testing::client_for("http://127.0.0.1").timeout(PATIENCE).build().unwrap()
 }

@@ -9,9 +9,9 @@ use rdkafka::{ClientConfig, Offset, TopicPartitionList};
 use serde_json::{Value, json};
 
 use super::{ADMIN, ALL_CRITICAL, PRODUCER, READ, tokens};
-use crate::bullmq::BullRig;
-use crate::contract::{Job, Rig};
-use crate::kafka::KafkaRig;
+use crate::bullmq::BullFixture;
+use crate::contract::{BrokerFixture, Job};
+use crate::kafka::KafkaFixture;
 use crate::support::{BINARY, Daemon, Process, eventually, free_port, http, repository, tool, unique};
 
 /// Runs the scenario of that name against the daemon at `url`. The scenario gets `settings` as its arguments.
@@ -30,13 +30,13 @@ async fn play_on(scenario: &str, config: &str) {
     play(scenario, &daemon.url, json!({"admin": ADMIN, "read": READ, "producer": PRODUCER})).await;
 }
 
-/// A daemon that may replay the rig's queue, in which 20 jobs have died.
-async fn with_dead_letters(rig: &impl Rig, config: &str) -> Daemon {
-    let source = format!("{config}\n[sources.main]\nurl = {:?}\n{}", rig.url(), rig.replay_config());
+/// A daemon that may replay the fixture's queue, in which 20 jobs have died.
+async fn with_dead_letters(fixture: &impl BrokerFixture, config: &str) -> Daemon {
+    let source = format!("{config}\n[sources.main]\nurl = {:?}\n{}", fixture.url(), fixture.replay_config());
     let job = |n| Job { key: format!("job-{n}"), job_type: "charge".into(), error: "price is undefined".into() };
-    rig.fail(&(0..20).map(job).collect::<Vec<_>>()).await;
+    fixture.fail(&(0..20).map(job).collect::<Vec<_>>()).await;
     let daemon = Daemon::start(&[], &source).await;
-    daemon.wait_for_metric("dlqd_depth", &[("queue", &rig.queue())], 20.0).await;
+    daemon.wait_for_metric("dlqd_depth", &[("queue", &fixture.queue())], 20.0).await;
     daemon
 }
 
@@ -83,38 +83,38 @@ async fn a_visitor_to_the_demo_runs_the_staged_replay() {
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "needs Chromium and Redis"]
 async fn a_replay_is_paused_resumed_and_cancelled_and_the_rest_dismissed() {
-    let rig = BullRig::new().await;
+    let fixture = BullFixture::new().await;
     // So slow that the run cannot end before the visitor has steered it.
-    let daemon = with_dead_letters(&rig, "[replay]\nmax_rate = 0.01\n").await;
-    rig.fix().await;
-    play("steering", &daemon.url, json!({"queue": rig.queue()})).await;
-    daemon.wait_for_metric("dlqd_depth", &[("queue", &rig.queue())], 0.0).await;
-    assert!(rig.succeeded().await.len() <= 1);
+    let daemon = with_dead_letters(&fixture, "[replay]\nmax_rate = 0.01\n").await;
+    fixture.fix().await;
+    play("steering", &daemon.url, json!({"queue": fixture.queue()})).await;
+    daemon.wait_for_metric("dlqd_depth", &[("queue", &fixture.queue())], 0.0).await;
+    assert!(fixture.succeeded().await.len() <= 1);
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "needs Chromium and Kafka"]
 async fn other_consumer_groups_must_be_accepted_and_a_bad_sample_halts() {
-    let rig = KafkaRig::new().await;
+    let fixture = KafkaFixture::new().await;
     let group = unique("analytics");
-    let daemon = with_dead_letters(&rig, "").await;
-    let broker = url::Url::parse(&rig.url()).unwrap().authority().to_owned();
+    let daemon = with_dead_letters(&fixture, "").await;
+    let broker = url::Url::parse(&fixture.url()).unwrap().authority().to_owned();
     let bystander: BaseConsumer =
         ClientConfig::new().set("bootstrap.servers", broker).set("group.id", &group).create().unwrap();
     let mut offsets = TopicPartitionList::new();
-    offsets.add_partition_offset(rig.queue().trim_end_matches("-dlt"), 0, Offset::Offset(0)).unwrap();
+    offsets.add_partition_offset(fixture.queue().trim_end_matches("-dlt"), 0, Offset::Offset(0)).unwrap();
     eventually("a commit", || async {
         bystander.commit(&offsets, CommitMode::Sync).map_err(|error| error.to_string())
     })
     .await;
-    play("otherGroups", &daemon.url, json!({"queue": rig.queue(), "group": group})).await;
+    play("otherGroups", &daemon.url, json!({"queue": fixture.queue(), "group": group})).await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "needs Chromium and Redis"]
 async fn a_double_click_does_what_one_click_does_with_and_without_javascript() {
-    let rig = BullRig::new().await;
-    let daemon = with_dead_letters(&rig, "[replay]\nmax_rate = 0.01\n").await;
-    rig.fix().await;
-    play("doubleClicks", &daemon.url, json!({"queue": rig.queue()})).await;
+    let fixture = BullFixture::new().await;
+    let daemon = with_dead_letters(&fixture, "[replay]\nmax_rate = 0.01\n").await;
+    fixture.fix().await;
+    play("doubleClicks", &daemon.url, json!({"queue": fixture.queue()})).await;
 }

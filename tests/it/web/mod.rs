@@ -25,7 +25,7 @@ fn tokens() -> String {
 
 /// A client that follows no redirect, so that a test sees where each leads.
 fn client() -> reqwest::Client {
-    dlqd::net::client_for("http://127.0.0.1").redirect(Policy::none()).timeout(PATIENCE).build().unwrap()
+    dlqd::testing::client_for("http://127.0.0.1").redirect(Policy::none()).timeout(PATIENCE).build().unwrap()
 }
 
 /// A request that sends `form` to `path`, as a browser does.

@@ -1,6 +1,6 @@
 //! Tests of what the pages show, over plain HTTP.
 
-use dlqd::model::{Span, Time};
+use dlqd::testing::{Span, Time};
 use serde_json::{Value, json};
 
 use super::{ALL_CRITICAL, between, busiest_cause, client, death, post_form, stack_trace_link, wait_for_alerts};

@@ -3,8 +3,8 @@
 use serde_json::json;
 
 use super::{ALL_CRITICAL, between, busiest_cause, death, stack_trace_link, wait_for_alerts};
-use crate::bullmq::BullRig;
-use crate::contract::{Job, Rig};
+use crate::bullmq::BullFixture;
+use crate::contract::{BrokerFixture, Job};
 use crate::support::{Daemon, eventually, free_port};
 
 /// The value of the large figure that has this label on a page.
@@ -36,12 +36,12 @@ async fn what_cannot_be_seen_is_unknown_and_not_zero() {
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "needs Redis and BullMQ"]
 async fn every_page_and_command_says_so_while_a_source_is_down() {
-    let rig = BullRig::new().await;
+    let fixture = BullFixture::new().await;
     let job = |n| Job { key: format!("job-{n}"), job_type: "charge".into(), error: "price is undefined".into() };
-    rig.fail(&(0..6).map(job).collect::<Vec<_>>()).await;
+    fixture.fail(&(0..6).map(job).collect::<Vec<_>>()).await;
     // The source is never down for long enough to alert, so that only the figures can tell.
     let config = |url: &str| format!("sources.main.url = '{url}'\ndetect.source_grace = '1d'\n");
-    let mut daemon = Daemon::start(&[], &config(&rig.url())).await;
+    let mut daemon = Daemon::start(&[], &config(&fixture.url())).await;
     let cause = eventually("the cause", || async {
         let causes = daemon.get("/v1/causes").await;
         if causes["causes"][0]["last_hour"] == 6 { Ok(busiest_cause(&daemon).await) } else { Err(causes.to_string()) }
@@ -50,7 +50,7 @@ async fn every_page_and_command_says_so_while_a_source_is_down() {
     daemon.write_config(&config(&format!("redis://127.0.0.1:{}", free_port())));
     daemon.restart().await;
 
-    let queue_path = format!("/queue?queue={}", rig.queue());
+    let queue_path = format!("/queue?queue={}", fixture.queue());
     let cause_path = format!("/cause?id={cause}");
     for path in ["/", "/causes", &cause_path, &queue_path, &format!("{queue_path}&job_type=charge")] {
         let page = daemon.text(path).await;

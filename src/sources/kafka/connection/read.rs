@@ -12,14 +12,14 @@ use tokio::sync::mpsc;
 use super::{ClusterClient, ClusterConnection, OffsetRanges, TICK, TIMEOUT, TopicPartition, unreadable};
 use crate::sources::SourceError;
 use crate::sources::kafka::native::EventKind;
-use crate::sources::kafka::record::Record;
+use crate::sources::kafka::record::KafkaRecord;
 
 /// A read fails when nothing comes for this long. It is long enough for a partition to get a new leader.
 const READ_TIMEOUT: Duration = Duration::from_secs(30);
 /// How much `stream` copies before it hands records over. Larger batches wake the caller less, and take more memory.
 const STREAM_BATCH_BYTES: usize = 512 << 10;
 
-type OnRecord<'a> = &'a mut dyn FnMut(Record<'_>) -> Result<(), SourceError>;
+type OnRecord<'a> = &'a mut dyn FnMut(KafkaRecord<'_>) -> Result<(), SourceError>;
 
 /// What remains to be read of a partition.
 struct Remainder {
@@ -37,7 +37,11 @@ enum ReadEvent {
 
 impl ClusterClient {
     /// Like `ClusterConnection::read`, for a caller whose `each` cannot move to another thread.
-    pub async fn stream(&self, ranges: OffsetRanges, mut each: impl FnMut(&Record<'_>)) -> Result<(), SourceError> {
+    pub async fn stream(
+        &self,
+        ranges: OffsetRanges,
+        mut each: impl FnMut(&KafkaRecord<'_>),
+    ) -> Result<(), SourceError> {
         let (sender, mut batches) = mpsc::channel(2);
         let reading = self.call(move |connection| {
             let mut batch = Vec::new();
@@ -67,7 +71,7 @@ impl ClusterConnection {
     pub fn read(
         &mut self,
         ranges: OffsetRanges,
-        mut each: impl FnMut(Record<'_>) -> Result<(), SourceError>,
+        mut each: impl FnMut(KafkaRecord<'_>) -> Result<(), SourceError>,
     ) -> Result<(), SourceError> {
         let wanted = ranges.into_iter().filter(|(_, range)| !range.is_empty());
         let unread = wanted.map(|(topic_partition, range)| {

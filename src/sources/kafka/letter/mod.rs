@@ -8,7 +8,7 @@ use serde::Serialize;
 use siphasher::sip::SipHasher13;
 
 use super::names;
-use super::record::Record;
+use super::record::KafkaRecord;
 use crate::intake::DeadLetter;
 use crate::model::{Failure, Identity, Span, Time};
 use crate::sources::SourceConfig;
@@ -35,7 +35,7 @@ pub struct DeathTime {
 
 /// A record, and what it says about its failure. It is unmasked: never store or log it.
 pub struct KafkaLetter<'a> {
-    pub record: &'a Record<'a>,
+    pub record: &'a KafkaRecord<'a>,
     pub reading: Reading<'a>,
     /// The topic on which it failed. It is always a legal topic name.
     origin: Option<Cow<'a, str>>,
@@ -57,7 +57,7 @@ fn plausible(millis: i64, now: Time) -> Option<Time> {
 }
 
 impl<'a> KafkaLetter<'a> {
-    pub fn read(record: &'a Record<'a>, format: &'a Format) -> Self {
+    pub fn read(record: &'a KafkaRecord<'a>, format: &'a Format) -> Self {
         let reading = format.read(&record.headers, record.value.as_deref().unwrap_or_default());
         let origin = reading.text(Field::Origin).filter(|topic| names::is_legal(topic));
         Self { record, reading, origin }

@@ -7,13 +7,13 @@ use super::*;
 use crate::intake::HashKey;
 use crate::sources::format::Header;
 
-fn record(topic: &'static str, headers: &[(&str, &[u8])]) -> Record<'static> {
+fn record(topic: &'static str, headers: &[(&str, &[u8])]) -> KafkaRecord<'static> {
     let headers = headers.iter().map(|&(name, value)| Header::new(name, value)).collect();
-    Record { topic: topic.into(), headers, ..Record::default() }
+    KafkaRecord { topic: topic.into(), headers, ..KafkaRecord::default() }
 }
 
 /// The origin, partition, offset, group, class, message and attempts, with `-` for what is absent.
-fn summary(record: &Record<'_>) -> String {
+fn summary(record: &KafkaRecord<'_>) -> String {
     let format = Format::default();
     let letter = KafkaLetter::read(record, &format);
     let number = |number: Option<i64>| number.map(|number| Cow::Owned(number.to_string()));
@@ -106,7 +106,7 @@ fn smallrye_puts_the_newest_first() {
     let twice = |prefix: &str| {
         let fields = [("reason", "new"), ("topic", "a_2000"), ("reason", "old"), ("topic", "a")];
         let headers = fields.map(|(field, value)| Header::new(&format!("{prefix}{field}"), value));
-        summary(&Record { headers: headers.into(), ..Record::default() })
+        summary(&KafkaRecord { headers: headers.into(), ..KafkaRecord::default() })
     };
     assert_eq!(twice("dead-letter-"), "a_2000 - - - - new -");
     assert_eq!(twice("delayed-retry-"), "a - - - - new -");
@@ -152,7 +152,7 @@ fn the_job_type_comes_from_the_first_place_that_has_one() {
         (&[], r#"{"type": "b"}"#, None),
     ] {
         let headers = headers.iter().map(|&(name, value)| Header::new(name, value)).collect();
-        let record = Record { headers, value: Some(body.as_bytes().into()), ..Record::default() };
+        let record = KafkaRecord { headers, value: Some(body.as_bytes().into()), ..KafkaRecord::default() };
         let letter = KafkaLetter::read(&record, &format);
         letter.with_dead_letter(&context, |letter| assert_eq!(letter.job_type, expected, "{body}"));
     }
@@ -163,8 +163,12 @@ fn only_a_second_publish_of_one_failure_shares_its_identity() {
     let identity = |offset, connector, body: &'static str| {
         let fields = [("topic", "a"), ("partition", "0"), ("offset", "5"), ("connector.name", connector)];
         let headers = fields.map(|(field, value)| Header::new(&format!("__connect.errors.{field}"), value));
-        let record =
-            Record { offset, headers: headers.into(), value: Some(body.as_bytes().into()), ..Record::default() };
+        let record = KafkaRecord {
+            offset,
+            headers: headers.into(),
+            value: Some(body.as_bytes().into()),
+            ..KafkaRecord::default()
+        };
         HashKey::default().identity(KafkaLetter::read(&record, &Format::default()).coordinates())
     };
     assert_eq!(identity(0, "sink", "x"), identity(1, "sink", "x"));
@@ -190,7 +194,7 @@ proptest! {
     #[test]
     fn any_headers_give_sane_values_and_strip_clean(headers in prop::collection::vec(any_header(), 0..30)) {
         let format = Format::default();
-        let record = Record { topic: "error.a.b".into(), headers, ..Record::default() };
+        let record = KafkaRecord { topic: "error.a.b".into(), headers, ..KafkaRecord::default() };
         let letter = KafkaLetter::read(&record, &format);
         prop_assert!(letter.origin().is_none_or(names::is_legal));
         let numbers = [letter.origin_partition().map(i64::from), letter.reading.number(Field::Offset), letter.first_retry()];

@@ -5,7 +5,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::model::Span;
-use crate::sources::kafka::record::Record;
+use crate::sources::kafka::record::KafkaRecord;
 
 /// The position of a record in the dead letter topic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -17,7 +17,7 @@ pub struct RecordLocator {
 }
 
 impl RecordLocator {
-    pub fn of(record: &Record<'_>) -> Self {
+    pub fn of(record: &KafkaRecord<'_>) -> Self {
         Self { partition: record.partition, offset: record.offset, stamp: record.stamp }
     }
 

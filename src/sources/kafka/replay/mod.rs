@@ -26,7 +26,7 @@ use self::publisher::CopyPublisher;
 use super::connection::{ClusterClient, OffsetRanges};
 use super::names;
 use super::native::LogEnd;
-use super::record::Record;
+use super::record::KafkaRecord;
 use super::shared::{SharedState, partition_key};
 use super::snapshot::{ClusterSnapshot, TopicLayout};
 use super::thread::BlockingThread;
@@ -97,7 +97,11 @@ impl TopicReplayer {
     }
 
     /// Reads the record of each item. It is `None` where the topic no longer holds the very record that was planned.
-    async fn fetch(&self, items: &[Item], layout: &TopicLayout) -> Result<Vec<Option<Record<'static>>>, SourceError> {
+    async fn fetch(
+        &self,
+        items: &[Item],
+        layout: &TopicLayout,
+    ) -> Result<Vec<Option<KafkaRecord<'static>>>, SourceError> {
         let locators: Vec<_> = items.iter().map(|item| RecordLocator::parse(&item.locator, &layout.id)).collect();
         let mut ranges = OffsetRanges::new();
         for &RecordLocator { partition, offset, .. } in locators.iter().flatten() {

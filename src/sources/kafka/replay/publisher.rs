@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 use crate::sources::SourceError;
 use crate::sources::kafka::connection::{denied, refused_settings};
 use crate::sources::kafka::native;
-use crate::sources::kafka::record::Record;
+use crate::sources::kafka::record::KafkaRecord;
 
 /// How long one `poll` of the producer takes. It always waits this long, so a longer time would delay each batch.
 const POLL: Duration = Duration::from_millis(2);
@@ -55,9 +55,9 @@ impl CopyPublisher {
 
     /// Sends each record to its `topic`, and its `partition` unless that is negative, with a fresh timestamp.
     /// After an error any of them may have landed, and the publisher must not be used again.
-    pub fn publish(&self, records: &[&Record<'_>]) -> Result<Vec<Landing>, SourceError> {
+    pub fn publish(&self, records: &[&KafkaRecord<'_>]) -> Result<Vec<Landing>, SourceError> {
         let mut results = self.attempt(records)?;
-        let landing = |(record, result): (&Record<'_>, &mut Result<_, _>)| {
+        let landing = |(record, result): (&KafkaRecord<'_>, &mut Result<_, _>)| {
             // The broker refuses a whole batch for one bad record.
             if records.len() > 1 && result.is_err_and(|code| refusal(code).is_some()) {
                 *result = self.attempt(&[record])?.remove(0);
@@ -74,7 +74,7 @@ impl CopyPublisher {
         records.iter().copied().zip(&mut results).map(landing).collect()
     }
 
-    fn attempt(&self, records: &[&Record<'_>]) -> Result<Vec<PublishAttempt>, SourceError> {
+    fn attempt(&self, records: &[&KafkaRecord<'_>]) -> Result<Vec<PublishAttempt>, SourceError> {
         let mut results = vec![Err(Code::Unknown); records.len()];
         let mut awaited = 0usize;
         for (index, record) in records.iter().enumerate() {

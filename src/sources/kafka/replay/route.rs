@@ -6,7 +6,7 @@ use crate::sources::Item;
 use crate::sources::format::{FrameworkKind, Header, OriginalKey, Unwrapped};
 use crate::sources::kafka::connection::ClusterListing;
 use crate::sources::kafka::letter::{KafkaLetter, REPLAY_COUNT, REPLAY_ID};
-use crate::sources::kafka::record::Record;
+use crate::sources::kafka::record::KafkaRecord;
 
 /// The partition that tells the producer to choose one by the key.
 const ANY_PARTITION: i32 = -1;
@@ -53,7 +53,7 @@ impl TopicReplayer {
         item: &Item,
         letter: &KafkaLetter<'_>,
         listing: &ClusterListing,
-    ) -> Result<Record<'static>, &'static str> {
+    ) -> Result<KafkaRecord<'static>, &'static str> {
         let route = self.route(letter, listing)?;
         let is_as_planned = match RecordLocator::checksum(&item.locator) {
             Some(planned) => planned == self.checksum(&route),
@@ -81,7 +81,8 @@ impl TopicReplayer {
         headers.retain(|header| ![REPLAY_ID, REPLAY_COUNT].iter().any(|own| *header.name == *own.as_bytes()));
         headers.push(Header::new(REPLAY_ID, &*item.replay_id));
         headers.push(Header::new(REPLAY_COUNT, letter.replays().saturating_add(1).to_string()));
-        Ok(Record { topic: route.topic.into(), partition, key, value, headers, ..Record::default() }.into_owned())
+        Ok(KafkaRecord { topic: route.topic.into(), partition, key, value, headers, ..KafkaRecord::default() }
+            .into_owned())
     }
 }
 

@@ -14,7 +14,7 @@ use crate::model::{Identity, Span, Time};
 use crate::sources::kafka::connection::{ClusterListing, TopicPartition};
 use crate::sources::kafka::letter::{KafkaLetter, REPLAY_ID};
 use crate::sources::kafka::native::LogEnd;
-use crate::sources::kafka::record::Record;
+use crate::sources::kafka::record::KafkaRecord;
 use crate::sources::kafka::thread::BlockingThread;
 use crate::sources::{Delivery, Item, SourceError};
 
@@ -30,7 +30,7 @@ enum EarlierCopies {
 struct OutgoingCopy {
     /// The position of its item in the batch.
     index: usize,
-    record: Record<'static>,
+    record: KafkaRecord<'static>,
     /// The partition and offset are filled in when the broker confirms the copy.
     receipt: CopyReceipt,
     /// A keyed hash of the message, if its consumer may drop the replay id when it fails again.

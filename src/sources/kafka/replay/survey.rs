@@ -9,7 +9,7 @@ use super::locator::RecordLocator;
 use crate::model::{Recent, Time};
 use crate::sources::kafka::connection::ClusterListing;
 use crate::sources::kafka::letter::{DeathTime, KafkaLetter, LetterContext};
-use crate::sources::kafka::record::Record;
+use crate::sources::kafka::record::KafkaRecord;
 use crate::sources::kafka::timeline::DeathTimeline;
 use crate::sources::kafka::watch::saved_timeline;
 use crate::sources::{Candidate, Selector, SourceError, Survey};
@@ -43,7 +43,7 @@ impl TopicReplayer {
         let mut failed_in = FailedGroups::new();
         let mut format_notes = BTreeSet::new();
         let mut any_taken = false;
-        let each = |record: &Record<'_>| {
+        let each = |record: &KafkaRecord<'_>| {
             let letter = KafkaLetter::read(record, &layout.format);
             let identity = self.feed.identity(letter.coordinates());
             let is_first = seen.insert(identity.0, ());

@@ -19,7 +19,7 @@ use crate::sources::kafka::connection::{TopicPartition, unreadable};
 use crate::sources::kafka::letter::{KafkaLetter, LetterContext};
 use crate::sources::kafka::native::PartitionReport;
 use crate::sources::kafka::offsets::OffsetSet;
-use crate::sources::kafka::record::Record;
+use crate::sources::kafka::record::KafkaRecord;
 use crate::sources::kafka::shared::{PlainText, SharedState, partition_key};
 use crate::sources::kafka::snapshot::{ClusterSnapshot, TopicLayout};
 use crate::sources::{Feed, ReplayEnded, SourceConfig, SourceError};
@@ -99,7 +99,7 @@ impl TopicTracker {
         self.news || (self.revision != u64::MAX && self.revision != self.shared.lock().revision)
     }
 
-    pub fn on_record(&mut self, record: &Record<'_>, now: Time) {
+    pub fn on_record(&mut self, record: &KafkaRecord<'_>, now: Time) {
         let Some(topic) = self.topics.get_mut(&*record.topic) else { return };
         let Some(watched_partition) = topic.watched.get_mut(&record.partition) else { return };
         if record.offset < watched_partition.partition.next() {

@@ -10,12 +10,12 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::broker::Release;
 use super::vhost::{TestVhost, persistent, text};
-use crate::contract::{Job, Rig};
+use crate::contract::{BrokerFixture, Job};
 use crate::support::eventually;
 
 /// What the worker has done, and whether its bug is fixed.
 #[derive(Default)]
-struct Runs {
+struct WorkerRuns {
     fixed: bool,
     succeeded: Vec<String>,
     failures: usize,
@@ -23,18 +23,18 @@ struct Runs {
 
 /// A tapped classic dead letter queue. The broker records no error text, so the worker republishes
 /// a failed job with its error, as Spring's recoverer does.
-pub struct RabbitRig {
+pub struct RabbitFixture {
     pub vhost: TestVhost<'static>,
-    runs: Arc<Mutex<Runs>>,
+    runs: Arc<Mutex<WorkerRuns>>,
     _worker: AbortOnDropHandle<()>,
 }
 
 #[async_trait]
-impl Rig for RabbitRig {
+impl BrokerFixture for RabbitFixture {
     async fn new() -> Self {
         let vhost = TestVhost::with_orders(Release::V4).await;
         let (channel, mut consumer) = vhost.consume("orders").await;
-        let runs = Arc::<Mutex<Runs>>::default();
+        let runs = Arc::<Mutex<WorkerRuns>>::default();
         let record = runs.clone();
         let worker = tokio::spawn(async move {
             while let Some(Ok(delivery)) = consumer.next().await {

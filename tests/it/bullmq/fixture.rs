@@ -3,20 +3,20 @@
 use async_trait::async_trait;
 use serde_json::json;
 
-use super::{App, Redis};
-use crate::contract::{Job, Rig};
+use super::{NodeApp, Redis};
+use crate::contract::{BrokerFixture, Job};
 
 /// The queue `jobs` and its failed set, on a Redis of its own.
-pub struct BullRig {
-    pub app: App,
+pub struct BullFixture {
+    pub app: NodeApp,
     pub redis: Redis,
 }
 
 #[async_trait]
-impl Rig for BullRig {
+impl BrokerFixture for BullFixture {
     async fn new() -> Self {
         let redis = Redis::start().await;
-        let app = App::start("bullmq5", &redis);
+        let app = NodeApp::start("bullmq5", &redis);
         app.run(
             "const jobs = queue('jobs', { streams: { events: { maxLen: 100000 } } });
              await until(async () => (await jobs.client).exists('bull:jobs:meta'));
