@@ -25,7 +25,7 @@ use std::sync::Arc;
 use icu_normalizer::ComposingNormalizerBorrowed;
 use siphasher::sip::SipHasher13;
 
-pub use self::config::{CausesConfig, RuleConfig, RuleError};
+pub use self::config::{CausesConfig, RuleError};
 use self::config::{CompiledRules, RuleEffects};
 use self::grouper::Grouper;
 use self::mask::TextKind;

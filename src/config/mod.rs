@@ -13,7 +13,7 @@ use serde::Deserialize;
 
 pub use address::BrokerAddress;
 pub use http::{HttpConfig, Scope, Token};
-pub use load::{ConfigError, Overrides};
+pub use load::Overrides;
 
 use crate::alerts::{QueueInfo, ReceiverConfig, Routing};
 use crate::model::{Deploy, Globs, Name};

@@ -34,7 +34,7 @@ use std::collections::BTreeMap;
 
 use self::alert_key::AlertKey;
 pub use self::checkpoint::CheckpointError;
-pub use self::config::{DetectConfig, RuleOverride, Sensitivity};
+pub use self::config::{DetectConfig, Sensitivity};
 pub use self::inflow::Band;
 use self::levels::ReportedContents;
 use self::periods::TimeRange;

@@ -30,7 +30,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub use actions::{EndedSilence, ResolvedMark};
-pub use charts::{Chart, ChartQuery, ChartSeries, Range, UsualBand};
+pub use charts::{Chart, ChartQuery, ChartSeries, Range};
 pub use deploys::DeployView;
 pub use handle::{EngineHandle, Stopped};
 pub use ingest::{Pushed, Receipt};

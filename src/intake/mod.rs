@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-pub use file::{EventFile, FileError};
+pub use file::EventFile;
 pub use keys::{HashKey, SealKey};
 pub use line::{Kind, Line, LineError, MAX_LINE_BYTES};
 pub use log::MaskedStderr;

@@ -23,7 +23,7 @@ use rusqlite::{Connection, ErrorCode, OpenFlags};
 use checkpoint::UnfinishedCheckpoint;
 pub use config::LedgerConfig;
 use maintenance::Maintenance;
-pub use reader::{Bucket, Reader};
+pub use reader::Reader;
 pub use writes::{History, Record, STEPS, Writes};
 
 /// The scripts that build the schema. The format of a ledger is the number of scripts that have run on it.

@@ -12,13 +12,13 @@ mod view;
 
 use serde::Deserialize;
 
-pub use cause_view::{CauseView, Place};
+pub use cause_view::CauseView;
 pub use gaps::{Gap, GapLog, GapReason};
 pub use histogram::Histogram;
 pub use limiter::OTHER_CAUSES_TITLE;
 pub use queue::{AuditProgress, JobTypeTotals, QueueTotals, Series};
 pub use totals::Totals;
-pub use view::{ErrorsRecorded, JobTypeView, Overall, Quantiles, QueueView, Replays, TimeToDlq};
+pub use view::{JobTypeView, Overall, Quantiles, QueueView, Replays, TimeToDlq};
 
 /// The `[metrics]` table. It caps the label values in /metrics. Past a cap, dead letters get the label value `other`.
 #[derive(Clone, Debug, PartialEq, Deserialize, schemars::JsonSchema)]

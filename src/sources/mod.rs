@@ -18,7 +18,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use tokio_util::sync::CancellationToken;
 
-pub use config::{Endpoint, ReplayAccess, SourceConfig, TlsConfig};
+pub use config::{Endpoint, SourceConfig, TlsConfig};
 pub use cursor::{Cursor, read_cursor};
 pub use feed::{Batch, Feed, Known, ReplayEnded, Store};
 pub use masked::MaskedSource;

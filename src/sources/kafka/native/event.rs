@@ -15,7 +15,7 @@ use rdkafka::error::RDKafkaErrorCode as Code;
 use super::NativeConsumer;
 use crate::sources::format::Header;
 use crate::sources::kafka::connection::GroupActivity;
-use crate::sources::kafka::record::Record;
+use crate::sources::kafka::record::KafkaRecord;
 
 /// Something that librdkafka reports: a record, an error, or the answer to a request.
 pub struct NativeEvent<'a>(*mut rd_kafka_event_t, PhantomData<&'a NativeConsumer>);
@@ -77,7 +77,7 @@ impl NativeEvent<'_> {
     }
 
     /// The event's record, if it has one. A second call returns `None`.
-    pub fn record(&self) -> Option<Record<'_>> {
+    pub fn record(&self) -> Option<KafkaRecord<'_>> {
         use rd_kafka_timestamp_type_t::{RD_KAFKA_TIMESTAMP_LOG_APPEND_TIME, RD_KAFKA_TIMESTAMP_NOT_AVAILABLE};
         unsafe {
             let message = rd_kafka_event_message_next(self.0).as_ref()?;
@@ -95,7 +95,7 @@ impl NativeEvent<'_> {
                     Header { name: CStr::from_ptr(name).to_bytes().into(), value: bytes(value, size) }
                 }));
             }
-            Some(Record {
+            Some(KafkaRecord {
                 topic: text(rd_kafka_topic_name(message.rkt)),
                 partition: message.partition,
                 offset: message.offset,
