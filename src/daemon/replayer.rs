@@ -25,8 +25,6 @@ const IDLE_AFTER: Duration = Duration::from_secs(2);
 const BROKER_CHECK_INTERVAL: Duration = Duration::from_millis(500);
 /// The pause after an error. A shorter one recovers sooner, but presses on a broker that is in trouble.
 const RETRY_INTERVAL: Duration = Duration::from_secs(2);
-/// How many planned items one commit stores. More would save commits, but hold up the engine for longer.
-const ITEMS_PER_COMMIT: usize = 2000;
 
 /// The sources as the latest config has them, by name.
 type OpenSources = watch::Receiver<BTreeMap<Name, OpenSource>>;
@@ -137,9 +135,11 @@ impl ReplayDriver {
         let mut planner = Planner::new(view.request.clone(), &self.engine.config().replay, open.intake.clone());
         let survey = replayer.survey(&mut planner).await?;
         let (plan, items) = planner.finish(survey);
-        for (first, chunk) in (0..).step_by(ITEMS_PER_COMMIT).zip(items.chunks(ITEMS_PER_COMMIT)) {
+        let mut stored = 0;
+        for chunk in items.into_chunks() {
             let id = self.id.clone();
-            let chunk = chunk.to_vec();
+            let first = stored;
+            stored += chunk.len() as u64;
             self.call_durably(move |engine| engine.store_replay_items(&id, first, &chunk)).await?;
         }
         self.edit(move |run, now| run.on_planned(plan, now)).await

@@ -6,8 +6,8 @@ use std::{fs, io};
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use hmac::{Hmac, KeyInit, Mac};
-use sha2::Sha256;
+use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
+use ring::hmac;
 use siphasher::sip::SipHasher13;
 
 use crate::model::Identity;
@@ -16,7 +16,6 @@ use crate::model::Identity;
 const SEAL_KEY_FILE: &str = "names.key";
 /// What every sealed text starts with.
 const SEALED_PREFIX: &str = "sealed:";
-const BLOCK_BYTES: usize = 32;
 
 /// The key for hashing ids, which may be personal data. The ledger holds it.
 #[derive(Clone, Copy, Default)]
@@ -38,7 +37,7 @@ impl HashKey {
 /// The key for encrypting ("sealing") a cursor or locator that holds the real name of a masked queue.
 ///
 /// A source must read these back, so a hash would not do. The key has a file of its own, so that a copy of the ledger
-/// does not reveal the names. The cipher is the SIV construction, with HMAC-SHA256 as tag and as key stream.
+/// does not reveal the names. The cipher is ChaCha20-Poly1305.
 #[derive(Clone, Copy)]
 pub struct SealKey([u8; 32]);
 
@@ -60,37 +59,37 @@ impl SealKey {
         Ok(Self(key))
     }
 
-    /// Encrypts a text. The same text always gives the same result.
+    /// Encrypts a text. The same text always gives the same result, so a sealed text can be a key in the ledger.
     pub fn seal(&self, text: &str) -> String {
-        let tag = self.hmac(&[b"tag", text.as_bytes()]);
-        let bytes = [&tag[..], &self.apply_key_stream(&tag, text.as_bytes())].concat();
-        format!("{SEALED_PREFIX}{}", BASE64_STANDARD.encode(bytes))
+        // The nonce is a keyed hash of the text, so two different texts do not share one.
+        let hash = self.derive(b"nonce:", text.as_bytes());
+        let nonce = &hash.as_ref()[..NONCE_LEN];
+        let mut encrypted = text.as_bytes().to_vec();
+        let unique = Nonce::try_assume_unique_for_key(nonce).expect("the nonce has the right length");
+        self.cipher()
+            .seal_in_place_append_tag(unique, Aad::empty(), &mut encrypted)
+            .expect("the text is under 256 GiB");
+        format!("{SEALED_PREFIX}{}", BASE64_STANDARD.encode([nonce, &encrypted].concat()))
     }
 
     /// Decrypts a sealed text, and returns any other text as it is. Returns `None` if another key sealed it.
     pub fn unseal(&self, stored: &str) -> Option<String> {
         let Some(encoded) = stored.strip_prefix(SEALED_PREFIX) else { return Some(stored.to_owned()) };
-        let bytes = BASE64_STANDARD.decode(encoded).ok()?;
-        let (tag, encrypted) = bytes.split_at_checked(BLOCK_BYTES)?;
-        let text = self.apply_key_stream(tag, encrypted);
-        if self.hmac(&[b"tag", &text]) != tag {
-            return None;
-        }
-        String::from_utf8(text).ok()
+        let mut bytes = BASE64_STANDARD.decode(encoded).ok()?;
+        let (nonce, encrypted) = bytes.split_at_mut_checked(NONCE_LEN)?;
+        let nonce = Nonce::try_assume_unique_for_key(nonce).ok()?;
+        let text = self.cipher().open_in_place(nonce, Aad::empty(), encrypted).ok()?;
+        String::from_utf8(text.to_vec()).ok()
     }
 
-    /// Encrypts or decrypts: the two are the same operation.
-    fn apply_key_stream(&self, tag: &[u8], bytes: &[u8]) -> Vec<u8> {
-        let key_stream = (0u64..).flat_map(|block| self.hmac(&[b"stream", tag, &block.to_be_bytes()]));
-        bytes.iter().zip(key_stream).map(|(byte, key_byte)| byte ^ key_byte).collect()
+    fn cipher(&self) -> LessSafeKey {
+        let key = UnboundKey::new(&CHACHA20_POLY1305, self.derive(b"cipher:", b"").as_ref());
+        LessSafeKey::new(key.expect("SHA-256 gives a key of the right length"))
     }
 
-    fn hmac(&self, parts: &[&[u8]]) -> [u8; BLOCK_BYTES] {
-        let mut hmac = Hmac::<Sha256>::new_from_slice(&self.0).expect("HMAC takes a key of any length");
-        for part in parts {
-            hmac.update(part);
-        }
-        hmac.finalize().into_bytes().into()
+    /// Derives 32 secret bytes from this key. Each `purpose` gives unrelated bytes.
+    fn derive(&self, purpose: &[u8], input: &[u8]) -> hmac::Tag {
+        hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &self.0), &[purpose, input].concat())
     }
 }
 

@@ -18,6 +18,8 @@ pub use histogram::Histogram;
 pub use limiter::OTHER_CAUSES_TITLE;
 pub use queue::{AuditProgress, JobTypeTotals, QueueTotals, Series};
 pub use totals::Totals;
+#[cfg(test)]
+pub use view::ErrorsRecorded;
 pub use view::{JobTypeView, Overall, Quantiles, QueueView, Replays, TimeToDlq};
 
 /// The `[metrics]` table. It caps the label values in /metrics. Past a cap, dead letters get the label value `other`.

@@ -121,6 +121,12 @@ pub struct Series {
 }
 
 impl QueueTotals {
+    /// Marks the queue to be stored at the next save, and returns it for the change.
+    pub(super) fn mark_changed(&mut self) -> &mut Self {
+        self.changed = true;
+        self
+    }
+
     /// Takes in the source's latest report.
     pub fn set_state(&mut self, state: QueueState) {
         self.inflow = state.inflow;

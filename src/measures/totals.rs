@@ -152,10 +152,7 @@ impl Totals {
 
     /// Gives access to all queues of a source in order to change them. The next `save` stores the changes.
     pub fn queues_of(&mut self, source: &Name) -> impl Iterator<Item = &mut QueueTotals> {
-        self.queues.iter_mut().filter(move |queue| queue.source == *source).map(|queue| {
-            queue.changed = true;
-            queue
-        })
+        self.queues.iter_mut().filter(move |queue| queue.source == *source).map(QueueTotals::mark_changed)
     }
 
     /// Moves the queues of a source to its new name.

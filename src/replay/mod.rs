@@ -4,6 +4,7 @@
 
 mod advice;
 mod config;
+mod items;
 mod plan;
 mod run;
 mod runs;
@@ -13,7 +14,8 @@ mod tests;
 mod view;
 
 pub use config::ReplayConfig;
-pub use plan::{Action, Plan, PlannedItem, Planner, Request};
+pub use items::PlannedItem;
+pub use plan::{Action, Plan, Planner, Request};
 pub use run::{Command, PendingReplay, Run, Step};
 pub use runs::{ReplayError, Runs};
 pub use staging::Stage;

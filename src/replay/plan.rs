@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::ReplayConfig;
+use super::items::{PlannedItem, PlannedItems};
 use crate::intake::Intake;
 use crate::model::spelling::counted;
 use crate::model::{CauseId, Death, Globs, Name, OTHER, Time};
@@ -82,16 +83,6 @@ pub struct Plan {
     pub warnings: Vec<String>,
 }
 
-/// One chosen dead letter, as the ledger keeps it until the run ends.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct PlannedItem {
-    /// The text by which the source finds it again.
-    pub locator: String,
-    pub job_type: Name,
-    /// The cause that it died of. Plans in ledger format 1 do not have it.
-    pub cause: Option<CauseId>,
-}
-
 /// Builds a plan. A source shows it each dead letter in the queue, and then `finish` gives the result.
 pub struct Planner {
     request: Request,
@@ -99,16 +90,16 @@ pub struct Planner {
     /// Masks and classifies each candidate, so that it can be compared with the request.
     intake: Intake,
     plan: Plan,
-    items: Vec<PlannedItem>,
+    items: PlannedItems,
 }
 
 impl Planner {
     pub fn new(request: Request, config: &ReplayConfig, intake: Intake) -> Self {
-        Self { request, max_replays: config.max_replays, intake, plan: Plan::default(), items: Vec::new() }
+        Self { request, max_replays: config.max_replays, intake, plan: Plan::default(), items: PlannedItems::default() }
     }
 
     /// Returns the summary and the chosen dead letters, in the order in which to send them.
-    pub fn finish(mut self, survey: Survey) -> (Plan, Vec<PlannedItem>) {
+    pub fn finish(mut self, survey: Survey) -> (Plan, PlannedItems) {
         match self.request.action {
             Action::Dismiss => self.plan.warnings.push(DISMISS_WARNING.into()),
             Action::Replay => {

@@ -81,6 +81,7 @@ impl Format {
 
     /// For a queue of jobs, as on BullMQ. There `{name, data}` inside a wrapper is a job, and its `data` is the
     /// payload.
+    #[cfg(test)]
     pub fn holding_jobs(self) -> Self {
         Self { holds_jobs: true, ..self }
     }

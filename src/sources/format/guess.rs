@@ -171,7 +171,8 @@ fn field_of(clue: &Clue<'_>, is_dead_letter: bool) -> Option<Field> {
     }
     // A lone `source_topic` header may be the application's own, but `original-topic` is about a failure.
     let is_explicit = clue.proves_dead_letter() && !clue.name.to_ascii_lowercase().contains_str("source");
-    if !is_dead_letter && !is_explicit && !(clue.role() == Retries && !clue.is_in_body()) {
+    let is_retry_header = clue.role() == Retries && !clue.is_in_body();
+    if !is_dead_letter && !is_explicit && !is_retry_header {
         return None;
     }
     Some(match clue.role() {
