@@ -2,10 +2,10 @@
 
 use serde_json::{Value, json};
 
-use crate::bullmq::{App, Redis};
-use crate::contract::{Job, Rig};
-use crate::kafka::KafkaRig;
-use crate::rabbitmq::RabbitRig;
+use crate::bullmq::{NodeApp, Redis};
+use crate::contract::{BrokerFixture, Job};
+use crate::kafka::KafkaFixture;
+use crate::rabbitmq::RabbitFixture;
 use crate::support::{Daemon, Receiver, eventually, http};
 
 const ALL_CRITICAL: &str = "detect.rules.all.critical = true\n";
@@ -74,7 +74,7 @@ async fn a_pushed_queue_with_an_address_in_its_name_is_masked_and_can_be_throttl
 #[ignore = "needs Redis and BullMQ"]
 async fn masked_queues_on_a_broker_stay_apart_and_can_be_replayed() {
     let redis = Redis::start().await;
-    let app = App::start("bullmq5", &redis);
+    let app = NodeApp::start("bullmq5", &redis);
     let fail = async |queue: &str, count: u32| {
         let jobs: Vec<Value> =
             (0..count).map(|n| json!({ "name": "mail", "data": { "key": n, "error": "no mailbox" } })).collect();
@@ -109,12 +109,12 @@ async fn masked_queues_on_a_broker_stay_apart_and_can_be_replayed() {
     daemon.assert_nowhere("example.com").await;
 }
 
-/// Masks the name of the rig's queue by a rule of the user's, and then counts and replays it across a crash.
-async fn count_and_replay_a_masked_queue(rig: impl Rig) {
-    let queue = rig.queue();
+/// Masks the name of the fixture's queue by a rule of the user's, and then counts and replays it across a crash.
+async fn count_and_replay_a_masked_queue(fixture: impl BrokerFixture) {
+    let queue = fixture.queue();
     // On RabbitMQ, a queue's name follows that of its vhost.
     let secret = queue.rsplit('/').next().unwrap();
-    let source = format!("[sources.main]\nurl = {:?}\n{}", rig.url(), rig.replay_config());
+    let source = format!("[sources.main]\nurl = {:?}\n{}", fixture.url(), fixture.replay_config());
     let mut daemon = Daemon::start(&[], &format!("causes.mask = ['{}']\n{source}", regex::escape(secret))).await;
     let job = |key: &str| Job { key: key.into(), job_type: "mail".into(), error: "no mailbox".into() };
     eventually("exact inflow", || async {
@@ -122,15 +122,15 @@ async fn count_and_replay_a_masked_queue(rig: impl Rig) {
         if found["inflow"] == "exact" && found["depth"] == 0 { Ok(()) } else { Err(found.to_string()) }
     })
     .await;
-    rig.fail(&[job("a"), job("b")]).await;
+    fixture.fail(&[job("a"), job("b")]).await;
     daemon.wait_for_metric("dlqd_dead_letters_total", &[], 2.0).await;
     daemon.kill();
-    rig.fail(&[job("c")]).await;
+    fixture.fail(&[job("c")]).await;
     daemon.restart().await;
     daemon.wait_for_metric("dlqd_dead_letters_total", &[], 3.0).await;
     daemon.wait_for_metric("dlqd_audited", &[], 1.0).await;
 
-    rig.fix().await;
+    fixture.fix().await;
     let masked = queue_names(&daemon).await.remove(0);
     let run = daemon.cli(&["replay", "--queue", &masked, "--yes", "--json"]).await.ok();
     assert_eq!(run.json()["progress"]["succeeded"], 3, "{}", run.stdout);
@@ -141,11 +141,11 @@ async fn count_and_replay_a_masked_queue(rig: impl Rig) {
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "needs RabbitMQ"]
 async fn a_masked_rabbitmq_queue_is_counted_and_replayed() {
-    count_and_replay_a_masked_queue(RabbitRig::new().await).await;
+    count_and_replay_a_masked_queue(RabbitFixture::new().await).await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "needs Kafka"]
 async fn a_masked_kafka_topic_is_counted_and_replayed() {
-    count_and_replay_a_masked_queue(KafkaRig::new().await).await;
+    count_and_replay_a_masked_queue(KafkaFixture::new().await).await;
 }

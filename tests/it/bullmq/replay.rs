@@ -2,7 +2,7 @@
 //!
 //! The contract suite checks what all brokers share.
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::{NodeApp, Redis, VERSIONS, replay, wait_for_depth, watch_with_replay};
 use crate::support::{Daemon, eventually};

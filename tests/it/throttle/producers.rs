@@ -5,14 +5,14 @@
 use serde_json::{Value, json};
 
 use super::leases;
-use crate::bullmq::{App, Redis};
+use crate::bullmq::{NodeApp, Redis};
 use crate::support::{Daemon, Receiver, repository};
 
 const SECRET: &str = "whsec_c2lnbi1teS10aHJvdHRsZS1ob29rcw==";
 
 /// Starts `tests/fixtures/throttle/traffic.js` as `state.traffic`, and returns once dlqd watches its queue.
-async fn start_traffic(redis: &Redis, daemon: &Daemon, guard: Value) -> App {
-    let app = App::start("bullmq5", redis);
+async fn start_traffic(redis: &Redis, daemon: &Daemon, guard: Value) -> NodeApp {
+    let app = NodeApp::start("bullmq5", redis);
     let fixture = json!(repository().join("tests/fixtures/throttle/traffic.js"));
     app.run(&format!("state.traffic = await require({fixture})(queue('billing'), work, {guard})")).await;
     daemon.wait_for_metric("dlqd_depth", &[("queue", "billing")], 0.0).await;
@@ -20,13 +20,13 @@ async fn start_traffic(redis: &Redis, daemon: &Daemon, guard: Value) -> App {
 }
 
 /// Announces a deploy, and makes every `charge` job fail or succeed from now on.
-async fn deploy(daemon: &Daemon, app: &App, version: &str, broken: bool) {
+async fn deploy(daemon: &Daemon, app: &NodeApp, version: &str, broken: bool) {
     daemon.cli(&["deploy", "payments", version]).await.ok();
     app.run(&format!("state.traffic.broken = {broken}")).await;
 }
 
 /// Stops the producer, and gives the counts of `charge` once every job is accounted for and dlqd agrees.
-async fn settle(daemon: &Daemon, app: &App) -> Value {
+async fn settle(daemon: &Daemon, app: &NodeApp) -> Value {
     let script = "const { stop, charge, email } = state.traffic;
         stop();
         await until(() => [charge, email].every((counts) => counts.offered === counts.refused + counts.finished));
