@@ -64,11 +64,9 @@ mod long {
 
     async fn a_lost_node_holds_up_nothing_and_counts_nothing_twice(release: Release) {
         let healthy = RabbitNode::new(release, "").await;
+        healthy.api("PUT", "vhosts/shop", &json!({})).await;
         let mut victim = healthy.add_node().await;
         let third = healthy.add_node().await;
-        // A node that has just joined may be too slow to start the vhost at the first try.
-        let no_settings = json!({});
-        eventually("the vhost", || healthy.try_api("PUT", "vhosts/shop", &no_settings)).await;
         // The quorum DLQs start with their leader on the node that will fail, and dlqd connects to that node.
         for dlq in ["orders.dlq", "payments.dlq"] {
             let queue = json!({ "durable": true, "arguments": quorum() });

@@ -12,6 +12,7 @@ on_both_releases!(
     a_quorum_plan_stops_when_its_first_messages_were_taken,
     a_quorum_plan_takes_its_own_and_leaves_later_ones_unread,
     many_plans_lose_nothing_from_a_quorum_queue,
+    a_quorum_plan_runs_after_someone_has_looked_at_the_queue,
 );
 
 /// Makes a plan for `orders.dlq`, and does not approve it.
@@ -87,6 +88,19 @@ async fn a_quorum_plan_takes_its_own_and_leaves_later_ones_unread(release: Relea
     assert_eq!((&run["result"], taken), (&json!("succeeded"), Vec::from_iter(0..250)), "{run}");
     vhost.wait_for_ready("orders.dlq", 10).await;
     assert!(vhost.take("orders.dlq", 10, true).await.iter().all(|delivery| !delivery.redelivered));
+}
+
+async fn a_quorum_plan_runs_after_someone_has_looked_at_the_queue(release: Release) {
+    let vhost = TestVhost::new(release).await;
+    vhost.pair("orders", json!({}), json!({ "x-queue-type": "quorum", "x-delivery-limit": 20 })).await;
+    publish_dead(&vhost, 0..20).await;
+    let look = json!({ "count": 5, "ackmode": "ack_requeue_true", "encoding": "auto" });
+    vhost.api("POST", "queues/orders.dlq/get", look).await;
+    vhost.wait_for_ready("orders.dlq", 20).await;
+    let daemon = vhost.watch("", ALLOW).await;
+    let run = replay(&daemon, &vhost, "orders.dlq", &["--dismiss", "--limit", "8"]).await;
+    assert_eq!(run["progress"]["sent"], 8, "{run}");
+    assert_eq!(vhost.numbers("orders.dlq", 12).await, Vec::from_iter(8..20));
 }
 
 /// Each plan reads the first message, and a quorum queue drops a message that is read too often.

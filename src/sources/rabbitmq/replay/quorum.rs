@@ -25,6 +25,8 @@ const LOWEST_LIMIT_FOR_WINDOWS: u64 = 10;
 const NORMAL_PRIORITY: u8 = 4;
 /// How many times a plan reads the head again because the last one had to be moved to the tail.
 const MAX_HEAD_READS: usize = 2 * WINDOW;
+/// The most messages that are given back together. RabbitMQ may shuffle a larger number.
+const MAX_RETURNED: usize = 32;
 /// A quorum queue takes messages back shortly after their channel has closed. This is how that is waited for.
 const RETURN_POLL_INTERVAL: Duration = Duration::from_millis(25);
 const RETURN_POLLS: u32 = 20;
@@ -256,7 +258,17 @@ impl RabbitReplayer {
     }
 
     /// Returns the held messages to the DLQ. Those near the delivery limit go to its tail. Returns how many did.
-    async fn give_back(&mut self, held: VecDeque<HeldMessage>) -> Result<usize, SourceError> {
+    async fn give_back(&mut self, mut held: VecDeque<HeldMessage>) -> Result<usize, SourceError> {
+        // A quorum queue puts a returned message behind those that were returned earlier. To keep the order, all of
+        // those are read too, and go back together.
+        while held.len() < MAX_RETURNED
+            && held.back().is_some_and(|last| last.traits.redelivered && last.traits.behind > 0)
+        {
+            let count = held.len();
+            if self.read_into(&mut held, 1).await.is_err() || held.len() == count {
+                break;
+            }
+        }
         let scope = self.scope.clone();
         let limit = scope.delivery_limit().unwrap_or(u64::MAX);
         // One delivery is kept spare for a crash, where the limit allows that.
