@@ -147,6 +147,7 @@ impl ReplayDriver {
 
     /// Sends items and collects outcomes, until the run changes state or its source is reloaded.
     async fn drive(&self, view: &RunView, open: &OpenSource, replayer: &mut dyn Replayer) -> Result<(), SourceError> {
+        // The number of messages in the longest target queue, as of the latest check.
         let mut waiting = None;
         let mut checked_at = None::<Instant>;
         let mut sent_at = Instant::now();
@@ -174,6 +175,7 @@ impl ReplayDriver {
     }
 
     /// Asks the run for its next step, which is `Stop` once it has left `state`.
+    /// `waiting` is the result of `longest_target`.
     async fn next_step(&self, state: RunState, waiting: Option<u64>) -> Result<Step, SourceError> {
         let id = self.id.clone();
         let config = self.engine.config();
@@ -187,6 +189,8 @@ impl ReplayDriver {
         .await
     }
 
+    /// Replays or dismisses the items at these positions in the plan, and tells the run what became of each.
+    /// `resent` is true when an earlier attempt may already have sent them.
     async fn send(
         &self,
         action: Action,

@@ -27,7 +27,7 @@ use crate::model::{Event, Fact, PUSH, SourceStatus, Time};
 const MAX_BATCH_BYTES: usize = 16 << 20;
 const MAX_EVENTS: usize = 50_000;
 const MAX_ERRORS_LISTED: usize = 100;
-/// More idle intakes keep warm caches for more parallel pushes, and take more memory.
+/// The most intakes that are kept between requests. More keep warm caches for more parallel pushes, but take memory.
 const MAX_IDLE_INTAKES: usize = 4;
 /// The `Retry-After` of a push that could not be written. A full disk is rarely cleared sooner.
 const RETRY_AFTER_SECONDS: &str = "10";

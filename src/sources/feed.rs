@@ -29,7 +29,7 @@ pub struct Batch {
 /// The deaths that the ledger has already counted.
 #[derive(Debug, Default)]
 pub struct Known {
-    /// Their identities, in order. A sorted list takes less than half the memory of a hash set.
+    /// Their identities, sorted. A sorted list takes less than half the memory of a hash set.
     identities: Vec<Identity>,
     /// Retention has deleted the identities of deaths seen before this. Take those as counted.
     pub horizon: Time,
@@ -120,7 +120,8 @@ impl Feed {
         self.store.saved(&self.source).await
     }
 
-    /// The identities of this source's deaths that dlqd saw at or after `since`. It reads the ledger: call it sparingly.
+    /// The identities of this source's deaths that dlqd saw at or after `since`.
+    /// It reads the ledger, so call it sparingly.
     pub async fn known(&self, since: Time) -> Result<Known, SourceError> {
         self.store.known(&self.source, since).await
     }
@@ -195,7 +196,8 @@ impl Feed {
     }
 
     /// Saves a cursor together with its version. `read_cursor` reads it back.
-    /// Neither key nor value may hold a user's id or payload. They may hold a queue's real name, in plain text.
+    /// Neither key nor value may hold a user's id or payload. They may hold a queue's real name: if that name
+    /// is masked, the engine encrypts the cursor before it stores it.
     pub fn save_cursor(&mut self, key: impl Into<String>, value: &impl Cursor) {
         self.batch.saves.push((key.into(), Some(cursor::with_version(value))));
     }

@@ -35,7 +35,7 @@ impl TemplateWriter<'_> {
             return false;
         }
         match self.ahead(1) {
-            // It labels the value that follows.
+            // A word before a number, `=` or an opening mark usually labels what follows, and is then kept.
             Some(MessageToken {
                 shape: TokenShape::Number | TokenShape::Mark(b'=' | b'(') | TokenShape::Open(_),
                 is_spaced,
@@ -44,6 +44,7 @@ impl TemplateWriter<'_> {
                 self.left.separator != Separator::Space
                     || is_spaced && self.shape_ahead(1) == Some(TokenShape::Mark(b'('))
             }
+            // The ending suggests a verb, such as "is" or "failed", so this word is its subject.
             Some(next) if next.roles.has(Roles::KNOWN) && self.text(next).ends_with(['d', 's']) => true,
             _ => self.ends_phrase(1),
         }
@@ -125,7 +126,7 @@ impl TemplateWriter<'_> {
         len
     }
 
-    /// Returns whether a common German word is near.
+    /// Returns whether a common German word is near. German capitalises every noun, so a capital does not show a name.
     fn is_german(&self) -> bool {
         let near = &self.tokens[self.at.saturating_sub(24)..self.tokens.len().min(self.at + 24)];
         near.iter().any(|token| token.roles.has(Roles::GERMAN) && token.shape != TokenShape::Upper)

@@ -1,7 +1,7 @@
 //! One queue's job types, and how far back dlqd knows that queue's dead letters.
 //!
-//! The second matters most at a first start. The longer a queue is known to have been quiet, the sooner a rise is
-//! an anomaly. But if dlqd assumes quiet that it did not see, it alerts on a flow that was always there.
+//! How far back it knows matters most at a first start. The longer a queue is known to have been quiet, the sooner a
+//! rise is an anomaly. But if dlqd assumes quiet that it did not see, it alerts on a flow that was always there.
 //! The time constants here make that trade-off. They are estimates, checked by the tests of a first start.
 
 use std::collections::BTreeMap;
@@ -22,7 +22,8 @@ const MAX_JOB_TYPES: usize = 1000;
 /// Past this many job types, the first dead letter of each new one counts as `other`. A flood in which every job
 /// type is different then shows there.
 const MANY_JOB_TYPES: usize = 64;
-/// When memory is short, a series that has had dead letters in only one slot is dropped after this much idle time.
+/// The idle time after which a series with dead letters in only one five-minute slot is dropped. It applies only when
+/// memory is full, or the queue has at least half of `MAX_JOB_TYPES`.
 const ONE_OFF_LIFETIME: Span = Span::from_mins(10);
 /// How long a source may take to find all of its queues. A queue that appears later is new, so it was quiet before.
 const DISCOVERY_TIME: Span = Span::from_secs(30);
@@ -138,6 +139,7 @@ impl QueueInflow {
         }
     }
 
+    /// Decides from the queue's depth how much quiet to assume before `watched_since`.
     pub fn on_depth(&mut self, depth: Option<u64>) {
         self.assumed_quiet = match (self.assumed_quiet, depth) {
             (None, Some(0)) if self.job_types.is_empty() => Some(QUIET_IF_EMPTY),

@@ -15,7 +15,8 @@ use crate::sources::{Cursor, Feed, SourceError, read_cursor};
 
 /// What the ledger's keys for resolved offsets start with.
 const RESOLVED: &str = "resolved/";
-/// How many failed replay ids are remembered at least. It is several of the largest stage, and takes about 2 MiB.
+/// The size of each of the two sets of failed replay ids. A larger one remembers a failure for longer, but takes more
+/// memory.
 const MAX_FAILED_REPLAYS: usize = 20_000;
 
 /// A saved value that is text already: a time, a hash, or a block of offsets.
@@ -67,6 +68,7 @@ pub fn damaged(key: &str) -> SourceError {
 
 #[derive(Default)]
 pub struct SharedState {
+    /// What has been found out about the topics that may or may not hold dead letters.
     pub doubtful: DoubtfulTopics,
     state: Mutex<ReplayFacts>,
     /// It is held while records are resolved, so that two replayers do not save different copies of one block.
@@ -84,7 +86,8 @@ pub struct ReplayFacts {
     /// The topics that the watcher cannot read now.
     pub unread: BTreeSet<String>,
     pub awaited: AwaitedReplays,
-    /// The ids of the replays that came back: the latest ones, and the ones before them.
+    /// The ids of the replays that became dead letters again. New ids go into the first set. When that is full, it
+    /// replaces the second.
     failed: [HashSet<String>; 2],
 }
 

@@ -21,7 +21,8 @@ pub struct TopicFormat {
 }
 
 impl TopicFormat {
-    /// Takes note of a record. One that has an error replaces a report without one at once.
+    /// Replaces the report if it is older than `KEEP_REPORT`, or if this record carries an error text and the
+    /// reported one did not.
     pub fn observe(&mut self, reading: &Reading<'_>, now: Time) {
         let is_better = self.report.as_ref().is_none_or(|report| !report.has_error && reading.has_error());
         if is_better || now - self.reported_at > KEEP_REPORT {

@@ -41,8 +41,8 @@ pub struct AlertStart {
 pub struct InflowExplanation {
     /// The cause that the alert names.
     cause: Option<Arc<Cause>>,
-    /// The latest dead letter that a named cause had during an anomaly of its own. It is `None` if only the whole
-    /// job type has had an anomaly.
+    /// The time of the last dead letter that a named cause had during an anomaly of its own. It is `None` if only
+    /// the whole job type has had an anomaly.
     last_anomalous_death_at: Option<Time>,
     pub blame: Option<Blame>,
 }
@@ -66,6 +66,7 @@ impl InflowExplanation {
             return;
         }
         if cause_changed || self.blame.is_none() || context.now - start.opened_at < BLAME_SETTLING_TIME {
+            // An anomaly that began after the alert's first one was found is a new problem, with a time of its own.
             let known_at = if anomaly.onset <= start.found_at { start.found_at } else { anomaly.found_at };
             let culprit = blame::find_culprit(series, anomaly, known_at, &job.versions, context);
             if cause_changed || culprit.is_some() {

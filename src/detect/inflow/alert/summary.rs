@@ -89,6 +89,7 @@ fn deploy_sentence(onset: Time, blame: Option<&Blame>, context: &SeriesContext<'
             format!("It began {} after {service} {version} was deployed.", duration(onset - *at))
         }
         None => {
+            // The newest deploy comes first, so the last one is the earliest.
             let first = context.deploys(onset, onset + MENTION_DEPLOY_WITHIN).last()?;
             let Deploy { service, version, .. } = &first.deploy;
             format!("It began {} before {service} {version} was announced.", duration(first.at - onset))

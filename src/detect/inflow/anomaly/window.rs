@@ -1,4 +1,6 @@
 //! A window: an interval that ends with a series' latest dead letter, and is tested for being an anomaly.
+//!
+//! `counts.rs` defines a *clump*, and `baseline/forecast.rs` defines *surprise*.
 
 use crate::detect::inflow::baseline::forecast::Forecast;
 use crate::detect::inflow::counts::{CLUMPS, Counts, DEATHS};

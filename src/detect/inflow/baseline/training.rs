@@ -1,5 +1,7 @@
 //! Selects the history that a baseline is learned from, and sums it by the hour.
 //!
+//! A slot is five minutes of history, and `counts.rs` defines a *clump*. A batch is a burst that recurs.
+//!
 //! The caller names the periods to leave out, such as past anomalies. Slots that look like a batch or like an
 //! anomaly that was never detected are left out too.
 //!
@@ -29,7 +31,8 @@ pub struct TrainingData {
     hours: Vec<TrainingHour>,
     /// The totals of all usable slots.
     pub totals: Counts,
-    /// The dead letters, less those that share a clump only because their slot was busy.
+    /// The dead letters, with each slot weighted by the share of its time that no clump covers. In a busy slot, dead
+    /// letters share a clump by chance, so they say little about how bursty the series is.
     pub clumped_deaths: f64,
 }
 

@@ -23,6 +23,7 @@ pub struct NativeEvent<'a>(*mut rd_kafka_event_t, PhantomData<&'a NativeConsumer
 pub enum EventKind {
     Record,
     Error,
+    /// A log line, statistics, or a request to refresh an OAuth token.
     Log,
     Answer,
 }
@@ -109,6 +110,7 @@ impl NativeEvent<'_> {
         }
     }
 
+    /// The answer to `DescribeTopics`: each topic's name, with its id in hexadecimal.
     pub fn topic_ids(&self) -> Vec<(String, Result<String, Code>)> {
         unsafe {
             let topics = items(rd_kafka_event_DescribeTopics_result(self.0), rd_kafka_DescribeTopics_result_topics);
@@ -124,6 +126,7 @@ impl NativeEvent<'_> {
         }
     }
 
+    /// The answer to `ListOffsets`.
     pub fn offsets(&self) -> Vec<PartitionReport> {
         unsafe {
             let infos = items(rd_kafka_event_ListOffsets_result(self.0), rd_kafka_ListOffsets_result_infos);
@@ -131,6 +134,7 @@ impl NativeEvent<'_> {
         }
     }
 
+    /// The answer to `ListConsumerGroupOffsets`: the offsets that the group has committed.
     pub fn committed(&self) -> Result<Vec<PartitionReport>, Code> {
         let mut places = Vec::new();
         unsafe {
@@ -143,6 +147,7 @@ impl NativeEvent<'_> {
         Ok(places)
     }
 
+    /// The answer to `DescribeConsumerGroups`: each group's id, with what its members read.
     pub fn group_activity(&self) -> Vec<(String, GroupActivity)> {
         unsafe {
             let result = rd_kafka_event_DescribeConsumerGroups_result(self.0);
@@ -153,6 +158,7 @@ impl NativeEvent<'_> {
         }
     }
 
+    /// The answer to `DescribeConfigs`: each topic's or broker's name, with its settings.
     pub fn configs(&self) -> Vec<(String, Result<ConfigEntries, Code>)> {
         unsafe {
             let setting = |&entry: &*const rd_kafka_ConfigEntry_t| {

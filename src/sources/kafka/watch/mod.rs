@@ -33,7 +33,8 @@ use super::snapshot::ClusterSnapshot;
 use super::thread::BlockingThread;
 use crate::sources::{Feed, SourceConfig, SourceError};
 
-/// How often compacted topics are counted again: about once a minute by default. Each count reads the whole topic.
+/// The number of `refresh` intervals between two counts of the compacted topics: a minute by default. Fewer keep the
+/// depth more current, but each count reads the whole topic.
 const REFRESHES_PER_RECOUNT: u32 = 12;
 /// The pause after a count is at least this many times as long as the count, so that a large topic does not load the
 /// broker.
@@ -87,8 +88,8 @@ pub async fn watch(
     ended
 }
 
-/// Reads the compacted topics again and again. Compaction removes records without moving an offset, so only that shows
-/// it.
+/// Reads the compacted topics at intervals, and tells the reader which offsets remain. Compaction removes records
+/// without moving a partition's start or end, so a snapshot does not show it.
 async fn recount(
     source: &SourceConfig,
     config: &ClientConfig,

@@ -1,5 +1,5 @@
-//! The watcher's logic. It turns records and snapshots into facts for the ledger, and chooses the lane of each
-//! partition.
+//! The watcher's logic. It turns records and snapshots into facts for the ledger, and chooses which of the two
+//! consumers (the lanes) reads each partition.
 //!
 //! It also keeps the horizon: the time up to which every dead letter has been read. A replay needs it to infer success.
 
@@ -34,7 +34,8 @@ const FLOOD_LAG: i64 = 20_000;
 const KEEP_GONE: Span = Span::from_days(30);
 /// How often a quiet source saves its horizon. Saving more often would date records after a crash more closely.
 const SAVE_HORIZON: Span = Span::from_secs(30);
-/// Raise it when the rule for dead letter names finds more topics, so that what they hold is backlog and not a flood.
+/// The version of the rule that recognises dead letter topics by name. Raise it when the rule finds more topics, so
+/// that what they hold is backlog and not a flood.
 const NAME_RULE_VERSION: u32 = 2;
 /// A replay id comes from a header, so its length must be limited. dlqd's own ids are far shorter.
 const MAX_REPLAY_ID_BYTES: usize = 128;
@@ -52,9 +53,9 @@ pub struct TopicTracker {
     /// Every record that existed at this time has been read, except in topics that cannot be read.
     horizon: Time,
     saved_horizon: Time,
-    /// What the horizon becomes when every partition reaches its goal.
+    /// The time of a snapshot. It becomes the horizon once every partition is read to the end that it had then.
     next_horizon: Option<Time>,
-    /// The ids of the replays that came back since the last commit.
+    /// The ids of the replays that became dead letters again since the last commit.
     failed_replays: HashSet<String>,
     /// The revision of the resolved offsets that the depths were counted with. It is `u64::MAX` until the first commit.
     revision: u64,
@@ -212,6 +213,7 @@ impl TopicTracker {
         if let Some(view) = self.new_view.take() {
             self.feed.save_cursor("view", &PlainText(view));
         }
+        // A topic that is being read has gone, or has a new id or number of partitions. Both consumers are replaced.
         let reshaped = |topic: &WatchedTopic| {
             let layout = snapshot.topics.get(&topic.name);
             topic.watched.values().any(|watched_partition| watched_partition.lane.is_some())
@@ -307,6 +309,8 @@ impl TopicTracker {
             }
             drop(shared);
 
+            // `stuck` only means that a live partition is behind. If it has not moved since the last snapshot, an open
+            // transaction may be holding it up. Otherwise a large lag is a flood.
             let stuck = partition.lag() > 0 && before == Some(Lane::Live);
             let unmoved = watched_partition.blocked.filter(|&(offset, _)| offset == partition.next());
             watched_partition.blocked = stuck.then(|| unmoved.unwrap_or((partition.next(), snapshot.at)));
