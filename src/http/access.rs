@@ -57,9 +57,10 @@ impl<'a> NamedToken<'a> {
     }
 }
 
-const READ: u8 = scope_bit(Scope::Read);
-const PRODUCER: u8 = scope_bit(Scope::Producer);
-const ADMIN: u8 = scope_bit(Scope::Admin);
+// One bit for each scope. A `const fn` here would make the compiler report a cycle in optimised builds.
+const READ: u8 = 1 << Scope::Read as u8;
+const PRODUCER: u8 = 1 << Scope::Producer as u8;
+const ADMIN: u8 = 1 << Scope::Admin as u8;
 
 pub type CanRead = Can<{ READ | ADMIN }>;
 pub type CanPush = Can<{ PRODUCER | ADMIN }>;
@@ -69,16 +70,12 @@ pub type CanAdmin = Can<ADMIN>;
 /// A caller whose scope is in the bit set `SCOPES`. Any other caller is refused before the handler runs.
 pub struct Can<const SCOPES: u8>(pub Caller);
 
-const fn scope_bit(scope: Scope) -> u8 {
-    1 << scope as u8
-}
-
 impl<const SCOPES: u8> FromRequestParts<App> for Can<SCOPES> {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self, ApiError> {
         let caller = identify(parts, app).await?;
-        if SCOPES & scope_bit(caller.scope) == 0 {
+        if SCOPES & (1 << caller.scope as u8) == 0 {
             return Err(ApiError::new(StatusCode::FORBIDDEN, "this token's scope does not allow that"));
         }
         Ok(Self(caller))
