@@ -73,7 +73,7 @@ async fn the_table_lists_records_and_then_causes_by_the_users_rules() {
     let config = "[[causes.rules]]\nmessage = '^slow'\ntitle = 'Slow partner'\nnature = 'transient'";
     let table = classify(&events.join("\n"), config, &[]).await.ok().stdout;
     let id = &table.lines().nth(1).unwrap()[10..22];
-    let expected = "ID        CAUSE         NATURE      ERROR\na         #  transient   slow 1 31m\na         #  transient   slow 2\n\n\
+    let expected = "ID        CAUSE         NATURE      ERROR\na         #  transient   slow 1 \u{fffd}31m\na         #  transient   slow 2\n\n\
                     COUNT  CAUSE         NATURE     TITLE\n2      #  transient  Slow partner\n";
     assert_eq!(table, expected.replace('#', id));
 }

@@ -25,11 +25,12 @@ fn files_under(path: &Path) -> Vec<PathBuf> {
     }
 }
 
-/// The manifest, the lock file, the code, and each file that the code includes.
+/// The manifest, the lock file, the code, and each file that the code includes outside its unit tests.
 fn build_inputs() -> BTreeSet<PathBuf> {
     let mut inputs: BTreeSet<_> =
         ["Cargo.toml", "Cargo.lock", "src"].iter().flat_map(|name| files_under(&repository().join(name))).collect();
-    for code in inputs.clone().iter().filter(|path| path.extension().is_some_and(|it| it == "rs")) {
+    let is_built = |path: &&PathBuf| path.extension().is_some_and(|it| it == "rs") && !path.ends_with("tests.rs");
+    for code in inputs.clone().iter().filter(is_built) {
         let included = captures(r#"include_(?:str|bytes)!\(\s*"([^"]+)""#, &fs::read_to_string(code).unwrap());
         inputs.extend(included.iter().map(|name| code.with_file_name(name).canonicalize().unwrap()));
     }

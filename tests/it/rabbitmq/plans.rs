@@ -166,9 +166,19 @@ mod long {
             tokio::time::sleep(Duration::from_millis(random.u64(200..700))).await;
             daemon.restart().await;
         }
+        let run = steer(&daemon, "watch", &run).await;
+        let progress = &run["progress"];
+        let taken = progress["sent"].as_u64().unwrap() + progress["unconfirmed"].as_u64().unwrap();
+        if run["state"] == "halted" && matches!(release, Release::V4) {
+            // A kill between reading a window and saving it leaves messages that RabbitMQ 4 gives back in another order.
+            assert!(run["reason"].as_str().unwrap().contains("make a new plan"), "{run}");
+            steer(&daemon, "cancel", &run).await;
+            let rest = vhost.ready("orders.dlq").await - 50;
+            replay(&daemon, &vhost, "orders.dlq", &["--limit", &rest.to_string()]).await;
+        } else {
+            assert_eq!(taken, PLANNED as u64, "{run}");
+        }
         vhost.wait_for_ready("orders.dlq", 50).await;
-        let progress = &steer(&daemon, "watch", &run).await["progress"];
-        assert_eq!(progress["sent"].as_u64().unwrap() + progress["unconfirmed"].as_u64().unwrap(), PLANNED as u64);
         let sent = vhost.numbers("orders", vhost.ready("orders").await).await;
         assert!(sent.len() <= PLANNED + 20 * KILLS);
         assert_eq!(BTreeSet::from_iter(sent), BTreeSet::from_iter(0..PLANNED));

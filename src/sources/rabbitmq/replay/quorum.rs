@@ -146,14 +146,15 @@ impl RabbitReplayer {
         held: &mut VecDeque<HeldMessage>,
         call: &mut RemovalCall,
     ) -> Result<(), SourceError> {
-        self.read_into(held, 1).await?;
-        let head_place = held.front().and_then(|head| plan.place_of_head(head.traits));
-        if let Some(head) = held.front_mut() {
-            head.place = head_place;
-        }
+        self.read_landmarks(plan, held).await?;
+        let head_place = held.front().and_then(|head| head.place);
         // The messages before the head left during a window that was never recorded. So did all of the last window.
         let was_last_window = plan.is_mid_window && plan.landmarks.last().is_some_and(|last| last.place == plan.size);
-        let gone_before = head_place.unwrap_or(if was_last_window { u64::MAX } else { 0 });
+        let gone_before = match head_place {
+            Some(place) if plan.is_mid_window => place,
+            None if was_last_window => u64::MAX,
+            _ => 0,
+        };
         while let Some(gone) = due.pop_front_if(|due| due.place < gone_before) {
             call.other_answers.insert(gone.item.replay_id.clone(), Delivery::Unconfirmed);
         }
@@ -180,6 +181,27 @@ impl RabbitReplayer {
             self.quorum_plans.save(&mut self.feed, &self.scope.dlq().label);
             self.record_window(&moved, call).await?;
         }
+        Ok(())
+    }
+
+    /// Reads the plan's landmarks from the head, and sorts them. If one is gone, it reads the message behind them too.
+    async fn read_landmarks(
+        &mut self,
+        plan: &mut QuorumPlan,
+        held: &mut VecDeque<HeldMessage>,
+    ) -> Result<(), SourceError> {
+        let mut found = Vec::new();
+        while found.len() < plan.landmarks.len() {
+            self.read_into(held, 1).await?;
+            let Some(message) = held.get_mut(found.len()) else { break };
+            message.place = plan.place_of_landmark(message.traits, &found);
+            let Some(place) = message.place else {
+                message.place = found.iter().max().and_then(|last| plan.place_after(*last, message.traits));
+                break;
+            };
+            found.push(place);
+        }
+        held.make_contiguous()[..found.len()].sort_by_key(|message| message.place);
         Ok(())
     }
 

@@ -34,7 +34,7 @@ pub struct QuorumPlan {
     pub id: u64,
     /// How many messages the plan takes. Their places in the queue are numbered from 1.
     pub size: u64,
-    /// The messages that must come next, in order. With none, the plan is finished or cannot go on.
+    /// The messages that must come next, in the plan's order. With none, the plan is finished or cannot go on.
     pub landmarks: Vec<Landmark>,
     /// True while a window is being moved. After a crash, the first landmarks may then be gone already.
     pub is_mid_window: bool,
@@ -119,11 +119,14 @@ impl QuorumPlan {
         Some((u64::from_str_radix(id, 16).ok()?, place.parse().ok()?))
     }
 
-    /// Returns the place of the first message that a run reads, or `None` if it is not a landmark.
-    pub fn place_of_head(&self, head: MessageTraits) -> Option<u64> {
-        let mut possible = if self.is_mid_window { &self.landmarks[..] } else { self.landmarks.get(..1)? }.iter();
-        // Of identical landmarks it takes the last. That may leave planned messages behind, but never takes others.
-        possible.rfind(|landmark| landmark.matches(head)).map(|landmark| landmark.place)
+    /// Returns the place of a message at the head of the queue, or `None` if it is not a landmark.
+    /// `found` has the places of the landmarks that were read just before it.
+    ///
+    /// The landmarks may come in any order, because RabbitMQ 4 does not keep the order of messages that it takes back.
+    pub fn place_of_landmark(&self, message: MessageTraits, found: &[u64]) -> Option<u64> {
+        let mut not_found = self.landmarks.iter().filter(|landmark| !found.contains(&landmark.place));
+        // Of identical landmarks it takes the last, because a run removes the first ones first.
+        not_found.rfind(|landmark| landmark.matches(message)).map(|landmark| landmark.place)
     }
 
     /// Returns the place of a message that came right after the one at `previous`, or `None` if it may not be planned.
@@ -174,9 +177,9 @@ mod tests {
 
     #[test]
     fn the_head_must_be_the_message_that_the_plan_read() {
-        assert_eq!(plan().place_of_head(read_before(7)), Some(1));
-        assert_eq!(plan().place_of_head(read_before(8)), None);
-        assert_eq!(plan().place_of_head(MessageTraits { fingerprint: 7, ..unread(9) }), None);
+        assert_eq!(plan().place_of_landmark(read_before(7), &[]), Some(1));
+        assert_eq!(plan().place_of_landmark(read_before(8), &[]), None);
+        assert_eq!(plan().place_of_landmark(MessageTraits { fingerprint: 7, ..unread(9) }, &[]), None);
     }
 
     #[test]
@@ -205,10 +208,10 @@ mod tests {
     fn after_a_crash_any_landmark_of_the_window_may_be_first() {
         let landmarks = [(1, 7), (2, 8), (3, 8), (4, 9)].map(|(place, fingerprint)| Landmark { place, fingerprint });
         let mut plan = QuorumPlan { landmarks: landmarks.to_vec(), ..plan() };
-        assert_eq!(plan.place_of_head(read_before(9)), None);
-        plan.is_mid_window = true;
-        assert_eq!(plan.place_of_head(read_before(9)), Some(4));
-        assert_eq!(plan.place_of_head(read_before(8)), Some(3));
+        assert_eq!(plan.place_of_landmark(read_before(8), &[4, 3]), Some(2));
+        assert_eq!(plan.place_of_landmark(read_before(8), &[2, 3]), None);
+        assert_eq!(plan.place_of_landmark(read_before(9), &[]), Some(4));
+        assert_eq!(plan.place_of_landmark(read_before(8), &[]), Some(3));
         assert_eq!(plan.place_after(3, read_before(9)), Some(4));
         assert_eq!(plan.place_after(3, read_before(8)), None);
     }
