@@ -60,7 +60,7 @@ pub fn run(args: &BacktestArgs, config: &Config) -> anyhow::Result<()> {
     for mut batch in batches {
         for event in &mut batch {
             if let Fact::Deploy(deploy) = &mut event.fact {
-                config.deploy_queues(deploy);
+                config.fill_in_deploy_queues(deploy);
             }
             detector.handle(event, &mut alerts);
             history.add(event);

@@ -63,7 +63,7 @@ impl HttpConfig {
 
     pub(super) fn validate(&self) -> Result<(), String> {
         if let Some(url) = &self.public_url
-            && !url::Url::parse(url).is_ok_and(|url| url.scheme().starts_with("http"))
+            && !url::Url::parse(url).is_ok_and(|url| matches!(url.scheme(), "http" | "https"))
         {
             return Err("http.public_url is not an http:// or https:// URL".into());
         }

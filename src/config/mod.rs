@@ -53,7 +53,7 @@ pub struct ServiceConfig {
 
 impl Config {
     /// If a deploy names no queues, fills in the queues of its service.
-    pub fn deploy_queues(&self, deploy: &mut Deploy) {
+    pub fn fill_in_deploy_queues(&self, deploy: &mut Deploy) {
         if deploy.queues.is_empty()
             && let Some(service) = self.services.get(&*deploy.service)
         {

@@ -78,7 +78,7 @@ impl Engine {
         for Pushed { fact, .. } in &mut events {
             self.pushes.remember_job_type(fact);
             match fact {
-                Fact::Deploy(deploy) => self.config.deploy_queues(deploy),
+                Fact::Deploy(deploy) => self.config.fill_in_deploy_queues(deploy),
                 Fact::Replay { queue, job_type: job_type @ None, id: Some(id), .. } => {
                     *job_type = self.pushes.job_types.get(job_key(queue, id)).cloned();
                 }

@@ -38,7 +38,7 @@ use crate::sources::{Feed, SourceConfig, SourceError};
 const REFRESHES_PER_RECOUNT: u32 = 12;
 /// The pause after a count is at least this many times as long as the count, so that a large topic does not load the
 /// broker.
-const RECOUNT_SHARE: u32 = 30;
+const RECOUNT_PAUSE_FACTOR: u32 = 30;
 
 /// What the two loops send to the reader.
 enum ReaderUpdate {
@@ -134,6 +134,6 @@ async fn recount(
             }
         }
         client.close().await;
-        pause = interval.max(began.elapsed() * RECOUNT_SHARE);
+        pause = interval.max(began.elapsed() * RECOUNT_PAUSE_FACTOR);
     }
 }

@@ -309,12 +309,12 @@ impl TopicTracker {
             }
             drop(shared);
 
-            // `stuck` only means that a live partition is behind. If it has not moved since the last snapshot, an open
+            // If a live partition is behind and has not moved since the last snapshot, an open
             // transaction may be holding it up. Otherwise a large lag is a flood.
-            let stuck = partition.lag() > 0 && before == Some(Lane::Live);
+            let is_behind = partition.lag() > 0 && before == Some(Lane::Live);
             let unmoved = watched_partition.blocked.filter(|&(offset, _)| offset == partition.next());
-            watched_partition.blocked = stuck.then(|| unmoved.unwrap_or((partition.next(), snapshot.at)));
-            let flooded = stuck && unmoved.is_none() && partition.lag() > FLOOD_LAG;
+            watched_partition.blocked = is_behind.then(|| unmoved.unwrap_or((partition.next(), snapshot.at)));
+            let flooded = is_behind && unmoved.is_none() && partition.lag() > FLOOD_LAG;
             if may_start {
                 partition.resume(since, snapshot.at);
             }
