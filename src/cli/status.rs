@@ -174,7 +174,9 @@ fn inflow(queue: &QueueView, count: u64, is_complete: bool) -> String {
 pub fn print_what_dlqd_sees(queues: &[QueueView]) -> io::Result<()> {
     let mut names_by_text = BTreeMap::<_, Vec<&str>>::new();
     for queue in queues {
-        if let Some(sees) = &queue.sees {
+        if queue.observed
+            && let Some(sees) = &queue.sees
+        {
             names_by_text.entry((sees, &queue.advice)).or_default().push(&queue.queue);
         }
     }

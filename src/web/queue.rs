@@ -215,7 +215,7 @@ impl QueuePage {
             @if let Some(origin) = &queue.origin { span { "Dead letters from " b { (origin) } } }
             @if let Some(owner) = &info.owner { span { "Owner " b { (owner) } } }
             @if let Some(url) = &info.runbook { span { (format::external_link(Some(url), "Runbook")) } }
-            @if let Some(sees) = &queue.sees { span.wide { "dlqd sees " (sees) } }
+            @if queue.observed { @if let Some(sees) = &queue.sees { span.wide { "dlqd sees " (sees) } } }
         };
         let jobs = ThrottleScope {
             source: queue.source.clone(),
