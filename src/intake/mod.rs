@@ -30,6 +30,9 @@ use crate::model::{
 const MAX_NAME_BYTES: usize = 255;
 /// The most entries in each cache. A full cache is emptied. A larger one masks less often, and takes more memory.
 const MAX_CACHED: usize = 4096;
+/// The most pairs of cause and queue whose samples are counted, at about 60 bytes each. With more pairs than this,
+/// the counts are forgotten so often that nearly every death becomes a sample, which is slow.
+const MAX_SAMPLED_PAIRS: usize = 50_000;
 /// Masking a whole stack trace is slow. So only the first few deaths of a cause in a queue become samples, and after
 /// those one death in each interval.
 const FIRST_SAMPLES: u32 = 3;
@@ -165,7 +168,7 @@ impl Intake {
 
     /// Returns true if this death should become a sample, and then counts it as one.
     fn take_sample(&mut self, cause: &CauseId, queue: &Name, at: Time) -> bool {
-        if self.samples_taken.len() > MAX_CACHED {
+        if self.samples_taken.len() > MAX_SAMPLED_PAIRS {
             self.samples_taken.clear();
         }
         let taken = self.samples_taken.entry((cause.clone(), queue.clone())).or_default();
@@ -206,4 +209,19 @@ fn printable_cause(cause: Arc<Cause>) -> Arc<Cause> {
         function: cause.function.as_deref().map(|function| printable(function).into()),
         ..Cause::clone(&cause)
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn samples_stay_few_with_thousands_of_queues() {
+        let mut intake = Intake::new(Classifier::new(&Default::default()).unwrap());
+        let queues: Vec<Name> = (0..10_000).map(|number| format!("queue-{number}").into()).collect();
+        let cause = CauseId::from("3fbe8d025f9a");
+        let deaths = queues.iter().cycle().take(10 * queues.len());
+        let samples = deaths.filter(|queue| intake.take_sample(&cause, queue, Time::EPOCH)).count();
+        assert_eq!(samples, FIRST_SAMPLES as usize * queues.len());
+    }
 }

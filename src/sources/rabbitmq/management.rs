@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use reqwest::{Method, StatusCode};
-use serde::Deserialize;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, Error};
+use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json};
 use tokio::time::timeout;
 use url::Url;
@@ -55,11 +55,18 @@ pub struct QueueTraffic {
 }
 
 /// An entry of a list that may span vhosts.
-#[derive(Deserialize)]
 struct InVhost<T> {
     vhost: String,
-    #[serde(flatten)]
     item: T,
+}
+
+impl<'de, T: DeserializeOwned> Deserialize<'de> for InVhost<T> {
+    /// Goes through a JSON value, which accepts a repeated key. After a partition, RabbitMQ 3.10 writes `node` twice.
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let entry = Value::deserialize(deserializer)?;
+        let vhost = entry["vhost"].as_str().ok_or_else(|| D::Error::missing_field("vhost"))?.to_owned();
+        Ok(Self { vhost, item: T::deserialize(entry).map_err(D::Error::custom)? })
+    }
 }
 
 struct ApiRequest<'a> {
@@ -298,5 +305,18 @@ fn add_to_listings<T>(
         if let Some(listing) = listings.get_mut(&vhost) {
             list(listing).push(item);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sources::rabbitmq::topology::RabbitQueue;
+
+    #[test]
+    fn an_entry_may_repeat_a_key() {
+        let json = r#"{"vhost": "/", "name": "orders.dlq", "node": "rabbit@a", "node": "rabbit@b"}"#;
+        let entry: InVhost<RabbitQueue> = serde_json::from_str(json).unwrap();
+        assert_eq!((&*entry.vhost, &*entry.item.name), ("/", "orders.dlq"));
     }
 }
