@@ -203,7 +203,7 @@ mod tests {
 
     #[test]
     fn a_removal_is_only_advice_while_it_loses_nothing() {
-        let queue = BullQueue::named("jobs", &Default::default());
+        let queue = BullQueue::named("jobs", &Default::default(), |_| false);
         for (setting, depth, advice_only) in [
             (json!(false), 0, None),
             (json!({"age": 1_209_600}), 0, None),

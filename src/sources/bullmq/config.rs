@@ -7,6 +7,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::model::{Globs, Secret, Span};
+use crate::sources::format::Field;
 use crate::sources::{Lookup, SourceError};
 
 /// A shorter interval costs more commands, and a longer one can miss events.
@@ -35,7 +36,7 @@ pub struct BullMqConfig {
 #[serde(default, deny_unknown_fields)]
 #[schemars(rename = "BullMqEnvelopeConfig")]
 pub struct EnvelopeConfig {
-    /// Which queues hold envelopes. By default, those whose name starts or ends with `dlq` or `dead-letter`.
+    /// Which queues hold envelopes. By default, those that are named like a dead letter queue.
     pub queues: Option<Globs>,
     /// For each envelope queue, the queues whose dead jobs it holds. Needed only when its name does not say.
     pub sources: BTreeMap<String, Vec<String>>,
@@ -43,22 +44,22 @@ pub struct EnvelopeConfig {
     pub payload_complete: bool,
     /// The `attempts` option of a job that is made from an envelope.
     pub replay_attempts: u32,
-    /// Where the envelope holds the name of the job.
-    pub name: Lookup,
+    /// Where the envelope holds the name of the job. Without this and the next lookups, dlqd finds the fields itself.
+    pub name: Option<Lookup>,
     /// Where it holds the job's payload.
-    pub data: Lookup,
+    pub data: Option<Lookup>,
     /// Where it holds the error message.
-    pub error: Lookup,
-    /// Where it holds the stack trace, if at all.
-    pub stack: Lookup,
+    pub error: Option<Lookup>,
+    /// Where it holds the stack trace.
+    pub stack: Option<Lookup>,
     /// Where it holds the number of attempts.
-    pub attempts: Lookup,
+    pub attempts: Option<Lookup>,
     /// Where it holds the time of death, as RFC 3339 or a number.
-    pub failed_at: Lookup,
-    /// Where it names the job's queue, if at all.
-    pub queue: Lookup,
-    /// Where it holds the job's id, if at all.
-    pub id: Lookup,
+    pub failed_at: Option<Lookup>,
+    /// Where it names the job's queue.
+    pub queue: Option<Lookup>,
+    /// Where it holds the job's id.
+    pub id: Option<Lookup>,
 }
 
 impl BullMqConfig {
@@ -76,22 +77,38 @@ impl BullMqConfig {
     }
 }
 
+impl EnvelopeConfig {
+    /// The lookups that are set, each with the fact that it finds.
+    pub(super) fn lookups(&self) -> impl Iterator<Item = (Field, &Lookup)> {
+        let all = [
+            (Field::JobType, &self.name),
+            (Field::Payload, &self.data),
+            (Field::Error, &self.error),
+            (Field::Stack, &self.stack),
+            (Field::Attempts, &self.attempts),
+            (Field::FailedAt, &self.failed_at),
+            (Field::Origin, &self.queue),
+            (Field::Id, &self.id),
+        ];
+        all.into_iter().filter_map(|(field, lookup)| Some((field, lookup.as_ref()?)))
+    }
+}
+
 impl Default for EnvelopeConfig {
     fn default() -> Self {
-        let field = |name: &str| Lookup::from(name.to_owned());
         Self {
             queues: None,
             sources: BTreeMap::new(),
             payload_complete: false,
             replay_attempts: 1,
-            name: field("originalJobName"),
-            data: field("originalData"),
-            error: field("errorMessage"),
-            stack: field("errorStack"),
-            attempts: field("attemptsMade"),
-            failed_at: field("failedAt"),
-            queue: field("originalQueue"),
-            id: field("originalJobId"),
+            name: None,
+            data: None,
+            error: None,
+            stack: None,
+            attempts: None,
+            failed_at: None,
+            queue: None,
+            id: None,
         }
     }
 }

@@ -1,16 +1,15 @@
 //! Turns the hash of a failed job, or of an envelope, into the dead letter that the rest of dlqd understands.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
 
-use serde_json::value::RawValue;
-
+use super::envelope::value_at;
 use super::job::{FieldNames, JobHash, plausible_time};
 use super::queue::{BullQueue, label_of};
 use super::reply::ReplyExt;
 use crate::intake::DeadLetter;
 use crate::model::{Failure, Identity, Name, Time};
-use crate::sources::{Lookup, Payload, SourceConfig};
+use crate::sources::format::Field;
+use crate::sources::{Lookup, SourceConfig};
 
 /// The fields to read from a failed job. `opts` is first and `data` is last, so that a slice can leave them out.
 const FAILED_JOB_FIELDS: FieldNames =
@@ -23,6 +22,8 @@ pub struct DeadBullJob {
     pub id: String,
     /// For an envelope, the base of the queue that its job died in.
     pub origin: Option<Name>,
+    /// True when the envelope itself names `origin`. Otherwise that comes from its queue's name or the config.
+    pub names_origin: bool,
     /// For an envelope, the id of the job that it copies.
     pub original_id: Option<String>,
     /// The time of death as a worker wrote it in the hash. `None` when the job has left the dead letter queue.
@@ -32,12 +33,17 @@ pub struct DeadBullJob {
     pub at: Time,
     pub identity: Option<Identity>,
     pub backlog: bool,
+    /// The job's name in BullMQ. For an envelope, it is set only if the envelope's data gives it.
+    pub name: Option<String>,
     pub job_type: Option<String>,
     pub message: Option<String>,
     pub stack: Option<String>,
     pub attempts: Option<u32>,
     pub enqueued_at: Option<Time>,
     pub first_failed_at: Option<Time>,
+    /// The id to show in place of `id`, if the user has set a lookup for it.
+    shown_id: Option<String>,
+    error_class: Option<String>,
     version: Option<String>,
     kept_fields: Vec<(String, String)>,
 }
@@ -52,7 +58,7 @@ impl DeadBullJob {
     pub fn fields_with_options(queue: &BullQueue, config: &SourceConfig) -> FieldNames {
         if queue.holds_envelopes {
             ENVELOPE_FIELDS
-        } else if reads_payload(config) {
+        } else if reads_payload(queue, config) {
             FAILED_JOB_FIELDS
         } else {
             &FAILED_JOB_FIELDS[..FAILED_JOB_FIELDS.len() - 1]
@@ -68,7 +74,7 @@ impl DeadBullJob {
             stamp,
             is_deleted: !hash.exists(),
             at: Time::from_millis(stamp.unwrap_or_default()),
-            job_type: hash.take("name").into_text(),
+            name: hash.take("name").into_text(),
             ..Self::default()
         };
         if queue.holds_envelopes {
@@ -79,7 +85,8 @@ impl DeadBullJob {
         job.stack = fatal_stack(hash.bytes("stacktrace"), job.message.as_deref());
         job.attempts = hash.attempts();
         job.enqueued_at = hash.get("timestamp").number().and_then(plausible_time);
-        job.read_payload(config, hash.bytes("data"));
+        job.job_type = job.name.clone();
+        job.apply_lookups(queue, config, |lookup| value_at(hash.bytes("data"), lookup));
         job
     }
 
@@ -101,10 +108,14 @@ impl DeadBullJob {
             queue: &queue.label,
             origin: self.origin.as_deref().map(label_of),
             at: self.at,
-            id: Some(&self.id),
+            id: Some(self.shown_id.as_ref().unwrap_or(&self.id)),
             identity: self.identity,
             job_type: self.job_type.as_deref(),
-            failure: Failure { class: None, message: self.message.as_deref(), stack: self.stack.as_deref() },
+            failure: Failure {
+                class: self.error_class.as_deref(),
+                message: self.message.as_deref(),
+                stack: self.stack.as_deref(),
+            },
             attempts: self.attempts,
             enqueued_at: self.enqueued_at,
             first_failed_at: self.first_failed_at,
@@ -115,45 +126,40 @@ impl DeadBullJob {
     }
 
     fn read_envelope(&mut self, queue: &BullQueue, config: &SourceConfig, data: &[u8]) {
-        let paths = &config.bullmq.envelope;
-        let envelope = Payload::new(data, &|_| None);
-        let text = |lookup| envelope.get(lookup).map(Cow::into_owned);
-        self.job_type = text(&paths.name).or(self.job_type.take());
-        self.message = text(&paths.error);
-        self.stack = text(&paths.stack);
-        self.attempts = text(&paths.attempts).and_then(|attempts| attempts.parse().ok());
-        self.original_id = text(&paths.id);
-        self.origin = match (text(&paths.queue), &queue.sources[..]) {
+        let own_name = self.name.take();
+        let envelope = queue.format.read_envelope(own_name.as_deref(), data);
+        let reading = &envelope.reading;
+        let text = |field| reading.text(field).map(Cow::into_owned);
+        self.name = envelope.recorded_name().map(Cow::into_owned);
+        self.job_type = envelope.job_name().or_else(|| reading.job_type()).map(Cow::into_owned);
+        self.message = text(Field::Error);
+        self.error_class = text(Field::ErrorClass);
+        self.stack = text(Field::Stack);
+        self.attempts = reading.attempts();
+        self.original_id = text(Field::Id);
+        self.at = reading.time(Field::FailedAt).and_then(|time| plausible_time(time.millis())).unwrap_or(self.at);
+
+        let named_origin = text(Field::Origin);
+        self.names_origin = named_origin.is_some();
+        self.origin = match (named_origin, &queue.sources[..]) {
             (Some(name), _) => Some(queue.base_of_sibling(&name)),
             (None, [only_source]) => Some(only_source.clone()),
             (None, _) => None,
         };
-        let failed_at = text(&paths.failed_at).and_then(|time| time.parse::<Time>().ok());
-        self.at = failed_at.and_then(|time| plausible_time(time.millis())).unwrap_or(self.at);
-        if reads_payload(config) {
-            self.read_payload(config, raw_field(data, &paths.data).unwrap_or_default().as_bytes());
+        if reads_payload(queue, config) {
+            let payload = envelope.payload().unwrap_or_default();
+            self.apply_lookups(queue, config, |lookup| envelope.look_up(&payload, lookup));
         }
     }
 
-    /// Reads the parts of the payload that the user named in the config.
-    fn read_payload(&mut self, config: &SourceConfig, data: &[u8]) {
-        let payload = Payload::new(data, &|_| None);
-        let text = |lookup: &Option<Lookup>| payload.get(lookup.as_ref()?).map(Cow::into_owned);
-        self.job_type = text(&config.job_type).or(self.job_type.take());
-        self.version = text(&config.version);
-        self.kept_fields = payload.kept(&config.keep);
+    /// Reads the parts of the payload that the user named in the config. `find` gives the value at a lookup.
+    fn apply_lookups(&mut self, queue: &BullQueue, config: &SourceConfig, find: impl Fn(&Lookup) -> Option<String>) {
+        self.job_type = queue.format.job_type.as_ref().and_then(&find).or(self.job_type.take());
+        self.shown_id = queue.format.id.as_ref().and_then(&find);
+        self.version = config.version.as_ref().and_then(&find);
+        self.kept_fields =
+            config.keep.iter().filter_map(|(name, lookup)| Some((name.clone(), find(lookup)?))).collect();
     }
-}
-
-/// The exact text of a value inside a JSON object. Parsing it and printing it again could change its numbers.
-pub fn raw_field<'a>(json: &'a [u8], lookup: &Lookup) -> Option<&'a str> {
-    let Lookup::Pointer(pointer) = lookup else { return None };
-    let mut text = str::from_utf8(json).ok()?;
-    for step in pointer.split('/').skip(1) {
-        let object: BTreeMap<String, &RawValue> = serde_json::from_str(text).ok()?;
-        text = object.get(&step.replace("~1", "/").replace("~0", "~")).copied()?.get();
-    }
-    Some(text)
 }
 
 /// Whether this is BullMQ's message for a flow's parent that failed with its child: `child PREFIX:QUEUE:ID failed`.
@@ -162,8 +168,8 @@ pub fn is_failed_parent(message: &str) -> bool {
     child_key.is_some_and(|key| key.matches(':').count() >= 2)
 }
 
-fn reads_payload(config: &SourceConfig) -> bool {
-    config.job_type.is_some() || config.version.is_some() || !config.keep.is_empty()
+fn reads_payload(queue: &BullQueue, config: &SourceConfig) -> bool {
+    queue.format.job_type.is_some() || queue.format.id.is_some() || config.version.is_some() || !config.keep.is_empty()
 }
 
 /// Picks the stack trace that belongs to `message`.
@@ -204,13 +210,6 @@ mod tests {
         for broken in ["", "[]", "[null]", "{", "7"] {
             assert_eq!(fatal_stack(broken.as_bytes(), Some("x")), None);
         }
-    }
-
-    #[test]
-    fn a_payload_leaves_its_envelope_byte_for_byte() {
-        let envelope = br#"{"job": {"data": {"z": 1.10, "a": 12345678901234567890123}}}"#;
-        let found = raw_field(envelope, &Lookup::from("job.data".to_owned()));
-        assert_eq!(found, Some(r#"{"z": 1.10, "a": 12345678901234567890123}"#));
     }
 
     #[test]

@@ -16,9 +16,11 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::connections::{Connections, Master, command, concurrently};
 use super::errors::{explain, refused_command};
+use super::job::JobHash;
+use super::listing::{Collection, ids_in};
 use super::queue::BullQueue;
 use super::reply::ReplyExt;
-use super::stream::StreamInfo;
+use super::stream::{JobEvent, StreamEntry, StreamId, StreamInfo};
 use crate::model::Name;
 use crate::sources::{SourceConfig, SourceError};
 
@@ -28,6 +30,10 @@ const KEY_PATTERN: &str = "*:[me][ev][te][an]*";
 const KEYS_PER_STEP: usize = 1000;
 /// How many possible queues are checked in one round trip. Each check holds two events in memory.
 const CHECKS_AT_ONCE: usize = 1000;
+/// How many events of a queue with a doubtful name are searched for a worker. More would find one behind a longer line.
+const EVENTS_TO_INSPECT: usize = 200;
+/// How many such queues are inspected in one round trip. Each holds those events and one payload in memory.
+const INSPECTIONS_AT_ONCE: usize = 50;
 /// Bounds the memory for keys that dlqd may not read. Any further ones are tried again on each walk.
 const MAX_UNREADABLE: usize = 1000;
 
@@ -63,6 +69,8 @@ pub struct Discovery {
     watched_queues: WatchedQueues,
     /// The queues for which `counted_among` has already said yes.
     counted: QueueBases,
+    /// The queues with a doubtful name that have turned out to hold envelopes.
+    with_envelopes: QueueBases,
     /// The labels of possible queues whose keys the Redis user may not read.
     unreadable: Mutex<HashSet<Name>>,
 }
@@ -83,13 +91,39 @@ impl Discovery {
             reported: Arc::default(),
             watched_queues,
             counted: Mutex::default(),
+            with_envelopes: Mutex::default(),
             unreadable: Mutex::default(),
         }
     }
 
     /// Describes the queue with this label or base, without asking Redis.
     pub fn queue(&self, name: &str) -> BullQueue {
-        BullQueue::named(name, &self.config.bullmq.envelope)
+        BullQueue::named(name, &self.config, |base| self.with_envelopes.lock().unwrap().contains(base))
+    }
+
+    /// Notes whether a queue with a doubtful name holds envelopes. `queue` describes it that way from now on.
+    pub fn set_holds_envelopes(&self, base: &Name, holds_envelopes: bool) {
+        let mut with_envelopes = self.with_envelopes.lock().unwrap();
+        if holds_envelopes {
+            with_envelopes.insert(base.clone());
+            self.counted.lock().unwrap().remove(base);
+        } else {
+            with_envelopes.remove(base);
+        }
+    }
+
+    /// Looks into each queue with a doubtful name, and describes it as an envelope queue if it is one.
+    pub async fn resolve_doubts(&self, mut queues: Vec<BullQueue>) -> Result<Vec<BullQueue>, SourceError> {
+        let doubtful: Vec<_> = queues.iter_mut().filter(|it| it.has_doubtful_name && !it.holds_envelopes).collect();
+        let checks: Vec<_> = doubtful.iter().map(|queue| looks_like_envelope_queue(&self.redis, queue)).collect();
+        let answers = concurrently(INSPECTIONS_AT_ONCE, checks).await?;
+        for (queue, holds_envelopes) in doubtful.into_iter().zip(answers) {
+            if holds_envelopes {
+                self.set_holds_envelopes(&queue.base, true);
+                *queue = self.queue(&queue.base);
+            }
+        }
+        Ok(queues)
     }
 
     /// Whether the config lets dlqd watch this queue.
@@ -105,6 +139,7 @@ impl Discovery {
         let mut queues = Vec::new();
         if let Some(bases) = watched {
             queues.extend(bases.lock().unwrap().iter().map(|base| self.queue(base)));
+            queues = self.resolve_doubts(queues).await?;
         } else {
             let mut walk = KeyWalk::default();
             while !walk.is_done {
@@ -284,6 +319,25 @@ impl Discovery {
         queues.retain(|queue| self.is_selected(queue) && is_new(&queue.base));
         let mut queues = self.existing(queues).await?;
         queues.retain(|queue| self.mark_reported(queue));
-        Ok(queues)
+        self.resolve_doubts(queues).await
     }
+}
+
+/// Whether the queue shows no sign of a worker, and its newest waiting job is clearly an envelope.
+async fn looks_like_envelope_queue(redis: &Connections, queue: &BullQueue) -> Result<bool, SourceError> {
+    let mut commands = pipe();
+    commands.add_command(command("LRANGE", queue.key("wait"), (0, 1)));
+    commands.add_command(StreamEntry::command(queue, StreamId::default(), StreamId::MAX, EVENTS_TO_INSPECT));
+    for worked_on in [Collection::List("active"), Collection::SortedSet("completed"), Collection::SortedSet("failed")] {
+        commands.add_command(worked_on.size(queue));
+    }
+    let replies = redis.run(queue, &mut commands).await?;
+    let has_worker = StreamEntry::parse_all(&replies[1]).iter().any(|entry| entry.event == JobEvent::Active)
+        || replies[2..].iter().any(|size| size.count() > Some(0));
+    if has_worker {
+        return Ok(false);
+    }
+    let newest = ids_in(vec![replies[0].clone()]).take(1).collect();
+    let jobs = JobHash::fetch(redis, queue, newest, &["data"]).await?;
+    Ok(jobs.iter().any(|job| queue.format.read_envelope(None, job.bytes("data")).reading.is_surely_dead_letter()))
 }

@@ -6,6 +6,7 @@
 //!
 //! - `server`, `connections`, `reply` and `errors` talk to Redis.
 //! - `queue`, `job`, `dead_job`, `listing`, `snapshot`, `stream` and `stream_cursor` read BullMQ's keys.
+//! - `envelope` reads an envelope, and `envelope_match` finds the failed job that it copies.
 //! - `discover` finds the queues.
 //! - `watch`, `scan`, `audit` and `replay` do what the `Source` trait asks for.
 
@@ -14,6 +15,8 @@ mod config;
 mod connections;
 mod dead_job;
 mod discover;
+mod envelope;
+mod envelope_match;
 mod errors;
 mod job;
 mod listing;
@@ -38,7 +41,7 @@ use discover::{Discovery, WatchedQueues};
 use replay::BullMqReplayer;
 use server::RedisServer;
 
-use super::{Feed, Inventory, Lookup, Reach, Replayer, Source, SourceConfig, SourceError};
+use super::{Feed, Inventory, Reach, Replayer, Source, SourceConfig, SourceError};
 use crate::model::{Finding, Name};
 
 struct BullMq {
@@ -49,8 +52,8 @@ struct BullMq {
 
 /// Checks the settings and builds the source, without connecting.
 pub fn open(_name: &Name, config: &SourceConfig) -> Result<Arc<dyn Source>, SourceError> {
-    let mut lookups = config.job_type.iter().chain(&config.version).chain(config.keep.values());
-    if lookups.any(|lookup| matches!(lookup, Lookup::Header(_))) {
+    let envelope_lookups = config.bullmq.envelope.lookups().map(|(_, lookup)| lookup);
+    if config.lookups().chain(envelope_lookups).any(|lookup| lookup.header_name().is_some()) {
         return Err(SourceError::Config("BullMQ jobs have no headers: give a path into the job's data".into()));
     }
     config.bullmq.validate()?;

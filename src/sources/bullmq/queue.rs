@@ -3,50 +3,53 @@
 //! A queue has two names. Its base, `prefix:name`, starts each of its keys. Its label is what users see: the base
 //! without the default prefix `bull`.
 
-use super::config::EnvelopeConfig;
+use std::sync::Arc;
+
+use super::envelope::JobFormat;
 use crate::model::Name;
+use crate::sources::SourceConfig;
+use crate::sources::format::queue_names::{self, NameVerdict};
 
 const DEFAULT_PREFIX: &str = "bull";
-/// A queue whose name starts or ends with one of these words holds envelopes, unless the config says otherwise.
-const ENVELOPE_WORDS: [&str; 8] = [
-    "dlq",
-    "dead-letter",
-    "dead-letters",
-    "dead-letter-queue",
-    "dead_letter",
-    "dead_letters",
-    "deadletter",
-    "deadletters",
-];
-const SEPARATORS: [char; 3] = ['-', '_', '.'];
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 pub struct BullQueue {
     /// The start of each of its keys: `prefix:name`. Either part may hold colons.
     pub base: Name,
     pub label: Name,
     /// True when its waiting jobs are copies of jobs that died in other queues.
     pub holds_envelopes: bool,
+    /// True for a name such as `orders-failed`. Such a queue holds envelopes only if its jobs show that it does.
+    pub has_doubtful_name: bool,
+    pub format: Arc<JobFormat>,
     /// The bases of the queues that its envelopes come from, as far as its name or the config tells.
     pub sources: Vec<Name>,
 }
 
 impl BullQueue {
     /// Describes the queue with this label or base. The queue need not exist.
-    pub fn named(name: &str, config: &EnvelopeConfig) -> Self {
+    /// For a doubtful name, `has_shown_envelopes` is asked whether the queue with this base holds envelopes.
+    pub fn named(name: &str, config: &SourceConfig, has_shown_envelopes: impl FnOnce(&str) -> bool) -> Self {
         let base = with_prefix(DEFAULT_PREFIX, name);
         let label = label_of(&base);
         let (prefix, bare_name) = base.rsplit_once(':').unwrap_or_default();
-        let source_in_name = source_in_name(bare_name);
-        let configured_sources = config.sources.get(label).or_else(|| config.sources.get(&*base));
-        let matches_name = config.queues.as_ref().map_or(source_in_name.is_some(), |globs| globs.matches(label));
-        let holds_envelopes = configured_sources.is_some() || matches_name;
-        let sources = match (configured_sources, source_in_name) {
+        let settings = &config.bullmq.envelope;
+        let configured_sources = settings.sources.get(label).or_else(|| settings.sources.get(&*base));
+        let verdict = match &settings.queues {
+            _ if configured_sources.is_some() => NameVerdict::DeadLetters,
+            Some(globs) if globs.matches(label) => NameVerdict::DeadLetters,
+            Some(_) => NameVerdict::Ordinary,
+            None => judge_name(without_hash_tag(bare_name).unwrap_or(bare_name)),
+        };
+        let has_doubtful_name = verdict == NameVerdict::Doubtful;
+        let holds_envelopes = verdict == NameVerdict::DeadLetters || (has_doubtful_name && has_shown_envelopes(&base));
+        let sources = match (configured_sources, source_in_name(bare_name)) {
             (Some(names), _) => names.iter().map(|name| with_prefix(prefix, name)).collect(),
-            (None, Some(name)) if holds_envelopes && !name.is_empty() => vec![with_prefix(prefix, &name)],
+            (None, Some(name)) if holds_envelopes => vec![with_prefix(prefix, &name)],
             (None, _) => Vec::new(),
         };
-        Self { label: label.into(), holds_envelopes, sources, base }
+        let format = Arc::new(JobFormat::of_queue(config, label));
+        Self { label: label.into(), holds_envelopes, has_doubtful_name, format, sources, base }
     }
 
     /// The base of the queue that an envelope in this queue calls `name`. It has the same prefix, unless it gives one.
@@ -83,37 +86,48 @@ fn with_prefix(prefix: &str, name: &str) -> Name {
     if name.contains(':') { name.into() } else { format!("{prefix}:{name}").into() }
 }
 
-/// The queue that an envelope queue is named after: `jobs` for `jobs-dlq`, and empty for a plain `dlq`.
-/// Returns `None` for the name of an ordinary queue.
-fn source_in_name(name: &str) -> Option<String> {
-    // On a cluster the whole name may be a hash tag, as in `{jobs-dlq}`. Its source is then `{jobs}`.
-    if let Some(tag) = name.strip_prefix('{').and_then(|name| name.strip_suffix('}')) {
-        let source = source_in_name(tag.trim_matches(['{', '}']))?;
-        return Some(if source.is_empty() { source } else { format!("{{{source}}}") });
+/// The common rule for dead letter queues' names, made stricter.
+///
+/// If a work queue such as `parking-lot-sync` were taken for an envelope queue, each of its jobs would count as a death.
+/// So every name needs evidence, unless it says `dlq` or `dead letter`.
+fn judge_name(name: &str) -> NameVerdict {
+    let letters = name.to_ascii_lowercase().replace(|c: char| !c.is_ascii_alphabetic(), "");
+    match queue_names::judge(name) {
+        NameVerdict::DeadLetters if !letters.contains("dlq") && !letters.contains("deadletter") => {
+            NameVerdict::Doubtful
+        }
+        verdict => verdict,
     }
-    let lowercase = name.to_ascii_lowercase();
-    let source = if let Some(rest) = ENVELOPE_WORDS.iter().find_map(|word| lowercase.strip_suffix(word)) {
-        &name[..rest.len()]
-    } else {
-        // In reverse, so that `dead-letter-queue` is tried before `dead-letter`.
-        let mut words = ENVELOPE_WORDS.iter().rev();
-        let rest = words.find_map(|word| lowercase.strip_prefix(word)?.strip_prefix(SEPARATORS))?;
-        &name[name.len() - rest.len()..]
-    };
-    Some(source.trim_end_matches(SEPARATORS).to_owned())
+}
+
+/// The queue that an envelope queue is named after: `jobs` for `jobs-dlq`, and `{jobs}` for `{jobs-dlq}`.
+fn source_in_name(name: &str) -> Option<String> {
+    match without_hash_tag(name) {
+        Some(tag) => Some(format!("{{{}}}", queue_names::named_origin(tag)?)),
+        None => queue_names::named_origin(name).map(String::from),
+    }
+}
+
+/// On a cluster the whole name may be a hash tag, as in `{jobs-dlq}`. Returns what is inside it.
+fn without_hash_tag(name: &str) -> Option<&str> {
+    name.strip_prefix('{')?.strip_suffix('}').filter(|tag| !tag.contains(['{', '}']))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    fn named(name: &str) -> BullQueue {
+        BullQueue::named(name, &SourceConfig::default(), |_| false)
+    }
+
     #[test]
     fn a_label_drops_only_the_default_prefix_and_leads_back_to_its_queue() {
         for (base, label) in [("bull:a", "a"), ("app:a", "app:a"), ("bull:eu:a", "bull:eu:a"), ("{bull}:a", "{bull}:a")]
         {
-            let queue = BullQueue::named(base, &EnvelopeConfig::default());
+            let queue = named(base);
             assert_eq!(queue.label, label);
-            assert_eq!(BullQueue::named(label, &EnvelopeConfig::default()), queue);
+            assert_eq!(named(label).base, queue.base);
         }
     }
 
@@ -125,12 +139,24 @@ mod tests {
             ("dlq_mail", Some("bull:mail")),
             ("{jobs-dlq}", Some("bull:{jobs}")),
             ("{jobs}.dead-letter", Some("bull:{jobs}")),
+            ("ordersdlq", Some("bull:orders")),
+            ("orders.dead-letter.queue", Some("bull:orders")),
+            ("supplychain.dlq.v1", Some("bull:supplychain")),
             ("dead-letter-queue", None),
         ] {
-            let queue = BullQueue::named(name, &EnvelopeConfig::default());
+            let queue = named(name);
             assert!(queue.holds_envelopes, "{name}");
             assert_eq!(queue.sources.first().map(|base| &**base), source);
         }
-        assert!(!BullQueue::named("letters", &EnvelopeConfig::default()).holds_envelopes);
+        assert!(!named("letters").holds_envelopes);
+    }
+
+    #[test]
+    fn a_doubtful_name_needs_evidence() {
+        for name in ["orders-failed", "parking-lot-sync", "error.report.send"] {
+            assert!(named(name).has_doubtful_name && !named(name).holds_envelopes, "{name}");
+        }
+        let proven = BullQueue::named("orders-failed", &SourceConfig::default(), |_| true);
+        assert!(proven.holds_envelopes && proven.sources == ["bull:orders"]);
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! Many queues are read at once, so that a slow link costs a few round trips in all, and not a few for each queue.
 
+use std::collections::BTreeMap;
 use std::hash::BuildHasher;
 
 use foldhash::fast::FixedState;
@@ -30,18 +31,32 @@ struct ScannedQueue {
     oldest: OldestJob,
     /// How many dead letters were read.
     read: u64,
-    /// How many envelopes name a queue that is scanned too.
+    /// How many envelopes come from a queue that is scanned too.
     from_scanned_queues: u64,
     /// How many envelopes are copies of failed jobs that still exist.
     copies: u64,
 }
 
-/// How many failed jobs there are of each queue, job type and error, by a hash of those three.
+/// How many failed jobs there are of each kind.
 ///
 /// An envelope is reported only when no failed job is left to account for it. With `removeOnFail`, the envelope is
 /// all that remains of a death.
 #[derive(Default)]
-struct FailedJobCounts(HashMap<u64, u32>);
+struct FailedJobCounts {
+    /// How many jobs of each kind no envelope has used up.
+    left: BTreeMap<FailedJobKind, u32>,
+    /// By the hash of an error, how many of those are used up by envelopes that fit any queue and any name.
+    /// They take no particular job, since a later envelope may fit only that one.
+    promised: HashMap<u64, u32>,
+}
+
+/// Hashes of a failed job's error, queue and name. The error is first, so that one error's kinds are neighbours.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct FailedJobKind {
+    error: u64,
+    queue: u32,
+    name: u32,
+}
 
 pub async fn scan(
     redis: &Connections,
@@ -99,10 +114,11 @@ async fn read_dead_letters(
                 let mut job = DeadBullJob::read(queue, config, &mut hash, None);
                 job.set_time_of_death(job.at.min(now));
                 *read += 1;
-                if job.origin.as_ref().is_some_and(|origin| ordinary_queues.contains(origin)) {
+                let is_copy = queue.holds_envelopes && failed_jobs.take_original(queue, &job, ordinary_queues);
+                if is_copy || job.origin.as_ref().is_some_and(|origin| ordinary_queues.contains(origin)) {
                     *from_scanned_queues += 1;
                 }
-                if queue.holds_envelopes && failed_jobs.take_original(queue, &job) {
+                if is_copy {
                     *copies += 1;
                     continue;
                 }
@@ -145,23 +161,39 @@ impl ScannedQueue {
 
 impl FailedJobCounts {
     fn add(&mut self, queue: &BullQueue, job: &DeadBullJob) {
-        *self.0.entry(Self::key(&queue.base, job)).or_default() += 1;
+        let kind =
+            FailedJobKind { error: hash(&job.message), queue: hash(&queue.base) as u32, name: hash(&job.name) as u32 };
+        *self.left.entry(kind).or_default() += 1;
     }
 
     /// Uses up one failed job that this envelope could be a copy of. Returns false when none is left.
-    fn take_original(&mut self, queue: &BullQueue, envelope: &DeadBullJob) -> bool {
-        for base in envelope.origin.as_ref().map_or(&queue.sources[..], std::slice::from_ref) {
-            if let Some(left) = self.0.get_mut(&Self::key(base, envelope))
-                && *left > 0
-            {
-                *left -= 1;
-                return true;
-            }
+    fn take_original(&mut self, queue: &BullQueue, envelope: &DeadBullJob, ordinary_queues: &HashSet<Name>) -> bool {
+        let origins = envelope.origin.as_ref().map_or(&queue.sources[..], std::slice::from_ref);
+        let may_be_from_any_queue =
+            !envelope.names_origin && !origins.iter().any(|base| ordinary_queues.contains(base));
+        let fits = |kind: &FailedJobKind| {
+            (may_be_from_any_queue || origins.iter().any(|base| hash(base) as u32 == kind.queue))
+                && (envelope.name.is_none() || hash(&envelope.name) as u32 == kind.name)
+        };
+        let error = hash(&envelope.message);
+        let same_error =
+            FailedJobKind { error, queue: 0, name: 0 }..=FailedJobKind { error, queue: u32::MAX, name: u32::MAX };
+        let jobs_left: u32 = self.left.range(same_error.clone()).map(|(_, count)| count).sum();
+        if jobs_left <= self.promised.get(&error).copied().unwrap_or(0) {
+            return false;
         }
-        false
+        if may_be_from_any_queue && envelope.name.is_none() {
+            *self.promised.entry(error).or_default() += 1;
+            return true;
+        }
+        let Some((_, count)) = self.left.range_mut(same_error).find(|(kind, count)| **count > 0 && fits(kind)) else {
+            return false;
+        };
+        *count -= 1;
+        true
     }
+}
 
-    fn key(base: &Name, job: &DeadBullJob) -> u64 {
-        FixedState::default().hash_one((base, &job.job_type, &job.message))
-    }
+fn hash(value: &impl std::hash::Hash) -> u64 {
+    FixedState::default().hash_one(value)
 }

@@ -4,13 +4,14 @@ use futures_util::future::try_join;
 use redis::{Cmd, Value, pipe};
 
 use super::connections::Connections;
-use super::job::{JobHash, plausible_time};
+use super::job::{FieldNames, JobHash, plausible_time};
 use super::listing::{Collection, StampRange, WAIT, failed_within, ids_in};
 use super::queue::BullQueue;
 use super::reply::ReplyExt;
 use super::stream::{StreamEntry, StreamId, StreamInfo};
 use crate::model::{Inflow, QueueState, Span, Time};
 use crate::sources::SourceError;
+use crate::sources::format::FormatReport;
 
 const OVERDUE_ADVICE: &str = "its dead letters are older than removeOnFail's age, so BullMQ deletes them when the \
                               next job fails: replay them before that";
@@ -34,6 +35,8 @@ pub struct OldestJob {
     died_at: Option<Time>,
     is_estimate: bool,
     expiry: Expiry,
+    /// How the oldest envelope was read. It is kept when the queue becomes empty.
+    envelope_format: Option<FormatReport>,
 }
 
 /// What the `age` limit of `removeOnFail` will do next. BullMQ applies it only when another job fails.
@@ -87,10 +90,16 @@ impl QueueSnapshot {
 
     /// The state to report. `only_copies` says that the queue holds envelopes whose deaths are counted on other queues.
     pub fn state(&self, queue: &BullQueue, oldest: &OldestJob, only_copies: bool) -> QueueState {
-        let (inflow, sees) = match (queue.holds_envelopes, only_copies) {
-            (true, true) => (Inflow::Elsewhere, "depth and age; its dead letters are counted on their own queue"),
-            (true, false) => (Inflow::Exact, "every envelope, with its job type and error"),
-            (false, _) => (Inflow::Exact, "every dead letter, with its job type, error and replays"),
+        let format = oldest.envelope_format.as_ref();
+        let mut advice = (oldest.expiry == Expiry::Overdue).then(|| OVERDUE_ADVICE.into());
+        let sees = if !queue.holds_envelopes {
+            "every dead letter, with its job type, error and replays".into()
+        } else if only_copies {
+            let fields = format.and_then(|format| format.taken.as_ref()).map(|taken| format!(" ({taken})"));
+            format!("depth and age{}; its dead letters are counted on their own queue", fields.unwrap_or_default())
+        } else {
+            advice = format.and_then(|format| format.advice(&queue.label));
+            format.map_or("every dead letter, with its cause".into(), FormatReport::sees)
         };
         QueueState {
             queue: queue.label.clone(),
@@ -98,11 +107,11 @@ impl QueueSnapshot {
             oldest_at: oldest.died_at,
             oldest_estimated: oldest.died_at.is_some() && (oldest.is_estimate || !self.oldest_is_first),
             expires_at: if let Expiry::At(at) = oldest.expiry { Some(at) } else { None },
-            inflow,
+            inflow: if only_copies { Inflow::Elsewhere } else { Inflow::Exact },
             catches_up: true,
             cover_seconds: self.stream.and_then(|info| info.cover_seconds()),
-            sees: sees.into(),
-            advice: (oldest.expiry == Expiry::Overdue).then(|| OVERDUE_ADVICE.into()),
+            sees,
+            advice,
             ..QueueState::default()
         }
     }
@@ -123,7 +132,7 @@ impl OldestJob {
         if has_same_ids && !may_have_died_again && !expiry_has_passed {
             return Ok(());
         }
-        let fields = &["finishedOn", "timestamp", "opts"];
+        let fields: FieldNames = if queue.holds_envelopes { &["timestamp", "data"] } else { &["finishedOn", "opts"] };
         let hashes = JobHash::fetch(redis, queue, snapshot.first_ids.clone(), fields).await?;
         let oldest = hashes.iter().filter(|hash| hash.stamp(queue).is_some()).min_by_key(|hash| hash.stamp(queue));
         let now = Time::now();
@@ -131,9 +140,14 @@ impl OldestJob {
         let age_limit = oldest.and_then(|hash| hash.options()["removeOnFail"]["age"].as_i64()).map(Span::from_secs);
 
         self.expiry = match (stamped_at, age_limit) {
-            (Some(at), Some(limit)) if !queue.holds_envelopes => next_expiry(redis, queue, at, limit).await?,
+            (Some(at), Some(limit)) => next_expiry(redis, queue, at, limit).await?,
             _ => Expiry::NoLimit,
         };
+        if queue.holds_envelopes
+            && let Some(envelope) = oldest
+        {
+            self.envelope_format = Some(queue.format.read_envelope(None, envelope.bytes("data")).reading.report());
+        }
         self.is_estimate = stamped_at.is_none();
         // Without a usable stamp, the job is at least as old as the moment when dlqd first saw it.
         let first_seen_at = if has_same_ids { self.died_at.unwrap_or(now) } else { now };

@@ -47,6 +47,8 @@ pub struct Format {
     /// The top-level members of the body that the lookups lead into, but for the payload and the job type.
     pub(super) mapped_members: Vec<String>,
     pub(super) holds_jobs: bool,
+    /// Lookups that are tried before a guess, for the fields that the user has not set. The first that finds a value wins.
+    pub(super) usual_lookups: Vec<(Field, Lookup)>,
 }
 
 impl Format {
@@ -68,21 +70,56 @@ impl Format {
         ];
         let mut format = Self { payload_encoding: own.payload_encoding.or(source.payload_encoding), ..Self::default() };
         for (field, of_format, of_source) in choices {
-            let Some(lookup) = of_format.as_ref().or(of_source.as_ref()) else { continue };
-            if let Lookup::Pointer(pointer) = lookup
-                && !matches!(field, Field::Payload | Field::JobType | Field::Id)
-            {
-                format.mapped_members.push(first_step(pointer).into_owned());
+            if let Some(lookup) = of_format.as_ref().or(of_source.as_ref()) {
+                format.set_lookup(field, lookup.clone());
             }
-            format.lookups.insert(field, lookup.clone());
         }
         format
     }
 
     /// For a queue of jobs, as on BullMQ. There `{name, data}` inside a wrapper is a job, and its `data` is the
     /// payload.
-    #[cfg(test)]
     pub fn holding_jobs(self) -> Self {
         Self { holds_jobs: true, ..self }
+    }
+
+    /// Adds the paths at which a broker's dead letters usually keep some facts. They are tried before a guess.
+    pub fn trying_first(self, paths: &[(Field, &str)]) -> Self {
+        let usual_lookups = paths.iter().map(|&(field, path)| (field, Lookup::from(path.to_owned()))).collect();
+        Self { usual_lookups, ..self }
+    }
+
+    /// The user's lookup for a field.
+    pub fn lookup(&self, field: Field) -> Option<&Lookup> {
+        self.lookups.get(&field)
+    }
+
+    /// Sets a lookup as if the user had.
+    pub fn set_lookup(&mut self, field: Field, lookup: Lookup) {
+        if let Lookup::Pointer(pointer) = &lookup
+            && !matches!(field, Field::Payload | Field::JobType | Field::Id)
+        {
+            self.mapped_members.push(first_step(pointer).into_owned());
+        }
+        self.lookups.insert(field, lookup);
+    }
+
+    /// Removes the user's lookup for the job type, for a broker that applies it in a way of its own.
+    pub fn take_job_type_lookup(&mut self) -> Option<Lookup> {
+        self.lookups.remove(&Field::JobType)
+    }
+}
+
+impl SourceConfig {
+    /// Every lookup that is set on the source or in one of its formats.
+    pub fn lookups(&self) -> impl Iterator<Item = &Lookup> {
+        let Self { job_type, error, error_class, stack, origin, payload, failed_at, attempts, id, version, .. } = self;
+        let of_source = [job_type, error, error_class, stack, origin, payload, failed_at, attempts, id, version];
+        let of_formats = self.formats.values().flat_map(|format| {
+            let FormatConfig { job_type, error, error_class, stack, origin, payload, failed_at, attempts, id, .. } =
+                format;
+            [job_type, error, error_class, stack, origin, payload, failed_at, attempts, id]
+        });
+        of_source.into_iter().chain(of_formats).flatten().chain(self.keep.values())
     }
 }

@@ -18,6 +18,8 @@ const ENOUGH_POINTS: u8 = 2;
 const SEARCHED_BYTES: usize = 200;
 /// A longer job type is more likely a sentence.
 const MAX_JOB_TYPE_BYTES: usize = 100;
+/// The fields with which the data of one job refers to another job.
+const JOB_FIELDS: [&[u8]; 4] = [b"jobId", b"jobName", b"originalJobId", b"originalJobName"];
 
 fn pattern(text: &str) -> Regex {
     Regex::new(text).expect("a fixed pattern compiles")
@@ -50,13 +52,18 @@ pub struct BodySigns {
 }
 
 impl BodySigns {
-    pub fn of(clues: &[Clue<'_>]) -> Self {
+    /// Weighs the clues. `holds_jobs` says that the body is the data of a job, as on BullMQ.
+    pub fn of(clues: &[Clue<'_>], holds_jobs: bool) -> Self {
         let body = || clues.iter().filter(|clue| clue.is_in_body() && !clue.found.value.is_blank());
         let has =
             |roles: &[FieldRole]| body().any(|clue| roles.contains(&clue.role()) && !clue.meaning.has_unknown_prefix);
         let has_original =
             body().any(|clue| clue.meaning.says_original && matches!(clue.role(), Payload | Message | Original));
-        let is_proven = body().any(Clue::proves_dead_letter);
+        // A job knows its own id and name. So a job whose data holds them beside an error describes another job.
+        let names_job =
+            |clue: &Clue<'_>| clue.depth == 0 && JOB_FIELDS.iter().any(|it| it.eq_ignore_ascii_case(clue.name));
+        let describes_failed_job = holds_jobs && body().any(names_job) && has(&[ErrorText, Error, FailureReason]);
+        let is_proven = describes_failed_job || body().any(Clue::proves_dead_letter);
         let signs = [
             has_original,
             has(&[FailedAt, FirstFailedAt]),

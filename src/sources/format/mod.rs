@@ -122,7 +122,9 @@ impl Format {
         if reading.values[Field::Payload].is_some() {
             reading.body_kind = BodyKind::Wrapper;
         }
-        for (&field, lookup) in &self.lookups {
+        // A later lookup replaces what an earlier one found.
+        let usual = self.usual_lookups.iter().rev().filter(|(field, _)| !self.lookups.contains_key(field));
+        for (&field, lookup) in usual.map(|(field, lookup)| (field, lookup)).chain(&self.lookups) {
             if let Some(value) = reading.message.find(lookup, Occurrence::Last).filter(|value| !value.is_blank()) {
                 reading.values[field] = Some(Located { value, location: Location::Config(lookup) });
             }
@@ -138,7 +140,7 @@ impl Format {
 
     fn add_guesses<'a>(&self, reading: &mut Reading<'a>) {
         let clues = clues::collect(&reading.message);
-        let signs = BodySigns::of(&clues);
+        let signs = BodySigns::of(&clues, self.holds_jobs);
         let mut guessed = guess::choose(&clues, &signs);
         let has_error = clues.iter().any(|clue| clue.is_in_body() && signs.accepts(clue))
             || reading.values.error_parts().any(|part| part.location.is_in_body());
@@ -172,14 +174,15 @@ impl Format {
 
     /// The user's word on the payload outranks a framework's and a guess.
     fn apply_payload_lookup(&self, reading: &mut Reading<'_>) {
-        let Some(lookup) = self.lookups.get(&Field::Payload) else { return };
+        let lookup = self.lookups.get(&Field::Payload);
         let is_found = reading.values[Field::Payload].is_some_and(|it| matches!(it.location, Location::Config(_)));
-        if lookup.is_whole_body() {
+        if lookup.is_some_and(|lookup| lookup.is_whole_body()) {
             reading.values[Field::Payload] = None;
             reading.body_kind = BodyKind::Message;
         } else if is_found {
             reading.body_kind = BodyKind::Wrapper;
-        } else if reading.body_kind != BodyKind::Message && reading.values[Field::Payload].is_none() {
+        } else if lookup.is_some() && reading.body_kind != BodyKind::Message && reading.values[Field::Payload].is_none()
+        {
             reading.body_kind = BodyKind::Unclear;
         }
     }

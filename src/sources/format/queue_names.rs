@@ -45,10 +45,13 @@ pub fn named_origin(name: &str) -> Option<&str> {
     if let Some(destination) = cloud_stream_destination(name) {
         return Some(destination);
     }
-    let (_, telling) = telling_part(name)?;
+    let (verdict, telling) = telling_part(name)?;
     let rest = if telling.start > 0 { &name[..telling.start] } else { &name[telling.end..] };
     let origin = rest.trim_matches(['.', '-', '_', ':', ' ']);
-    (!origin.is_empty() && !is_one_of(origin, &TRAILING_WORDS)).then_some(origin)
+    // `jobs` is a common name for a queue, so `jobs-dlq` and `dlq-jobs` point to it. `failed_jobs` points to none.
+    let fillers = if verdict == NameVerdict::Doubtful { &TRAILING_WORDS[..] } else { &["queue", "topic", "q"] };
+    let is_filler = telling.start == 0 && is_one_of(origin, fillers);
+    (!origin.is_empty() && !is_filler).then_some(origin)
 }
 
 /// Spring Cloud Stream names a dead letter topic `error.DESTINATION.GROUP`.
@@ -66,12 +69,16 @@ fn telling_part(name: &str) -> Option<(NameVerdict, Range<usize>)> {
         {
             return Some((NameVerdict::DeadLetters, before.start..word.end));
         }
-        if is_one_of(text(word), &CERTAIN_WORDS) || text(word).to_ascii_lowercase().contains("deadletter") {
+        let without_number = text(word).trim_end_matches(|c: char| c.is_ascii_digit());
+        if is_one_of(without_number, &CERTAIN_WORDS) || text(word).to_ascii_lowercase().contains("deadletter") {
             return Some((NameVerdict::DeadLetters, word.clone()));
         }
     }
-    if cloud_stream_destination(name).is_some() || name == "EasyNetQ_Default_Error_Queue" || name.ends_with("DLQ") {
+    if cloud_stream_destination(name).is_some() || name == "EasyNetQ_Default_Error_Queue" {
         return Some((NameVerdict::DeadLetters, 0..name.len()));
+    }
+    if let Some(rest) = name.to_ascii_lowercase().strip_suffix("dlq") {
+        return Some((NameVerdict::DeadLetters, rest.len()..name.len()));
     }
     let is_version = |word: &str| word.trim_start_matches(['v', 'V']).bytes().all(|byte| byte.is_ascii_digit());
     while words.len() > 1 && words.last().is_some_and(|it| is_one_of(text(it), &TRAILING_WORDS) || is_version(text(it)))
@@ -91,7 +98,7 @@ fn is_one_of(word: &str, list: &[&str]) -> bool {
 }
 
 /// Where each word of the name is.
-fn words(name: &str) -> Vec<Range<usize>> {
+pub fn words(name: &str) -> Vec<Range<usize>> {
     let mut words: Vec<Range<usize>> = Vec::new();
     for (index, _) in name.bytes().enumerate().filter(|(_, byte)| byte.is_ascii_alphanumeric()) {
         match words.last_mut() {
@@ -108,7 +115,8 @@ mod tests {
 
     #[test]
     fn names_are_certain_doubtful_or_ordinary() {
-        let certain = "orders.DLT dlq-sink ordersDLQ ordersDlq supplychain.dlq.v1 orders.dead-letter.queue orders.dead \
+        let certain = "orders.dlq2 dlq1 \
+            orders.DLT ordersdlq dlq-sink ordersDLQ ordersDlq supplychain.dlq.v1 orders.dead-letter.queue orders.dead \
             orders.parking-lot poison_queue dead_messages error.orders.billing OrdersDeadLetter default.XQ {mail-dlq}";
         let doubtful = "orders.failed orders-error orders_error failed failed_jobs payment.failed.v2 error error.log";
         let ordinary = "orders deadline-reminders terror-alerts orders-retry user.failed.logins.daily queue zamówienia";
@@ -126,6 +134,7 @@ mod tests {
         for name in ["a.b.DLT", "error.a.b.billing", "dlq-a.b", "a.b.dead-letter.queue", "a.b_error", "a.b.dlq.v1"] {
             assert_eq!(named_origin(name), Some("a.b"), "{name}");
         }
-        assert_eq!(["failed", "failed_jobs", "orders"].map(named_origin), [None; 3]);
+        assert_eq!(["jobs-dlq", "dlq-jobs", "jobs.failed"].map(named_origin), [Some("jobs"); 3]);
+        assert_eq!(["failed", "failed_jobs", "dead-letter-queue", "orders"].map(named_origin), [None; 4]);
     }
 }

@@ -136,6 +136,10 @@ impl<'c, 'a> BodyFacts<'c, 'a> {
     fn take_original(&self, payload: &Clue<'a>, values: &mut FieldValues<'a>) {
         values[Field::Payload] = Some(payload.found);
         take_key_and_headers(self.clues, values);
+        // Beside a job's data, `name` is that job's name.
+        if self.holds_jobs && values[Field::JobType].is_none() {
+            values[Field::JobType] = self.members().find(|clue| clue.name == b"name").map(|clue| clue.found);
+        }
 
         // Some writers keep the client library's whole message object, which holds the payload in turn.
         let object = payload.found.value.json();

@@ -4,6 +4,7 @@
 
 mod access;
 mod audit;
+mod envelopes;
 mod faults;
 mod fixture;
 mod harness;

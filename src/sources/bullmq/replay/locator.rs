@@ -25,6 +25,9 @@ pub struct DeathLocator {
     pub origin: Option<Name>,
     pub original: Option<JobRef>,
     pub envelope: Option<JobRef>,
+    /// When only the envelope is left, a keyed hash of the job that the plan would make from it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub new_job_hash: Option<u64>,
 }
 
 /// One failed job or envelope. The name of a receipt is a hash of these fields, so their order must not change.

@@ -8,11 +8,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use futures_util::TryStreamExt;
 
 use super::BullMqReplayer;
-use super::envelope_match::{MatchClues, match_envelopes};
 use crate::model::{Name, Time};
 use crate::sources::SourceError;
 use crate::sources::bullmq::connections::concurrently;
-use crate::sources::bullmq::dead_job::{DeadBullJob, raw_field};
+use crate::sources::bullmq::dead_job::DeadBullJob;
+use crate::sources::bullmq::envelope_match::{EnvelopeMatching, MatchClues, match_envelopes};
 use crate::sources::bullmq::job::{FieldNames, JobHash};
 use crate::sources::bullmq::listing::{JobLister, fetch_listed};
 use crate::sources::bullmq::queue::BullQueue;
@@ -52,6 +52,8 @@ pub struct DeathMatcher<'a> {
     originals: BTreeMap<Name, QueueWindow>,
     /// The origins that have been looked for, whether or not they exist.
     checked_origins: BTreeSet<Name>,
+    /// True once there is a window on every watched queue.
+    has_opened_all_queues: bool,
 }
 
 struct QueueWindow {
@@ -65,16 +67,26 @@ struct QueueWindow {
 impl<'a> DeathMatcher<'a> {
     pub async fn new(replayer: &'a BullMqReplayer) -> Result<Self, SourceError> {
         let own_queue = &replayer.queue;
-        let own_window = QueueWindow::new(replayer, own_queue.clone());
-        let mut matcher =
-            Self { replayer, envelopes: Vec::new(), originals: BTreeMap::new(), checked_origins: BTreeSet::new() };
-        if own_queue.holds_envelopes {
-            matcher.envelopes.push(own_window);
-            return Ok(matcher);
-        }
-        matcher.originals.insert(own_queue.base.clone(), own_window);
-        for queue in replayer.discovery.all().await? {
-            if queue.holds_envelopes && (queue.sources.is_empty() || queue.sources.contains(&own_queue.base)) {
+        let mut matcher = Self {
+            replayer,
+            envelopes: Vec::new(),
+            originals: BTreeMap::new(),
+            checked_origins: BTreeSet::new(),
+            has_opened_all_queues: false,
+        };
+        let envelope_queues = if own_queue.holds_envelopes {
+            vec![own_queue.clone()]
+        } else {
+            matcher.originals.insert(own_queue.base.clone(), QueueWindow::new(replayer, own_queue.clone()));
+            replayer.discovery.all().await?.into_iter().filter(|queue| queue.holds_envelopes).collect()
+        };
+        // A name such as `shop.dlq.v1` can point to a queue that does not exist. Its envelopes may then be from any.
+        let sources = envelope_queues.iter().flat_map(|queue| &queue.sources);
+        let existing =
+            replayer.discovery.existing(sources.map(|base| replayer.discovery.queue(base)).collect()).await?;
+        for mut queue in envelope_queues {
+            queue.sources.retain(|base| existing.iter().any(|source| source.base == *base));
+            if own_queue.holds_envelopes || queue.sources.is_empty() || queue.sources.contains(&own_queue.base) {
                 matcher.envelopes.push(QueueWindow::new(replayer, queue));
             }
         }
@@ -118,15 +130,23 @@ impl<'a> DeathMatcher<'a> {
 
     /// Opens a window on each existing queue that an envelope in the windows may have come from.
     async fn open_origins(&mut self) -> Result<(), SourceError> {
-        let mut unchecked = Vec::new();
+        let discovery = &self.replayer.discovery;
+        let mut bases = BTreeSet::new();
+        let mut has_unknown_origins = false;
         for window in &self.envelopes {
-            for base in window.jobs.iter().flat_map(|envelope| envelope.possible_origins(&window.queue)) {
-                if self.checked_origins.insert(base.clone()) {
-                    unchecked.push(self.replayer.discovery.queue(base));
-                }
+            for envelope in &window.jobs {
+                let origins = envelope.possible_origins(&window.queue);
+                has_unknown_origins |= origins.is_empty();
+                bases.extend(origins.iter().cloned());
             }
         }
-        for queue in self.replayer.discovery.existing(unchecked).await? {
+        if has_unknown_origins && !self.has_opened_all_queues {
+            self.has_opened_all_queues = true;
+            bases.extend(discovery.all().await?.into_iter().filter(|it| !it.holds_envelopes).map(|it| it.base));
+        }
+        bases.retain(|base| self.checked_origins.insert(base.clone()));
+        let unchecked = bases.iter().map(|base| discovery.queue(base)).collect();
+        for queue in discovery.existing(unchecked).await? {
             let mut window = QueueWindow::new(self.replayer, queue);
             // A target that holds envelopes itself has no failed jobs to match.
             window.has_read_all = window.queue.holds_envelopes;
@@ -147,42 +167,28 @@ impl<'a> DeathMatcher<'a> {
         let mut deaths = Vec::new();
         // Each envelope starts as a death of its own. This maps each origin to the deaths that may belong to it.
         let mut candidates: BTreeMap<Name, Vec<usize>> = BTreeMap::new();
+        let mut of_unknown_origin = Vec::new();
         for window in &mut self.envelopes {
             for envelope in window.take_until(until) {
-                for base in envelope.possible_origins(&window.queue) {
+                let origins = envelope.possible_origins(&window.queue);
+                for base in origins {
                     candidates.entry(base.clone()).or_default().push(deaths.len());
+                }
+                if origins.is_empty() {
+                    of_unknown_origin.push(deaths.len());
                 }
                 let origin = envelope.origin.clone().filter(|origin| self.originals.contains_key(origin));
                 deaths.push(MatchedDeath { origin, original: None, envelope: Some(envelope) });
             }
         }
+        let payload_complete = self.replayer.config.bullmq.envelope.payload_complete;
+        let matching = if payload_complete { EnvelopeMatching::IdOrPayload } else { EnvelopeMatching::AnyClue };
         for (base, window) in &mut self.originals {
-            let jobs = window.take_until(until);
-            let mut unmatched = candidates.remove(base).unwrap_or_default();
-            unmatched.retain(|&index| deaths[index].original.is_none());
-            let mut death_of_job = vec![None; jobs.len()];
-            if !unmatched.is_empty() {
-                let envelopes = unmatched.iter().filter_map(|&index| deaths[index].envelope.as_ref());
-                let envelope_clues: Vec<_> = envelopes.map(|envelope| envelope.clues).collect();
-                let job_clues: Vec<_> = jobs.iter().map(|job| job.clues).collect();
-                let payload_complete = self.replayer.config.bullmq.envelope.payload_complete;
-                for (index, job) in
-                    unmatched.into_iter().zip(match_envelopes(&envelope_clues, &job_clues, payload_complete))
-                {
-                    if let Some(job) = job {
-                        death_of_job[job] = Some(index);
-                    }
-                }
-            }
-            for (job, index) in jobs.into_iter().zip(death_of_job) {
-                let origin = Some(base.clone());
-                match index {
-                    Some(index) => {
-                        deaths[index].origin = origin;
-                        deaths[index].original = Some(job);
-                    }
-                    None => deaths.push(MatchedDeath { origin, original: Some(job), envelope: None }),
-                }
+            let mut jobs = window.take_until(until);
+            jobs = attach_jobs(&mut deaths, &candidates.remove(base).unwrap_or_default(), jobs, matching);
+            jobs = attach_jobs(&mut deaths, &of_unknown_origin, jobs, EnvelopeMatching::AcrossQueues);
+            for job in jobs {
+                deaths.push(MatchedDeath { origin: Some(base.clone()), original: Some(job), envelope: None });
             }
         }
         deaths
@@ -201,6 +207,30 @@ impl<'a> DeathMatcher<'a> {
             window.jobs.push(envelope);
         }
     }
+}
+
+/// Gives the deaths at these `indices` their failed jobs, where their envelopes match one. Returns the other jobs.
+fn attach_jobs(
+    deaths: &mut [MatchedDeath],
+    indices: &[usize],
+    jobs: Vec<StoredJob>,
+    matching: EnvelopeMatching,
+) -> Vec<StoredJob> {
+    if indices.is_empty() || jobs.is_empty() {
+        return jobs;
+    }
+    let unmatched = indices.iter().copied().filter(|&index| deaths[index].original.is_none());
+    let (unmatched, envelope_clues): (Vec<_>, Vec<_>) =
+        unmatched.filter_map(|index| Some((index, deaths[index].envelope.as_ref()?.clues))).unzip();
+    let job_clues: Vec<_> = jobs.iter().map(|job| job.clues).collect();
+    let mut jobs: Vec<_> = jobs.into_iter().map(Some).collect();
+    for (index, job_index) in unmatched.into_iter().zip(match_envelopes(&envelope_clues, &job_clues, matching)) {
+        if let Some(job) = job_index.and_then(|job_index| jobs[job_index].take()) {
+            deaths[index].origin = Some(job.queue.clone());
+            deaths[index].original = Some(job);
+        }
+    }
+    jobs.into_iter().flatten().collect()
 }
 
 /// Fills the windows, which share `JOBS_IN_WINDOWS` evenly. Without `needs_clues`, no job's hash is fetched.
@@ -245,9 +275,9 @@ impl QueueWindow {
                 for hash in page {
                     let job = StoredJob::read(replayer, &self.queue, hash);
                     // A plan for a failed set has no use for the envelopes of other queues.
-                    let is_of_use = !self.queue.holds_envelopes
-                        || replayer.queue.holds_envelopes
-                        || job.possible_origins(&self.queue).contains(&replayer.queue.base);
+                    let origins = job.possible_origins(&self.queue);
+                    let is_of_use =
+                        replayer.queue.holds_envelopes || origins.is_empty() || origins.contains(&replayer.queue.base);
                     if is_of_use {
                         self.jobs.push(job);
                     }
@@ -267,19 +297,19 @@ impl QueueWindow {
 impl StoredJob {
     fn read(replayer: &BullMqReplayer, queue: &BullQueue, mut hash: JobHash) -> Self {
         let job = DeadBullJob::read(queue, &replayer.config, &mut hash, None);
-        let (id, payload) = if queue.holds_envelopes {
-            let payload = raw_field(hash.bytes("data"), &replayer.config.bullmq.envelope.data);
-            (job.original_id.as_deref(), payload.unwrap_or_default().as_bytes())
+        let clues = if queue.holds_envelopes {
+            let envelope = queue.format.read_envelope(None, hash.bytes("data"));
+            MatchClues::of_envelope(&job, envelope.payload().ok().as_deref())
         } else {
-            (Some(&*job.id), hash.bytes("data"))
+            MatchClues::of_failed_job(&job, Some(hash.bytes("data")))
         };
-        let clues = MatchClues::new(job.at, id, job.job_type.as_deref(), payload, job.message.as_deref());
         // A target that the user chose for an envelope queue replaces the origin that its envelopes give.
         let origin = if replayer.queue.holds_envelopes { replayer.target.clone().or(job.origin) } else { job.origin };
         Self { queue: queue.base.clone(), id: hash.id, stamp: job.stamp.unwrap_or_default(), clues, origin }
     }
 
     /// The queues that this envelope may have come from. One that names none may be from any that feeds its queue.
+    /// The list is empty when nothing is known.
     fn possible_origins<'a>(&'a self, queue: &'a BullQueue) -> &'a [Name] {
         self.origin.as_ref().map_or(&queue.sources[..], std::slice::from_ref)
     }

@@ -2,11 +2,10 @@
 //!
 //! A failed job goes back to its own queue, with its id. If only an envelope is left of it, a new job is made from that.
 //!
-//! - `survey` lists the dead letters for a plan. `matcher` and `envelope_match` pair each failed job with its envelope.
+//! - `survey` lists the dead letters for a plan. `matcher` pairs each failed job with its envelope.
 //! - `locator` finds a planned job again, and `scripts` moves it.
 //! - `outcome` works out how a replay ended, when the watcher cannot.
 
-mod envelope_match;
 mod locator;
 mod matcher;
 mod outcome;
@@ -26,14 +25,16 @@ use locator::{DeathLocator, JobFinder, JobRef};
 use scripts::{JobToSend, ScriptResult};
 
 use super::connections::{Connections, concurrently};
-use super::dead_job::{is_failed_parent, raw_field};
+use super::dead_job::is_failed_parent;
 use super::discover::Discovery;
+use super::envelope::JobFromEnvelope;
 use super::job::{FieldNames, JobHash};
 use super::listing::{PAUSED, PRIORITIZED, WAIT};
 use super::queue::BullQueue;
 use super::reply::ReplyExt;
 use super::server::RedisServer;
 use super::stream::StreamId;
+use super::watch::QueueCursor;
 use crate::model::{Name, Outcome};
 use crate::sources::{Delivery, Feed, Item, Pending, Replayer, Selector, SourceConfig, SourceError, Survey};
 
@@ -75,9 +76,17 @@ impl BullMqReplayer {
         target: Option<&str>,
         feed: Feed,
     ) -> Result<Self, SourceError> {
-        let queue = discovery.queue(queue);
+        let mut queue = discovery.queue(queue);
+        // For a doubtful name, the watcher has decided what the queue holds.
+        if queue.has_doubtful_name
+            && let Some(text) = feed.saved().await?.get(&QueueCursor::key(&queue.base))
+            && let Some(cursor) = QueueCursor::read(text)?
+        {
+            discovery.set_holds_envelopes(&queue.base, cursor.has_shown_envelopes);
+            queue = discovery.queue(&queue.base);
+        }
         let target = target.map(|name| discovery.queue(name));
-        if !queue.holds_envelopes && target.as_ref().is_some_and(|target| *target != queue) {
+        if !queue.holds_envelopes && target.as_ref().is_some_and(|target| target.base != queue.base) {
             return Err(SourceError::Refused(
                 "a failed BullMQ job can only go back to its own queue: leave out the target".into(),
             ));
@@ -104,6 +113,9 @@ impl BullMqReplayer {
     /// Reads the items' locators, and finds the ids of their jobs.
     async fn locate(&mut self, items: &[Item]) -> Result<Vec<DeathLocator>, SourceError> {
         let locators = items.iter().map(|item| DeathLocator::decode(&item.locator)).collect::<Result<Vec<_>, _>>()?;
+        for envelope in locators.iter().filter_map(|locator| locator.envelope.as_ref()) {
+            self.discovery.set_holds_envelopes(&envelope.queue, true);
+        }
         let mut by_queue: BTreeMap<&Name, Vec<&JobRef>> = BTreeMap::new();
         for job in locators.iter().flat_map(DeathLocator::jobs) {
             by_queue.entry(&job.queue).or_default().push(job);
@@ -128,12 +140,16 @@ impl BullMqReplayer {
         };
         let stored_in = self.discovery.queue(&job.queue);
         let target = self.discovery.queue(origin);
-        let fields: FieldNames =
-            if stored_in.holds_envelopes { &["timestamp", "data"] } else { &["finishedOn", "opts", "failedReason"] };
+        let fields: FieldNames = if stored_in.holds_envelopes {
+            &["timestamp", "name", "data"]
+        } else {
+            &["finishedOn", "opts", "failedReason"]
+        };
         let ids = Vec::from_iter(self.finder.id_of(job).cloned());
         let hashes = JobHash::fetch(&self.reader, &stored_in, ids, fields).await?;
-        let to_send = match hashes.iter().find(|hash| hash.stamp(&stored_in) == Some(job.stamp)) {
-            Some(envelope) if stored_in.holds_envelopes => self.new_job_from(envelope, item),
+        let hash = hashes.iter().find(|hash| hash.stamp(&stored_in) == Some(job.stamp));
+        let to_send = match hash {
+            Some(envelope) if stored_in.holds_envelopes => self.new_job_from(&stored_in, envelope, item, locator),
             Some(failed) => JobToSend::Failed {
                 id: &failed.id,
                 stamp: job.stamp,
@@ -143,8 +159,12 @@ impl BullMqReplayer {
             },
             None => JobToSend::Missing,
         };
+        let is_unlike_plan = hash.is_some() && matches!(to_send, JobToSend::Missing);
         let receipt_key = format!("dlqd:{:x}", self.feed.identity(("receipt", job)).0);
         let result = scripts::send(&self.writer, &target, &receipt_key, &item.replay_id, to_send).await?;
+        if is_unlike_plan && result == ScriptResult::Gone {
+            return Ok(Delivery::Left { reason: "it would not be sent as the plan shows: make a new plan".into() });
+        }
         if let (ScriptResult::Done(_) | ScriptResult::SentByAnotherRun, Some(envelope)) = (result, &locator.envelope) {
             self.remove(envelope).await?;
         }
@@ -152,17 +172,30 @@ impl BullMqReplayer {
         Ok(result.into_delivery(json!(JobReceipt { queue: target.base, key: receipt_key, event }).to_string()))
     }
 
-    fn new_job_from<'a>(&self, envelope: &'a JobHash, item: &Item) -> JobToSend<'a> {
-        let Some((name, data)) = self.open_envelope(envelope) else { return JobToSend::Missing };
-        let options = json!({"attempts": self.config.bullmq.envelope.replay_attempts}).to_string();
-        JobToSend::New { name, data, options: with_replay_mark(options.as_bytes(), item, 1) }
+    /// The job to add for an envelope. It is `Missing` if a change of the config has made it differ from the plan.
+    fn new_job_from(
+        &self,
+        queue: &BullQueue,
+        envelope: &JobHash,
+        item: &Item,
+        locator: &DeathLocator,
+    ) -> JobToSend<'static> {
+        match job_in_envelope(queue, envelope) {
+            Ok(job) if locator.new_job_hash.is_none_or(|planned| planned == self.hash_of(&job)) => {
+                let options = json!({"attempts": self.config.bullmq.envelope.replay_attempts}).to_string();
+                JobToSend::New {
+                    name: job.name,
+                    data: job.data,
+                    options: with_replay_mark(options.as_bytes(), item, 1),
+                }
+            }
+            _ => JobToSend::Missing,
+        }
     }
 
-    /// The name and the payload of the job that an envelope copies.
-    fn open_envelope<'a>(&self, envelope: &'a JobHash) -> Option<(String, &'a str)> {
-        let paths = &self.config.bullmq.envelope;
-        let name = serde_json::from_str(raw_field(envelope.bytes("data"), &paths.name)?).ok()?;
-        Some((name, raw_field(envelope.bytes("data"), &paths.data)?))
+    /// A keyed hash of a new job, which a plan can store.
+    fn hash_of(&self, job: &JobFromEnvelope) -> u64 {
+        self.feed.identity(("new job", &job.name, &job.data)).0
     }
 
     /// Deletes a failed job, and then its envelope.
@@ -220,6 +253,11 @@ impl Replayer for BullMqReplayer {
             items.iter().zip(&locators).map(|(item, locator)| self.dismiss_one(item, locator)).collect();
         concurrently(JOBS_AT_ONCE, dismissals).await
     }
+}
+
+/// The job that a replay would add for this envelope, or why there is none.
+fn job_in_envelope(queue: &BullQueue, envelope: &JobHash) -> Result<JobFromEnvelope, &'static str> {
+    queue.format.read_envelope(envelope.get("name").text(), envelope.bytes("data")).to_job()
 }
 
 /// How often dlqd has replayed this job, according to the mark in its options.

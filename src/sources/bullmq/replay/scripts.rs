@@ -32,7 +32,7 @@ pub enum JobToSend<'a> {
         options: String,
     },
     /// A new job, made from an envelope.
-    New { name: String, data: &'a str, options: String },
+    New { name: String, data: Vec<u8>, options: String },
     /// A job that is no longer in the queue. The script still looks for a receipt, since dlqd may have sent it.
     Missing,
 }

@@ -11,10 +11,11 @@ use redis::{Value, pipe};
 use super::locator::{DeathLocator, JobRef, hash_id};
 use super::matcher::{DeathMatcher, MatchedDeath, StoredJob};
 use super::scripts::CHILDREN_NOT_DONE;
-use super::{BullMqReplayer, replay_count, scripts};
+use super::{BullMqReplayer, job_in_envelope, replay_count, scripts};
 use crate::model::{Name, Time};
 use crate::sources::bullmq::connections::{command, concurrently};
 use crate::sources::bullmq::dead_job::{DeadBullJob, is_failed_parent};
+use crate::sources::bullmq::envelope::JobFromEnvelope;
 use crate::sources::bullmq::job::JobHash;
 use crate::sources::bullmq::listing::{JOBS_PER_PAGE, PAGES_AHEAD};
 use crate::sources::bullmq::queue::{BullQueue, label_of};
@@ -23,12 +24,13 @@ use crate::sources::{Candidate, Selector, SourceError, Survey};
 
 /// How many target queues are checked in one round trip.
 const QUEUES_AT_ONCE: usize = 200;
+/// How many sentences on envelopes' formats a plan shows. A queue rarely has more formats than this.
+const MAX_FORMAT_NOTES: usize = 5;
 
 const NO_ORIGIN: &str =
-    "the envelope's queue is unknown or does not exist: name a target, or set bullmq.envelope.sources";
+    "the envelope's queue is unknown or does not exist: name a target, or set origin or bullmq.envelope.sources";
 const PAYLOAD_MAY_BE_INCOMPLETE: &str = "the original job is gone, and the envelope may hold only a part of its \
                                          payload: set bullmq.envelope.payload_complete if it holds all of it";
-const MALFORMED_ENVELOPE: &str = "the envelope lacks the job's name or payload";
 const QUEUE_IS_PAUSED: &str = "its queue is paused: resume the queue first";
 
 /// A death, with the details that a plan selects by.
@@ -37,6 +39,8 @@ struct DetailedDeath<'a> {
     job: DeadBullJob,
     replays: u32,
     obstacle: Option<&'static str>,
+    /// The job that would be added, when only the envelope is left.
+    new_job: Option<JobFromEnvelope>,
 }
 
 /// What the dead letters that a plan has taken will need.
@@ -48,6 +52,8 @@ struct PlanNeeds {
     /// The bases of the queues that envelopes are removed from.
     envelope_queues: BTreeSet<Name>,
     makes_new_jobs: bool,
+    /// Sentences on which part of an envelope becomes the new job's payload.
+    format_notes: BTreeSet<String>,
 }
 
 impl BullMqReplayer {
@@ -60,17 +66,17 @@ impl BullMqReplayer {
             let reads: Vec<_> = batch.chunks(JOBS_PER_PAGE).map(|page| self.read_details(page)).collect();
             let mut pages = stream::iter(reads).buffered(PAGES_AHEAD);
             while let Some(page) = pages.try_next().await? {
-                for DetailedDeath { death, job, replays, obstacle } in page {
+                for DetailedDeath { death, job, replays, obstacle, new_job } in page {
                     let is_paused = death.origin.as_ref().is_some_and(|origin| paused.contains(origin));
                     let candidate = Candidate {
                         letter: &job.as_dead_letter(&self.queue),
-                        locator: &self.locator(death).encode(),
+                        locator: &self.locator(death, new_job.as_ref()).encode(),
                         target: death.origin.as_deref().map_or("", label_of),
                         replays,
                         obstacle: obstacle.or(is_paused.then_some(QUEUE_IS_PAUSED)),
                     };
                     if selector.consider(&candidate) {
-                        needs.add(death, candidate.obstacle.is_none());
+                        needs.add(death, new_job, candidate.obstacle.is_none());
                     }
                 }
             }
@@ -100,6 +106,7 @@ impl BullMqReplayer {
                 "Where only an envelope is left, a new job is made from it, without the original's options.".into(),
             );
         }
+        notes.extend(needs.format_notes);
         Ok(Survey { notes, ..Survey::default() })
     }
 
@@ -150,14 +157,17 @@ impl BullMqReplayer {
             if hash.stamp(&queue) != death.shown().map(|job| job.stamp) {
                 continue;
             }
-            let obstacle = if death.original.is_some() {
-                blocked_parents.contains(&hash.id).then_some(CHILDREN_NOT_DONE)
+            let (obstacle, new_job) = if death.original.is_some() {
+                (blocked_parents.contains(&hash.id).then_some(CHILDREN_NOT_DONE), None)
             } else {
-                self.obstacle_to_new_job(death, &hash)
+                match self.plan_new_job(death, &queue, &hash) {
+                    Ok(job) => (None, Some(job)),
+                    Err(obstacle) => (Some(obstacle), None),
+                }
             };
             let mut job = DeadBullJob::read(&queue, &self.config, &mut hash, None);
             job.set_time_of_death(job.at.min(now));
-            details.push((index, DetailedDeath { death, job, replays: replay_count(&hash), obstacle }));
+            details.push((index, DetailedDeath { death, job, replays: replay_count(&hash), obstacle, new_job }));
         }
         Ok(details)
     }
@@ -187,20 +197,23 @@ impl BullMqReplayer {
         Ok(blocked.map(|(parent, _)| parent.id.clone()).collect())
     }
 
-    /// Why no new job can be made from this envelope, whose failed job is gone.
-    fn obstacle_to_new_job(&self, death: &MatchedDeath, envelope: &JobHash) -> Option<&'static str> {
+    /// The job to make from an envelope whose failed job is gone, or why none can be made.
+    fn plan_new_job(
+        &self,
+        death: &MatchedDeath,
+        queue: &BullQueue,
+        envelope: &JobHash,
+    ) -> Result<JobFromEnvelope, &'static str> {
         if !self.config.bullmq.envelope.payload_complete {
-            Some(PAYLOAD_MAY_BE_INCOMPLETE)
-        } else if death.origin.is_none() {
-            Some(NO_ORIGIN)
-        } else if self.open_envelope(envelope).is_none() {
-            Some(MALFORMED_ENVELOPE)
-        } else {
-            None
+            return Err(PAYLOAD_MAY_BE_INCOMPLETE);
         }
+        if death.origin.is_none() {
+            return Err(NO_ORIGIN);
+        }
+        job_in_envelope(queue, envelope)
     }
 
-    fn locator(&self, death: &MatchedDeath) -> DeathLocator {
+    fn locator(&self, death: &MatchedDeath, new_job: Option<&JobFromEnvelope>) -> DeathLocator {
         let reference = |job: &StoredJob| JobRef {
             queue: job.queue.clone(),
             id_hash: hash_id(&self.feed, &job.id),
@@ -210,18 +223,22 @@ impl BullMqReplayer {
             origin: death.origin.clone(),
             original: death.original.as_ref().map(reference),
             envelope: death.envelope.as_ref().map(reference),
+            new_job_hash: new_job.map(|job| self.hash_of(job)),
         }
     }
 }
 
 impl PlanNeeds {
     /// Notes a death that the plan has taken. A plan to dismiss also takes those that cannot be replayed.
-    fn add(&mut self, death: &MatchedDeath, can_be_replayed: bool) {
+    fn add(&mut self, death: &MatchedDeath, new_job: Option<JobFromEnvelope>, can_be_replayed: bool) {
         self.has_taken_any = true;
         if can_be_replayed {
             self.targets.extend(death.origin.clone());
             self.envelope_queues.extend(death.envelope.as_ref().map(|envelope| envelope.queue.clone()));
-            self.makes_new_jobs |= death.original.is_none();
+            self.makes_new_jobs |= new_job.is_some();
+            if self.format_notes.len() < MAX_FORMAT_NOTES {
+                self.format_notes.extend(new_job.and_then(|job| job.note));
+            }
         }
     }
 }

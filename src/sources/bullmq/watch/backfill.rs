@@ -14,6 +14,7 @@ use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::context::{WatchContext, resume_panic};
+use super::copies::ReadBy;
 use super::deaths::{DeathEvent, DeathRegistry};
 use super::output::BackgroundCommit;
 use super::saved::QueueCursor;
@@ -145,6 +146,10 @@ impl Backfill {
         queue_size: u64,
         previous_ended: Option<Instant>,
     ) -> Result<BackfillResult, SourceError> {
+        // Envelopes can be recognised as copies only after the failed jobs have been read.
+        if deaths.queue.holds_envelopes {
+            context.death_log.wait_for_backlogs().await;
+        }
         let _permits = if queue_size < SMALL_QUEUE {
             context.backfill_limits.small.acquire_many(queue_size.max(SMALLEST_BACKFILL_COST) as u32).await
         } else {
@@ -312,7 +317,7 @@ impl Backfill {
     }
 
     async fn report(&mut self, mut jobs: Vec<DeadBullJob>) -> Result<(), SourceError> {
-        self.deaths.drop_copies(&self.context, &mut jobs).await?;
+        self.deaths.drop_copies(&self.context, &mut jobs, ReadBy::Backfill).await?;
         for job in jobs {
             let stamped_at = job.stamp.map_or(job.at, Time::from_millis);
             if !self.is_in_ledger(job.identity.unwrap_or(Identity(0)), stamped_at).await? {

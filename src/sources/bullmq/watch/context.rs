@@ -11,6 +11,7 @@ use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 
 use super::backfill::BackfillLimits;
+use super::copies::DeathLog;
 use super::deaths::REMEMBER_IDENTITIES_FOR;
 use super::output::SharedOutput;
 use super::poller::StreamPoller;
@@ -30,6 +31,9 @@ const MAX_TRACKED_JOBS: usize = 100_000;
 /// How long backfills may share one reading of the ledger. It must be well within the time for which followers
 /// remember the deaths that they have counted since.
 const LEDGER_READING_LIFE: Duration = Duration::from_secs(REMEMBER_IDENTITIES_FOR.as_secs() / 3);
+/// How many poll intervals an envelope that does not name its queue waits for its job's death to be counted there.
+/// Longer would be safer on a slow link, and would delay the alerts of an envelope queue that holds no copies.
+const WAIT_FOR_OTHER_QUEUES: f64 = 10.0;
 
 pub struct WatchContext {
     pub config: Arc<SourceConfig>,
@@ -43,6 +47,7 @@ pub struct WatchContext {
     pub output: SharedOutput,
     pub poller: StreamPoller,
     pub stacks: StackMemory,
+    pub death_log: DeathLog,
     /// A follower takes one permit for each event that it asks for.
     pub event_permits: Semaphore,
     pub backfill_limits: BackfillLimits,
@@ -74,6 +79,7 @@ impl WatchContext {
             output: SharedOutput::new(feed.fork()),
             poller: StreamPoller::default(),
             stacks: StackMemory::new(feed.fork()),
+            death_log: DeathLog::new(config.bullmq.polls(WAIT_FOR_OTHER_QUEUES)),
             event_permits: Semaphore::new(EVENTS_AT_ONCE),
             backfill_limits: BackfillLimits::new(),
             tasks: TaskTracker::new(),

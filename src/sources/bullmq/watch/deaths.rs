@@ -14,6 +14,7 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::context::WatchContext;
+use super::copies::ReadBy;
 use super::saved::QueueCursor;
 use super::tracker::JobHistory;
 use crate::model::{Identity, Time};
@@ -33,7 +34,7 @@ pub struct DeathRegistry {
     pub queue: BullQueue,
     pub progress: watch::Sender<FollowerProgress>,
     recent: Mutex<RecentIdentities>,
-    /// Hashes of the watched queues that envelopes have named since `take_origins`.
+    /// For an envelope queue, hashes of the watched queues that its envelopes are known to come from.
     origins: Mutex<BTreeSet<u64>>,
 }
 
@@ -65,13 +66,18 @@ impl FollowerProgress {
 }
 
 impl DeathRegistry {
-    pub fn new(queue: BullQueue, progress: FollowerProgress) -> Self {
+    pub fn new(queue: BullQueue, cursor: &QueueCursor) -> Self {
         let recent = RecentIdentities {
             current: HashSet::default(),
             previous: HashSet::default(),
             current_since: Instant::now(),
         };
-        Self { queue, progress: watch::Sender::new(progress), recent: Mutex::new(recent), origins: Mutex::default() }
+        Self {
+            queue,
+            progress: watch::Sender::new(FollowerProgress::of(cursor)),
+            recent: Mutex::new(recent),
+            origins: Mutex::new(cursor.origins.clone()),
+        }
     }
 
     /// Gives each death its identity, and the details from its job's hash if that still exists.
@@ -94,18 +100,31 @@ impl DeathRegistry {
         Ok(jobs)
     }
 
-    /// Drops the envelopes whose deaths are counted on their own queue. Returns true if there were any.
-    pub async fn drop_copies(&self, context: &WatchContext, jobs: &mut Vec<DeadBullJob>) -> Result<bool, SourceError> {
+    /// Makes sure that a death with both a failed job and an envelope is counted once, as the failed job.
+    ///
+    /// In an ordinary queue it logs the deaths. In an envelope queue it drops the copies, and returns true if there
+    /// were any.
+    pub async fn drop_copies(
+        &self,
+        context: &WatchContext,
+        jobs: &mut Vec<DeadBullJob>,
+        read_by: ReadBy,
+    ) -> Result<bool, SourceError> {
+        if !self.queue.holds_envelopes {
+            context.death_log.add(context.queue_hash(&self.queue.base), jobs, read_by);
+            return Ok(false);
+        }
         let origins = jobs.iter().filter_map(|job| job.origin.clone()).collect();
         let counted = context.discovery.counted_among(origins).await?;
         jobs.retain(|job| job.origin.as_ref().is_none_or(|origin| !counted.contains(origin)));
         self.origins.lock().unwrap().extend(counted.iter().map(|base| context.queue_hash(base)));
-        Ok(!counted.is_empty())
+        let has_matches = context.death_log.drop_copies(jobs, &self.origins, read_by).await;
+        Ok(has_matches || !counted.is_empty())
     }
 
-    /// Takes the hashes of the watched queues that `drop_copies` has met.
-    pub fn take_origins(&self) -> BTreeSet<u64> {
-        std::mem::take(&mut self.origins.lock().unwrap())
+    /// The hashes of the watched queues that `drop_copies` has found envelopes to come from.
+    pub fn origins(&self) -> BTreeSet<u64> {
+        self.origins.lock().unwrap().clone()
     }
 
     /// Waits until the follower has read the event `id`.
@@ -146,7 +165,8 @@ impl DeathRegistry {
         });
         job.set_time_of_death(at);
         if !self.queue.holds_envelopes {
-            job.job_type = job.job_type.take().or(history.name.as_deref().map(String::from));
+            job.name = job.name.take().or_else(|| history.name.as_deref().map(String::from));
+            job.job_type = job.job_type.take().or_else(|| job.name.clone());
             job.enqueued_at = history.added_at.or(job.enqueued_at);
         }
         // The hash's count of attempts comes first, since a job that delays itself looks like a retry in the events.

@@ -113,14 +113,13 @@ impl EventReader {
     /// Reports a page to the feed. `dead_jobs` holds the details of the summary's deaths, in the same order.
     pub fn report(
         &mut self,
-        context: &WatchContext,
         queue: &BullQueue,
         feed: &mut Feed,
         summary: PageSummary,
         mut dead_jobs: Vec<DeadBullJob>,
     ) {
         // When the job type is in the payload, that of a completed job is unknown. The whole queue then counts as one.
-        let type_is_name = context.config.job_type.is_none();
+        let type_is_name = queue.format.job_type.is_none();
         for success in summary.successes {
             self.throughput.add_success(if type_is_name { success.name } else { None }, success.at);
         }

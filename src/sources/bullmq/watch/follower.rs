@@ -13,11 +13,13 @@ use tokio_util::sync::CancellationToken;
 
 use super::backfill::{BackfillResult, BackfillRunner};
 use super::context::WatchContext;
+use super::copies::ReadBy;
 use super::deaths::{DeathRegistry, FollowerProgress};
 use super::depth::{DepthBalance, DepthCheck};
 use super::events::{EventReader, PageSummary};
 use super::output::PendingOutput;
 use super::saved::{OpenReplay, QueueCursor};
+use super::schedule::{IDLE_READ_INTERVAL, ReadSchedule};
 use super::throughput::{ROUTINE_REPORT_SECONDS, ReportScope};
 use crate::model::{Identity, Inflow, QueueState, Span, Time};
 use crate::sources::SourceError;
@@ -26,15 +28,6 @@ use crate::sources::bullmq::snapshot::{OldestJob, QueueSnapshot};
 use crate::sources::bullmq::stream::{EVENTS_PER_PAGE, JobEvent, StreamEntry, StreamId};
 use crate::sources::bullmq::stream_cursor::StreamGap;
 
-/// How many poll intervals pass between reads of a silent queue. `drain` and `obliterate` write no event, so fewer
-/// would show them sooner, at the cost of more commands.
-const IDLE_READ_INTERVAL: f64 = 40.0;
-/// The shortest pause between reads that have caught up. Less would cost Redis more, and more risks missing events.
-const SHORTEST_PAUSE: Duration = Duration::from_millis(40);
-/// A busy queue is read again when about this many events should be waiting. Fewer would take more reads.
-const EVENTS_PER_READ: f64 = 200.0;
-/// The page size for a quiet queue. Smaller pages let more queues be read at once, and split a burst over more reads.
-const SMALLEST_PAGE: usize = 100;
 /// How long a queue must be missing to count as gone. One that is obliterated usually comes back sooner.
 const GONE_AFTER: Duration = Duration::from_secs(15);
 
@@ -53,9 +46,7 @@ pub struct Follower {
     /// True for an envelope queue whose name or config points to a watched queue. Its envelopes are never read.
     has_watched_source: bool,
     missing_since: Option<Instant>,
-    page_size: usize,
-    last_read: Instant,
-    next_read: Instant,
+    schedule: ReadSchedule,
     /// The session's count of seconds when the routine work was last done.
     last_second: u64,
     /// How many tracked jobs the session knows this follower to have.
@@ -70,12 +61,14 @@ pub struct GoneQueue {
 
 impl Follower {
     pub fn new(context: Arc<WatchContext>, queue: BullQueue, cursor: QueueCursor) -> Self {
-        let deaths = Arc::new(DeathRegistry::new(queue.clone(), FollowerProgress::of(&cursor)));
-        Self {
+        let deaths = Arc::new(DeathRegistry::new(queue.clone(), &cursor));
+        let has_shown_envelopes = queue.has_doubtful_name && queue.holds_envelopes;
+        let follower = Self {
             backfills: BackfillRunner::new(context.clone(), deaths.clone()),
+            schedule: ReadSchedule::new(context.config.bullmq.polls(1.0)),
             context,
             queue,
-            cursor: QueueCursor { gone_at: None, ..cursor },
+            cursor: QueueCursor { gone_at: None, has_shown_envelopes, ..cursor },
             written_cursor: None,
             events: EventReader::default(),
             deaths,
@@ -83,12 +76,11 @@ impl Follower {
             written_state: None,
             has_watched_source: false,
             missing_since: None,
-            page_size: SMALLEST_PAGE,
-            last_read: Instant::now(),
-            next_read: Instant::now(),
             last_second: 0,
             tracked_jobs: 0,
-        }
+        };
+        follower.share_progress();
+        follower
     }
 
     pub fn restore_replays(&mut self, replays: BTreeMap<Identity, OpenReplay>) {
@@ -117,6 +109,7 @@ impl Follower {
         self.cursor.gone_at = Some(Time::now());
         self.context.depths.lock().unwrap().remove(&self.context.queue_hash(&self.queue.base));
         self.context.update_tracked_jobs(self.tracked_jobs, 0);
+        self.context.death_log.set_progress(&self.queue.base, false, false);
         self.write(|follower, output| {
             follower.events.give_up_replays(&follower.queue, &mut output.feed, Time::MAX);
             output.feed.queue_gone(&follower.queue.label);
@@ -140,8 +133,8 @@ impl Follower {
                         self.on_second(second);
                     }
                     _ = &mut new_events => break,
-                    () = std::future::ready(()), if self.next_read <= Instant::now() => break,
-                    () = sleep_until(self.next_read) => break,
+                    () = std::future::ready(()), if self.schedule.next_read <= Instant::now() => break,
+                    () = sleep_until(self.schedule.next_read) => break,
                 }
             }
         }
@@ -153,15 +146,25 @@ impl Follower {
         let context = self.context.clone();
         let deaths = self.deaths.clone();
         let queue = &deaths.queue;
-        let _permits = context.event_permits.acquire_many(self.page_size as u32).await;
+        let permits = context.event_permits.acquire_many(self.schedule.page_size as u32).await;
         context.output.wait_for_room().await;
 
         let read_at = Instant::now();
         let after = self.cursor.stream.id;
-        let read_events = StreamEntry::command(queue, after, StreamId::MAX, self.page_size);
+        let read_events = StreamEntry::command(queue, after, StreamId::MAX, self.schedule.page_size);
         let (snapshot, page) = QueueSnapshot::read(&context.redis, queue, Some(read_events)).await?;
         let entries = StreamEntry::parse_all(&page);
         drop(page);
+        if let Some(queue) = self.changed_queue(&entries).await? {
+            // The cursor has not moved, so the new follower reads this page again.
+            self.context.update_tracked_jobs(self.tracked_jobs, 0);
+            *self = Self::new(
+                context.clone(),
+                queue,
+                QueueCursor { balance: DepthBalance::default(), ..self.cursor.clone() },
+            );
+            return Ok(());
+        }
         let event_count = entries.len();
         let gap = self.advance_cursor(&snapshot, &entries);
         let has_retries = entries.iter().any(|entry| matches!(entry.event, JobEvent::Requeued { .. }));
@@ -183,19 +186,24 @@ impl Follower {
         )?;
         self.cursor.balance.arrivals += dead_jobs.len() as u64;
         self.cursor.balance.departures += summary.departures;
-        let has_caught_up = event_count < self.page_size;
-        let deleted = if has_caught_up { self.check_depth(snapshot.depth) } else { 0 };
-        let had_copies = deaths.drop_copies(&context, &mut dead_jobs).await?;
+        self.schedule.on_read(read_at, event_count, EVENTS_PER_PAGE * context.redis.master(queue).batch_scale());
+        let deleted = if self.schedule.has_caught_up { self.check_depth(snapshot.depth) } else { 0 };
+        // The next step may wait for other followers, which need permits.
+        drop(permits);
+        let had_copies = deaths.drop_copies(&context, &mut dead_jobs, ReadBy::Follower).await?;
+        self.share_progress();
         deaths.progress.send_replace(FollowerProgress::of(&self.cursor));
 
         let is_missing = snapshot.stream.is_none() && snapshot.depth == 0 && !context.discovery.exists(queue).await?;
         self.missing_since = is_missing.then(|| self.missing_since.unwrap_or_else(Instant::now));
         self.backfills.queue_size = snapshot.depth + snapshot.stream.map_or(0, |stream| stream.length);
         context.depths.lock().unwrap().insert(context.queue_hash(&queue.base), snapshot.depth);
-        self.schedule_next_read(read_at, event_count);
 
-        // A queue whose envelopes name a watched origin holds only copies, until an envelope comes that does not.
-        let held_only_copies = self.written_state.as_ref().is_some_and(|state| state.inflow == Inflow::Elsewhere);
+        // A queue that has held copies is taken to hold only copies, until an envelope comes that is not one.
+        let held_only_copies = match &self.written_state {
+            Some(state) => state.inflow == Inflow::Elsewhere,
+            None => !self.cursor.origins.is_empty(),
+        };
         let only_copies = self.has_watched_source || (dead_jobs.is_empty() && (had_copies || held_only_copies));
         let state = snapshot.state(queue, &self.oldest, only_copies);
         self.write(|follower, output| {
@@ -205,7 +213,7 @@ impl Follower {
             {
                 output.feed.missed(&queue.label, gap.missed);
             }
-            follower.events.report(&context, queue, &mut output.feed, summary, dead_jobs);
+            follower.events.report(queue, &mut output.feed, summary, dead_jobs);
             if deleted > 0 {
                 output.feed.expired(&queue.label, deleted);
             }
@@ -214,12 +222,40 @@ impl Follower {
         Ok(())
     }
 
+    /// For a queue with a doubtful name, the queue as it must be described if these events change what it holds.
+    async fn changed_queue(&self, entries: &[StreamEntry]) -> Result<Option<BullQueue>, SourceError> {
+        if !self.queue.has_doubtful_name {
+            return Ok(None);
+        }
+        let discovery = &self.context.discovery;
+        let has_worker = entries.iter().any(|entry| entry.event == JobEvent::Active);
+        let has_new_jobs = entries.iter().any(|entry| matches!(entry.event, JobEvent::Added { .. }));
+        if has_worker {
+            discovery.set_holds_envelopes(&self.queue.base, false);
+        } else if has_new_jobs {
+            discovery.resolve_doubts(vec![self.queue.clone()]).await?;
+        }
+        Ok(Some(discovery.queue(&self.queue.base)).filter(|queue| queue.holds_envelopes != self.queue.holds_envelopes))
+    }
+
+    /// Tells the followers of envelope queues whether this queue has deaths left to read.
+    fn share_progress(&self) {
+        let is_ordinary = !self.queue.holds_envelopes;
+        let is_lagging = !self.schedule.has_caught_up || self.cursor.unobserved_since.is_some();
+        let has_unread_backlog = self.cursor.backlog_end.is_some();
+        self.context.death_log.set_progress(
+            &self.queue.base,
+            is_ordinary && is_lagging,
+            is_ordinary && has_unread_backlog,
+        );
+    }
+
     /// Moves the cursor past a page, and takes note of any events that were missed before it.
     fn advance_cursor(&mut self, snapshot: &QueueSnapshot, entries: &[StreamEntry]) -> Option<StreamGap> {
         let context = self.context.clone();
         let master = context.redis.master(&self.queue);
         let last_seen = self.cursor.stream.id;
-        let cut_off_at = entries.get(self.page_size - 1).map(|entry| entry.id);
+        let cut_off_at = entries.get(self.schedule.page_size - 1).map(|entry| entry.id);
         let Some(gap) = self.cursor.stream.advance(snapshot.stream, entries.len(), cut_off_at) else {
             // When a busy queue is first read, its stream may already have lost some events since dlqd's start.
             if self.written_state.is_none()
@@ -267,24 +303,6 @@ impl Follower {
         0
     }
 
-    /// Chooses the time and size of the next read from the `event_count` of the one at `read_at`.
-    fn schedule_next_read(&mut self, read_at: Instant, event_count: usize) {
-        // The random part spreads the reads of many idle queues over time.
-        let idle_pause = self.context.config.bullmq.polls(IDLE_READ_INTERVAL * (0.75 + fastrand::f64() / 2.0));
-        let pause = if event_count >= self.page_size {
-            Duration::ZERO
-        } else if event_count > SMALLEST_PAGE / 2 {
-            let time_per_event = (read_at - self.last_read).div_f64(event_count as f64);
-            time_per_event.mul_f64(EVENTS_PER_READ).clamp(SHORTEST_PAUSE, idle_pause)
-        } else {
-            idle_pause
-        };
-        self.last_read = read_at;
-        self.next_read = read_at + pause;
-        let largest_page = EVENTS_PER_PAGE * self.context.redis.master(&self.queue).batch_scale();
-        self.page_size = (event_count * 4).clamp(SMALLEST_PAGE, largest_page);
-    }
-
     fn start_backfill_if_needed(&mut self) {
         if self.cursor.backlog_end.is_none() && self.cursor.unobserved_since.is_none() {
             return;
@@ -302,6 +320,7 @@ impl Follower {
             self.cursor.unobserved_since = None;
         }
         let has_read_backlog = self.cursor.backlog_end.take().is_some();
+        self.share_progress();
         self.write(|follower, output| {
             if has_read_backlog {
                 output.feed.backlog_read(&follower.queue.label, result.backlog_complete_since);
@@ -356,7 +375,7 @@ impl Follower {
     /// Writes the queue's state if it has changed.
     fn write_state(&mut self, output: &mut PendingOutput, mut state: QueueState) {
         if self.queue.holds_envelopes {
-            self.cursor.origins.extend(self.deaths.take_origins());
+            self.cursor.origins = self.deaths.origins();
             state.copies = self.depth_of_origins().min(state.depth.unwrap_or(0));
         }
         // The time that the stream covers changes with every event. Only a change by about half is worth a commit.

@@ -6,10 +6,12 @@
 //! - A `session` runs one `follower` task for each queue, so that no queue waits for another's round trips.
 //! - The `poller` wakes a follower when its stream has new events.
 //! - A `backfill` finds the deaths whose events the follower did not see.
+//! - `copies` recognises the envelopes whose deaths are counted on another queue.
 //! - Followers write to one shared `output`, which commits it to the ledger.
 
 mod backfill;
 mod context;
+mod copies;
 mod deaths;
 mod depth;
 mod events;
@@ -18,6 +20,7 @@ mod names;
 mod output;
 mod poller;
 mod saved;
+mod schedule;
 mod session;
 mod stacks;
 mod throughput;

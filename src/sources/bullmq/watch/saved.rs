@@ -36,9 +36,11 @@ pub struct QueueCursor {
     /// When the queue disappeared. The cursor is kept for a while, in case the queue is restored from a backup.
     pub gone_at: Option<Time>,
     pub balance: DepthBalance,
-    /// For an envelope queue, hashes of the watched queues that its envelopes have named as their origin.
+    /// For an envelope queue, hashes of the watched queues that its envelopes are known to come from.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub origins: BTreeSet<u64>,
+    /// True for a queue with a doubtful name that has turned out to hold envelopes.
+    pub has_shown_envelopes: bool,
 }
 
 /// A replayed job that has not ended yet.

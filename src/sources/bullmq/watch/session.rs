@@ -112,6 +112,7 @@ impl WatchSession {
                 }
                 continue;
             }
+            context.discovery.set_holds_envelopes(&base, cursor.has_shown_envelopes);
             let queue = context.discovery.queue(&base);
             let mut follower = Follower::new(context.clone(), queue.clone(), cursor);
             follower.restore_replays(saved.replays.remove(&base).unwrap_or_default());
@@ -164,6 +165,7 @@ impl WatchSession {
             }
             Discovered::FirstWalkDone => {
                 self.knows_all_queues = true;
+                self.context.death_log.set_all_queues_known();
                 self.report_up();
                 let done = FirstWalkDone { selection_hash: self.context.selection_hash() };
                 self.context.output.write(|output| {

@@ -76,8 +76,8 @@ impl StackMemory {
         }
         {
             let mut stacks = self.0.lock().unwrap();
-            stacks.remember(config, queue, jobs);
-            if stacks.lend(config, queue, jobs) || !stacks.may_search(queue) {
+            stacks.remember(queue, jobs);
+            if stacks.lend(queue, jobs) || !stacks.may_search(queue) {
                 return Ok(());
             }
         }
@@ -88,21 +88,21 @@ impl StackMemory {
         let survivors: Vec<_> = hashes.iter_mut().map(|hash| DeadBullJob::read(queue, config, hash, None)).collect();
 
         let mut stacks = self.0.lock().unwrap();
-        stacks.remember(config, queue, &survivors);
-        stacks.lend(config, queue, jobs);
+        stacks.remember(queue, &survivors);
+        stacks.lend(queue, jobs);
         Ok(())
     }
 }
 
 impl RememberedStacks {
-    fn remember(&mut self, config: &SourceConfig, queue: &BullQueue, jobs: &[DeadBullJob]) {
+    fn remember(&mut self, queue: &BullQueue, jobs: &[DeadBullJob]) {
         for job in jobs {
             let (Some(message), Some(stack)) = (&job.message, &job.stack) else { continue };
             if self.bytes > MAX_REMEMBERED_BYTES {
                 self.examples.clear();
                 self.bytes = 0;
             }
-            let Some(key) = self.key(config, queue, job) else { continue };
+            let Some(key) = self.key(queue, job) else { continue };
             let example = StackExample { message: message.clone(), stack: stack.clone() };
             self.bytes += example.size();
             if let Some(replaced) = self.examples.insert(key, example) {
@@ -112,10 +112,10 @@ impl RememberedStacks {
     }
 
     /// Gives a stack to each deleted job that has none. Returns true if none is left without.
-    fn lend(&mut self, config: &SourceConfig, queue: &BullQueue, jobs: &mut [DeadBullJob]) -> bool {
+    fn lend(&mut self, queue: &BullQueue, jobs: &mut [DeadBullJob]) -> bool {
         let mut all_have_stacks = true;
         for job in jobs.iter_mut().filter(|job| job.is_deleted && job.stack.is_none()) {
-            let Some(key) = self.key(config, queue, job) else { continue };
+            let Some(key) = self.key(queue, job) else { continue };
             let message = job.message.as_deref().unwrap_or_default();
             // A stack begins with its own message, which is replaced by this job's.
             job.stack = self.examples.get(&key).map(|example| example.stack.replacen(&example.message, message, 1));
@@ -135,13 +135,12 @@ impl RememberedStacks {
     }
 
     /// Returns `None` for a job whose message is missing or too long.
-    fn key(&mut self, config: &SourceConfig, queue: &BullQueue, job: &DeadBullJob) -> Option<ErrorKey> {
+    fn key(&mut self, queue: &BullQueue, job: &DeadBullJob) -> Option<ErrorKey> {
         let message = job.message.as_deref().filter(|message| message.len() <= MAX_MESSAGE_BYTES)?;
         let failure = Failure { message: Some(message), ..Failure::default() };
         Some(ErrorKey {
             queue: queue.base.clone(),
-            // A job type from the payload is deleted with the job, so it cannot be compared.
-            job_name: if config.job_type.is_none() { job.job_type.clone() } else { None },
+            job_name: job.name.clone(),
             cause_of_message: self.feed.cause_of(&failure),
         })
     }
