@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# RabbitMQ 3.10 and 4.2, a Spring AMQP and Spring Cloud Stream worker, and Celery.
+# RabbitMQ 3.10 and 4.2, a Spring AMQP and Spring Cloud Stream worker, Celery, and the clients pika and amqplib.
 # shellcheck source=scripts/setup/common.sh
 source "$(dirname "$0")/common.sh"
 
@@ -9,6 +9,11 @@ conda rabbitmq4 rabbitmq-server=4.2
 # Debian's command is a wrapper that changes user, so the tests run the release's own.
 mkdir -p "$DLQD_TOOLS/rabbitmq3"
 ln -sfn /usr/lib/rabbitmq/bin "$DLQD_TOOLS/rabbitmq3/bin"
+
+command -v npm >/dev/null || debian nodejs npm
+if [ ! -e "$DLQD_TOOLS/rabbitmq-node/node_modules/amqplib" ]; then
+  npm install --prefix "$DLQD_TOOLS/rabbitmq-node" --silent --no-audit --no-fund --ignore-scripts amqplib@0.10.9
+fi
 
 venv=$DLQD_TOOLS/rabbitmq-python
 if [ ! -e "$venv/.installed" ]; then

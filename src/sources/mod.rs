@@ -2,6 +2,7 @@
 //!
 //! Each broker implements it in a folder of its own, and the rest of dlqd knows nothing about that broker.
 
+mod awaited;
 mod bullmq;
 mod config;
 mod cursor;
@@ -11,6 +12,7 @@ mod kafka;
 mod masked;
 mod payload;
 mod rabbitmq;
+mod recent_format;
 mod replay;
 
 use std::sync::Arc;
@@ -22,7 +24,7 @@ pub use config::{Endpoint, SourceConfig, TlsConfig};
 pub use cursor::{Cursor, read_cursor};
 pub use feed::{Batch, Feed, Known, ReplayEnded, Store};
 pub use masked::MaskedSource;
-pub use payload::{Lookup, Payload};
+pub use payload::Lookup;
 pub use replay::{Candidate, Delivery, Item, Pending, Replayer, Selector, Survey};
 
 use crate::intake::DeadLetter;

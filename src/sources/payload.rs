@@ -1,12 +1,8 @@
 //! Lookups: how the config names a value in a message's body or headers.
 
-use std::borrow::Cow;
-use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::Deserialize;
-
-use super::format::Json;
 
 /// A path into a JSON payload (`order.id`, or the JSON Pointer `/order/id`), a header (`header:x-job-type`), or a JSON
 /// Pointer into a header (`header:x-error#/message`).
@@ -67,34 +63,5 @@ impl Lookup {
             Self::Header(name) | Self::InHeader { name, .. } => Some(name),
             Self::Pointer(_) => None,
         }
-    }
-}
-
-/// A message's body and headers, for code that needs only the user's lookups and not the whole format layer.
-pub struct Payload<'a> {
-    body: Json<'a>,
-    header: &'a dyn Fn(&str) -> Option<Cow<'a, str>>,
-}
-
-impl<'a> Payload<'a> {
-    pub fn new(body: &'a [u8], header: &'a dyn Fn(&str) -> Option<Cow<'a, str>>) -> Self {
-        Self { body: Json::new(body), header }
-    }
-
-    /// The value at a lookup. Only text, numbers and booleans count, so that a lookup cannot store a whole object.
-    pub fn get(&self, lookup: &Lookup) -> Option<Cow<'_, str>> {
-        match lookup {
-            Lookup::Header(name) => (self.header)(name),
-            Lookup::InHeader { name, pointer } => {
-                let header = (self.header)(name)?;
-                Some(Json::new(header.as_bytes()).at(pointer)?.scalar()?.into_owned().into())
-            }
-            Lookup::Pointer(pointer) => self.body.at(pointer)?.scalar(),
-        }
-    }
-
-    /// The values of the fields that the user asked to keep, by the names to show.
-    pub fn kept(&self, keep: &BTreeMap<String, Lookup>) -> Vec<(String, String)> {
-        keep.iter().filter_map(|(name, lookup)| Some((name.clone(), self.get(lookup)?.into_owned()))).collect()
     }
 }

@@ -25,7 +25,7 @@ pub struct Framework {
     /// The dead letter has the timestamp of the message that failed, not of the failure.
     #[serde(default)]
     pub keeps_timestamp: bool,
-    /// The body has a fixed form, so nothing about it is guessed.
+    /// The body is the message itself or has a fixed form, so nothing is guessed.
     #[serde(default)]
     pub(super) defines_body: bool,
     /// The error of a framework that has only one reason to write such a dead letter.
@@ -117,9 +117,9 @@ impl Framework {
             let wants_oldest = self.has_retry_hops && field.is_of_first_delivery();
             let occurrence = if self.newest_first == wants_oldest { Occurrence::Last } else { Occurrence::First };
             values[field] = lookups.iter().find_map(|lookup| {
-                // An empty key says that the message had none. Any other empty value says nothing.
-                let value =
-                    message.find(lookup, occurrence).filter(|value| field == Field::Key || !value.is_blank())?;
+                // An empty key says that the message had none, and the default exchange has an empty name.
+                let may_be_blank = matches!(field, Field::Key | Field::Exchange | Field::RoutingKey);
+                let value = message.find(lookup, occurrence).filter(|value| may_be_blank || !value.is_blank())?;
                 Some(Located { value, location: Location::Framework(lookup) })
             });
         }

@@ -59,6 +59,35 @@ impl<'a> Reading<'a> {
         }
     }
 
+    /// Drops the guesses that cannot be true of a message which the broker itself dead-lettered.
+    /// Its body is what the consumer got, so an `error` in it is the application's data, and it is no wrapper.
+    pub fn take_as_unchanged(&mut self) {
+        let job_type = self.values[Field::JobType];
+        for value in &mut self.values.0 {
+            value.take_if(|found| matches!(found.location, Location::Guessed { in_header: false, .. }));
+        }
+        self.values[Field::JobType] = job_type;
+        // Such headers are from an earlier attempt. The broker knows where and when the last one failed.
+        for field in [Field::Origin, Field::Exchange, Field::RoutingKey, Field::FailedAt] {
+            self.values[field].take_if(|found| matches!(found.location, Location::Guessed { .. }));
+        }
+        if self.values[Field::Payload].is_none() {
+            self.body_kind = BodyKind::Message;
+        }
+    }
+
+    /// Whether the body only looks like a report of the failure, as a message `{key, error}` does.
+    /// That is so if the writer recorded the failure in headers, and the body gave no fact about it.
+    pub fn only_resembles_report(&self) -> bool {
+        let has_fact_in_body = self.values.0.iter().flatten().any(|found| found.location.is_in_body());
+        self.body_kind == BodyKind::ReportOnly && self.has_error() && !self.has_proof && !has_fact_in_body
+    }
+
+    /// Whether the dead letter has the field, even if it is empty.
+    pub fn has(&self, field: Field) -> bool {
+        self.values[field].is_some()
+    }
+
     pub fn framework_kind(&self) -> Option<FrameworkKind> {
         self.framework.map(|framework| framework.kind)
     }
@@ -117,15 +146,17 @@ impl<'a> Reading<'a> {
 
     /// The job type, from the config, the framework, a common header, or the payload, in that order.
     pub fn job_type(&self) -> Option<Cow<'_, str>> {
+        self.declared_job_type().or_else(|| self.text(Field::JobType)).or_else(|| self.job_type_in_payload())
+    }
+
+    /// The job type from the config, the framework or a common header. It is never a guess.
+    pub fn declared_job_type(&self) -> Option<Cow<'_, str>> {
         if let Some(job_type) = self.format.lookups.get(&Field::JobType).and_then(|lookup| self.look_up(lookup)) {
             return Some(job_type);
         }
         let is_guessed = self.values[Field::JobType].is_some_and(|it| matches!(it.location, Location::Guessed { .. }));
-        let named = self.text(Field::JobType);
-        if named.is_some() && !is_guessed {
-            return named;
-        }
-        self.conventional_job_type().or(named).or_else(|| self.job_type_in_payload())
+        let named = if is_guessed { None } else { self.text(Field::JobType) };
+        named.or_else(|| self.conventional_job_type())
     }
 
     /// Where CloudEvents and Spring's JSON serializer put the type.
@@ -171,9 +202,14 @@ impl<'a> Reading<'a> {
         keep.iter().filter_map(|(name, lookup)| Some((name.clone(), self.look_up(lookup)?.into_owned()))).collect()
     }
 
+    /// The headers of the message that failed, if a wrapper kept them in its body. AMQP has them among the properties.
+    pub fn kept_headers(&self) -> Option<Json<'a>> {
+        self.json(Field::Headers).or_else(|| self.json(Field::Properties)?.member("headers"))
+    }
+
     /// A header of the message that failed, if a wrapper kept it in its body.
     pub fn kept_header(&self, name: &str) -> Option<String> {
-        let kept = self.json(Field::Headers).filter(|kept| kept.bytes().contains_str(name))?;
+        let kept = self.kept_headers().filter(|kept| kept.bytes().contains_str(name))?;
         let encoding = self.unwrap_payload().ok().flatten().map(|payload| payload.encoding);
         let header = original::decode_headers(kept, encoding).into_iter().rfind(|it| *it.name == *name.as_bytes())?;
         Some(header.value?.to_str_lossy().into_owned())
@@ -210,7 +246,7 @@ impl<'a> Reading<'a> {
                 original::decode_small(json, encoding).map_or(OriginalKey::NotRecorded, OriginalKey::Present)
             }
         };
-        let mut headers = match self.json(Field::Headers) {
+        let mut headers = match self.kept_headers() {
             Some(kept) if unwrapped.is_some() && !kept.is_null() => original::decode_headers(kept, encoding),
             _ => {
                 let describes_wrapper = |header: &Header<'_>| {
@@ -232,7 +268,7 @@ impl<'a> Reading<'a> {
         if Framework::added(self.framework, name) || self.format.lookups.iter().any(is_mapped) {
             return true;
         }
-        if self.framework.is_some_and(Framework::is_certain) {
+        if self.framework.is_some_and(|framework| framework.is_certain() || framework.defines_body) {
             return false;
         }
         let meaning = header_meaning(name);

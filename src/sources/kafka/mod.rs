@@ -5,7 +5,6 @@
 //! the four jobs.
 
 mod audit;
-mod awaited;
 mod config;
 mod connection;
 mod discovery;

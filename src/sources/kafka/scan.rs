@@ -8,16 +8,17 @@ use super::letter::{KafkaLetter, LetterContext};
 use super::native::LogEnd;
 use super::record::KafkaRecord;
 use super::shared::SharedState;
-use super::status::{TopicFormat, UnresolvedRecords};
+use super::status::UnresolvedRecords;
 use crate::intake::HashKey;
 use crate::model::Time;
+use crate::sources::recent_format::RecentFormat;
 use crate::sources::{Inventory, Reach, SourceConfig, SourceError};
 
 /// What the scan has found in one topic so far.
 #[derive(Default)]
 struct ScannedTopic {
     records: UnresolvedRecords,
-    format: TopicFormat,
+    format: RecentFormat,
     /// The partitions of which a record has been read.
     begun: BTreeSet<i32>,
 }

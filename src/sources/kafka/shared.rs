@@ -7,10 +7,10 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ops::Range;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use super::awaited::AwaitedReplays;
 use super::discovery::DoubtfulTopics;
 use super::offsets::OffsetSet;
 use crate::model::Time;
+use crate::sources::awaited::AwaitedReplays;
 use crate::sources::{Cursor, Feed, SourceError, read_cursor};
 
 /// What the ledger's keys for resolved offsets start with.

@@ -1,36 +1,10 @@
 //! Builds the state that dlqd reports for a dead letter topic: its depth, age and expiry, and how its records are read.
 
-use serde::{Deserialize, Serialize};
-
 use super::letter::DeathTime;
 use super::snapshot::TopicLayout;
-use crate::model::{QueueState, Span, Time};
-use crate::sources::format::{FormatReport, Reading};
-
-/// How long a report on a topic's format is kept. In a topic with several writers, it would otherwise change with each
-/// record.
-const KEEP_REPORT: Span = Span::from_mins(1);
-
-/// How a recent record of a topic was read.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct TopicFormat {
-    /// `None` until a record has been read.
-    report: Option<FormatReport>,
-    #[serde(skip)]
-    reported_at: Time,
-}
-
-impl TopicFormat {
-    /// Replaces the report if it is older than `KEEP_REPORT`, or if this record carries an error text and the
-    /// reported one did not.
-    pub fn observe(&mut self, reading: &Reading<'_>, now: Time) {
-        let is_better = self.report.as_ref().is_none_or(|report| !report.has_error && reading.has_error());
-        if is_better || now - self.reported_at > KEEP_REPORT {
-            self.report = Some(reading.report());
-            self.reported_at = now;
-        }
-    }
-}
+use crate::model::{QueueState, Time};
+use crate::sources::format::FormatReport;
+use crate::sources::recent_format::RecentFormat;
 
 /// The unresolved records of a partition or a topic.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -54,7 +28,7 @@ impl UnresolvedRecords {
     }
 
     /// The state of the topic that holds these records.
-    pub fn state(self, topic: &str, layout: &TopicLayout, format: &TopicFormat) -> QueueState {
+    pub fn state(self, topic: &str, layout: &TopicLayout, format: &RecentFormat) -> QueueState {
         let retention = layout.cleanup.and_then(|cleanup| cleanup.retention);
         let mut advice = Vec::new();
         if let Some(report) = &format.report

@@ -8,14 +8,15 @@ use tokio::time::timeout;
 
 use super::amqp::{AmqpConnection, AmqpMessage, ChannelEvent, methods};
 use super::counts::exact_depths;
-use super::letter::ParsedLetter;
+use super::letter::{ParsedLetter, RawLetter};
 use super::peek::{self, READING};
 use super::settings::TapMode;
 use super::topology::{QueueRole, QueueType, RabbitQueue, Vhost};
-use super::watch::{DURABLE_PREFIX, TapPlanner, Visibility, queue_state};
+use super::watch::{DURABLE_PREFIX, TapPlanner, Visibility, add_format, queue_state};
 use super::{RabbitMq, with_permission_hint};
 use crate::intake::DeadLetter;
 use crate::model::{QueueState, Time};
+use crate::sources::recent_format::RecentFormat;
 use crate::sources::{Inventory, Reach, SourceError};
 
 /// How many messages of a stream are in flight at once. More would be faster on a slow link.
@@ -89,8 +90,12 @@ async fn inspect(
     let mut count = 0;
     let mut oldest_at = None;
     let mut oldest_estimated = false;
+    let mut format = RecentFormat::default();
     let mut visit = |message: AmqpMessage| {
-        let letter = ParsedLetter::read(&message, vhost, dlq, &source.settings.source);
+        let raw = RawLetter::new(&message, vhost, dlq);
+        let reading = raw.reading();
+        raw.note_format(&reading, &mut format, now);
+        let letter = ParsedLetter::new(&raw, &reading, &source.settings.source);
         let at = letter.best_time(now);
         inventory.dead_letter(&DeadLetter { backlog: true, ..letter.dead_letter(at) });
         count += 1;
@@ -99,32 +104,41 @@ async fn inspect(
             oldest_estimated = letter.died_at.is_none();
         }
     };
+    let mut has_read_all = true;
     if dlq.kind == QueueType::Stream {
-        read_stream(dlq, connection, &mut visit).await?;
+        has_read_all = read_stream(dlq, connection, &mut visit).await?;
     } else if exact_depth != Some(0) {
         peek::read_all(connection, &dlq.name, &mut visit).await?;
     }
     peek::release(connection).await?;
     let held_by_consumers = if dlq.has_consumers() && dlq.kind != QueueType::Stream { dlq.unacknowledged() } else { 0 };
-    Ok(QueueState {
+    let depth = has_read_all.then_some(count + held_by_consumers);
+    let mut state = QueueState {
         oldest_estimated,
         sees: "job types and causes of the backlog".into(),
-        ..queue_state(dlq, Visibility::DepthOnly, Some(count + held_by_consumers), oldest_at)
-    })
+        ..queue_state(dlq, Visibility::DepthOnly, depth, oldest_at)
+    };
+    if !has_read_all {
+        state.sees = "job types and causes of the start of the backlog".into();
+        state.advice = Some("the broker does not show this stream's length yet: scan it again later".into());
+    }
+    add_format(&mut state, &format);
+    Ok(state)
 }
 
+/// Reads a stream from its start. Returns false if it stopped without knowing how much is left.
 async fn read_stream(
     stream: &RabbitQueue,
     connection: &mut AmqpConnection,
     visit: &mut (dyn FnMut(AmqpMessage) + Send),
-) -> Result<(), SourceError> {
+) -> Result<bool, SourceError> {
     let consume = methods::consume(&stream.name, false, &json!({ "x-stream-offset": "first" }));
     connection.call_in_order(READING, vec![methods::prefetch(STREAM_PREFETCH), consume]).await?.into_last()?;
     let started = Instant::now();
     let mut count = 0;
     // A stream that keeps growing is never silent, so reading also ends at its known depth.
     while count < stream.depth().unwrap_or(0) || started.elapsed() < 2 * STREAM_SILENCE {
-        let Ok(event) = timeout(STREAM_SILENCE, connection.next()).await else { break };
+        let Ok(event) = timeout(STREAM_SILENCE, connection.next()).await else { return Ok(true) };
         match event? {
             (READING, ChannelEvent::Message(message)) => {
                 // On a stream, an acknowledgement removes nothing. It only asks for more.
@@ -136,5 +150,5 @@ async fn read_stream(
             _ => {}
         }
     }
-    Ok(())
+    Ok(stream.depth().is_some())
 }

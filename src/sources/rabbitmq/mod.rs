@@ -5,7 +5,7 @@
 //! a queue of dlqd's own that has the same bindings as the dead letter queue (DLQ).
 //!
 //! `management` and `amqp` talk to the broker. `topology` works out which queues are DLQs, and `letter` reads a
-//! message's headers. `watch`, `inspect`, `audit`, `replay` and `cleanup` each carry out one method of `Source`.
+//! dead letter. `watch`, `inspect`, `audit`, `replay` and `cleanup` each carry out one method of `Source`.
 
 mod amqp;
 mod audit;
@@ -22,7 +22,7 @@ mod stored;
 mod topology;
 mod watch;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -34,6 +34,8 @@ use self::counts::ConsumerCounts;
 use self::management::Management;
 use self::settings::RabbitSettings;
 use self::topology::Vhost;
+use super::awaited::AwaitedReplays;
+use super::format::Format;
 use super::{Feed, Inventory, Reach, Replayer, Source, SourceConfig, SourceError};
 use crate::model::{Finding, Name};
 
@@ -47,13 +49,15 @@ struct RabbitMq {
     settings: Arc<RabbitSettings>,
     management: Arc<Management>,
     consumer_counts: Arc<ConsumerCounts>,
+    /// The replayer adds to these, and the watcher looks new dead letters up in them.
+    awaited: Arc<Mutex<AwaitedReplays>>,
 }
 
 /// Checks the settings and builds the source, without connecting.
 pub fn open(_name: &Name, config: &SourceConfig) -> Result<Arc<dyn Source>, SourceError> {
     let settings = Arc::new(RabbitSettings::new(config)?);
     let management = Arc::new(Management::new(&settings.api)?);
-    Ok(Arc::new(RabbitMq { settings, management, consumer_counts: Arc::default() }))
+    Ok(Arc::new(RabbitMq { settings, management, consumer_counts: Arc::default(), awaited: Arc::default() }))
 }
 
 impl RabbitMq {
@@ -62,8 +66,15 @@ impl RabbitMq {
         let mut vhosts = self.management.vhosts(&self.settings).await?;
         for vhost in &mut vhosts {
             self.consumer_counts.fill_in(vhost, &self.settings).await;
+            for queue in vhost.queues.values_mut() {
+                queue.format = Format::of_queue(&self.settings.source, &queue.label);
+            }
         }
         Ok(vhosts)
+    }
+
+    fn awaited(&self) -> MutexGuard<'_, AwaitedReplays> {
+        self.awaited.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

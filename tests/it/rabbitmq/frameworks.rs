@@ -18,13 +18,13 @@ on_both_releases!(unreadable_messages_are_counted_and_do_not_leak);
 const TOTAL: &str = "dlqd_dead_letters_total";
 
 /// A worker process of a real framework. It fails every job until `fix` is called.
-struct FrameworkWorker {
+pub struct FrameworkWorker {
     process: Process,
     folder: TempDir,
 }
 
 impl FrameworkWorker {
-    async fn start(command: &mut Command, ready: &str) -> Self {
+    pub async fn start(command: &mut Command, ready: &str) -> Self {
         let folder = TempDir::new().unwrap();
         let log = File::create(folder.path().join("log")).unwrap();
         command.current_dir(&folder).stdin(Stdio::piped()).stdout(log.try_clone().unwrap()).stderr(log);
@@ -33,11 +33,11 @@ impl FrameworkWorker {
         worker
     }
 
-    fn fix(&self) {
+    pub fn fix(&self) {
         fs::write(self.folder.path().join("fixed"), "").unwrap();
     }
 
-    async fn wait_for_output(&self, text: &str, times: usize) {
+    pub async fn wait_for_output(&self, text: &str, times: usize) {
         eventually(&format!("{text} {times} times"), || async {
             let log = fs::read_to_string(self.folder.path().join("log")).unwrap();
             if log.matches(text).count() == times { Ok(()) } else { Err(log) }
@@ -46,11 +46,11 @@ impl FrameworkWorker {
     }
 }
 
-fn fixture(name: &str) -> PathBuf {
+pub fn fixture(name: &str) -> PathBuf {
     repository().join("tests/fixtures/rabbitmq").join(name)
 }
 
-fn python(script: &str, vhost: &TestVhost<'_>) -> Command {
+pub fn python(script: &str, vhost: &TestVhost<'_>) -> Command {
     let mut command = Command::new(tool("rabbitmq-python/bin/python"));
     command.arg("-B").arg(fixture(script)).arg(vhost.amqp_url());
     command
@@ -64,7 +64,7 @@ async fn run(command: &mut Command) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
-async fn assert_exported(daemon: &Daemon, texts: &[&str]) {
+pub async fn assert_exported(daemon: &Daemon, texts: &[&str]) {
     let export = daemon.text("/v1/export").await;
     for text in texts {
         assert!(export.contains(text), "{text} is not in {export}");

@@ -24,6 +24,7 @@ mod broker;
 mod cluster;
 mod faults;
 mod fixture;
+mod formats;
 mod frameworks;
 mod harmless;
 mod plans;

@@ -10,7 +10,8 @@ use super::partition::PartitionState;
 use crate::model::{Inflow, QueueState, Span, Time};
 use crate::sources::kafka::shared::{ReplayFacts, partition_key, under};
 use crate::sources::kafka::snapshot::TopicLayout;
-use crate::sources::kafka::status::{TopicFormat, UnresolvedRecords};
+use crate::sources::kafka::status::UnresolvedRecords;
+use crate::sources::recent_format::RecentFormat;
 use crate::sources::{Cursor, Feed, SourceError, read_cursor};
 
 /// A transaction that is open for this long is reported. Java's producers abort theirs after a minute by default.
@@ -26,7 +27,7 @@ pub struct SavedTopic {
     /// True once the end of the backlog has been reported.
     pub backlog_read: bool,
     #[serde(default)]
-    pub format: TopicFormat,
+    pub format: RecentFormat,
     /// Since when a part of the topic cannot be read.
     pub unread_since: Option<Time>,
     /// Since when the topic is missing from the listing. It may come back, so its positions are kept for a while.

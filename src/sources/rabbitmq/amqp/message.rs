@@ -60,14 +60,19 @@ impl AmqpMessage {
 /// The properties that dlqd uses. Each is numbered by its position among the 14 that a message can have.
 #[derive(Clone, Copy)]
 pub enum Property {
+    ContentType = 0,
+    ContentEncoding = 1,
     Headers = 2,
     DeliveryMode = 3,
     Priority = 4,
     CorrelationId = 5,
+    ReplyTo = 6,
+    Expiration = 7,
     MessageId = 8,
     Timestamp = 9,
     Type = 10,
     UserId = 11,
+    AppId = 12,
 }
 
 /// The bytes of each property that is set.
@@ -92,7 +97,7 @@ fn size(place: usize) -> Size {
 
 impl<'a> Properties<'a> {
     /// The first two bytes are flags that say which properties follow.
-    fn read(mut rest: &'a [u8]) -> Self {
+    pub fn read(mut rest: &'a [u8]) -> Self {
         let flags = take_array(&mut rest).map_or(0, u16::from_be_bytes);
         Self(std::array::from_fn(|place| match size(place) {
             _ if flags & (0x8000 >> place) == 0 => None,

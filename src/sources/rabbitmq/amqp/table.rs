@@ -6,6 +6,11 @@
 use std::borrow::Cow;
 use std::iter;
 
+use amq_protocol::types::generation::gen_field_table;
+use serde_json::Value;
+
+use super::methods;
+
 /// The bytes of a table: a name and a value for each entry.
 #[derive(Clone, Copy, Default)]
 pub struct HeaderTable<'a>(pub &'a [u8]);
@@ -82,6 +87,25 @@ impl<'a> TableValue<'a> {
         Some(bytes.iter().fold(fill, |number, &byte| number << 8 | i64::from(byte)))
     }
 
+    /// Whether it is a table or an array.
+    pub fn is_nested(self) -> bool {
+        self.contents(b"FA").is_some()
+    }
+
+    /// Converts the value to JSON in which every scalar is a string. What lies deeper than `depth` becomes null.
+    pub fn to_json(self, depth: usize) -> Value {
+        if !self.is_nested() || depth == 0 {
+            return self.text().map_or(Value::Null, |text| Value::String(text.into_owned()));
+        }
+        match self.table() {
+            Some(table) => {
+                let members = table.entries();
+                members.map(|(name, value)| (String::from_utf8_lossy(name), value.to_json(depth - 1))).collect()
+            }
+            None => self.items().map(|item| item.to_json(depth - 1)).collect(),
+        }
+    }
+
     /// Returns a string, number or boolean as text.
     pub fn text(self) -> Option<Cow<'a, str>> {
         Some(match self.0 {
@@ -103,9 +127,17 @@ impl TableBuilder {
         self.0.extend(field.0);
     }
 
-    pub fn text(&mut self, name: &str, text: &[u8]) {
-        self.field(name.as_bytes(), TableValue(b"S"));
+    pub fn text(&mut self, name: impl AsRef<[u8]>, text: &[u8]) {
+        self.field(name.as_ref(), TableValue(b"S"));
         put_long(&mut self.0, text);
+    }
+
+    /// Adds each member of a JSON object, with the AMQP type that matches its JSON type.
+    pub fn members_of(&mut self, object: &Value) {
+        if let Ok(written) = gen_field_table(&methods::table(object))(Vec::new().into()) {
+            // The first four bytes are the table's length.
+            self.0.extend(&written.write[4..]);
+        }
     }
 
     pub fn integer(&mut self, name: &str, number: i64) {

@@ -15,6 +15,7 @@ use super::topology::{BrokerVersion, QueueRole, QueueType, RabbitQueue, Vhost};
 use super::watch::{DURABLE_PREFIX, Fit, Placement, is_lasting_tap, watched_queue};
 use crate::model::Finding;
 use crate::sources::SourceConfig;
+use crate::sources::format::queue_names::{self, NameVerdict};
 
 /// The policy key that names a queue's dead letter exchange.
 const DLX: &str = "dead-letter-exchange";
@@ -29,6 +30,7 @@ pub fn audit(vhost: &Vhost, config: &SourceConfig) -> Vec<Finding> {
             QueueRole::DeadLetters => audit.check_dead_letter_queue(),
             QueueRole::Work | QueueRole::Wait => audit.check_work_queue(),
         }
+        audit.check_doubtful_name();
     }
     findings
 }
@@ -91,6 +93,17 @@ impl QueueAudit<'_> {
                 unused.rounded()
             );
             self.loss("queue_expires", problem, self.how_to_remove(&["expires"]));
+        }
+    }
+
+    /// Lists a queue that could be a dead letter queue, but that dlqd does not take for one.
+    fn check_doubtful_name(&mut self) {
+        let queue = self.queue;
+        let is_doubtful = queue_names::judge(&queue.name) == NameVerdict::Doubtful;
+        if is_doubtful && queue.role == QueueRole::Work && !queue.has_consumers() {
+            let problem = "Its name could be that of a dead letter queue, but nothing else shows that, so dlqd does not watch it.";
+            let fix = "If it holds dead letters, list it in rabbitmq.dead_letter_queues. If not, add it to exclude.";
+            self.advice("not_watched", problem, fix);
         }
     }
 

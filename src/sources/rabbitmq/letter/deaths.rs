@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use super::{OptionalText, plausible_time};
+use super::plausible_time;
 use crate::model::Time;
 use crate::sources::rabbitmq::amqp::{HeaderTable, TableValue};
 
@@ -17,7 +17,7 @@ pub struct DeathEntry<'a> {
     pub time: Option<Time>,
     /// The key with which the message had reached the queue.
     pub routing_key: Option<&'a [u8]>,
-    reason: OptionalText<'a>,
+    reason: Option<Cow<'a, str>>,
 }
 
 impl<'a> DeathEntry<'a> {

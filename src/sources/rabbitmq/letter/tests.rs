@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::sources::rabbitmq::amqp::{TableBuilder, methods};
+use crate::sources::rabbitmq::amqp::{Properties, TableBuilder, methods};
 use crate::sources::rabbitmq::seeded;
 use crate::sources::rabbitmq::topology::QueueType;
 use crate::sources::rabbitmq::topology::tests::{queue, vhost};
@@ -30,14 +30,19 @@ fn shop() -> Vhost {
 /// Reads a message with these headers, and compares the fields that `expected` names.
 #[track_caller]
 fn check(headers: &Value, expected: &Value) {
-    let message = message(headers);
+    check_with_body(headers, "", expected);
+}
+
+#[track_caller]
+fn check_with_body(headers: &Value, body: &str, expected: &Value) {
+    let message = AmqpMessage { body: body.into(), ..message(headers) };
     let vhost = shop();
     let letter = ParsedLetter::read(&message, &vhost, &vhost.queues["dlq"], &SourceConfig::default());
     let dead = letter.dead_letter(Time::EPOCH);
     let found = json!({
         "origin": dead.origin, "job_type": dead.job_type, "class": dead.failure.class, "error": dead.failure.message,
         "attempts": dead.attempts, "died_at": letter.died_at.map(Time::millis), "id": dead.id,
-        "first_failed_at": dead.first_failed_at.map(Time::millis), "key": str::from_utf8(letter.routing_key).unwrap(),
+        "first_failed_at": dead.first_failed_at.map(Time::millis), "key": str::from_utf8(&letter.routing_key).unwrap(),
     });
     for (name, value) in expected.as_object().unwrap() {
         assert_eq!(&found[name], value, "{name} in {found}");
@@ -108,6 +113,30 @@ fn nservicebus_failures_are_read() {
             "died_at": 1_700_000_000_123_i64,
         }),
     );
+}
+
+#[test]
+fn springs_empty_exchange_and_key_are_kept() {
+    let spring = |exchange: &str, key: &str| json!({ "x-exception-stacktrace": "boom", "x-original-exchange": exchange, "x-original-routingKey": key });
+    check(&spring("", "orders"), &json!({ "origin": "orders", "key": "orders" }));
+    check(&spring("fanout1", ""), &json!({ "key": "" }));
+}
+
+#[test]
+fn an_error_is_found_in_a_header_that_is_a_table() {
+    check(
+        &json!({ "error": { "name": "RangeError", "message": "no stock" }, "x-original-queue": "orders", "x-retry-count": 2 }),
+        &json!({ "origin": "orders", "class": "RangeError", "error": "no stock", "attempts": 3, "job_type": "orders" }),
+    );
+}
+
+#[test]
+fn a_body_is_a_wrapper_only_if_the_broker_did_not_dead_letter_it() {
+    let body = r#"{"data": {"n": 1}, "error": "card declined"}"#;
+    let rejected = json!({ "x-death": [death("deleted", "rejected", 1)] });
+    check_with_body(&rejected, body, &json!({ "error": "Rejected by the consumer" }));
+    let retried = json!({ "x-death": [death("orders.retry", "expired", 3), death("orders", "rejected", 3)] });
+    check_with_body(&retried, body, &json!({ "error": "card declined", "origin": "orders" }));
 }
 
 #[test]

@@ -13,7 +13,7 @@ use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
 use super::RabbitReplayer;
-use super::sending::{Admission, FoundItem, Removal, RemovalCall, WINDOW};
+use super::sending::{Admission, FORMAT_CHANGED, FoundItem, Removal, RemovalCall, WINDOW};
 use crate::sources::rabbitmq::amqp::{AmqpConnection, AmqpMessage};
 use crate::sources::rabbitmq::peek;
 use crate::sources::rabbitmq::stored::{json_cursor, load_cursor};
@@ -57,8 +57,16 @@ json_cursor!(NewerMessages);
 type Wanted<'a> = HashMap<u64, VecDeque<&'a Item>>;
 
 /// Returns the text by which a plan stores a message. `place` only makes it unique.
-pub fn locator(fingerprint: u64, place: u64) -> String {
-    format!("{fingerprint:016x}-{place}")
+/// `checksum` stands for what is taken out of a wrapper.
+pub fn locator(fingerprint: u64, place: u64, checksum: Option<u32>) -> String {
+    match checksum {
+        Some(checksum) => format!("{fingerprint:016x}-{place}-{checksum:x}"),
+        None => format!("{fingerprint:016x}-{place}"),
+    }
+}
+
+fn planned_checksum(item: &Item) -> Option<u32> {
+    u32::from_str_radix(item.locator.split('-').nth(2)?, 16).ok()
 }
 
 fn planned_fingerprint(item: &Item) -> Option<u64> {
@@ -153,7 +161,12 @@ impl RabbitReplayer {
                 continue;
             };
             let item = items[0];
-            match self.admit(&scope, &read.message, call).await? {
+            let admission = if call.removal == Removal::Send && self.differs_from_plan(item, &read.message) {
+                Admission::Unsendable(FORMAT_CHANGED)
+            } else {
+                self.admit(&scope, &read.message, call).await?
+            };
+            match admission {
                 Admission::Admitted => window.push((item, read.message)),
                 Admission::Unsendable(reason) => {
                     call.other_answers.insert(item.replay_id.clone(), Delivery::Left { reason: reason.into() });
@@ -172,6 +185,12 @@ impl RabbitReplayer {
             wanted.retain(|_, items| !items.is_empty());
         }
         Ok(window)
+    }
+
+    /// Whether the message would now be unwrapped in another way than its plan showed.
+    fn differs_from_plan(&self, item: &Item, message: &AmqpMessage) -> bool {
+        let examined = self.scope.examine(message, &self.source.settings.source, self.connection.frame_limit);
+        examined.route.is_ok_and(|route| route.checksum(self.fingerprint_key) != planned_checksum(item))
     }
 
     /// Returns the next message of the queue, or `None` when no later one can be in the plan.

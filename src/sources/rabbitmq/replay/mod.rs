@@ -4,10 +4,12 @@
 //! message twice, but cannot lose one.
 //!
 //! AMQP cannot fetch a message by id, so a run must recognise the planned messages as it reads the DLQ. `classic` and
-//! `quorum` each do that for one type of queue. `sending` moves what they find, and `judge` infers the outcomes.
+//! `quorum` each do that for one type of queue. `original` takes a message out of its wrapper, `sending` moves it,
+//! and `judge` infers the outcome.
 
 mod classic;
 mod judge;
+mod original;
 mod outgoing;
 mod publisher;
 mod quorum;
@@ -68,6 +70,7 @@ impl RabbitReplayer {
         let scope = Arc::new(ReplayScope::read(source, label, target).await?);
         let vhost = &scope.vhost.name;
         let saved = feed.saved().await?;
+        source.awaited().restore(&saved)?;
         Ok(Self {
             connection: AmqpConnection::open(&source.settings.replayer, vhost).await?,
             publisher: ReplayPublisher::new(source.settings.clone(), vhost, feed.identity(("replay", label)).0),
@@ -153,6 +156,10 @@ impl Replayer for RabbitReplayer {
             let sent = SentMessage { replay_id, sent_at: *sent_at, turn, progress, fully_seen };
             outcomes.push(self.judge.outcome(&sent, Time::now()));
         }
+        let judged = pending.iter().zip(&outcomes).filter(|(_, outcome)| outcome.is_some());
+        let ended = judged.map(|(pending, _)| pending.replay_id.as_str()).collect();
+        self.source.awaited().remove(&mut self.feed, &ended, Time::now());
+        self.feed.commit().await?;
         Ok(outcomes)
     }
 

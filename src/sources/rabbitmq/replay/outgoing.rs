@@ -1,8 +1,8 @@
-//! Rewrites a dead letter's properties for a replay. The body is never changed.
+//! Adds the marks of a replay to a message's properties, and sets aside those that the broker would act on.
 
 use foldhash::HashSet;
 
-use crate::sources::rabbitmq::amqp::{AmqpMessage, DELIVERY_HEADERS, Property, TableBuilder};
+use crate::sources::rabbitmq::amqp::{AmqpMessage, DELIVERY_HEADERS, Properties, Property, TableBuilder};
 use crate::sources::rabbitmq::letter::{REPLAY_COUNT, REPLAY_ID, REPLAY_TARGET};
 
 /// The prefix that a header gets when it is kept only for the record.
@@ -16,7 +16,7 @@ pub const MAX_ADDED_BYTES: usize = 1024;
 ///
 /// An old `x-death` can get the message dropped as a cycle, or make a worker give up at once. `CC` and `BCC` send
 /// further copies. With `MT-Redelivery-Count`, MassTransit would take its delayed retries to be used up.
-fn must_be_set_aside(name: &[u8]) -> bool {
+pub fn must_be_set_aside(name: &[u8]) -> bool {
     matches!(name, b"x-death" | b"CC" | b"BCC" | b"MT-Redelivery-Count")
         || DELIVERY_HEADERS.contains(&name)
         || name.starts_with(b"x-first-death-")
@@ -25,8 +25,8 @@ fn must_be_set_aside(name: &[u8]) -> bool {
 
 /// Returns the properties with which `user` replays a message that was replayed `replays` times before.
 /// Every header and property that is not named in this file keeps its bytes and its position.
-pub fn properties(message: &AmqpMessage, user: &str, target: &str, replay_id: &str, replays: u32) -> Vec<u8> {
-    let mut properties = message.properties();
+pub fn properties(original: &[u8], user: &str, target: &str, replay_id: &str, replays: u32) -> Vec<u8> {
+    let mut properties = Properties::read(original);
     let old = properties.headers();
     let set_aside: HashSet<_> = old.entries().map(|(name, _)| name).filter(|name| must_be_set_aside(name)).collect();
     let mut headers = TableBuilder::default();
@@ -68,7 +68,7 @@ pub fn without_delivery_count(message: &AmqpMessage) -> Vec<u8> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::sources::rabbitmq::amqp::{Properties, TableValue};
+    use crate::sources::rabbitmq::amqp::TableValue;
 
     #[test]
     fn binary_and_repeated_headers_keep_their_bytes_and_order_through_two_replays() {
@@ -84,7 +84,7 @@ mod tests {
 
         let mut message = AmqpMessage { properties: first.write(), ..AmqpMessage::default() };
         for replays in 0..2 {
-            message.properties = properties(&message, "dlqd", "orders", "id", replays);
+            message.properties = properties(&message.properties, "dlqd", "orders", "id", replays);
         }
         let sent = message.properties();
         assert!(sent.headers().0.starts_with(&user_headers));

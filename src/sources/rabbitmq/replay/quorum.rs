@@ -10,7 +10,8 @@ use std::time::Duration;
 use super::publisher::Outgoing;
 use super::quorum_plan::{Landmark, MessageTraits, QuorumPlan};
 use super::scope::ReplayScope;
-use super::sending::{Admission, FoundItem, Removal, RemovalCall, WINDOW};
+use super::sending::{Admission, FORMAT_CHANGED, FoundItem, Removal, RemovalCall, WINDOW};
+use super::survey::SurveyFindings;
 use super::{RabbitReplayer, outgoing};
 use crate::model::Time;
 use crate::sources::rabbitmq::amqp::{AmqpMessage, DELIVERY_COUNT, Property, methods};
@@ -65,8 +66,9 @@ impl ReplayScope {
 }
 
 impl RabbitReplayer {
-    /// Reads the first message of the DLQ and gives it back. Returns a new plan that starts with it, if there is one.
-    pub(super) async fn start_quorum_plan(&mut self) -> Result<Option<QuorumPlan>, SourceError> {
+    /// Reads the first message of the DLQ and gives it back. If there is one, it returns a new plan that starts
+    /// with it, and what the message shows.
+    pub(super) async fn start_quorum_plan(&mut self) -> Result<Option<(QuorumPlan, SurveyFindings)>, SourceError> {
         let label = self.scope.dlq().label.clone();
         if self.scope.delivery_limit() == Some(0) {
             return Err(SourceError::Refused(format!(
@@ -79,8 +81,9 @@ impl RabbitReplayer {
             self.read_into(&mut held, 1).await?;
             let Some(head) = held.front() else { return Ok(None) };
             let plan = QuorumPlan::new(fastrand::u64(..), head.traits, Time::now());
+            let findings = self.examine_head(&head.message);
             if self.give_back(held).await? == 0 {
-                return Ok(Some(plan));
+                return Ok(Some((plan, findings)));
             }
         }
         Err(SourceError::Refused(format!("the first messages of {label} are at their delivery limit: plan again")))
@@ -96,6 +99,12 @@ impl RabbitReplayer {
         let (mut plan, due) = self.find_plan(due)?;
         if plan.landmarks.is_empty() {
             return Err(self.scope.changed_error());
+        }
+        if call.removal == Removal::Send && plan.format_checksum != self.format_checksum() {
+            return Err(SourceError::Refused(format!(
+                "{} cannot be replayed: {FORMAT_CHANGED}",
+                self.scope.dlq().label
+            )));
         }
         // Whatever can fail is tried before the first read, because a failure after it costs a delivery.
         self.require_safe_read(plan.landmarks.first()).await?;

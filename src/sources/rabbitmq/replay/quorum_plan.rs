@@ -38,6 +38,9 @@ pub struct QuorumPlan {
     pub landmarks: Vec<Landmark>,
     /// True while a window is being moved. After a crash, the first landmarks may then be gone already.
     pub is_mid_window: bool,
+    /// A hash of the config by which the messages were to be read. A replay does not run with another.
+    #[serde(default)]
+    pub format_checksum: u64,
     /// How many messages were in the queue when the plan was made.
     depth: u64,
     made_at: Time,
@@ -98,6 +101,7 @@ impl QuorumPlan {
             size: 0,
             landmarks: vec![Landmark { place: 1, fingerprint: head.fingerprint }],
             is_mid_window: false,
+            format_checksum: 0,
             depth: head.behind + 1,
             made_at: now,
             has_priorities: head.has_high_priority,

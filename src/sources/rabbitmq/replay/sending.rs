@@ -12,19 +12,23 @@ use serde_json::json;
 
 use super::judge::SendReceipt;
 use super::publisher::Outgoing;
-use super::scope::ReplayScope;
+use super::scope::{ReplayScope, ReplayableLetter};
 use super::targets::Room;
 use super::{RabbitReplayer, outgoing};
+use crate::model::Time;
 use crate::sources::rabbitmq::amqp::{AmqpMessage, methods};
-use crate::sources::rabbitmq::letter::ParsedLetter;
 use crate::sources::rabbitmq::peek::READING;
 use crate::sources::rabbitmq::stored::{json_cursor, load_cursor};
 use crate::sources::rabbitmq::topology::{QueueType, RabbitQueue};
+use crate::sources::rabbitmq::watch::BODY_LIMIT;
 use crate::sources::{Delivery, Item, SourceError};
 
 /// How many messages await their confirms at once. More would be faster on a slow link, but this is also the most
 /// that a crash can send twice.
 pub const WINDOW: usize = 20;
+
+/// Why a message is left when the config would now have something else sent than the plan showed.
+pub const FORMAT_CHANGED: &str = "its format has changed since the plan was made: make a new plan";
 
 /// In the log, this stands for a dismissal that was begun, and that may or may not have reached the broker.
 const BEGUN: &str = "begun";
@@ -134,12 +138,11 @@ impl RabbitReplayer {
         if call.removal == Removal::Dismiss {
             return Ok(Admission::Admitted);
         }
-        let letter = ParsedLetter::read(message, &scope.vhost, scope.dlq(), &self.source.settings.source);
-        let target = match scope.target_of(message, &letter, self.connection.frame_limit) {
-            Ok(target) => target,
+        let route = scope.examine(message, &self.source.settings.source, self.connection.frame_limit).route;
+        let (target, bytes) = match route {
+            Ok(route) => (&scope.vhost.queues[&route.target.name], route.message.body.len() as u64),
             Err(obstacle) => return Ok(Admission::Unsendable(obstacle)),
         };
-        let bytes = message.body.len() as u64;
         if !call.rooms.contains_key(&target.name) {
             let room = self.targets.room(&mut self.connection, target, bytes).await?;
             call.rooms.insert(target.name.clone(), room);
@@ -205,19 +208,30 @@ impl RabbitReplayer {
     async fn publish_window(&mut self, window: &[FoundItem<'_>]) -> Result<Vec<Option<String>>, SourceError> {
         let scope = self.scope.clone();
         let settings = self.source.settings.clone();
+        let mut routes = Vec::new();
+        for FoundItem { message, .. } in window {
+            let ReplayableLetter { letter, route } =
+                scope.examine(message, &settings.source, self.connection.frame_limit);
+            routes.push((letter, route.map_err(|obstacle| SourceError::Refused(obstacle.into()))?));
+        }
+        let user = &settings.replayer.username;
         let mut copies = Vec::new();
         let mut receipts = Vec::new();
-        for FoundItem { item, message } in window {
-            let letter = ParsedLetter::read(message, &scope.vhost, scope.dlq(), &settings.source);
-            let target = scope.target_of(message, &letter, self.connection.frame_limit);
-            let target = target.map_err(|obstacle| SourceError::Refused(obstacle.into()))?;
-            let user = &settings.replayer.username;
+        for (FoundItem { item, message }, (letter, route)) in window.iter().zip(&routes) {
+            let target = route.target;
+            let original = &route.message;
             copies.push(Outgoing {
                 replay_id: &item.replay_id,
                 target: &target.name,
-                routing_key: letter.routing_key,
-                properties: outgoing::properties(message, user, &target.name, &item.replay_id, letter.replays),
-                body: &message.body,
+                routing_key: &letter.routing_key,
+                properties: outgoing::properties(
+                    &original.properties,
+                    user,
+                    &target.name,
+                    &item.replay_id,
+                    letter.replays,
+                ),
+                body: &original.body,
                 // Celery sends a task's retries to the exchange that the task came by.
                 needs_lasting_exchange: message.properties().headers().get("task").is_some(),
             });
@@ -226,8 +240,17 @@ impl RabbitReplayer {
             self.targets.note_sent(&target.name);
             let failure_comes_back =
                 letter.origin.as_deref() == Some(&target.name) || target.targets.contains(&scope.dlq().name);
-            receipts.push(SendReceipt { target: failure_comes_back.then(|| target.name.clone()), turn });
+            // The watcher keeps only the start of a larger body, so it could not recognise the message by its hash.
+            let is_recognisable = route.content_hash.is_none() || message.body.len() < BODY_LIMIT;
+            let can_be_judged = failure_comes_back && is_recognisable;
+            receipts.push(SendReceipt { target: can_be_judged.then(|| target.name.clone()), turn });
+            if let Some(hash) = route.content_hash {
+                let hash = self.feed.identity(hash);
+                self.source.awaited().add(&mut self.feed, hash, &item.replay_id, Time::now());
+            }
         }
+        // The hashes are stored first, so that a message that fails at once is recognised even after a crash.
+        self.feed.commit_durably().await?;
         let taken = self.publisher.publish(&copies).await?;
         Ok(receipts.iter().zip(taken).map(|(receipt, is_taken)| is_taken.then(|| json!(receipt).to_string())).collect())
     }

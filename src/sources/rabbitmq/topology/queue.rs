@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use super::{Binding, BrokerVersion, QueueRole};
 use crate::model::{Span, Time};
+use crate::sources::format::Format;
 
 /// RabbitMQ 4 gives every quorum queue this limit unless it has another.
 const DEFAULT_DELIVERY_LIMIT: u64 = 20;
@@ -64,6 +65,9 @@ pub struct RabbitQueue {
     pub on_cycle: bool,
     #[serde(skip)]
     pub role: QueueRole,
+    /// How its messages are read, if they are dead letters.
+    #[serde(skip)]
+    pub format: Format,
 }
 
 impl RabbitQueue {

@@ -10,6 +10,7 @@ use regex::Regex;
 
 use super::{OWN_PREFIX, RabbitQueue, Vhost};
 use crate::model::Globs;
+use crate::sources::format::queue_names::{self, NameVerdict};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum QueueRole {
@@ -23,24 +24,11 @@ pub enum QueueRole {
     Own,
 }
 
-fn pattern(text: &str) -> Regex {
-    Regex::new(text).expect("a fixed pattern compiles")
-}
-
-/// Names that always mean a dead letter queue.
-static DEAD_LETTER_NAME: LazyLock<Regex> = LazyLock::new(|| {
-    pattern(concat!(
-        r"(?i:(^|[^a-z])(dlq|dlx|dead[-_. ]?letter[a-z]*|parking[-_. ]?lot)([^a-z]|$)|[-_.](dead|poison)$)",
-        r"|[a-z](DLQ|Dlq|DeadLetter|ParkingLot)|^error$|^EasyNetQ_Default_Error_Queue$",
-    ))
-});
-/// Endings that may mean a dead letter queue. They also name events, as in `payment.failed`, so they count only when a
-/// queue without the ending exists too.
-static FAILURE_ENDING: LazyLock<Regex> =
-    LazyLock::new(|| pattern(r"(?i)[-_.](dlq|dlx|dead|errors?|skipped|failed|parking[-_.]?lot)$"));
 /// Names that suggest a wait queue.
-static WAIT_NAME: LazyLock<Regex> =
-    LazyLock::new(|| pattern(r"(?i:(^|[^a-z])(retry|retries|delay|wait|backoff|schedul))|Retry|Delay|Wait"));
+static WAIT_NAME: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"(?i:(^|[^a-z])(retry|retries|delay|wait|backoff|schedul))|Retry|Delay|Wait")
+        .expect("a fixed pattern compiles")
+});
 
 impl Vhost {
     pub(super) fn assign_roles(&mut self, named_dlqs: &Globs) {
@@ -132,27 +120,33 @@ impl Vhost {
         // It has only a TTL, as a work queue may. It is a wait queue if its messages expire into a work queue.
         let is_work_queue =
             |target: &RabbitQueue| target.has_consumers() || target.targets.iter().any(|next| *next != target.name);
-        !queue.dead_letter_exchange().is_some_and(|name| DEAD_LETTER_NAME.is_match(name)) && onward.any(is_work_queue)
+        !queue.dead_letter_exchange().is_some_and(is_dead_letter_name) && onward.any(is_work_queue)
     }
 
     fn is_named_for_failures(&self, queue: &RabbitQueue) -> bool {
         // MassTransit puts an exchange of the same name before each queue.
-        let is_masstransit = queue.name.contains('_') && queue.bindings.iter().any(|bound| bound.source == queue.name);
-        DEAD_LETTER_NAME.is_match(&queue.name)
+        let is_masstransit = ["_error", "_skipped"].iter().any(|ending| queue.name.ends_with(ending))
+            && queue.bindings.iter().any(|bound| bound.source == queue.name);
+        is_dead_letter_name(&queue.name)
             || (is_masstransit && self.base_queue(queue).is_some())
             || (queue.has_no_consumers() && self.may_hold_failures(queue))
     }
 
-    /// Whether the name suggests failures, but could as well belong to a work queue.
+    /// Whether the queue is a dead letter queue if it has no consumer.
+    ///
+    /// A doubtful name is not enough for that, because `payment.failed` may hold events whose consumer is down. The
+    /// queue must also be named after another queue, or after nothing at all, as `failed_jobs` is.
     pub fn may_hold_failures(&self, queue: &RabbitQueue) -> bool {
         let has_spring_key = queue.bindings.iter().any(|binding| binding.routing_key.starts_with("error."));
         let is_spring = has_spring_key && queue.name.to_lowercase().contains("error");
-        !DEAD_LETTER_NAME.is_match(&queue.name) && (is_spring || self.base_queue(queue).is_some())
+        let is_likely = queue_names::judge(&queue.name) == NameVerdict::Doubtful
+            && queue_names::named_origin(&queue.name).is_none_or(|origin| self.queues.contains_key(origin));
+        (is_spring || is_likely) && !is_dead_letter_name(&queue.name)
     }
 
     /// Returns the queue `orders` for a queue named `orders.dlq`, `orders_error` or the like.
     pub fn base_queue(&self, queue: &RabbitQueue) -> Option<&RabbitQueue> {
-        self.queues.get(&queue.name[..FAILURE_ENDING.find(&queue.name)?.start()])
+        self.queues.get(queue_names::named_origin(&queue.name)?)
     }
 
     /// Returns the work queue whose failures end in `queue`, if there is exactly one.
@@ -164,6 +158,11 @@ impl Vhost {
             (None, _) => self.base_queue(queue),
         }
     }
+}
+
+/// Whether the name alone shows a dead letter queue. NServiceBus and Rebus call theirs `error`.
+fn is_dead_letter_name(name: &str) -> bool {
+    name == "error" || queue_names::judge(name) == NameVerdict::DeadLetters
 }
 
 /// Whether the queue dead-letters into other queues, and has a TTL or the name of a wait queue.

@@ -83,6 +83,13 @@ fn a_catch_all_policy_does_not_hide_the_dead_letter_queues() {
 }
 
 #[test]
+fn a_doubtful_name_counts_without_a_consumer_if_it_names_another_queue_or_none() {
+    let queues = ["failed_jobs", "mail", "mail.failed", "payment.failed", "poison_queue", "work.XQ"].map(plain);
+    check(&vhost(&queues, &[], json!([])), &["failed_jobs", "mail.failed", "poison_queue", "work.XQ"]);
+    check(&vhost(&[queue("failed", json!({ "consumers": 1 }))], &[], json!([])), &[]);
+}
+
+#[test]
 fn the_frameworks_names_are_known_and_events_are_not_mistaken_for_them() {
     let dead = ["error", "orders.billing.dlq", "ordersDLQ", "submit_error", "submit_skipped", "x-dead-letters"];
     let others = ["submit", "payment.failed", "deadline", "error-reports", "dlqd.tap.1"];

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::depth::DepthAccount;
 use crate::model::Time;
 use crate::sources::rabbitmq::stored::{json_cursor, load_cursor};
+use crate::sources::recent_format::RecentFormat;
 use crate::sources::{Cursor, SourceError};
 
 const DLQ_KEY_PREFIX: &str = "queue/";
@@ -30,6 +31,9 @@ pub struct DlqCursor {
     /// How many copies from its tap have been counted. It gives the next position in `CountedCopies`.
     #[serde(rename = "tapped_count")]
     pub copies_counted: usize,
+    /// How a recent dead letter was read.
+    #[serde(default)]
+    pub format: RecentFormat,
 }
 
 /// A stretch of time. It is stored as a pair.

@@ -13,10 +13,12 @@ use super::steady::SteadyDepth;
 use super::tap::{self, Tap, TapLifetime, TapStart};
 use crate::intake::DeadLetter;
 use crate::model::{Outcome, QueueState, Span, Time};
+use crate::sources::rabbitmq::RabbitMq;
 use crate::sources::rabbitmq::amqp::AmqpMessage;
-use crate::sources::rabbitmq::letter::ParsedLetter;
+use crate::sources::rabbitmq::letter::{ParsedLetter, RawLetter};
 use crate::sources::rabbitmq::topology::{QueueType, RabbitQueue, Vhost};
-use crate::sources::{Feed, ReplayEnded, SourceConfig, SourceError};
+use crate::sources::recent_format::RecentFormat;
+use crate::sources::{Feed, ReplayEnded, SourceError};
 
 /// How long the broker's statistics may still show a depth from before dlqd first saw the queue.
 const STATISTICS_LAG: Span = Span::from_secs(10);
@@ -69,7 +71,7 @@ pub struct TapFailure {
 /// What is needed to make sense of a tap's delivery.
 pub struct DeliveryContext<'a> {
     pub vhost: &'a Vhost,
-    pub config: &'a SourceConfig,
+    pub source: &'a RabbitMq,
     pub fingerprint_key: u64,
 }
 
@@ -164,17 +166,10 @@ impl Dlq {
             self.copies.remember(fingerprint, self.cursor.copies_counted);
             self.cursor.copies_counted = self.cursor.copies_counted.wrapping_add(1);
         }
-        let letter = ParsedLetter::read(message, context.vhost, queue, context.config);
         let gap = self.gap.unwrap_or(Interval { from: now, until: now });
-        let at = time_of_death(letter.died_at, tap, gap, now);
-        let dead = letter.dead_letter(at);
-        feed.died(&dead);
-        self.cursor.account.add_arrivals(1, at);
-        if let Some(replay_id) = letter.replay_id.as_deref() {
-            let DeadLetter { queue, job_type, id, .. } = dead;
-            let replay_id = Some(replay_id);
-            feed.replay_ended(&ReplayEnded { queue, at, job_type, id, outcome: Outcome::Failed, replay_id });
-        }
+        let raw = RawLetter::new(message, context.vhost, queue);
+        let date = |stated| time_of_death(stated, tap, gap, now);
+        self.cursor.count_death(&raw, date, context.source, feed);
     }
 
     /// Counts the deaths that the depth shows and no tap did, and reports the queue's state.
@@ -264,12 +259,15 @@ impl Dlq {
             oldest_at = oldest_at.min(Some(published_at));
         }
         let is_durable = self.tap.as_ref().is_some_and(|tap| tap.lifetime == TapLifetime::Durable);
-        let state = QueueState {
+        let mut state = QueueState {
             advice: self.tap_failure.as_ref().map(|failure| failure.reason.clone()).or_else(|| plan.advice.clone()),
             cover_seconds: is_durable.then(|| tap::TTL.seconds()),
             catches_up: is_durable,
             ..queue_state(plan.dlq, visibility, depth, oldest_at)
         };
+        if visibility != Visibility::DepthOnly {
+            add_format(&mut state, &self.cursor.format);
+        }
         if self.last_reported.as_ref() != Some(&state) {
             feed.queue(state.clone());
             self.last_reported = Some(state);
@@ -290,6 +288,54 @@ impl Dlq {
         feed.queue_gone(&self.label);
         feed.forget(DlqCursor::key(&self.label));
         self.copies.forget(feed, &self.label);
+    }
+}
+
+impl DlqCursor {
+    /// Counts a dead letter that dlqd has read, and reports the failure of the replay that it came back from.
+    /// `date` is given the time of death that the message states, and returns the time to record.
+    fn count_death(
+        &mut self,
+        raw: &RawLetter<'_>,
+        date: impl FnOnce(Option<Time>) -> Time,
+        source: &RabbitMq,
+        feed: &mut Feed,
+    ) {
+        let now = Time::now();
+        let reading = raw.reading();
+        let letter = ParsedLetter::new(raw, &reading, &source.settings.source);
+        let at = date(letter.died_at);
+        let dead = letter.dead_letter(at);
+        feed.died(&dead);
+        self.account.add_arrivals(1, at);
+        raw.note_format(&reading, &mut self.format, now);
+
+        let mut replay_id = letter.replay_id.clone();
+        let mut awaited = source.awaited();
+        if !awaited.is_empty() {
+            let hash = feed.identity(reading.fingerprint());
+            replay_id = awaited.take(feed, hash, replay_id.as_deref(), now).or(replay_id);
+        }
+        if let Some(replay_id) = replay_id.as_deref() {
+            let DeadLetter { queue, job_type, id, .. } = dead;
+            let replay_id = Some(replay_id);
+            feed.replay_ended(&ReplayEnded { queue, at, job_type, id, outcome: Outcome::Failed, replay_id });
+        }
+    }
+}
+
+/// Adds to a queue's state which fields dlqd takes from its dead letters, or how to map the error if it finds none.
+pub fn add_format(state: &mut QueueState, format: &RecentFormat) {
+    let Some(report) = &format.report else { return };
+    if let Some(taken) = &report.taken {
+        state.sees = format!("{} ({taken})", state.sees);
+    }
+    if !report.has_error {
+        state.sees.push_str(", but it finds no error in the dead letters");
+    }
+    let advice: Vec<_> = state.advice.take().into_iter().chain(report.advice(&state.queue)).collect();
+    if !advice.is_empty() {
+        state.advice = Some(advice.join("; "));
     }
 }
 

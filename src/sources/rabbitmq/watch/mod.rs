@@ -26,10 +26,11 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 pub use cursor::{DlqCursor, Interval};
-pub use dlq::queue_state;
+pub use dlq::{add_format, queue_state};
 pub use placement::{Fit, Placement};
 pub use plan::{TapPlanner, Visibility};
 pub use tap::{DURABLE_PREFIX, is_lasting_tap, watched_queue};
+pub use vhost::BODY_LIMIT;
 
 use self::vhost::{VhostPoll, VhostWatcher};
 use super::RabbitMq;
@@ -101,6 +102,7 @@ impl Poller<'_> {
     /// Starts a task for each vhost in which an earlier watch knew a DLQ.
     async fn resume_saved_vhosts(&mut self) -> Result<(), SourceError> {
         let saved = self.feed.saved().await?;
+        self.source.awaited().restore(&saved)?;
         let mut by_vhost = BTreeMap::<String, Vec<_>>::new();
         for (label, cursor) in DlqCursor::load_all(&saved)? {
             by_vhost.entry(cursor.vhost.clone()).or_default().push((label, cursor));

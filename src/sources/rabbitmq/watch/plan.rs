@@ -37,7 +37,7 @@ pub struct WantedTap<'a> {
 }
 
 /// How much of a DLQ's inflow dlqd sees.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Visibility {
     DepthOnly,
     /// A tap copies some of the DLQ's bindings.

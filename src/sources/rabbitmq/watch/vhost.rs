@@ -21,14 +21,14 @@ use crate::model::Time;
 use crate::sources::rabbitmq::RabbitMq;
 use crate::sources::rabbitmq::amqp::{AmqpConnection, Channel, ChannelEvent, Replies, Requests, methods};
 use crate::sources::rabbitmq::counts::exact_depths;
-use crate::sources::rabbitmq::settings::{RabbitSettings, TapMode};
+use crate::sources::rabbitmq::settings::TapMode;
 use crate::sources::rabbitmq::topology::{QueueRole, RabbitQueue, Vhost};
 use crate::sources::{Feed, SourceError};
 
 /// The most deliveries in one commit. It is half of a tap's prefetch, so the broker keeps sending during the commit.
 const BATCH: usize = tap::PREFETCH as usize / 2;
 /// How much of a body is kept. A body over 4 MiB is not searched for fields, and one more byte shows that it is over.
-const BODY_LIMIT: usize = (4 << 20) + 1;
+pub const BODY_LIMIT: usize = (4 << 20) + 1;
 
 /// What reading from the connection gives.
 pub(super) type EventResult = Result<(Channel, ChannelEvent), SourceError>;
@@ -59,7 +59,7 @@ pub(super) struct VhostState {
     pub dlqs: BTreeMap<String, Dlq>,
     /// For each channel that reads a tap, the name of the tap's DLQ.
     pub dlq_names: BTreeMap<Channel, String>,
-    settings: Arc<RabbitSettings>,
+    source: RabbitMq,
     fingerprint_key: u64,
 }
 
@@ -69,7 +69,7 @@ impl VhostWatcher {
             vhost: Arc::default(),
             dlqs: BTreeMap::new(),
             dlq_names: BTreeMap::new(),
-            settings: source.settings.clone(),
+            source: source.clone(),
             fingerprint_key: feed.identity("fingerprint").0,
             feed,
         };
@@ -212,9 +212,9 @@ impl VhostWatcher {
 
     /// Starts to watch the DLQs that are new to dlqd. Their backlog is measured now, before any tap is bound.
     async fn add_new_dlqs(&mut self, vhost: &Vhost, watched: &[&RabbitQueue]) {
-        let VhostState { feed, dlqs, settings, .. } = &mut self.state;
+        let VhostState { feed, dlqs, source, .. } = &mut self.state;
         let new: Vec<_> = watched.iter().copied().filter(|queue| !dlqs.contains_key(&queue.name)).collect();
-        let depths = exact_depths(&settings.watcher, vhost, &new).await;
+        let depths = exact_depths(&source.settings.watcher, vhost, &new).await;
         for (queue, exact_depth) in new.into_iter().zip(depths) {
             let mut dlq = Dlq::new(vhost, queue, exact_depth, self.polled_at);
             // Everything in a queue that was made since the last poll died while dlqd was watching.
@@ -280,11 +280,8 @@ impl VhostState {
         let Some(dlq) = self.dlq_names.get(&channel).and_then(|name| self.dlqs.get_mut(name)) else { return };
         match event {
             ChannelEvent::Message(message) => {
-                let context = DeliveryContext {
-                    vhost: &self.vhost,
-                    config: &self.settings.source,
-                    fingerprint_key: self.fingerprint_key,
-                };
+                let context =
+                    DeliveryContext { vhost: &self.vhost, source: &self.source, fingerprint_key: self.fingerprint_key };
                 dlq.on_delivery(message, &context, &mut self.feed);
             }
             ChannelEvent::Ended(error) => {
@@ -325,6 +322,6 @@ impl VhostState {
             let is_undecided = queue.consumers_are_unknown() && self.vhost.may_hold_failures(queue);
             queue.role == QueueRole::Work && !queue.on_cycle && (known.cursor.had_feeder || is_undecided)
         });
-        (queue.role == QueueRole::DeadLetters || is_still_dlq) && self.settings.source.watches(&queue.label)
+        (queue.role == QueueRole::DeadLetters || is_still_dlq) && self.source.settings.source.watches(&queue.label)
     }
 }

@@ -6,9 +6,8 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use super::shared::{PlainText, under};
+use super::{Cursor, Feed, SourceError, read_cursor};
 use crate::model::{Identity, Span, Time};
-use crate::sources::{Feed, SourceError};
 
 /// What the ledger's keys for awaited replays start with.
 const PREFIX: &str = "awaited/";
@@ -22,6 +21,21 @@ const CLOCK_SLACK: Span = Span::from_secs(5);
 #[derive(Default)]
 pub struct AwaitedReplays(BTreeMap<(u64, String), Time>);
 
+/// When a replay was sent, as the ledger stores it.
+struct SentAt(Time);
+
+impl Cursor for SentAt {
+    const VERSION: u32 = 1;
+
+    fn encode(&self) -> String {
+        self.0.to_string()
+    }
+
+    fn decode(_version: u32, text: &str) -> Option<Self> {
+        text.parse().ok().map(Self)
+    }
+}
+
 fn ledger_key((hash, replay_id): &(u64, String)) -> String {
     format!("{PREFIX}{hash}/{replay_id}")
 }
@@ -29,10 +43,10 @@ fn ledger_key((hash, replay_id): &(u64, String)) -> String {
 impl AwaitedReplays {
     /// Adds the saved replays to those in memory.
     pub fn restore(&mut self, saved: &BTreeMap<String, String>) -> Result<(), SourceError> {
-        for (key, _) in under(saved, PREFIX) {
-            let sent_at = PlainText::read(saved, &format!("{PREFIX}{key}"))?.and_then(|time| time.parse().ok());
-            if let Some((hash, replay_id)) = key.split_once('/')
-                && let (Ok(hash), Some(sent_at)) = (hash.parse(), sent_at)
+        for (key, stored) in saved {
+            if let Some((hash, replay_id)) = key.strip_prefix(PREFIX).and_then(|rest| rest.split_once('/'))
+                && let Ok(hash) = hash.parse()
+                && let Some(SentAt(sent_at)) = read_cursor(&format!("the replay {replay_id}"), stored)?
             {
                 self.0.insert((hash, replay_id.to_owned()), sent_at);
             }
@@ -47,7 +61,7 @@ impl AwaitedReplays {
     /// Notes a replay that is about to be sent, also in the feed's next commit.
     pub fn add(&mut self, feed: &mut Feed, message: Identity, replay_id: &str, now: Time) {
         let key = (message.0, replay_id.to_owned());
-        feed.save_cursor(ledger_key(&key), &PlainText(now.to_string()));
+        feed.save_cursor(ledger_key(&key), &SentAt(now));
         self.0.insert(key, now);
     }
 

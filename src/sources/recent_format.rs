@@ -1,0 +1,30 @@
+//! Keeps a report on how a recent dead letter of one queue was read, for `dlqd status` and the queue's page.
+
+use serde::{Deserialize, Serialize};
+
+use super::format::{FormatReport, Reading};
+use crate::model::{Span, Time};
+
+/// How long a report is kept. In a queue with several writers, it would otherwise change with each dead letter.
+const KEEP_REPORT: Span = Span::from_mins(1);
+
+/// How a recent dead letter of a queue was read.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct RecentFormat {
+    /// `None` until a dead letter has been read.
+    pub report: Option<FormatReport>,
+    #[serde(skip)]
+    reported_at: Time,
+}
+
+impl RecentFormat {
+    /// Replaces the report if it is older than `KEEP_REPORT`, or if this dead letter carries an error text and the
+    /// reported one did not.
+    pub fn observe(&mut self, reading: &Reading<'_>, now: Time) {
+        let is_better = self.report.as_ref().is_none_or(|report| !report.has_error && reading.has_error());
+        if is_better || now - self.reported_at > KEEP_REPORT {
+            self.report = Some(reading.report());
+            self.reported_at = now;
+        }
+    }
+}
