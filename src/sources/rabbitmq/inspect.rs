@@ -12,7 +12,7 @@ use super::letter::{ParsedLetter, RawLetter};
 use super::peek::{self, READING};
 use super::settings::TapMode;
 use super::topology::{QueueRole, QueueType, RabbitQueue, Vhost};
-use super::watch::{DURABLE_PREFIX, TapPlanner, Visibility, add_format, queue_state};
+use super::watch::{DURABLE_PREFIX, TapPlanner, Visibility, add_format, depth_obstacle, peek_visibility, queue_state};
 use super::{RabbitMq, with_permission_hint};
 use crate::intake::DeadLetter;
 use crate::model::{QueueState, Time};
@@ -58,7 +58,15 @@ async fn scan_vhost(
         let is_readable = matches!(dlq.kind, QueueType::Classic | QueueType::Stream);
         let state = if reach == Reach::Queues {
             let plan = planner.plan(dlq, DURABLE_PREFIX);
-            state(plan.visibility(), plan.advice)
+            let config = settings.config();
+            if plan.tap.is_some() || config.peek == 0 {
+                state(plan.visibility(), plan.advice)
+            } else {
+                match (peek_visibility(dlq, config), depth_obstacle(depth.unwrap_or(0), config)) {
+                    (Ok(visibility), None) => state(visibility, None),
+                    (Err(obstacle), _) | (_, Some(obstacle)) => state(Visibility::DepthOnly, Some(obstacle)),
+                }
+            }
         } else if !is_readable {
             let why = "reading a quorum queue counts toward its delivery limit and can drop messages: \
                        a running dlqd with a tap sees new dead letters without harm";

@@ -1,8 +1,8 @@
 //! The RabbitMQ source.
 //!
-//! Reading a RabbitMQ queue changes it, so the daemon never reads a user's queue. It polls the management API for
-//! depths. When the user asks for it and it is safe, the daemon also reads copies of new dead letters from a *tap*:
-//! a queue of dlqd's own that has the same bindings as the dead letter queue (DLQ).
+//! Reading a RabbitMQ queue changes it, so by default the daemon only polls the management API for depths. When the
+//! user asks for it and it is safe, the daemon also reads copies of new dead letters from a *tap*: a queue of dlqd's
+//! own that has the same bindings as the dead letter queue (DLQ). Or it *peeks*: it reads a small classic DLQ itself.
 //!
 //! `management` and `amqp` talk to the broker. `topology` works out which queues are DLQs, and `letter` reads a
 //! dead letter. `watch`, `inspect`, `audit`, `replay` and `cleanup` each carry out one method of `Source`.
@@ -16,6 +16,7 @@ mod inspect;
 mod letter;
 mod management;
 mod peek;
+mod peeked;
 mod replay;
 mod settings;
 mod stored;
@@ -32,6 +33,7 @@ pub use settings::RabbitMqConfig;
 
 use self::counts::ConsumerCounts;
 use self::management::Management;
+use self::peeked::ReadingTurns;
 use self::settings::RabbitSettings;
 use self::topology::Vhost;
 use super::awaited::AwaitedReplays;
@@ -51,13 +53,20 @@ struct RabbitMq {
     consumer_counts: Arc<ConsumerCounts>,
     /// The replayer adds to these, and the watcher looks new dead letters up in them.
     awaited: Arc<Mutex<AwaitedReplays>>,
+    turns: Arc<ReadingTurns>,
 }
 
 /// Checks the settings and builds the source, without connecting.
 pub fn open(_name: &Name, config: &SourceConfig) -> Result<Arc<dyn Source>, SourceError> {
     let settings = Arc::new(RabbitSettings::new(config)?);
     let management = Arc::new(Management::new(&settings.api)?);
-    Ok(Arc::new(RabbitMq { settings, management, consumer_counts: Arc::default(), awaited: Arc::default() }))
+    Ok(Arc::new(RabbitMq {
+        settings,
+        management,
+        consumer_counts: Arc::default(),
+        awaited: Arc::default(),
+        turns: Arc::default(),
+    }))
 }
 
 impl RabbitMq {

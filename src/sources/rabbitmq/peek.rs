@@ -1,4 +1,4 @@
-//! Reads messages from the head of a user's queue, for `scan --inspect` and for replays.
+//! Reads messages from the head of a user's queue, for `scan --inspect`, the `peek` setting and replays.
 //!
 //! A message that was read stays in its queue, hidden from consumers, until it is acknowledged or released. Reading
 //! uses gets and not a consumer, because the broker deletes an auto-delete queue when its last consumer ends.

@@ -19,6 +19,8 @@ use crate::sources::{Endpoint, SourceConfig, SourceError, TlsConfig};
 
 /// The shortest `poll` that is accepted. Each poll lists the whole vhost, which costs the broker.
 const SHORTEST_POLL: Span = Span::from_millis(100);
+/// The highest `peek` that is accepted. Each read takes the whole queue, and the ledger has a hash of each message.
+pub const HIGHEST_PEEK: u64 = 10_000;
 
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -30,6 +32,9 @@ pub struct RabbitMqConfig {
     /// Whether dlqd binds a queue of its own beside each dead letter queue, to see job types and causes.
     /// `?tap=on` in the URL does the same.
     pub tap: TapMode,
+    /// Lets dlqd read a classic dead letter queue that has no tap and no consumer, while it holds at most this many
+    /// messages. They keep their order. 0 is off, and the most is 10000. `?peek=1000` in the URL does the same.
+    pub peek: u64,
     /// How often to read depths and look for new queues. `?poll=5s` in the URL does the same.
     pub poll: Span,
     /// Queues to treat as dead letter queues although nothing in the broker's set-up or their name says so.
@@ -44,6 +49,7 @@ impl Default for RabbitMqConfig {
         Self {
             management: None,
             tap: TapMode::Off,
+            peek: 0,
             poll: Span::from_secs(10),
             dead_letter_queues: Globs::default(),
             settle: Span::from_secs(30),
@@ -180,14 +186,22 @@ fn apply_options(endpoint: &Endpoint, config: &mut RabbitMqConfig) -> Result<(),
         match option {
             ("management", url) => config.management = Some(url.into()),
             ("poll", span) => config.poll = span.parse().map_err(|error| format!("the URL option poll: {error}"))?,
+            ("peek", depth) => {
+                config.peek = depth.parse().map_err(|_| "the URL option peek must be a number of messages")?;
+            }
             ("tap", "off") => config.tap = TapMode::Off,
             ("tap", "on") => config.tap = TapMode::On,
             ("tap", "durable") => config.tap = TapMode::Durable,
             ("tap", _) => return Err("the URL option tap must be off, on or durable".into()),
             (name, _) => {
-                return Err(format!("unknown URL option {name}: RabbitMQ takes management, tap, poll, ca and replay"));
+                return Err(format!(
+                    "unknown URL option {name}: RabbitMQ takes management, tap, peek, poll, ca and replay"
+                ));
             }
         }
+    }
+    if config.peek > HIGHEST_PEEK {
+        return Err(format!("peek must be at most {HIGHEST_PEEK}"));
     }
     if config.poll < SHORTEST_POLL { Err(format!("poll must be at least {SHORTEST_POLL}")) } else { Ok(()) }
 }
@@ -265,6 +279,8 @@ mod tests {
         for (option, named) in [
             ("tap=yes", "off, on or durable"),
             ("tapp=on", "unknown URL option tapp"),
+            ("peek=on", "a number of messages"),
+            ("peek=10001", "at most 10000"),
             ("poll=0s", "at least"),
             ("poll=5", "give a unit"),
             ("management=host:15672", "must be a URL"),

@@ -27,6 +27,7 @@ mod fixture;
 mod formats;
 mod frameworks;
 mod harmless;
+mod peeking;
 mod plans;
 mod relay;
 mod replay;

@@ -37,6 +37,8 @@ pub struct ClassicReader {
     passed: usize,
     largest_bytes: usize,
     newer: NewerMessages,
+    /// Whether the run holds a message that nobody had read before.
+    pub holds_new_arrival: bool,
 }
 
 struct ReadMessage {
@@ -84,11 +86,17 @@ impl ClassicReader {
         Ok(Self { newer: newer.unwrap_or_default(), ..Self::default() })
     }
 
+    /// Adds the fingerprints of messages that arrived after the plan, and that the watcher has read.
+    pub fn add_newer(&mut self, fingerprints: impl Iterator<Item = u64>) {
+        self.newer.0.extend(fingerprints);
+    }
+
     /// Gives back all that the run holds. The next read starts from the head again.
     pub async fn release(&mut self, connection: &mut AmqpConnection) -> Result<(), SourceError> {
         self.ahead.clear();
         self.unread = None;
         self.passed = 0;
+        self.holds_new_arrival = false;
         peek::release(connection).await
     }
 }
@@ -140,6 +148,9 @@ impl RabbitReplayer {
                 self.begin_dismissal(&window).await?;
             }
             let moved = self.move_window(&window, call).await?;
+            for ((_, message), _) in found.iter().zip(&moved).filter(|(_, is_moved)| **is_moved) {
+                call.removed.push(self.fingerprint(message));
+            }
             self.record_window(&moved, call).await?;
         }
         Ok(())
@@ -219,6 +230,7 @@ impl RabbitReplayer {
             let fingerprint = self.fingerprint(&message);
             if !message.redelivered {
                 self.classic.newer.0.insert(fingerprint);
+                self.classic.holds_new_arrival = true;
                 // Without priorities, everything behind a newer message is newer too.
                 if dlq.argument("max-priority").is_none() {
                     unread = 0;

@@ -1,7 +1,7 @@
 //! Infers whether a replayed message succeeded. This file does no I/O.
 //!
 //! dlqd cannot see a worker's ack. It sees only a message that comes back to the dead letter queue, through the tap
-//! there. So a message has succeeded when its work queue has got through it, and the tap has then not seen it return
+//! there or by `peek`, which this file treats as a tap. So a message has succeeded when its work queue has got through it, and the tap has then not seen it return
 //! for the settle time. The watcher reports the messages that do return.
 
 use foldhash::HashMap;

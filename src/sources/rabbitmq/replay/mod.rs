@@ -18,6 +18,7 @@ mod scope;
 mod sending;
 mod survey;
 mod targets;
+mod turns;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -103,13 +104,14 @@ impl RabbitReplayer {
     }
 
     async fn release_if_idle(&mut self) -> Result<(), SourceError> {
+        let _turn = self.take_turn().await;
         if self.last_sent_at.elapsed() > HOLD_WHILE_IDLE {
             self.classic.release(&mut self.connection).await?;
         }
         Ok(())
     }
 
-    /// Returns the period in which the watcher's tap has seen every message that came to the DLQ.
+    /// Returns the period in which the watcher has seen every message that came to the DLQ.
     async fn fully_seen(&self) -> Result<Option<Interval>, SourceError> {
         let cursor = DlqCursor::load(&self.feed.saved().await?, &self.scope.dlq().label)?;
         Ok(cursor.and_then(|cursor| cursor.fully_seen))
@@ -170,7 +172,9 @@ impl Replayer for RabbitReplayer {
     }
 
     async fn close(&mut self) {
+        let turn = self.take_turn().await;
         _ = self.classic.release(&mut self.connection).await;
+        drop(turn);
         self.publisher.close(&mut self.connection).await;
         self.connection.close().await;
     }

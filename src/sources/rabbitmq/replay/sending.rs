@@ -18,6 +18,7 @@ use super::{RabbitReplayer, outgoing};
 use crate::model::Time;
 use crate::sources::rabbitmq::amqp::{AmqpMessage, methods};
 use crate::sources::rabbitmq::peek::READING;
+use crate::sources::rabbitmq::settings::HIGHEST_PEEK;
 use crate::sources::rabbitmq::stored::{json_cursor, load_cursor};
 use crate::sources::rabbitmq::topology::{QueueType, RabbitQueue};
 use crate::sources::rabbitmq::watch::BODY_LIMIT;
@@ -54,6 +55,8 @@ pub struct RemovalCall {
     pub other_answers: HashMap<String, Delivery>,
     /// True from the start of a window until it is recorded. An error then leaves its messages in doubt.
     pub is_mid_window: bool,
+    /// The fingerprints of the messages that have left a classic DLQ.
+    pub removed: Vec<u64>,
     /// The room that is left in each target for the present window.
     rooms: HashMap<String, Room>,
 }
@@ -99,13 +102,28 @@ impl RemovalCall {
 impl RabbitReplayer {
     /// Sends or dismisses the items, and answers for as many of the first ones as it has dealt with.
     pub(super) async fn take_out(&mut self, items: &[Item], removal: Removal) -> Result<Vec<Delivery>, SourceError> {
+        let mut turn = self.take_turn_to_remove().await?;
         self.refresh_if_due().await?;
         self.log.0.retain(|replay_id, _| items.iter().any(|item| item.replay_id == *replay_id));
         let due: Vec<_> = items.iter().filter(|item| self.log.answer(item).is_none()).collect();
-        let mut call =
-            RemovalCall { removal, other_answers: HashMap::default(), is_mid_window: false, rooms: HashMap::default() };
+        let mut call = RemovalCall {
+            removal,
+            other_answers: HashMap::default(),
+            is_mid_window: false,
+            removed: Vec::new(),
+            rooms: HashMap::default(),
+        };
         let result = self.take_out_due(&due, &mut call).await;
         self.last_sent_at = Instant::now();
+        if let Some(news) = &mut turn {
+            news.removed.append(&mut call.removed);
+            // The watcher remembers no more than this.
+            news.removed.truncate(2 * HIGHEST_PEEK as usize);
+            // The watcher must see a new arrival, which may be a replay that failed.
+            if self.classic.holds_new_arrival {
+                _ = self.classic.release(&mut self.connection).await;
+            }
+        }
         let answer = |item: &Item| self.log.answer(item).or_else(|| call.other_answers.remove(&item.replay_id));
         let answers: Vec<_> = items.iter().map_while(answer).collect();
         match result {

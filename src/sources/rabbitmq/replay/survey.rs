@@ -46,6 +46,7 @@ impl RabbitReplayer {
 
     /// Reads every message of a classic DLQ.
     async fn show_messages(&mut self, selector: &mut dyn Selector) -> Result<SurveyFindings, SourceError> {
+        let mut turn = self.take_turn().await;
         let scope = &self.scope;
         let dlq = scope.dlq();
         let frame_limit = self.connection.frame_limit;
@@ -70,6 +71,9 @@ impl RabbitReplayer {
         };
         peek::read_all(&mut self.connection, &dlq.name, &mut show).await?;
         peek::release(&mut self.connection).await?;
+        if let Some(news) = &mut turn {
+            self.note_plan(news);
+        }
         self.forget_newer_messages().await?;
         Ok(findings)
     }
@@ -134,7 +138,7 @@ impl RabbitReplayer {
                 "A message counts as a success when it has not come back {settle} after a worker took it."
             ));
         } else {
-            notes.push(format!("No tap sees all that comes back to {label}, so every outcome will be unknown."));
+            notes.push(format!("dlqd does not see all that comes back to {label}, so every outcome will be unknown."));
         }
         let window = if is_quorum { scope.quorum_window() } else { WINDOW };
         notes.push(format!("If dlqd or the broker crashes, none is lost and up to {window} may be sent twice."));

@@ -20,7 +20,7 @@ pub struct DlqCursor {
     /// Whether a work queue has ever dead-lettered into it. It then stays watched when that work queue is deleted.
     #[serde(rename = "fed")]
     pub had_feeder: bool,
-    /// The period in which a tap has seen every arrival. A replay's success can be inferred only within it.
+    /// The period in which dlqd has seen every arrival. A replay's success can be inferred only within it.
     #[serde(rename = "cover")]
     pub fully_seen: Option<Interval>,
     /// Whether the copies that wait in its tap still need counting. It is false once depth has stood in for them.
@@ -31,6 +31,9 @@ pub struct DlqCursor {
     /// How many copies from its tap have been counted. It gives the next position in `CountedCopies`.
     #[serde(rename = "tapped_count")]
     pub copies_counted: usize,
+    /// Whether its deaths are counted by reading the queue itself, and not from depth.
+    #[serde(default)]
+    pub is_peeked: bool,
     /// How a recent dead letter was read.
     #[serde(default)]
     pub format: RecentFormat,

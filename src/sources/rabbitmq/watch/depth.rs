@@ -57,6 +57,11 @@ impl DepthAccount {
         self.last_depth
     }
 
+    /// Returns how many of the messages in the queue were counted or are backlog.
+    pub fn accounted(&self) -> u64 {
+        self.accounted.try_into().unwrap_or(0)
+    }
+
     /// Accounts for the messages that were in the queue before dlqd watched it.
     pub fn take_backlog(&mut self, depth: u64, now: Time) {
         self.first_seen = Some(now);
@@ -104,7 +109,7 @@ impl DepthAccount {
     /// Takes messages off the oldest cohorts until the cohorts hold only as many as are accounted for.
     fn drop_removed(&mut self) {
         let held = self.cohorts.iter().fold(0, |sum: u64, cohort| sum.saturating_add(cohort.count));
-        let mut removed = held.saturating_sub(self.accounted.try_into().unwrap_or(0));
+        let mut removed = held.saturating_sub(self.accounted());
         while let Some(oldest) = self.cohorts.front_mut() {
             if oldest.count > removed {
                 // A cohort's messages are assumed to have arrived at an even pace.

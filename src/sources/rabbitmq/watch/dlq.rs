@@ -2,21 +2,24 @@
 //!
 //! Deaths are seen in two ways. The DLQ's tap, a queue of dlqd's own, delivers a copy of each dead letter with its
 //! job type and error. Deaths that no tap saw show only as a rise in the DLQ's depth. No death is counted both ways.
+//! `peeking` can stand in for a tap.
 
 use std::collections::BTreeMap;
 
 use super::copies::CountedCopies;
 use super::cursor::{DlqCursor, Interval};
 use super::depth::TapLag;
+use super::peeking::{PeekProgress, peek_visibility};
 use super::plan::{TapPlan, Visibility};
 use super::steady::SteadyDepth;
 use super::tap::{self, Tap, TapLifetime, TapStart};
 use crate::intake::DeadLetter;
 use crate::model::{Outcome, QueueState, Span, Time};
-use crate::sources::rabbitmq::RabbitMq;
 use crate::sources::rabbitmq::amqp::AmqpMessage;
 use crate::sources::rabbitmq::letter::{ParsedLetter, RawLetter};
+use crate::sources::rabbitmq::peeked::PeekedMessages;
 use crate::sources::rabbitmq::topology::{QueueType, RabbitQueue, Vhost};
+use crate::sources::rabbitmq::{RabbitMq, RabbitMqConfig};
 use crate::sources::recent_format::RecentFormat;
 use crate::sources::{Feed, ReplayEnded, SourceError};
 
@@ -28,7 +31,7 @@ const TAP_GRACE: Span = Span::from_mins(1);
 /// How long after a tap's return any uncounted deaths are dated to the time when the tap was away.
 const GAP_MEMORY: Span = Span::from_mins(5);
 /// A rise in depth over a longer time than this is spread over that time, so that catching up is not a burst.
-const SPREAD_STEP: Span = Span::from_secs(20);
+pub const SPREAD_STEP: Span = Span::from_secs(20);
 /// The most events that one rise is spread into. It bounds the size of a commit.
 const MAX_SPREAD_STEPS: u64 = 500;
 /// A death's own time is used only if its copy arrives later than this. The broker writes whole seconds, so for a
@@ -49,13 +52,14 @@ pub struct Dlq {
     pub polls_until_retry: u8,
     /// False if the broker ignored the leader that dlqd chose for the tap. Replacing the tap would then not help.
     pub can_choose_leader: bool,
+    pub peek: PeekProgress,
     /// Since when the tap has had another leader than the DLQ.
     other_leader_since: Option<Time>,
     /// The exact depth when dlqd first saw the queue. It is reported until the statistics have caught up.
     first_depth: Option<u64>,
     steady_depth: SteadyDepth,
-    /// The time up to which deaths have been counted from depth.
-    counted_until: Time,
+    /// The time up to which deaths have been counted from depth, or by reading the DLQ.
+    pub counted_until: Time,
     /// The last period in which nobody read the tap.
     gap: Option<Interval>,
     copies: CountedCopies,
@@ -89,7 +93,10 @@ impl Dlq {
         saved: &BTreeMap<String, String>,
         polled_at: Time,
     ) -> Result<Self, SourceError> {
-        Ok(Self { copies: CountedCopies::load(saved, label)?, ..Self::from_cursor(label, cursor, polled_at) })
+        let mut dlq = Self::from_cursor(label, cursor, polled_at);
+        dlq.copies = CountedCopies::load(saved, label)?;
+        dlq.peek.known = PeekedMessages::load(saved, label)?;
+        Ok(dlq)
     }
 
     fn from_cursor(label: &str, cursor: DlqCursor, polled_at: Time) -> Self {
@@ -100,6 +107,7 @@ impl Dlq {
             tap_failure: None,
             polls_until_retry: 0,
             can_choose_leader: true,
+            peek: PeekProgress::default(),
             other_leader_since: None,
             first_depth: None,
             steady_depth: SteadyDepth::default(),
@@ -173,21 +181,26 @@ impl Dlq {
     }
 
     /// Counts the deaths that the depth shows and no tap did, and reports the queue's state.
-    pub fn on_poll(&mut self, vhost: &Vhost, plan: &TapPlan<'_>, feed: &mut Feed, now: Time) {
+    pub fn on_poll(&mut self, vhost: &Vhost, plan: &TapPlan<'_>, config: &RabbitMqConfig, feed: &mut Feed, now: Time) {
         self.cursor.had_feeder |= !plan.dlq.feeders.is_empty();
-        let visibility = if self.tap.is_some() { plan.visibility() } else { Visibility::DepthOnly };
+        let visibility = match (&self.tap, self.cursor.is_peeked) {
+            (Some(_), _) => plan.visibility(),
+            (None, true) => peek_visibility(plan.dlq, config).unwrap_or(Visibility::Partial),
+            (None, false) => Visibility::DepthOnly,
+        };
         let lag = self.tap_lag(now);
         match (lag, visibility) {
-            (TapLag::Behind, _) => {}
-            (TapLag::CaughtUp, Visibility::Full) => {
-                let from = self.cursor.fully_seen.map_or(now, |seen| seen.from);
-                self.cursor.fully_seen = Some(Interval { from, until: now });
+            (_, Visibility::Peeked) => {
+                if let Some(until) = self.peek.read_until {
+                    self.extend_fully_seen(until);
+                }
             }
-            (TapLag::CaughtUp, _) => self.cursor.fully_seen = None,
-            (TapLag::NoTap, _) => {
-                self.cursor.fully_seen = None;
-                self.cursor.tap_is_uncounted = false;
-            }
+            (TapLag::Behind, _) if !self.cursor.is_peeked => {}
+            (TapLag::CaughtUp, Visibility::Full) => self.extend_fully_seen(now),
+            _ => self.cursor.fully_seen = None,
+        }
+        if lag == TapLag::NoTap || self.cursor.is_peeked {
+            self.cursor.tap_is_uncounted = false;
         }
         let depth = self.steady_depth.read(plan.dlq, self.cursor.account.last_depth(), now);
         if let Some(depth) = depth {
@@ -207,11 +220,18 @@ impl Dlq {
         self.report(plan, visibility, depth, feed, now);
     }
 
+    fn extend_fully_seen(&mut self, until: Time) {
+        let from = self.cursor.fully_seen.map_or(until, |seen| seen.from);
+        self.cursor.fully_seen = Some(Interval { from, until });
+    }
+
     fn tap_lag(&self, now: Time) -> TapLag {
         let may_return = |failure: &TapFailure| self.cursor.tap_is_uncounted && now - failure.since < TAP_GRACE;
         match &self.tap {
             Some(tap) if tap.empty_at >= Some(now) => TapLag::CaughtUp,
             Some(_) => TapLag::Behind,
+            // The next read of the DLQ will count whatever the depth shows.
+            None if self.cursor.is_peeked => TapLag::Behind,
             None if self.tap_failure.as_ref().is_some_and(may_return) => TapLag::Behind,
             None => TapLag::NoTap,
         }
@@ -260,9 +280,9 @@ impl Dlq {
         }
         let is_durable = self.tap.as_ref().is_some_and(|tap| tap.lifetime == TapLifetime::Durable);
         let mut state = QueueState {
-            advice: self.tap_failure.as_ref().map(|failure| failure.reason.clone()).or_else(|| plan.advice.clone()),
+            advice: self.advice(plan, visibility),
             cover_seconds: is_durable.then(|| tap::TTL.seconds()),
-            catches_up: is_durable,
+            catches_up: is_durable || visibility == Visibility::Peeked,
             ..queue_state(plan.dlq, visibility, depth, oldest_at)
         };
         if visibility != Visibility::DepthOnly {
@@ -274,9 +294,26 @@ impl Dlq {
         }
     }
 
+    /// Returns why dlqd does not see every dead letter.
+    fn advice(&self, plan: &TapPlan<'_>, visibility: Visibility) -> Option<String> {
+        if self.cursor.is_peeked {
+            let problem = "a length limit or a short TTL can drop dead letters before peek reads them";
+            return (visibility == Visibility::Partial).then(|| problem.to_owned());
+        }
+        let tap_failure = self.tap_failure.as_ref().map(|failure| &failure.reason);
+        tap_failure.or(self.peek.obstacle.as_ref()).or(plan.advice.as_ref()).cloned()
+    }
+
     /// Adds to the feed's next commit whatever has changed since the last one.
     pub fn save(&mut self, feed: &mut Feed) {
         self.copies.save(feed, &self.label);
+        if std::mem::take(&mut self.peek.is_unsaved) {
+            if self.peek.known.is_empty() {
+                feed.forget(PeekedMessages::key(&self.label));
+            } else {
+                feed.save_cursor(PeekedMessages::key(&self.label), &self.peek.known);
+            }
+        }
         if self.last_saved.as_ref() != Some(&self.cursor) {
             feed.save_cursor(DlqCursor::key(&self.label), &self.cursor);
             self.last_saved = Some(self.cursor.clone());
@@ -287,6 +324,7 @@ impl Dlq {
     pub fn forget(self, feed: &mut Feed) {
         feed.queue_gone(&self.label);
         feed.forget(DlqCursor::key(&self.label));
+        feed.forget(PeekedMessages::key(&self.label));
         self.copies.forget(feed, &self.label);
     }
 }
@@ -294,7 +332,7 @@ impl Dlq {
 impl DlqCursor {
     /// Counts a dead letter that dlqd has read, and reports the failure of the replay that it came back from.
     /// `date` is given the time of death that the message states, and returns the time to record.
-    fn count_death(
+    pub fn count_death(
         &mut self,
         raw: &RawLetter<'_>,
         date: impl FnOnce(Option<Time>) -> Time,

@@ -2,12 +2,14 @@
 //!
 //! That task is `vhost`. It uses `plan` to decide which dead letter queues (DLQs) may have a tap, and `tapping` to
 //! create and remove the taps. `dlq` counts the deaths of one DLQ, from its tap or else from rises in its depth.
+//! Where the user allows it, `peeking` reads a DLQ that has no tap.
 
 mod copies;
 mod cursor;
 mod depth;
 mod dlq;
 mod opening;
+mod peeking;
 mod placement;
 mod plan;
 mod steady;
@@ -27,6 +29,7 @@ use tokio_util::sync::CancellationToken;
 
 pub use cursor::{DlqCursor, Interval};
 pub use dlq::{add_format, queue_state};
+pub use peeking::{depth_obstacle, peek_visibility};
 pub use placement::{Fit, Placement};
 pub use plan::{TapPlanner, Visibility};
 pub use tap::{DURABLE_PREFIX, is_lasting_tap, watched_queue};
@@ -121,6 +124,7 @@ impl Poller<'_> {
         let deleted: Vec<_> = self.vhost_tasks.keys().filter(is_deleted).cloned().collect();
         // The task of a deleted vhost gets one empty snapshot, so that it reports its queues as gone.
         vhosts.extend(deleted.iter().map(|name| Vhost { name: name.clone(), ..Vhost::default() }));
+        self.source.turns.drop_unused(|label| vhosts.iter().any(|vhost| vhost.labelled(label).is_some()));
         let mut completions = Vec::new();
         for vhost in vhosts {
             if !self.vhost_tasks.contains_key(&vhost.name) {

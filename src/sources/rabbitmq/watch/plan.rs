@@ -40,9 +40,12 @@ pub struct WantedTap<'a> {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Visibility {
     DepthOnly,
-    /// A tap copies some of the DLQ's bindings.
+    /// A tap copies only some of the DLQ's bindings, or messages can leave the DLQ before dlqd reads them there.
     Partial,
+    /// A tap copies all the bindings.
     Full,
+    /// dlqd reads the DLQ itself.
+    Peeked,
 }
 
 impl<'a> TapPlanner<'a> {
@@ -56,7 +59,7 @@ impl<'a> TapPlanner<'a> {
         let mut advice = None;
         if dlq.bindings.is_empty() || feeders.any(|feeder| feeder.dead_letter_exchange() == Some("")) {
             let problem = "dead letters come by the default exchange, which cannot be tapped: \
-                           give the work queue a named dead letter exchange";
+                           give the work queue a named dead letter exchange, or add ?peek=1000 to the URL";
             advice = Some(problem.to_owned());
         }
         let mut bindings = Vec::new();
@@ -148,6 +151,7 @@ impl Visibility {
             Self::DepthOnly => "depth only",
             Self::Partial => "job types and causes of some dead letters, and depth",
             Self::Full => "job types, causes and exact inflow, through a tap",
+            Self::Peeked => "job types, causes and exact inflow, by reading the queue",
         };
         phrase.to_owned()
     }
@@ -155,7 +159,7 @@ impl Visibility {
     pub fn inflow(self) -> Inflow {
         match self {
             Self::DepthOnly | Self::Partial => Inflow::LowerBound,
-            Self::Full => Inflow::Exact,
+            Self::Full | Self::Peeked => Inflow::Exact,
         }
     }
 }

@@ -45,6 +45,8 @@ pub struct VhostWatcher {
     pub has_taps: Arc<AtomicBool>,
     pub(super) source: RabbitMq,
     pub(super) connection: Option<AmqpConnection>,
+    /// The connection that reads the DLQs themselves. Unlike the other, it keeps whole bodies.
+    pub(super) peek_connection: Option<AmqpConnection>,
     pub(super) state: VhostState,
     /// The names of all queues at the previous poll. It is `None` before the first poll.
     previous_queues: Option<BTreeSet<String>>,
@@ -59,8 +61,8 @@ pub(super) struct VhostState {
     pub dlqs: BTreeMap<String, Dlq>,
     /// For each channel that reads a tap, the name of the tap's DLQ.
     pub dlq_names: BTreeMap<Channel, String>,
-    source: RabbitMq,
-    fingerprint_key: u64,
+    pub source: RabbitMq,
+    pub fingerprint_key: u64,
 }
 
 impl VhostWatcher {
@@ -77,6 +79,7 @@ impl VhostWatcher {
             has_taps: Arc::default(),
             source,
             connection: None,
+            peek_connection: None,
             state,
             previous_queues: None,
             polled_at: Time::now(),
@@ -110,7 +113,7 @@ impl VhostWatcher {
         if result.is_ok() && self.remove_temporary_taps(stop.is_cancelled()).await.is_ok() {
             _ = self.commit().await;
         }
-        if let Some(connection) = &mut self.connection {
+        for connection in [&mut self.connection, &mut self.peek_connection].into_iter().flatten() {
             connection.close().await;
         }
         result
@@ -158,7 +161,7 @@ impl VhostWatcher {
 
     /// Commits what was counted, and then acknowledges it. A crash in between leaves counted copies in the tap, and
     /// `CountedCopies` recognises them when they come again.
-    async fn commit(&mut self) -> Result<(), SourceError> {
+    pub(super) async fn commit(&mut self) -> Result<(), SourceError> {
         let VhostState { feed, dlqs, .. } = &mut self.state;
         for dlq in dlqs.values_mut() {
             dlq.save(feed);
@@ -187,17 +190,18 @@ impl VhostWatcher {
         if mode != TapMode::Off {
             self.arrange_taps(&plans).await?;
         }
+        self.peek_all(&plans).await?;
         let now = Time::now();
         self.note_empty_taps().await;
 
-        let VhostState { feed, dlqs, .. } = &mut self.state;
+        let VhostState { feed, dlqs, source, .. } = &mut self.state;
         let watched_names: BTreeSet<_> = watched.iter().map(|queue| &queue.name).collect();
         for (_, dlq) in dlqs.extract_if(.., |name, _| !watched_names.contains(name)) {
             dlq.forget(feed);
         }
         for plan in &plans {
             if let Some(dlq) = dlqs.get_mut(&plan.dlq.name) {
-                dlq.on_poll(&vhost, plan, feed, now);
+                dlq.on_poll(&vhost, plan, source.settings.config(), feed, now);
             }
         }
         if dlqs.is_empty() {
