@@ -26,7 +26,7 @@ const LOWEST_LIMIT_FOR_WINDOWS: u64 = 10;
 const NORMAL_PRIORITY: u8 = 4;
 /// How many times a plan reads the head again because the last one had to be moved to the tail.
 const MAX_HEAD_READS: usize = 2 * WINDOW;
-/// The most messages that are given back together. RabbitMQ may shuffle a larger number.
+/// The most messages that are read in order to be given back together. More would use up deliveries of more messages.
 const MAX_RETURNED: usize = 32;
 /// A quorum queue takes messages back shortly after their channel has closed. This is how that is waited for.
 const RETURN_POLL_INTERVAL: Duration = Duration::from_millis(25);
