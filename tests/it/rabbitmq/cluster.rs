@@ -85,7 +85,8 @@ mod long {
         }
 
         let mut died = 0;
-        for fault in [Fault::Frozen, Fault::Killed, Fault::Stopped] {
+        // The freeze comes last, because RabbitMQ 3.10 stays partitioned after it until the node is restarted.
+        for fault in [Fault::Killed, Fault::Stopped, Fault::Frozen] {
             for (dlq, taps) in [("orders.dlq", 2), ("mail.dlq", 2), ("payments.dlq", 1)] {
                 wait_for_matching_taps(&vhost, dlq, taps).await;
             }
