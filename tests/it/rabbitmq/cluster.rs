@@ -85,8 +85,7 @@ mod long {
         }
 
         let mut died = 0;
-        // The freeze comes last, because RabbitMQ 3.10 stays partitioned after it until the node is restarted.
-        for fault in [Fault::Killed, Fault::Stopped, Fault::Frozen] {
+        for fault in [Fault::Frozen, Fault::Killed, Fault::Stopped] {
             for (dlq, taps) in [("orders.dlq", 2), ("mail.dlq", 2), ("payments.dlq", 1)] {
                 wait_for_matching_taps(&vhost, dlq, taps).await;
             }
