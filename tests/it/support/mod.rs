@@ -1,6 +1,7 @@
 //! What the tests share: child processes, a daemon, a receiver of alerts, and waiting.
 
 mod daemon;
+mod postgres;
 mod process;
 mod receiver;
 mod tls;
@@ -11,6 +12,7 @@ use std::sync::atomic::{AtomicU16, AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 pub use daemon::{BINARY, Daemon, Output, dlqd};
+pub use postgres::Postgres;
 pub use process::Process;
 pub use receiver::{Call, Receiver};
 pub use tls::Certificates;
