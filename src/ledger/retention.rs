@@ -64,7 +64,16 @@ impl Deletion {
         for (step, kept) in STEPS {
             deletions.push(Self::chart(step, (now - kept).floor(step)));
         }
-        for kind in [History::Alert, History::Deploy, History::Throttle, History::ResolvedMark, History::EndedSilence] {
+        let kinds = [
+            History::Alert,
+            History::Deploy,
+            History::Throttle,
+            History::ResolvedMark,
+            History::EndedSilence,
+            History::Incident,
+            History::TimelineEntry,
+        ];
+        for kind in kinds {
             deletions.push(Self::History { kind, before: now - HISTORY_KEPT });
         }
         deletions
@@ -89,6 +98,8 @@ impl Deletion {
         deletions.extend(history(History::Throttle));
         deletions.extend(chart(coarse));
         deletions.extend(history(History::Alert));
+        deletions.extend(history(History::TimelineEntry));
+        deletions.extend(history(History::Incident));
         deletions
     }
 

@@ -40,6 +40,10 @@ pub enum Record {
     Alert,
     Notification,
     Silence,
+    /// An incident that is open, or that has resolved lately.
+    Incident,
+    /// What one receiver has been told of an open incident.
+    IncidentThread,
     Replay,
     /// A replay that has ended, while its planned items are being deleted.
     EndedReplay,
@@ -61,6 +65,8 @@ impl Record {
             Self::Alert => "alert",
             Self::Notification => "notice",
             Self::Silence => "silence",
+            Self::Incident => "incident",
+            Self::IncidentThread => "incident_thread",
             Self::Replay => "replay",
             Self::EndedReplay => "ended_replay",
             Self::Session => "session",
@@ -83,6 +89,10 @@ pub enum History {
     ResolvedMark,
     /// Someone ended a silence early. The subject is the silence's id.
     EndedSilence,
+    /// An incident that has resolved. The subject is its id.
+    Incident,
+    /// One entry of an incident's timeline. The subject is the incident's id.
+    TimelineEntry,
 }
 
 impl History {
@@ -94,6 +104,8 @@ impl History {
             Self::Sample => "sample",
             Self::ResolvedMark => "resolved_mark",
             Self::EndedSilence => "ended_silence",
+            Self::Incident => "incident",
+            Self::TimelineEntry => "timeline_entry",
         }
     }
 }
