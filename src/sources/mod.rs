@@ -13,6 +13,7 @@ mod masked;
 mod payload;
 mod rabbitmq;
 mod recent_format;
+mod redis;
 mod replay;
 
 use std::sync::Arc;

@@ -4,16 +4,15 @@ use foldhash::{HashMap, HashSet};
 use redis::{cmd, pipe};
 use serde_json::Value;
 
-use super::connections::{Connections, command, concurrently};
 use super::discover::Discovery;
 use super::job::JobHash;
 use super::listing::{Collection, ids_in};
 use super::queue::BullQueue;
-use super::reply::ReplyExt;
 use super::snapshot::QueueSnapshot;
 use super::stream::{JobEvent, StreamEntry, StreamId, StreamInfo};
 use crate::model::{Finding, Name, Span, Time};
 use crate::sources::SourceError;
+use crate::sources::redis::{Connections, ReplyExt, command, concurrently};
 
 /// More would finish sooner over a slow link. Each holds up to `EVENTS_TO_READ` events in memory.
 const QUEUES_AT_ONCE: usize = 32;

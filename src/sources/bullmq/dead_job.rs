@@ -5,10 +5,10 @@ use std::borrow::Cow;
 use super::envelope::value_at;
 use super::job::{FieldNames, JobHash, plausible_time};
 use super::queue::{BullQueue, label_of};
-use super::reply::ReplyExt;
 use crate::intake::DeadLetter;
 use crate::model::{Failure, Identity, Name, Time};
 use crate::sources::format::Field;
+use crate::sources::redis::ReplyExt;
 use crate::sources::{Lookup, SourceConfig};
 
 /// The fields to read from a failed job. `opts` is first and `data` is last, so that a slice can leave them out.

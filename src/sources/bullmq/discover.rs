@@ -14,14 +14,12 @@ use redis::{Value, cmd, pipe};
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::connections::{Connections, Master, command, concurrently};
-use super::errors::{explain, refused_command};
 use super::job::JobHash;
 use super::listing::{Collection, ids_in};
 use super::queue::BullQueue;
-use super::reply::ReplyExt;
 use super::stream::{JobEvent, StreamEntry, StreamId, StreamInfo};
 use crate::model::Name;
+use crate::sources::redis::{Connections, Master, ReplyExt, command, concurrently, explain, refused_command};
 use crate::sources::{SourceConfig, SourceError};
 
 /// It matches both `:meta` and `:events`, since a queue can have either key without the other.

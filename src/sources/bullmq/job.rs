@@ -2,11 +2,10 @@
 
 use redis::{Cmd, Pipeline, Value};
 
-use super::connections::Connections;
 use super::queue::BullQueue;
-use super::reply::ReplyExt;
 use crate::model::Time;
 use crate::sources::SourceError;
+use crate::sources::redis::{Connections, ReplyExt};
 
 pub type FieldNames = &'static [&'static str];
 

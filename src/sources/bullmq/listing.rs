@@ -7,12 +7,10 @@ use futures_util::stream::{self, BoxStream};
 use futures_util::{Stream, StreamExt, TryStreamExt};
 use redis::{Cmd, Value, pipe};
 
-use super::connections::{Connections, command};
-use super::errors::explain;
 use super::job::{FieldNames, JobHash};
 use super::queue::BullQueue;
-use super::reply::ReplyExt;
 use crate::sources::SourceError;
+use crate::sources::redis::{Connections, ReplyExt, command, explain};
 
 /// Larger pages need fewer round trips. This many jobs with their stacks hold Redis for about a millisecond.
 pub const JOBS_PER_PAGE: usize = 250;

@@ -4,27 +4,24 @@
 //! without a worker, such as `jobs-dlq`. Such a copy is called an envelope. The dead letters of an envelope queue are
 //! its waiting jobs.
 //!
-//! - `server`, `connections`, `reply` and `errors` talk to Redis.
+//! - `commands` sends a queue's commands over the connections of `sources::redis`.
 //! - `queue`, `job`, `dead_job`, `listing`, `snapshot`, `stream` and `stream_cursor` read BullMQ's keys.
 //! - `envelope` reads an envelope, and `envelope_match` finds the failed job that it copies.
 //! - `discover` finds the queues.
 //! - `watch`, `scan`, `audit` and `replay` do what the `Source` trait asks for.
 
 mod audit;
+mod commands;
 mod config;
-mod connections;
 mod dead_job;
 mod discover;
 mod envelope;
 mod envelope_match;
-mod errors;
 mod job;
 mod listing;
 mod queue;
 mod replay;
-mod reply;
 mod scan;
-mod server;
 mod snapshot;
 mod stream;
 mod stream_cursor;
@@ -36,13 +33,12 @@ use async_trait::async_trait;
 use tokio_util::sync::CancellationToken;
 
 pub use config::BullMqConfig;
-use connections::Connections;
 use discover::{Discovery, WatchedQueues};
 use replay::BullMqReplayer;
-use server::RedisServer;
 
 use super::{Feed, Inventory, Reach, Replayer, Source, SourceConfig, SourceError};
 use crate::model::{Finding, Name};
+use crate::sources::redis::{Connections, RedisServer};
 
 struct BullMq {
     config: Arc<SourceConfig>,
@@ -58,7 +54,7 @@ pub fn open(_name: &Name, config: &SourceConfig) -> Result<Arc<dyn Source>, Sour
     }
     config.bullmq.validate()?;
     Ok(Arc::new(BullMq {
-        server: RedisServer::new(&config.endpoint()?, &config.bullmq)?,
+        server: RedisServer::new(&config.endpoint()?, config)?,
         config: Arc::new(config.clone()),
         watched_queues: WatchedQueues::default(),
     }))

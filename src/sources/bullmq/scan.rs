@@ -10,13 +10,13 @@ use foldhash::{HashMap, HashSet};
 use futures_util::TryStreamExt;
 use futures_util::stream::select_all;
 
-use super::connections::{Connections, concurrently};
 use super::dead_job::DeadBullJob;
 use super::discover::Discovery;
 use super::listing::fetch_all;
 use super::queue::BullQueue;
 use super::snapshot::{OldestJob, QueueSnapshot, check_permissions};
 use crate::model::{Name, Time};
+use crate::sources::redis::{Connections, concurrently};
 use crate::sources::{Inventory, Reach, SourceConfig, SourceError};
 
 /// How many queues' states are read in one round trip. Each takes a few kilobytes meanwhile.

@@ -3,15 +3,14 @@
 use futures_util::future::try_join;
 use redis::{Cmd, Value, pipe};
 
-use super::connections::Connections;
 use super::job::{FieldNames, JobHash, plausible_time};
 use super::listing::{Collection, StampRange, WAIT, failed_within, ids_in};
 use super::queue::BullQueue;
-use super::reply::ReplyExt;
 use super::stream::{StreamEntry, StreamId, StreamInfo};
 use crate::model::{Inflow, QueueState, Span, Time};
 use crate::sources::SourceError;
 use crate::sources::format::FormatReport;
+use crate::sources::redis::{Connections, ReplyExt};
 
 const OVERDUE_ADVICE: &str = "its dead letters are older than removeOnFail's age, so BullMQ deletes them when the \
                               next job fails: replay them before that";

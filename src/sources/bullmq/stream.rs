@@ -7,10 +7,9 @@ use std::fmt;
 use redis::{Cmd, Value, cmd};
 use serde::{Deserialize, Serialize};
 
-use super::connections::{Connections, command};
 use super::queue::BullQueue;
-use super::reply::ReplyExt;
 use crate::sources::SourceError;
+use crate::sources::redis::{Connections, ReplyExt, command};
 
 /// Larger pages need fewer round trips. This many events hold Redis for under a millisecond.
 pub const EVENTS_PER_PAGE: usize = 1000;

@@ -9,9 +9,9 @@ use foldhash::{HashMap, HashSet};
 use serde::{Deserialize, Serialize};
 
 use crate::model::Name;
-use crate::sources::bullmq::connections::Connections;
 use crate::sources::bullmq::listing::{IDS_PER_PAGE, JobLister, StampRange, failed_within};
 use crate::sources::bullmq::queue::BullQueue;
+use crate::sources::redis::Connections;
 use crate::sources::{Feed, SourceError};
 
 /// How many ids of an envelope queue are kept between calls, at about 80 bytes each. With fewer, a run on a large

@@ -10,12 +10,12 @@ use futures_util::TryStreamExt;
 use super::BullMqReplayer;
 use crate::model::{Name, Time};
 use crate::sources::SourceError;
-use crate::sources::bullmq::connections::concurrently;
 use crate::sources::bullmq::dead_job::DeadBullJob;
 use crate::sources::bullmq::envelope_match::{EnvelopeMatching, MatchClues, match_envelopes};
 use crate::sources::bullmq::job::{FieldNames, JobHash};
 use crate::sources::bullmq::listing::{JobLister, fetch_listed};
 use crate::sources::bullmq::queue::BullQueue;
+use crate::sources::redis::concurrently;
 
 /// The windows hold about this many failed jobs, and as many envelopes, at about 400 bytes each. Larger windows would
 /// also match an envelope that was added much later than its job died, in the middle of a flood.

@@ -24,18 +24,16 @@ use serde_json::value::{RawValue, to_raw_value};
 use locator::{DeathLocator, JobFinder, JobRef};
 use scripts::{JobToSend, ScriptResult};
 
-use super::connections::{Connections, concurrently};
 use super::dead_job::is_failed_parent;
 use super::discover::Discovery;
 use super::envelope::JobFromEnvelope;
 use super::job::{FieldNames, JobHash};
 use super::listing::{PAUSED, PRIORITIZED, WAIT};
 use super::queue::BullQueue;
-use super::reply::ReplyExt;
-use super::server::RedisServer;
 use super::stream::StreamId;
 use super::watch::QueueCursor;
 use crate::model::{Name, Outcome};
+use crate::sources::redis::{Connections, RedisServer, ReplyExt, concurrently};
 use crate::sources::{Delivery, Feed, Item, Pending, Replayer, Selector, SourceConfig, SourceError, Survey};
 
 /// How many jobs are sent or dismissed in one round trip. Each holds its options or its envelope in memory meanwhile.
@@ -96,7 +94,7 @@ impl BullMqReplayer {
                 return Err(SourceError::Refused(format!("there is no BullMQ queue {}", queue.label)));
             }
         }
-        let writer = Connections::open(&RedisServer::new(&config.replay_endpoint()?, &config.bullmq)?).await?;
+        let writer = Connections::open(&RedisServer::new(&config.replay_endpoint()?, config)?).await?;
         let target = target.map(|target| target.base);
         Ok(Self {
             config: config.clone(),

@@ -8,11 +8,10 @@ use redis::{Value, pipe};
 
 use super::{BullMqReplayer, JobReceipt};
 use crate::model::{Name, Outcome, Span, Time};
-use crate::sources::bullmq::connections::{command, concurrently};
 use crate::sources::bullmq::queue::BullQueue;
-use crate::sources::bullmq::reply::ReplyExt;
 use crate::sources::bullmq::stream::{JobEvent, StreamEntry, StreamInfo};
 use crate::sources::bullmq::watch::QueueCursor;
+use crate::sources::redis::{ReplyExt, command, concurrently};
 use crate::sources::{Pending, SourceError};
 
 /// How long after a send to begin looking. Most outcomes come from the watcher sooner, which costs Redis nothing.

@@ -6,10 +6,9 @@
 use redis::{Cmd, cmd};
 
 use crate::model::{Span, Time};
-use crate::sources::bullmq::connections::Connections;
 use crate::sources::bullmq::queue::BullQueue;
-use crate::sources::bullmq::reply::ReplyExt;
 use crate::sources::bullmq::stream::StreamId;
+use crate::sources::redis::{Connections, ReplyExt};
 use crate::sources::{Delivery, SourceError};
 
 const SEND: &str = concat!(include_str!("common.lua"), include_str!("send.lua"));

@@ -13,13 +13,12 @@ use super::matcher::{DeathMatcher, MatchedDeath, StoredJob};
 use super::scripts::CHILDREN_NOT_DONE;
 use super::{BullMqReplayer, job_in_envelope, replay_count, scripts};
 use crate::model::{Name, Time};
-use crate::sources::bullmq::connections::{command, concurrently};
 use crate::sources::bullmq::dead_job::{DeadBullJob, is_failed_parent};
 use crate::sources::bullmq::envelope::JobFromEnvelope;
 use crate::sources::bullmq::job::JobHash;
 use crate::sources::bullmq::listing::{JOBS_PER_PAGE, PAGES_AHEAD};
 use crate::sources::bullmq::queue::{BullQueue, label_of};
-use crate::sources::bullmq::reply::ReplyExt;
+use crate::sources::redis::{ReplyExt, command, concurrently};
 use crate::sources::{Candidate, Selector, SourceError, Survey};
 
 /// How many target queues are checked in one round trip.

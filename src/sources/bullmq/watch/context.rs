@@ -18,10 +18,9 @@ use super::poller::StreamPoller;
 use super::stacks::StackMemory;
 use crate::model::{Identity, Time};
 use crate::sources::bullmq::BullMq;
-use crate::sources::bullmq::connections::Connections;
 use crate::sources::bullmq::discover::Discovery;
 use crate::sources::bullmq::queue::BullQueue;
-use crate::sources::bullmq::server::Topology;
+use crate::sources::redis::{Connections, Topology};
 use crate::sources::{Feed, Known, SourceConfig, SourceError};
 
 /// How many events all followers together may be reading. More would catch up sooner, and take more memory.

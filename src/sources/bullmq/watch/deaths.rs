@@ -19,11 +19,11 @@ use super::saved::QueueCursor;
 use super::tracker::JobHistory;
 use crate::model::{Identity, Time};
 use crate::sources::SourceError;
-use crate::sources::bullmq::connections::Connections;
 use crate::sources::bullmq::dead_job::DeadBullJob;
 use crate::sources::bullmq::job::JobHash;
 use crate::sources::bullmq::queue::BullQueue;
 use crate::sources::bullmq::stream::{JobEvent, StreamEntry, StreamId};
+use crate::sources::redis::Connections;
 
 /// The identities of events stay in memory at least this long. They cover the deaths that are newer than a backfill's
 /// reading of the ledger. Longer would let backfills share a reading for longer, and take more memory.

@@ -34,7 +34,7 @@ pub use saved::QueueCursor;
 use session::WatchSession;
 
 use super::BullMq;
-use super::server::Topology;
+use crate::sources::redis::Topology;
 use crate::sources::{Feed, SourceError};
 
 /// How many poll intervals pass between two checks of who the masters are. A master that was replaced can go on

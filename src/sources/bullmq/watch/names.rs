@@ -13,8 +13,8 @@ use crate::sources::SourceError;
 use crate::sources::bullmq::job::JobHash;
 use crate::sources::bullmq::listing::{PRIORITIZED, WAIT, ids_in};
 use crate::sources::bullmq::queue::BullQueue;
-use crate::sources::bullmq::reply::ReplyExt;
 use crate::sources::bullmq::stream::{JobEvent, StreamEntry, StreamId, StreamInfo};
+use crate::sources::redis::ReplyExt;
 
 /// How many earlier events are reread. More would name older jobs, and delay the first death after a restart.
 const MAX_REREAD_EVENTS: u64 = 20_000;

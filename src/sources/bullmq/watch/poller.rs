@@ -13,10 +13,8 @@ use tokio::time::{Instant, sleep_until};
 
 use crate::model::Name;
 use crate::sources::SourceError;
-use crate::sources::bullmq::connections::Connections;
-use crate::sources::bullmq::errors::explain;
-use crate::sources::bullmq::reply::ReplyExt;
 use crate::sources::bullmq::stream::StreamId;
+use crate::sources::redis::{Connections, ReplyExt, explain};
 
 /// When a poll takes many commands, each adds this to the time between polls. Less would cost Redis more.
 const TIME_PER_COMMAND: Duration = Duration::from_micros(300);

@@ -12,11 +12,11 @@ use foldhash::HashMap;
 use tokio::time::Instant;
 
 use crate::model::{CauseId, Failure, Name};
-use crate::sources::bullmq::connections::{Connections, command};
 use crate::sources::bullmq::dead_job::DeadBullJob;
 use crate::sources::bullmq::job::JobHash;
 use crate::sources::bullmq::listing::ids_in;
 use crate::sources::bullmq::queue::BullQueue;
+use crate::sources::redis::{Connections, command};
 use crate::sources::{Feed, SourceConfig, SourceError};
 
 /// When the remembered stacks reach this size, all are dropped. More would keep rare errors for longer.

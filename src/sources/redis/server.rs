@@ -17,11 +17,10 @@ use redis::{
     RedisFuture, RedisResult, TlsCertificates, Value, cmd,
 };
 
-use super::BullMqConfig;
 use super::errors::explain;
 use super::reply::ReplyExt;
 use crate::model::Secret;
-use crate::sources::{Endpoint, SourceError};
+use crate::sources::{Endpoint, SourceConfig, SourceError};
 
 /// A longer wait suits a slower link, and delays the move to the next host.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -69,13 +68,13 @@ pub struct Shard {
 
 impl RedisServer {
     /// Checks the URL and reads the certificate files. It does not connect.
-    pub fn new(endpoint: &Endpoint, config: &BullMqConfig) -> Result<Self, SourceError> {
+    pub fn new(endpoint: &Endpoint, config: &SourceConfig) -> Result<Self, SourceError> {
         let wrong = |problem: &str| SourceError::Config(problem.into());
         let (scheme, scheme_suffix) = endpoint.scheme.split_once('+').unwrap_or((&endpoint.scheme, ""));
         if !matches!((scheme, scheme_suffix), ("redis" | "rediss", "" | "cluster" | "sentinel")) {
             return Err(wrong("unknown scheme: use redis:// or redis+sentinel://, and rediss for TLS"));
         }
-        let mut sentinel_password = config.sentinel_password.clone();
+        let mut sentinel_password = config.bullmq.sentinel_password.clone();
         for (key, value) in endpoint.options() {
             match key {
                 "sentinel_password" => sentinel_password = Some(value.into()),
@@ -86,7 +85,7 @@ impl RedisServer {
         {
             ("sentinel", ("", _)) => return Err(wrong("the URL must name the master: redis+sentinel://host/mymaster")),
             ("sentinel", (master, database)) => {
-                let login = login(config.sentinel_username.as_deref(), sentinel_password.as_ref());
+                let login = login(config.bullmq.sentinel_username.as_deref(), sentinel_password.as_ref());
                 (Some(Sentinel { master: master.into(), login }), database)
             }
             _ => (None, endpoint.path.trim_end_matches('/')),

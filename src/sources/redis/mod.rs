@@ -1,0 +1,15 @@
+//! Talks to Redis, for every job library that keeps its jobs there.
+//!
+//! - `server` finds the masters behind a URL: one server, a cluster, or the master that Sentinels name.
+//! - `connections` holds a connection to each master, and sends commands.
+//! - `reply` reads the answers, and `errors` words the failures.
+
+mod connections;
+mod errors;
+mod reply;
+mod server;
+
+pub use connections::{Connections, Master, command, concurrently};
+pub use errors::{explain, refused_command};
+pub use reply::ReplyExt;
+pub use server::{RedisServer, Topology};
