@@ -8,7 +8,7 @@ use percent_encoding::percent_decode_str;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::format::{FormatConfig, PayloadEncoding};
+use super::format::{FieldLookups, FormatConfig};
 use super::{Lookup, SourceError, bullmq, kafka, rabbitmq};
 use crate::model::{Globs, Secret};
 
@@ -26,27 +26,9 @@ pub struct SourceConfig {
     /// Leave out the dead letter queues that match.
     #[serde(default)]
     pub exclude: Globs,
-    /// Where a message names its job type, if not in the framework's usual place.
-    pub job_type: Option<Lookup>,
-    /// Where a dead letter holds the error's message. Without this and the next lookups, dlqd finds the fields itself.
-    pub error: Option<Lookup>,
-    /// Where it holds the error's class.
-    pub error_class: Option<Lookup>,
-    /// Where it holds the stack trace.
-    pub stack: Option<Lookup>,
-    /// Where it names the queue or topic on which the message failed.
-    pub origin: Option<Lookup>,
-    /// Where it holds the message that failed. "$" says that the whole body is the message.
-    pub payload: Option<Lookup>,
-    /// How the payload is written there.
-    pub payload_encoding: Option<PayloadEncoding>,
-    /// Where it holds the time of the failure.
-    pub failed_at: Option<Lookup>,
-    /// Where it holds the number of attempts.
-    pub attempts: Option<Lookup>,
-    /// Where it holds the id of the message that failed.
-    pub id: Option<Lookup>,
-    /// Lookups for some of the queues only. They override those above.
+    #[serde(flatten)]
+    pub fields: FieldLookups,
+    /// Lookups for some of the queues only. They override those of the source.
     #[serde(default)]
     pub formats: BTreeMap<String, FormatConfig>,
     /// Where a message names the version of its producer or schema.

@@ -17,9 +17,16 @@ use crate::sources::{Lookup, SourceConfig};
 pub struct FormatConfig {
     /// The dead letter queues that have this format. When several formats match a queue, the most exact pattern wins.
     pub queue: Globs,
-    /// Where a dead letter names its job type.
+    #[serde(flatten)]
+    pub fields: FieldLookups,
+}
+
+/// The keys that say where a dead letter keeps each fact. A source has them, and so does each of its formats.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+pub struct FieldLookups {
+    /// Where a message names its job type, if not in the framework's usual place.
     pub job_type: Option<Lookup>,
-    /// Where it holds the error's message.
+    /// Where a dead letter holds the error's message. Without this and the next lookups, dlqd finds the fields itself.
     pub error: Option<Lookup>,
     /// Where it holds the error's class.
     pub error_class: Option<Lookup>,
@@ -39,6 +46,24 @@ pub struct FormatConfig {
     pub id: Option<Lookup>,
 }
 
+impl FieldLookups {
+    /// The lookups that are set, each with the fact that it finds.
+    fn iter(&self) -> impl Iterator<Item = (Field, &Lookup)> {
+        let all = [
+            (Field::JobType, &self.job_type),
+            (Field::Error, &self.error),
+            (Field::ErrorClass, &self.error_class),
+            (Field::Stack, &self.stack),
+            (Field::Origin, &self.origin),
+            (Field::Payload, &self.payload),
+            (Field::FailedAt, &self.failed_at),
+            (Field::Attempts, &self.attempts),
+            (Field::Id, &self.id),
+        ];
+        all.into_iter().filter_map(|(field, lookup)| Some((field, lookup.as_ref()?)))
+    }
+}
+
 /// How to read the dead letters of one queue. Make it once for the queue, and call `read` for each dead letter.
 #[derive(Clone, Debug, Default)]
 pub struct Format {
@@ -55,22 +80,12 @@ impl Format {
     /// The source's lookups, overridden by those of the format that matches the queue best.
     pub fn of_queue(source: &SourceConfig, queue: &str) -> Self {
         let matching = source.formats.values().filter_map(|format| Some((format.queue.specificity(queue)?, format)));
-        let none = FormatConfig::default();
-        let own = matching.max_by_key(|&(specificity, _)| specificity).map_or(&none, |(_, format)| format);
-        let choices = [
-            (Field::JobType, &own.job_type, &source.job_type),
-            (Field::Error, &own.error, &source.error),
-            (Field::ErrorClass, &own.error_class, &source.error_class),
-            (Field::Stack, &own.stack, &source.stack),
-            (Field::Origin, &own.origin, &source.origin),
-            (Field::Payload, &own.payload, &source.payload),
-            (Field::FailedAt, &own.failed_at, &source.failed_at),
-            (Field::Attempts, &own.attempts, &source.attempts),
-            (Field::Id, &own.id, &source.id),
-        ];
-        let mut format = Self { payload_encoding: own.payload_encoding.or(source.payload_encoding), ..Self::default() };
-        for (field, of_format, of_source) in choices {
-            if let Some(lookup) = of_format.as_ref().or(of_source.as_ref()) {
+        let none = FieldLookups::default();
+        let own = matching.max_by_key(|&(specificity, _)| specificity).map_or(&none, |(_, format)| &format.fields);
+        let payload_encoding = own.payload_encoding.or(source.fields.payload_encoding);
+        let mut format = Self { payload_encoding, ..Self::default() };
+        for (field, lookup) in own.iter().chain(source.fields.iter()) {
+            if format.lookup(field).is_none() {
                 format.set_lookup(field, lookup.clone());
             }
         }
@@ -113,13 +128,8 @@ impl Format {
 impl SourceConfig {
     /// Every lookup that is set on the source or in one of its formats.
     pub fn lookups(&self) -> impl Iterator<Item = &Lookup> {
-        let Self { job_type, error, error_class, stack, origin, payload, failed_at, attempts, id, version, .. } = self;
-        let of_source = [job_type, error, error_class, stack, origin, payload, failed_at, attempts, id, version];
-        let of_formats = self.formats.values().flat_map(|format| {
-            let FormatConfig { job_type, error, error_class, stack, origin, payload, failed_at, attempts, id, .. } =
-                format;
-            [job_type, error, error_class, stack, origin, payload, failed_at, attempts, id]
-        });
-        of_source.into_iter().chain(of_formats).flatten().chain(self.keep.values())
+        let of_formats = self.formats.values().flat_map(|format| format.fields.iter());
+        let of_fields = self.fields.iter().chain(of_formats).map(|(_, lookup)| lookup);
+        of_fields.chain(&self.version).chain(self.keep.values())
     }
 }

@@ -27,7 +27,7 @@ use std::ops::{Index, IndexMut};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-pub use self::config::{Format, FormatConfig};
+pub use self::config::{FieldLookups, Format, FormatConfig};
 pub use self::frameworks::{Framework, FrameworkKind};
 use self::guess::BodySigns;
 pub use self::json::Json;

@@ -5,22 +5,14 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 
 use crate::sources::Lookup;
-use crate::sources::format::{FormatConfig, PayloadEncoding};
+use crate::sources::format::{FieldLookups, FormatConfig};
 
 /// The settings of a source that the format reader uses.
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct SourceConfig {
-    pub job_type: Option<Lookup>,
-    pub error: Option<Lookup>,
-    pub error_class: Option<Lookup>,
-    pub stack: Option<Lookup>,
-    pub origin: Option<Lookup>,
-    pub payload: Option<Lookup>,
-    pub payload_encoding: Option<PayloadEncoding>,
-    pub failed_at: Option<Lookup>,
-    pub attempts: Option<Lookup>,
-    pub id: Option<Lookup>,
+    #[serde(flatten)]
+    pub fields: FieldLookups,
     pub formats: BTreeMap<String, FormatConfig>,
     pub version: Option<Lookup>,
     pub keep: BTreeMap<String, Lookup>,

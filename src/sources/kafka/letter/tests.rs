@@ -136,7 +136,8 @@ fn what_cannot_be_a_topic_or_a_number_is_absent() {
 
 #[test]
 fn the_job_type_comes_from_the_first_place_that_has_one() {
-    let source = SourceConfig { job_type: Some("kind".to_owned().into()), ..SourceConfig::default() };
+    let mut source = SourceConfig::default();
+    source.fields.job_type = Some("kind".to_owned().into());
     let format = Format::of_queue(&source, "dlq");
     let died = DeathTime { at: Time::now(), exact: true };
     let context =
