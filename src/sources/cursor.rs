@@ -2,6 +2,8 @@
 //!
 //! Each kind of cursor has a version of its own, so that a release which changes one kind keeps all the others.
 
+use std::collections::BTreeMap;
+
 use tracing::error;
 
 use super::SourceError;
@@ -43,6 +45,36 @@ pub fn read_cursor<T: Cursor>(what: &str, stored: &str) -> Result<Option<T>, Sou
         error!("the ledger's record of {what} is damaged. dlqd starts again without it, so counts may be off");
     }
     Ok(cursor)
+}
+
+/// Makes a serializable type a cursor of version 1, which is stored as JSON.
+macro_rules! json_cursor {
+    ($type:ty) => {
+        impl $crate::sources::Cursor for $type {
+            const VERSION: u32 = 1;
+
+            fn encode(&self) -> String {
+                serde_json::json!(self).to_string()
+            }
+
+            fn decode(_version: u32, text: &str) -> Option<Self> {
+                serde_json::from_str(text).ok()
+            }
+        }
+    };
+}
+pub(super) use json_cursor;
+
+/// Reads the cursor under `key` from all that the source has saved. `what` names it in an error message.
+pub fn load_cursor<T: Cursor>(
+    saved: &BTreeMap<String, String>,
+    key: &str,
+    what: &str,
+) -> Result<Option<T>, SourceError> {
+    match saved.get(key) {
+        Some(stored) => read_cursor(what, stored),
+        None => Ok(None),
+    }
 }
 
 fn split_version(stored: &str) -> Option<(u32, &str)> {

@@ -6,8 +6,10 @@ mod awaited;
 mod bullmq;
 mod config;
 mod cursor;
+mod depth;
 mod feed;
 mod format;
+mod interval;
 mod kafka;
 mod masked;
 mod payload;
@@ -15,6 +17,7 @@ mod rabbitmq;
 mod recent_format;
 mod redis;
 mod replay;
+mod settle;
 
 use std::sync::Arc;
 

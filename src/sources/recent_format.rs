@@ -1,4 +1,6 @@
-//! Keeps a report on how a recent dead letter of one queue was read, for `dlqd status` and the queue's page.
+//! Keeps reports on how the dead letters of one queue were read: for `dlqd status`, the queue's page, and a plan.
+
+use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
@@ -7,6 +9,8 @@ use crate::model::{Span, Time};
 
 /// How long a report is kept. In a queue with several writers, it would otherwise change with each dead letter.
 const KEEP_REPORT: Span = Span::from_mins(1);
+/// How many kinds of wrapper a plan describes. More would hide its other warnings.
+const MAX_FORMAT_NOTES: usize = 5;
 
 /// How a recent dead letter of a queue was read.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -26,5 +30,22 @@ impl RecentFormat {
             self.report = Some(reading.report());
             self.reported_at = now;
         }
+    }
+}
+
+/// The sentences in which a plan says what it sends of wrapped dead letters. Each kind of wrapper has one.
+#[derive(Default)]
+pub struct FormatNotes(BTreeSet<String>);
+
+impl FormatNotes {
+    /// Adds the result of `Reading::replay_note` for a dead letter that the plan takes.
+    pub fn add(&mut self, note: Option<String>) {
+        if self.0.len() < MAX_FORMAT_NOTES {
+            self.0.extend(note);
+        }
+    }
+
+    pub fn into_vec(self) -> Vec<String> {
+        self.0.into_iter().collect()
     }
 }

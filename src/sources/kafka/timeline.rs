@@ -5,12 +5,11 @@
 use serde::{Deserialize, Serialize};
 
 use super::letter::DeathTime;
-use crate::model::{Span, Time};
+use crate::model::Time;
+use crate::sources::interval::{Interval, TIMELINE_GRAIN, cheapest_merge};
 
 /// How many marks a partition keeps. More give closer ages, but all of them are written with each commit.
 const MAX_MARKS: usize = 96;
-/// Records that die this close together share a mark and still count as exact.
-const GRAIN: Span = Span::from_secs(1);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct DeathTimeline {
@@ -40,18 +39,13 @@ impl DeathTimeline {
         let last = died.at;
         let mark = TimeMark { offset, first, last, exact: died.exact, retained_from: self.newest_stamp };
         match self.marks.last_mut() {
-            Some(latest) if died.at - latest.first <= GRAIN => latest.absorb(&mark),
+            Some(latest) if died.at - latest.first <= TIMELINE_GRAIN => latest.absorb(&mark),
             _ => self.marks.push(mark),
         }
         if self.marks.len() > MAX_MARKS {
-            // Merge the pair that covers the least time for its age. That keeps separate incidents apart.
-            let blur = |index: usize| {
-                let earlier = &self.marks[index - 1];
-                let later = &self.marks[index];
-                (later.last - earlier.first).seconds() / (now - later.last).seconds().max(GRAIN.seconds())
-            };
-            let least = (1..MAX_MARKS).map(|index| (blur(index), index)).min_by(|a, b| a.0.total_cmp(&b.0));
-            let index = least.map_or(1, |(_, index)| index);
+            // The newest mark is left alone, because later records may still join it.
+            let older = self.marks[..MAX_MARKS].iter().map(|mark| Interval { from: mark.first, until: mark.last });
+            let index = cheapest_merge(older, now);
             let later = self.marks.remove(index);
             self.marks[index - 1].absorb(&later);
         }
@@ -60,7 +54,7 @@ impl DeathTimeline {
     /// When the record at `offset` died, and when its retention began. Both times may be a little early.
     pub fn at(&self, offset: i64) -> Option<(DeathTime, Time)> {
         let mark = self.marks.get(self.index(offset))?;
-        let exact = mark.exact && (mark.offset >= offset || mark.last - mark.first <= GRAIN);
+        let exact = mark.exact && (mark.offset >= offset || mark.last - mark.first <= TIMELINE_GRAIN);
         Some((DeathTime { at: mark.first, exact }, mark.retained_from))
     }
 

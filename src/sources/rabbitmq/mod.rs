@@ -19,7 +19,6 @@ mod peek;
 mod peeked;
 mod replay;
 mod settings;
-mod stored;
 mod topology;
 mod watch;
 
@@ -130,7 +129,7 @@ fn quoted(text: &str) -> String {
 
 /// Makes a property test try the same cases on every run.
 #[cfg(test)]
-fn seeded() -> proptest::test_runner::Config {
+pub(super) fn seeded() -> proptest::test_runner::Config {
     let rng_seed = proptest::test_runner::RngSeed::Fixed(5672);
     proptest::test_runner::Config { rng_seed, failure_persistence: None, ..Default::default() }
 }

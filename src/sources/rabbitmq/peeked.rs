@@ -10,9 +10,9 @@ use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 use tokio::sync::OwnedMutexGuard;
 
-use super::stored::{json_cursor, load_cursor};
 use crate::model::Time;
 use crate::sources::SourceError;
+use crate::sources::cursor::{json_cursor, load_cursor};
 
 /// One lock for each DLQ, by label. Whoever holds it may read that DLQ.
 #[derive(Default)]

@@ -3,11 +3,10 @@
 //! Kafka does not record success. dlqd infers it when the record was consumed and then did not come back as a dead
 //! letter.
 
-use std::collections::HashMap;
-
 use super::groups::Consumed;
 use crate::model::{Outcome, Span, Time};
 use crate::sources::Pending;
+use crate::sources::settle::SettleTimers;
 
 /// How many settle times to wait before an outcome is unknown, when no single group can be followed.
 /// A longer wait lets slow groups catch up, but holds up the next stage.
@@ -16,13 +15,12 @@ const PATIENCE: i64 = 10;
 pub struct OutcomeJudge {
     /// How long a consumed record must stay out of the dead letter topics.
     settle: Span,
-    /// When each replay was first seen to be consumed.
-    consumed_at: HashMap<String, Time>,
+    timers: SettleTimers,
 }
 
 impl OutcomeJudge {
     pub fn new(settle: Span) -> Self {
-        Self { settle, consumed_at: HashMap::new() }
+        Self { settle, timers: SettleTimers::default() }
     }
 
     /// Returns the outcome, or `None` while it is too early to say.
@@ -39,20 +37,15 @@ impl OutcomeJudge {
     ) -> Option<Outcome> {
         // A group commits when it hands a record to the first retry topic, long before the last.
         let wait = self.settle.millis().saturating_add(chain.millis());
-        let (deadline, outcome) = match consumed {
-            Consumed::NotYet => return None,
-            Consumed::Yes => {
-                let consumed_at = *self.consumed_at.entry(pending.replay_id.clone()).or_insert(now);
-                (consumed_at + Span::from_millis(wait), Outcome::Succeeded)
+        let gives_up_at = pending.sent_at + Span::from_millis(wait.saturating_mul(PATIENCE));
+        let outcome = match consumed {
+            Consumed::Yes if self.timers.has_settled(&pending.replay_id, Span::from_millis(wait), seen_until, now) => {
+                Outcome::Succeeded
             }
-            Consumed::CannotTell => {
-                (pending.sent_at + Span::from_millis(wait.saturating_mul(PATIENCE)), Outcome::Unknown)
-            }
+            Consumed::CannotTell if seen_until >= gives_up_at => Outcome::Unknown,
+            _ => return None,
         };
-        if seen_until < deadline {
-            return None;
-        }
-        self.consumed_at.remove(&pending.replay_id);
+        self.timers.stop(&pending.replay_id);
         Some(outcome)
     }
 }

@@ -12,12 +12,11 @@ use crate::sources::kafka::letter::{DeathTime, KafkaLetter, LetterContext};
 use crate::sources::kafka::record::KafkaRecord;
 use crate::sources::kafka::timeline::DeathTimeline;
 use crate::sources::kafka::watch::saved_timeline;
+use crate::sources::recent_format::FormatNotes;
 use crate::sources::{Candidate, Selector, SourceError, Survey};
 
 /// How many failing groups are told apart for one topic. Their names come from headers, so there must be a limit.
 const MAX_GROUPS: usize = 100;
-/// How many kinds of wrapper a plan describes. More would hide its other warnings.
-const MAX_FORMAT_NOTES: usize = 5;
 /// How many records back a second publish of a failure is recognised. Each 100,000 take about 5 MiB.
 const DUPLICATE_WINDOW: usize = 200_000;
 
@@ -41,7 +40,7 @@ impl TopicReplayer {
         let first_delays = snapshot.first_delays();
         let mut seen = Recent::new(DUPLICATE_WINDOW);
         let mut failed_in = FailedGroups::new();
-        let mut format_notes = BTreeSet::new();
+        let mut format_notes = FormatNotes::default();
         let mut any_taken = false;
         let each = |record: &KafkaRecord<'_>| {
             let letter = KafkaLetter::read(record, &layout.format);
@@ -68,9 +67,7 @@ impl TopicReplayer {
             });
             let (true, Ok(route)) = (is_taken, route) else { return };
             any_taken = true;
-            if format_notes.len() < MAX_FORMAT_NOTES {
-                format_notes.extend(letter.reading.replay_note(route.unwrapped.as_ref()));
-            }
+            format_notes.add(letter.reading.replay_note(route.unwrapped.as_ref()));
             if letter.origin() == Some(route.topic) {
                 let groups = failed_in.entry(route.topic.to_owned()).or_default();
                 let group = if groups.len() < MAX_GROUPS { letter.group() } else { None };
@@ -82,7 +79,7 @@ impl TopicReplayer {
 
         let mut survey = Survey { inferred: true, ..Survey::default() };
         if any_taken {
-            survey.notes.extend(format_notes);
+            survey.notes.extend(format_notes.into_vec());
             self.describe(&mut survey, failed_in, &snapshot.listing).await?;
         }
         Ok(survey)

@@ -14,9 +14,9 @@ use serde::{Deserialize, Serialize};
 
 use super::RabbitReplayer;
 use super::sending::{Admission, FORMAT_CHANGED, FoundItem, Removal, RemovalCall, WINDOW};
+use crate::sources::cursor::{json_cursor, load_cursor};
 use crate::sources::rabbitmq::amqp::{AmqpConnection, AmqpMessage};
 use crate::sources::rabbitmq::peek;
-use crate::sources::rabbitmq::stored::{json_cursor, load_cursor};
 use crate::sources::{Delivery, Item, SourceError};
 
 /// The most messages that are read in one round trip. They are in memory together.

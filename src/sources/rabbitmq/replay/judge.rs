@@ -4,11 +4,11 @@
 //! there or by `peek`, which this file treats as a tap. So a message has succeeded when its work queue has got through it, and the tap has then not seen it return
 //! for the settle time. The watcher reports the messages that do return.
 
-use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
 use crate::model::{Outcome, Span, Time};
-use crate::sources::rabbitmq::watch::Interval;
+use crate::sources::interval::Interval;
+use crate::sources::settle::SettleTimers;
 
 /// How long a message may wait for a worker. After that its outcome is unknown, so that the run does not wait forever.
 const LONGEST_WAIT: Span = Span::from_mins(15);
@@ -33,8 +33,7 @@ pub struct TargetProgress {
 
 pub struct SuccessJudge {
     settle: Span,
-    /// When each message was first known to have had its turn, by replay id.
-    had_turn_at: HashMap<String, Time>,
+    timers: SettleTimers,
 }
 
 pub struct SentMessage<'a> {
@@ -50,7 +49,7 @@ pub struct SentMessage<'a> {
 
 impl SuccessJudge {
     pub fn new(settle: Span) -> Self {
-        Self { settle, had_turn_at: HashMap::default() }
+        Self { settle, timers: SettleTimers::default() }
     }
 
     /// Returns the outcome, or `None` if it is too early to say.
@@ -61,7 +60,7 @@ impl SuccessJudge {
             _ => None,
         };
         if outcome.is_some() {
-            self.had_turn_at.remove(sent.replay_id);
+            self.timers.stop(sent.replay_id);
         }
         outcome
     }
@@ -76,12 +75,11 @@ impl SuccessJudge {
     ) -> Option<Outcome> {
         // Silence means nothing while the message still waits for a worker.
         if progress.is_idle || progress.finished >= Some(sent.turn) {
-            let had_turn_at = *self.had_turn_at.entry(sent.replay_id.to_owned()).or_insert(now);
-            if seen.until >= had_turn_at + self.settle {
+            if self.timers.has_settled(sent.replay_id, self.settle, seen.until, now) {
                 return Some(Outcome::Succeeded);
             }
         } else {
-            self.had_turn_at.remove(sent.replay_id);
+            self.timers.stop(sent.replay_id);
         }
         if now > sent.sent_at + self.settle + LONGEST_WAIT { Some(Outcome::Unknown) } else { None }
     }

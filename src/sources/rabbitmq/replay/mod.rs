@@ -36,9 +36,10 @@ use self::scope::ReplayScope;
 use self::sending::{Removal, RemovalLog};
 use self::targets::TargetMonitor;
 use super::amqp::{AmqpConnection, AmqpMessage};
-use super::watch::{DlqCursor, Interval};
+use super::watch::DlqCursor;
 use super::{RabbitMq, with_permission_hint};
 use crate::model::{Outcome, Time};
+use crate::sources::interval::Interval;
 use crate::sources::{Delivery, Feed, Item, Pending, Replayer, Selector, SourceError, Survey};
 
 /// How long an idle run keeps holding the messages that it passed over. They are hidden from consumers meanwhile, but

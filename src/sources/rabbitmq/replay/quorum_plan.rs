@@ -12,7 +12,7 @@ use std::collections::{BTreeMap, VecDeque};
 use serde::{Deserialize, Serialize};
 
 use crate::model::Time;
-use crate::sources::rabbitmq::stored::{json_cursor, load_cursor};
+use crate::sources::cursor::{json_cursor, load_cursor};
 use crate::sources::{Feed, SourceError};
 
 /// How many plans are kept for one queue. An older one can no longer run. All are written at each commit.

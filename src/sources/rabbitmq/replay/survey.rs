@@ -10,10 +10,8 @@ use crate::model::Time;
 use crate::sources::rabbitmq::amqp::AmqpMessage;
 use crate::sources::rabbitmq::peek;
 use crate::sources::rabbitmq::topology::QueueType;
+use crate::sources::recent_format::FormatNotes;
 use crate::sources::{Candidate, Selector, SourceError, Survey};
-
-/// How many kinds of wrapper a plan describes. More would hide its other notes.
-const MAX_FORMAT_NOTES: usize = 5;
 
 /// What a survey has found out about the messages that the plan takes.
 #[derive(Default)]
@@ -21,15 +19,13 @@ pub struct SurveyFindings {
     /// The names of the queues that they go to.
     targets: BTreeSet<String>,
     /// Sentences on what is sent for them.
-    notes: BTreeSet<String>,
+    notes: FormatNotes,
 }
 
 impl SurveyFindings {
     fn add(&mut self, route: &ReplayRoute<'_>) {
         self.targets.insert(route.target.name.clone());
-        if self.notes.len() < MAX_FORMAT_NOTES {
-            self.notes.extend(route.message.note.clone());
-        }
+        self.notes.add(route.message.note.clone());
     }
 }
 
@@ -39,7 +35,7 @@ impl RabbitReplayer {
             QueueType::Quorum => self.show_places(selector).await?,
             _ => self.show_messages(selector).await?,
         };
-        let mut notes = Vec::from_iter(findings.notes);
+        let mut notes = findings.notes.into_vec();
         notes.extend(self.notes(&findings.targets).await?);
         Ok(Survey { inferred: true, notes, ..Survey::default() })
     }
@@ -84,7 +80,7 @@ impl RabbitReplayer {
         match self.scope.examine(head, &self.source.settings.source, self.connection.frame_limit).route {
             Ok(route) => findings.add(&route),
             Err(obstacle) => {
-                findings.notes.insert(format!("A replay would stop at the first message, because {obstacle}."));
+                findings.notes.add(Some(format!("A replay would stop at the first message, because {obstacle}.")));
             }
         }
         findings

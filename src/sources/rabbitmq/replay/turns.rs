@@ -11,8 +11,8 @@ use tokio::sync::OwnedMutexGuard;
 use super::RabbitReplayer;
 use crate::model::Time;
 use crate::sources::SourceError;
+use crate::sources::cursor::{json_cursor, load_cursor};
 use crate::sources::rabbitmq::peeked::{PeekedMessages, ReplayNews};
-use crate::sources::rabbitmq::stored::{json_cursor, load_cursor};
 use crate::sources::rabbitmq::topology::QueueType;
 
 /// How long a run waits for the watcher to count the planned messages. It is three polls at the default setting.

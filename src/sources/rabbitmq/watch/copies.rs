@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
-use crate::sources::rabbitmq::stored::{json_cursor, load_cursor};
+use crate::sources::cursor::{json_cursor, load_cursor};
 use crate::sources::{Feed, SourceError};
 
 /// The fingerprints form a ring of pages, which holds four times as many as a tap leaves unacknowledged.

@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::depth::DepthAccount;
 use crate::model::Time;
-use crate::sources::rabbitmq::stored::{json_cursor, load_cursor};
+use crate::sources::cursor::{json_cursor, load_cursor};
+use crate::sources::depth::DepthAccount;
+use crate::sources::interval::Interval;
 use crate::sources::recent_format::RecentFormat;
 use crate::sources::{Cursor, SourceError};
 
@@ -37,14 +38,6 @@ pub struct DlqCursor {
     /// How a recent dead letter was read.
     #[serde(default)]
     pub format: RecentFormat,
-}
-
-/// A stretch of time. It is stored as a pair.
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-#[serde(from = "(Time, Time)", into = "(Time, Time)")]
-pub struct Interval {
-    pub from: Time,
-    pub until: Time,
 }
 
 /// When a vhost was last polled.
@@ -92,17 +85,5 @@ impl Cursor for PolledAt {
 
     fn decode(_version: u32, text: &str) -> Option<Self> {
         text.parse().ok().map(Self)
-    }
-}
-
-impl From<(Time, Time)> for Interval {
-    fn from((from, until): (Time, Time)) -> Self {
-        Self { from, until }
-    }
-}
-
-impl From<Interval> for (Time, Time) {
-    fn from(period: Interval) -> Self {
-        (period.from, period.until)
     }
 }

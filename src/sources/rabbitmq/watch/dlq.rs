@@ -7,14 +7,15 @@
 use std::collections::BTreeMap;
 
 use super::copies::CountedCopies;
-use super::cursor::{DlqCursor, Interval};
-use super::depth::TapLag;
+use super::cursor::DlqCursor;
 use super::peeking::{PeekProgress, peek_visibility};
 use super::plan::{TapPlan, Visibility};
 use super::steady::SteadyDepth;
 use super::tap::{self, Tap, TapLifetime, TapStart};
 use crate::intake::DeadLetter;
 use crate::model::{Outcome, QueueState, Span, Time};
+use crate::sources::depth::TapLag;
+use crate::sources::interval::Interval;
 use crate::sources::rabbitmq::amqp::AmqpMessage;
 use crate::sources::rabbitmq::letter::{ParsedLetter, RawLetter};
 use crate::sources::rabbitmq::peeked::PeekedMessages;
@@ -30,10 +31,6 @@ const STATISTICS_LAG: Span = Span::from_secs(10);
 const TAP_GRACE: Span = Span::from_mins(1);
 /// How long after a tap's return any uncounted deaths are dated to the time when the tap was away.
 const GAP_MEMORY: Span = Span::from_mins(5);
-/// A rise in depth over a longer time than this is spread over that time, so that catching up is not a burst.
-pub const SPREAD_STEP: Span = Span::from_secs(20);
-/// The most events that one rise is spread into. It bounds the size of a commit.
-const MAX_SPREAD_STEPS: u64 = 500;
 /// A death's own time is used only if its copy arrives later than this. The broker writes whole seconds, so for a
 /// prompt copy, dlqd's clock is more exact.
 const LATE_DELIVERY: Span = Span::from_secs(2);
@@ -250,17 +247,9 @@ impl Dlq {
         if let Some(seen) = &mut self.cursor.fully_seen {
             seen.from = seen.from.max(period.until);
         }
-        let length = period.until - period.from;
-        let steps = (length.millis() / SPREAD_STEP.millis()).unsigned_abs().clamp(1, count.min(MAX_SPREAD_STEPS));
         let origin = origin.map(|origin| origin.label.as_str());
-        for step in 0..steps {
-            let share = count / steps + u64::from(step < count % steps);
-            let middle_of_step = Span::from_millis(length.millis() * (2 * step as i64 + 1) / (2 * steps as i64));
-            let at = if length < SPREAD_STEP { period.until } else { period.from + middle_of_step };
-            let letter = DeadLetter { queue: &self.label, origin, at, ..DeadLetter::default() };
-            feed.died_many(&letter, share.try_into().unwrap_or(u32::MAX));
-            self.cursor.account.add_arrivals(share, at);
-        }
+        let letter = DeadLetter { queue: &self.label, origin, ..DeadLetter::default() };
+        self.cursor.account.count_rise(count, period, letter, feed);
     }
 
     fn report(&mut self, plan: &TapPlan<'_>, visibility: Visibility, depth: Option<u64>, feed: &mut Feed, now: Time) {

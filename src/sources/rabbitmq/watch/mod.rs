@@ -6,7 +6,6 @@
 
 mod copies;
 mod cursor;
-mod depth;
 mod dlq;
 mod opening;
 mod peeking;
@@ -27,7 +26,7 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-pub use cursor::{DlqCursor, Interval};
+pub use cursor::DlqCursor;
 pub use dlq::{add_format, queue_state};
 pub use peeking::{depth_obstacle, peek_visibility};
 pub use placement::{Fit, Placement};

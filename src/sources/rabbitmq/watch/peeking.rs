@@ -8,11 +8,12 @@ use std::time::Duration;
 
 use tokio::time::timeout;
 
-use super::dlq::{Dlq, SPREAD_STEP};
+use super::dlq::Dlq;
 use super::plan::{TapPlan, Visibility};
 use super::vhost::{VhostState, VhostWatcher};
 use crate::model::{Span, Time};
 use crate::sources::SourceError;
+use crate::sources::depth::SPREAD_STEP;
 use crate::sources::rabbitmq::amqp::{AmqpConnection, AmqpMessage};
 use crate::sources::rabbitmq::letter::RawLetter;
 use crate::sources::rabbitmq::peeked::{PeekedMessages, ReplayNews};

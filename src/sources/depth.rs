@@ -3,20 +3,28 @@
 //! Depth is some seconds old, and a removal can hide an arrival. So the number of messages that dlqd has accounted for
 //! is kept on the high side: it rises with every counted death, and falls only by removals that are certain. Any
 //! depth beyond that number has surely not been counted. The account also estimates the age of the oldest message.
+//!
+//! On SQS this is the only count of deaths. On RabbitMQ a tap, which delivers a copy of each dead letter, may count too.
 
 use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
 
+use super::Feed;
+use super::interval::{Interval, TIMELINE_GRAIN, cheapest_merge};
+use crate::intake::DeadLetter;
 use crate::model::{Span, Time};
 
 /// The longest that an arrival takes to show in the depth. It allows for brokers that collect statistics once a minute.
 const LONGEST_LAG: Span = Span::from_mins(2);
-/// Arrivals within this time share a cohort. It is the best precision of an age.
-const COHORT_SPAN: Span = Span::from_secs(1);
+/// A rise in depth over a longer time than this is spread over that time, so that catching up is not a burst.
+pub const SPREAD_STEP: Span = Span::from_secs(20);
+/// The most events that one rise is spread into. It bounds the size of a commit.
+const MAX_SPREAD_STEPS: u64 = 500;
 /// The most cohorts that are kept. More would give better ages, but all are written at each commit.
 const MAX_COHORTS: usize = 32;
 
+/// The messages of one dead letter queue that dlqd knows of, and when they arrived.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct DepthAccount {
     /// How many of the messages in the queue were counted or are backlog. It is below zero while a tap has yet to
@@ -74,7 +82,7 @@ impl DepthAccount {
         self.accounted = self.accounted.saturating_add_unsigned(count);
         let arrivals = Cohort { first_at: at, last_at: at, count };
         match self.cohorts.back_mut() {
-            Some(newest) if at - newest.first_at < COHORT_SPAN => newest.absorb(arrivals),
+            Some(newest) if at - newest.first_at < TIMELINE_GRAIN => newest.absorb(arrivals),
             _ => self.cohorts.push_back(arrivals),
         }
         if self.cohorts.len() > MAX_COHORTS {
@@ -83,7 +91,7 @@ impl DepthAccount {
     }
 
     /// Takes a new reading of the depth, and returns how many of the messages in the queue were never counted.
-    /// The caller must count those, and then call `add_arrivals`.
+    /// The caller must pass that number to `count_rise`.
     pub fn read(&mut self, depth: u64, tap: TapLag, now: Time) -> u64 {
         let previous = self.last_depth.replace(depth);
         let fall = previous.unwrap_or(0).saturating_sub(depth);
@@ -99,6 +107,20 @@ impl DepthAccount {
             (TapLag::CaughtUp | TapLag::Behind, _) => return 0,
         };
         final_depth.saturating_sub_signed(self.accounted)
+    }
+
+    /// Reports deaths of which only the number is known, spread evenly over the period in which they happened.
+    /// `letter` holds what is true of all of them.
+    pub fn count_rise(&mut self, count: u64, period: Interval, mut letter: DeadLetter<'_>, feed: &mut Feed) {
+        let length = period.until - period.from;
+        let steps = (length.millis() / SPREAD_STEP.millis()).unsigned_abs().max(1).min(count).min(MAX_SPREAD_STEPS);
+        for step in 0..steps {
+            let share = count / steps + u64::from(step < count % steps);
+            let middle_of_step = Span::from_millis(length.millis() * (2 * step as i64 + 1) / (2 * steps as i64));
+            letter.at = if length < SPREAD_STEP { period.until } else { period.from + middle_of_step };
+            feed.died_many(&letter, share.try_into().unwrap_or(u32::MAX));
+            self.add_arrivals(share, letter.at);
+        }
     }
 
     /// Returns when the oldest message arrived. For backlog that is `first_seen`, although it is really older.
@@ -125,12 +147,8 @@ impl DepthAccount {
 
     /// Merges the two neighbouring cohorts that lose the least precision, relative to their age.
     fn merge_closest(&mut self, now: Time) {
-        let relative_length = |&later: &usize| {
-            let first_at = self.cohorts[later - 1].first_at;
-            let last_at = self.cohorts[later].last_at;
-            (last_at - first_at).millis().saturating_mul(1000) / ((now - last_at).millis() + 1000).max(1)
-        };
-        let index = (1..self.cohorts.len()).min_by_key(relative_length).unwrap_or(1);
+        let timeline = self.cohorts.iter().map(|cohort| Interval { from: cohort.first_at, until: cohort.last_at });
+        let index = cheapest_merge(timeline, now);
         if let Some(later) = self.cohorts.remove(index) {
             self.cohorts[index - 1].absorb(later);
         }
