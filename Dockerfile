@@ -1,10 +1,10 @@
-# The full Rust image has what the vendored librdkafka and OpenSSL need: a C++ compiler, make and perl.
+# The full Rust image has what the bundled librdkafka and OpenSSL need: a C++ compiler, make and perl.
 FROM rust:1.95-bookworm AS build
 WORKDIR /build
 COPY . .
 RUN --mount=type=cache,target=/usr/local/cargo/registry \
     --mount=type=cache,target=/build/target \
-    cargo install --locked --profile dist --path . --root out && mkdir out/data
+    cargo install --locked --profile dist --features bundled-openssl --path . --root out && mkdir out/data
 
 # glibc and the CA certificates, with no shell and no package manager.
 FROM gcr.io/distroless/cc-debian12:nonroot

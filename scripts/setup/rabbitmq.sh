@@ -1,14 +1,10 @@
 #!/usr/bin/env bash
-# RabbitMQ 3.10 and 4.2, a Spring AMQP and Spring Cloud Stream worker, Celery, and the clients pika and amqplib.
+# RabbitMQ 4.2, a Spring AMQP and Spring Cloud Stream worker, Celery, and the clients pika and amqplib.
 # shellcheck source=scripts/setup/common.sh
 source "$(dirname "$0")/common.sh"
 
-debian rabbitmq-server openssl
+debian openssl
 conda rabbitmq4 rabbitmq-server=4.2
-
-# Debian's command is a wrapper that changes user, so the tests run the release's own.
-mkdir -p "$DLQD_TOOLS/rabbitmq3"
-ln -sfn /usr/lib/rabbitmq/bin "$DLQD_TOOLS/rabbitmq3/bin"
 
 command -v npm >/dev/null || debian nodejs npm
 if [ ! -e "$DLQD_TOOLS/rabbitmq-node/node_modules/amqplib" ]; then

@@ -202,7 +202,7 @@ impl KafkaConfig {
 }
 
 /// Makes librdkafka search the usual places for the system's certificates, unless the user has named others.
-/// The OpenSSL that is built into dlqd would look only in a folder that most systems do not have.
+/// A bundled OpenSSL would look only in a folder that most systems do not have.
 fn trust_system_certificates(client: &mut ClientConfig, is_in_environment: impl Fn(&str) -> bool) {
     let is_configured = ["ssl.ca.location", "ssl.ca.pem"].iter().any(|key| client.get(key).is_some());
     if !is_configured && !is_in_environment("SSL_CERT_FILE") && !is_in_environment("SSL_CERT_DIR") {

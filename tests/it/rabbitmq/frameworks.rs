@@ -107,9 +107,9 @@ async fn spring_amqp_and_spring_cloud_stream() {
 }
 
 #[tokio::test]
-#[ignore = "needs RabbitMQ 3.10 and Celery"]
+#[ignore = "needs RabbitMQ 4 and Celery"]
 async fn celery() {
-    let vhost = TestVhost::new(Release::V3).await;
+    let vhost = TestVhost::new(Release::V4).await;
     vhost.exchange("dlx", "fanout").await;
     vhost.queue("failed", json!({})).await;
     vhost.bind("dlx", "", "failed").await;

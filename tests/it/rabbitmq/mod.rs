@@ -1,13 +1,16 @@
 //! Tests against real RabbitMQ 3.10 and 4.2. Most have a vhost of their own on a node that they share.
 
-/// Turns each `async fn(Release)` that it is given into two tests, one for each release.
+/// Turns each `async fn(Release)` that it is given into two tests, one for each release. The one for 3.10 is
+/// among the long tests.
 macro_rules! on_both_releases {
     ($($test:ident),+ $(,)?) => {
         $(mod $test {
-            #[tokio::test]
-            #[ignore = "needs RabbitMQ 3.10"]
-            async fn v3() {
-                super::$test(super::Release::V3).await;
+            mod long {
+                #[tokio::test]
+                #[ignore = "needs RabbitMQ 3.10"]
+                async fn v3() {
+                    super::super::$test(super::super::Release::V3).await;
+                }
             }
 
             #[tokio::test]
