@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::alert_key::AlertKey;
 use super::clock::SteadyClock;
+use super::roots::root_of;
 use crate::model::{Alert, AlertState, Cause, Evidence, Time};
 
 #[derive(Default, Serialize, Deserialize)]
@@ -39,12 +40,14 @@ impl ActiveAlerts {
             evidence.since = clock.to_wall(evidence.since);
         }
         let Some(previous) = self.firing.get_mut(key) else {
+            alert.assign_id();
             self.changes.push(alert.clone());
             self.firing.insert(key.clone(), alert);
             return;
         };
         alert.severity = previous.severity;
         alert.fired_at = previous.fired_at;
+        alert.id = previous.id.clone();
         if key.rule.is_inflow() && !has_same_explanation(previous, &alert) {
             alert.state = AlertState::Updated;
             self.changes.push(alert.clone());
@@ -78,6 +81,8 @@ impl Alert {
         self.cause = Some(cause.id.clone());
         self.cause_title = Some(cause.title.clone());
         self.nature = Some(cause.nature);
+        self.root = root_of(cause, "");
+        self.causes = vec![cause.id.clone()];
     }
 }
 

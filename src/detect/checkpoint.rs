@@ -8,13 +8,15 @@
 //! state, including the `model` types that the state holds. Renaming is safe. For any other change:
 //!
 //! 1. Raise [`LAYOUT_VERSION`].
-//! 2. Keep a copy of the types that changed, and convert from them in [`decode`].
+//! 2. Mark a new field as `model/layout.rs` explains. For a deeper change, keep a copy of the old types, and convert
+//!    from them in [`decode`].
 //! 3. Record the new layout in `tests/fixtures/checkpoints`. A test fails until you do.
 
 use super::state::DetectorState;
+use crate::model::layout;
 
 /// The version of the state's layout. It does not depend on the version of dlqd.
-pub(super) const LAYOUT_VERSION: u32 = 1;
+pub(super) const LAYOUT_VERSION: u32 = 2;
 
 /// Why a checkpoint cannot be restored.
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -33,13 +35,13 @@ pub(super) fn encode(state: &DetectorState) -> Vec<u8> {
 pub(super) fn decode(checkpoint: &[u8]) -> Result<DetectorState, CheckpointError> {
     let (version, body) = split_header(checkpoint).ok_or(CheckpointError::Damaged)?;
     match version {
-        1 => decode_body(body),
+        ..=LAYOUT_VERSION => layout::reading(version, || decode_body(body)),
         newer => Err(CheckpointError::Newer(newer)),
     }
 }
 
 /// Returns the layout version and the encoded state.
-pub(super) fn split_header(checkpoint: &[u8]) -> Option<(u32, &[u8])> {
+fn split_header(checkpoint: &[u8]) -> Option<(u32, &[u8])> {
     let end = memchr::memchr(b'\n', checkpoint)?;
     let (_, version) = str::from_utf8(&checkpoint[..end]).ok()?.rsplit_once(" detect ")?;
     Some((version.parse().ok()?, &checkpoint[end + 1..]))

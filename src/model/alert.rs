@@ -1,20 +1,23 @@
 //! Alerts. The detector raises them, and the outbox delivers them to receivers such as Slack.
 //!
 //! The detector's checkpoint stores these types by the order of their fields and variants, so that order must not change.
+//! `layout.rs` says how to add a field.
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use siphasher::sip::SipHasher13;
 use utoipa::ToSchema;
 
-use super::{CauseId, Name, Nature, Time, UNKNOWN};
+use super::{CauseId, Name, Nature, Root, Time, UNKNOWN, layout};
 
 /// An alert, as it was when it fired, was updated or resolved.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(remote = "Self")]
 pub struct Alert {
     /// When it entered this state.
     pub at: Time,
     pub state: AlertState,
     pub rule: Rule,
-    /// This stays the same until the alert resolves, because Alertmanager would take a change for a new alert.
+    /// This can rise while the alert fires, but it never falls.
     pub severity: Severity,
     pub source: Name,
     /// The dead letter queue. Null for an alert on a whole source.
@@ -39,6 +42,42 @@ pub struct Alert {
     pub fired_at: Time,
     /// The address of the page that shows the alert. A backtest leaves it out.
     pub link: Option<String>,
+    /// The id of this firing. The updates and the resolution have the same id, and a later firing has another.
+    #[serde(default, deserialize_with = "layout::since::<2, _, _>")]
+    pub id: Name,
+    /// The id of the incident that the alert belongs to.
+    #[serde(default, deserialize_with = "layout::since::<2, _, _>")]
+    pub incident: Option<Name>,
+    /// Null for the first alert of a job type. While that one fires, each unrelated problem gets an alert with
+    /// another value here.
+    #[serde(default, deserialize_with = "layout::since::<2, _, _>")]
+    pub problem: Option<Name>,
+    /// What went wrong, whichever function met it. Null while no cause is known.
+    #[serde(default, deserialize_with = "layout::since::<2, _, _>")]
+    pub root: Option<Root>,
+    /// Every cause that the alert covers. It is empty if the alert is not limited to some causes.
+    #[serde(default, deserialize_with = "layout::since::<2, _, _>")]
+    pub causes: Vec<CauseId>,
+    /// When the cause came back, if a person had marked it as resolved.
+    #[serde(default, deserialize_with = "layout::since::<2, _, _>")]
+    pub returned_at: Option<Time>,
+}
+
+impl Serialize for Alert {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        Self::serialize(self, serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Alert {
+    /// Reads the fields as derived, and gives an id to an alert that was stored without one.
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let mut alert = Self::deserialize(deserializer)?;
+        if alert.id.is_empty() {
+            alert.assign_id();
+        }
+        Ok(alert)
+    }
 }
 
 impl Alert {
@@ -64,14 +103,27 @@ impl Alert {
             evidence: None,
             fired_at: at,
             link: None,
+            id: Name::default(),
+            incident: None,
+            problem: None,
+            root: None,
+            causes: Vec::new(),
+            returned_at: None,
         }
+    }
+
+    /// Sets the id from the key and from the time at which the alert fired.
+    pub fn assign_id(&mut self) {
+        let firing = format!("{}@{}", self.key(), self.fired_at.millis());
+        self.id = format!("{:012x}", SipHasher13::new().hash(firing.as_bytes()) >> 16).into();
     }
 
     /// The text that identifies the alert from firing to resolution.
     /// It stays the same when a spike becomes a regression, and it is the same on both instances of a redundant pair.
     pub fn key(&self) -> String {
         let escape = |name: &Option<Name>| name.as_deref().unwrap_or_default().replace('%', "%25").replace('/', "%2F");
-        format!("{}/{}/{}/{}", self.rule.family(), self.source, escape(&self.queue), escape(&self.job_type))
+        let key = format!("{}/{}/{}/{}", self.rule.family(), self.source, escape(&self.queue), escape(&self.job_type));
+        if self.problem.is_some() { format!("{key}/{}", escape(&self.problem)) } else { key }
     }
 
     /// A title that says what is wrong and where.

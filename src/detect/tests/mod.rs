@@ -11,6 +11,7 @@ mod learning;
 mod onset;
 mod purity;
 mod recovery;
+mod roots;
 mod rules;
 
 use std::ops::Range;
