@@ -11,7 +11,6 @@ use crate::alerts::{DeliveryFailure, Matcher, Message, Notification, ReceiverKin
 use crate::ledger::{History, LedgerError, Record};
 use crate::measures::QueueTotals;
 use crate::model::{AlertState, CauseId, Fact, Name, PUSH, Span, Time, printable};
-use crate::replay::{Command, PlannedItem, ReplayError, Request, Run, RunState, RunView};
 use crate::throttle::{Lease, ManualThrottle, ProducerReport, Throttle, ThrottleSelection, TooManyThrottles};
 
 /// The record of who marked a cause as resolved.
@@ -80,65 +79,6 @@ impl Engine {
             self.note(&PUSH.into(), Fact::CauseResolved { cause });
         }
         is_known
-    }
-
-    /// Starts to plan a replay or a dismissal. Nothing moves until the plan is approved.
-    pub fn plan_replay(&mut self, mut request: Request, by: &str) -> Result<RunView, ReplayError> {
-        request.queue = request.queue.map(|queue| self.queue_mask.name(&queue));
-        request.target = request.target.map(|target| self.queue_mask.name(&target).to_string());
-        let queue = self.queue_to_replay(&request).map_err(ReplayError::Selection)?;
-        if !self.config.sources.get(&queue.source).is_some_and(|source| source.allows_replay()) {
-            return Err(ReplayError::NotAllowed(queue.source.clone()));
-        }
-        self.replays.start(queue.source.clone(), queue.queue.clone(), request, by, self.now)
-    }
-
-    /// The one queue that a request selects. The error tells the user what to change.
-    fn queue_to_replay(&self, request: &Request) -> Result<&QueueTotals, String> {
-        let is_selected = |queue: &&QueueTotals| {
-            let has_cause = || queue.series().any(|(_, _, series)| request.causes.contains(&series.cause.id));
-            request.source.as_ref().is_none_or(|source| *source == queue.source)
-                && request.queue.as_ref().map_or_else(has_cause, |name| *name == queue.queue)
-        };
-        let queues: Vec<_> = self.totals.queues(self.now).filter(is_selected).collect();
-        match (&queues[..], &request.queue) {
-            ([queue], _) if queue.source == PUSH => {
-                Err("dlqd has no way to reach a queue whose events are pushed to it".into())
-            }
-            ([queue], _) => Ok(queue),
-            ([], Some(queue)) => Err(format!("dlqd watches no queue named {queue:?}; dlqd status lists them")),
-            ([], None) => Err("name a queue, or a cause that dlqd causes lists".into()),
-            (several, _) => {
-                let places: Vec<_> = several.iter().map(|it| format!("{} on {}", it.queue, it.source)).collect();
-                Err(format!("name the queue and the source: it could be {}", places.join(" or ")))
-            }
-        }
-    }
-
-    /// Approves, pauses, resumes or cancels a replay. `groups` are the other consumers that an approval accepts.
-    pub fn steer_replay(
-        &mut self,
-        id: &str,
-        command: Command,
-        by: &str,
-        groups: &[String],
-    ) -> Result<RunView, ReplayError> {
-        self.replays.command(id, command, by, groups, self.now)
-    }
-
-    /// Gives access to a replay in order to change it. The change is stored with the next commit.
-    pub fn edit_replay(&mut self, id: &str) -> Result<&mut Run, ReplayError> {
-        self.replays.edit(id)
-    }
-
-    /// Stores part of a plan's dead letters, from position `first` on, unless the plan was cancelled meanwhile.
-    pub fn store_replay_items(&mut self, id: &str, first: u64, items: &[PlannedItem]) {
-        if !self.replays.get(id).is_ok_and(|run| run.view.state == RunState::Planning) {
-            return;
-        }
-        for (position, item) in (first..).zip(items) {
-            self.ledger.writes.replay_item(id, position, item);
-        }
     }
 
     /// Sets a throttle by hand. Its queue must already be masked.

@@ -19,6 +19,7 @@ mod privacy;
 mod push;
 mod regroup;
 mod rename;
+mod replays;
 mod restore;
 mod sources;
 mod status;

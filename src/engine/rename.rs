@@ -120,12 +120,6 @@ impl Engine {
                 self.outbox.silence(silence, &mut self.ledger.writes);
             }
         }
-        for view in self.replays.views() {
-            if view.source == *old
-                && let Ok(run) = self.replays.edit(&view.id)
-            {
-                run.view.source = new.clone();
-            }
-        }
+        self.replays.rename_source(old, new);
     }
 }

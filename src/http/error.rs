@@ -57,7 +57,7 @@ impl From<ReplayError> for ApiError {
     fn from(error: ReplayError) -> Self {
         match error {
             ReplayError::NotFound(_) => Self::not_found(error),
-            ReplayError::Selection(_) => Self::bad_request(error),
+            ReplayError::Selection(_) | ReplayError::Pushed => Self::bad_request(error),
             _ => Self::new(StatusCode::CONFLICT, error),
         }
     }

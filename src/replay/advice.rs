@@ -41,6 +41,9 @@ impl RunView {
             let failed = letters(progress.failed);
             sentences.push(format!("{failed} failed again. Fix the cause first, and then plan another replay."));
         }
+        if let Some(commonest) = progress.died_of.values().max_by_key(|cause| cause.count) {
+            sentences.push(format!("{} died of: {}.", counted(commonest.count, "replay"), commonest.title));
+        }
         if progress.left_in_queue > 0 {
             let left = letters(progress.left_in_queue);
             sentences.push(format!("dlqd had to leave {left} in the queue. The list of skipped ones says why."));
@@ -56,6 +59,10 @@ impl RunView {
         let gone = progress.skipped_total() - progress.left_in_queue;
         if gone > 0 {
             sentences.push(format!("{} had already left the queue in some other way.", letters(gone)));
+        }
+        if let Some(plan) = self.plan.as_ref().filter(|plan| !plan.left_out.is_empty()) {
+            sentences
+                .push(format!("The plan leaves out {}, and says why.", counted(plan.left_out.len() as u64, "queue")));
         }
         sentences
     }

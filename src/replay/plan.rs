@@ -2,20 +2,21 @@
 
 use std::collections::BTreeMap;
 
+use foldhash::HashSet;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::ReplayConfig;
 use super::items::{PlannedItem, PlannedItems};
+use super::{LeftOutQueue, ReplayConfig, RunQueue};
 use crate::intake::Intake;
 use crate::model::spelling::counted;
-use crate::model::{CauseId, Death, Globs, Name, OTHER, Time};
+use crate::model::{CauseId, Death, Globs, Identity, Name, OTHER, Time};
 use crate::sources::{Candidate, Selector, Survey};
 
 /// The most dead letters in one plan. A larger plan would need more memory and ledger space.
 const MAX_ITEMS: u64 = 200_000;
 /// The most rows in each table of a plan. The rest are added up as `other`, so that the plan stays readable.
-const MAX_ROWS: usize = 20;
+pub(super) const MAX_ROWS: usize = 20;
 
 const REPLAY_WARNINGS: [&str; 2] = [
     "Handlers must be idempotent: a job that failed halfway repeats what it had done.",
@@ -39,9 +40,9 @@ pub enum Action {
 #[schema(as = ReplayRequest)]
 pub struct Request {
     pub action: Action,
-    /// The source of the queue. It is needed only when several sources have the queue.
+    /// Selects only the queues of this source.
     pub source: Option<Name>,
-    /// The dead letter queue. It is needed unless the causes occur in one queue only.
+    /// The dead letter queue. Without it, the plan covers every queue in which the causes occur.
     pub queue: Option<Name>,
     pub job_type: Globs,
     pub causes: Vec<CauseId>,
@@ -73,8 +74,11 @@ pub struct Plan {
     /// How many of the skipped ones are parked. A request with `include_parked` takes them.
     #[serde(default)]
     pub parked: u64,
-    /// How many in the queue do not match the request.
+    /// How many of those that dlqd read do not match the request.
     pub unselected: u64,
+    /// The queues that the plan should have covered and could not.
+    #[serde(default)]
+    pub left_out: Vec<LeftOutQueue>,
     /// True when success cannot be observed, and is inferred from a message not coming back.
     pub inferred: bool,
     /// Consumers, such as Kafka groups, that did not fail but would get the messages again. Approval must name each.
@@ -83,45 +87,91 @@ pub struct Plan {
     pub warnings: Vec<String>,
 }
 
-/// Builds a plan. A source shows it each dead letter in the queue, and then `finish` gives the result.
+/// Builds a plan, one queue at a time.
+///
+/// Call `begin_queue`, and let a source show the queue's dead letters to the result. Then call `end_queue` on that,
+/// or `leave_out` if the source failed. After the last queue, `finish` gives the result.
 pub struct Planner {
     request: Request,
     max_replays: u32,
+    plan: Plan,
+    /// The queues from which the plan has taken dead letters.
+    queues: Vec<RunQueue>,
+    /// The deaths that were taken from earlier queues. One death can show in two queues, as a job and as its envelope.
+    taken_earlier: HashSet<(Name, Identity)>,
+}
+
+/// The part of a planner that reads one queue. It works on a copy of the plan, so a read that fails leaves no trace.
+pub struct QueuePlanner<'a> {
+    planner: &'a mut Planner,
     /// Masks and classifies each candidate, so that it can be compared with the request.
     intake: Intake,
+    queue: RunQueue,
     plan: Plan,
     items: PlannedItems,
+    identities: Vec<Identity>,
 }
 
 impl Planner {
-    pub fn new(request: Request, config: &ReplayConfig, intake: Intake) -> Self {
-        Self { request, max_replays: config.max_replays, intake, plan: Plan::default(), items: PlannedItems::default() }
+    pub fn new(request: Request, config: &ReplayConfig) -> Self {
+        let warnings = match request.action {
+            Action::Dismiss => vec![DISMISS_WARNING.into()],
+            Action::Replay => REPLAY_WARNINGS.map(String::from).into(),
+        };
+        let plan = Plan { warnings, ..Plan::default() };
+        Self { request, max_replays: config.max_replays, plan, queues: Vec::new(), taken_earlier: HashSet::default() }
     }
 
-    /// Returns the summary and the chosen dead letters, in the order in which to send them.
-    pub fn finish(mut self, survey: Survey) -> (Plan, PlannedItems) {
-        match self.request.action {
-            Action::Dismiss => self.plan.warnings.push(DISMISS_WARNING.into()),
-            Action::Replay => {
-                self.plan.warnings.extend(REPLAY_WARNINGS.map(String::from));
-                self.plan.warnings.extend(survey.notes);
-                self.plan.inferred = survey.inferred;
-                self.plan.other_consumers = survey.other_consumers;
-            }
+    pub fn begin_queue(&mut self, queue: &RunQueue, intake: Intake) -> QueuePlanner<'_> {
+        QueuePlanner {
+            plan: self.plan.clone(),
+            planner: self,
+            intake,
+            queue: RunQueue::new(queue.source.clone(), queue.queue.clone()),
+            items: PlannedItems::default(),
+            identities: Vec::new(),
         }
-        (self.plan, self.items)
+    }
+
+    /// Notes a queue that could not be read.
+    pub fn leave_out(&mut self, queue: &RunQueue, reason: String) {
+        self.plan.left_out.push(LeftOutQueue { source: queue.source.clone(), queue: queue.queue.clone(), reason });
+    }
+
+    /// Returns the summary, and the queues from which it has taken dead letters.
+    pub fn finish(self) -> (Plan, Vec<RunQueue>) {
+        (self.plan, self.queues)
+    }
+}
+
+impl QueuePlanner<'_> {
+    /// Adds the queue to the plan. Returns its chosen dead letters, in the order in which to send them.
+    pub fn end_queue(mut self, survey: Survey) -> PlannedItems {
+        if self.queue.count > 0 {
+            if self.planner.request.action == Action::Replay {
+                self.plan.inferred |= survey.inferred;
+                add_new(&mut self.plan.warnings, survey.notes);
+                add_new(&mut self.plan.other_consumers, survey.other_consumers);
+            }
+            let source = &self.queue.source;
+            self.planner.taken_earlier.extend(self.identities.iter().map(|identity| (source.clone(), *identity)));
+            self.planner.queues.push(self.queue);
+        }
+        self.planner.plan = self.plan;
+        self.items
     }
 
     /// Counts the candidate as skipped and returns true, if it must be left out although it matches.
     fn skip(&mut self, candidate: &Candidate<'_>) -> bool {
-        let is_replay = self.request.action == Action::Replay;
-        let is_parked = candidate.replays >= self.max_replays && !self.request.include_parked;
-        let limit = self.request.limit.unwrap_or(MAX_ITEMS).min(MAX_ITEMS);
+        let Planner { request, max_replays, .. } = &*self.planner;
+        let is_replay = request.action == Action::Replay;
+        let is_parked = candidate.replays >= *max_replays && !request.include_parked;
+        let limit = request.limit.unwrap_or(MAX_ITEMS).min(MAX_ITEMS);
         let reason = if is_replay && let Some(obstacle) = candidate.obstacle {
             obstacle.to_owned()
         } else if is_replay && is_parked {
             self.plan.parked += 1;
-            format!("parked after {}", counted(self.max_replays.into(), "replay"))
+            format!("parked after {}", counted(u64::from(*max_replays), "replay"))
         } else if self.plan.count >= limit {
             format!("beyond the limit of {limit}")
         } else {
@@ -133,9 +183,12 @@ impl Planner {
 
     fn take(&mut self, candidate: &Candidate<'_>, death: Death) {
         self.plan.count += 1;
-        if self.request.action == Action::Replay {
+        self.queue.count += 1;
+        self.identities.extend(death.identity);
+        if self.planner.request.action == Action::Replay {
             // No target is folded into `other`, because the run watches the length of each.
             *self.plan.targets.entry(candidate.target.into()).or_default() += 1;
+            *self.queue.targets.entry(candidate.target.into()).or_default() += 1;
         }
         count_in(&mut self.plan.job_types, &death.job_type);
         count_in(&mut self.plan.causes, &death.cause.title);
@@ -144,14 +197,15 @@ impl Planner {
     }
 }
 
-impl Selector for Planner {
+impl Selector for QueuePlanner<'_> {
     fn consider(&mut self, candidate: &Candidate<'_>) -> bool {
         let death = self.intake.death(candidate.letter);
-        if !self.request.selects(&death, candidate.letter.at) {
+        if !self.planner.request.selects(&death, candidate.letter.at) {
             self.plan.unselected += 1;
             return false;
         }
-        if self.skip(candidate) {
+        let is_taken = |identity| self.planner.taken_earlier.contains(&(self.queue.source.clone(), identity));
+        if death.identity.is_some_and(is_taken) || self.skip(candidate) {
             return false;
         }
         self.take(candidate, death);
@@ -159,7 +213,7 @@ impl Selector for Planner {
     }
 
     fn needs_contents(&self) -> bool {
-        let Request { job_type, causes, since, until, .. } = &self.request;
+        let Request { job_type, causes, since, until, .. } = &self.planner.request;
         !job_type.is_empty() || !causes.is_empty() || since.is_some() || until.is_some()
     }
 }
@@ -170,6 +224,15 @@ impl Request {
             && (self.causes.is_empty() || self.causes.contains(&death.cause.id))
             && self.since.is_none_or(|since| died_at >= since)
             && self.until.is_none_or(|until| died_at < until)
+    }
+}
+
+/// Adds to `list` the texts that it does not have yet.
+fn add_new(list: &mut Vec<String>, texts: Vec<String>) {
+    for text in texts {
+        if !list.contains(&text) {
+            list.push(text);
+        }
     }
 }
 

@@ -3,13 +3,14 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Command, Request, Run, RunState, RunView};
+use super::{Command, PlanOrder, Run, RunQueue, RunState, RunView};
 use crate::ledger::{LedgerError, Reader, Record, Writes};
-use crate::model::{CauseId, Name, Outcome, Span, Time};
+use crate::model::{Cause, CauseId, Name, Outcome, Span, Time};
 
 /// How long a plan can be approved. A longer time allows a slow approval, but the queue drifts from the plan.
 const PLAN_VALID_FOR: Span = Span::from_days(1);
 /// The most replays that have not ended. Each keeps its planned items in the ledger.
+/// This limit and the next apply to people and to policies apart, so that policies cannot crowd people out.
 const MAX_OPEN: usize = 20;
 /// The most replays in the history. All of them are held in memory.
 const MAX_KEPT: usize = 500;
@@ -24,14 +25,16 @@ pub enum ReplayError {
     NotFound(String),
     #[error("replay {0} is {1}")]
     WrongState(String, &'static str),
-    #[error("replay {0} is already running on this queue: wait for it, or pause or cancel it")]
-    Busy(String),
+    #[error("replay {id} is already running on {place}: wait for it, or pause or cancel it")]
+    Busy { id: String, place: String },
     #[error("{MAX_OPEN} replays are open: cancel some first")]
     TooMany,
     #[error("these consumers would get the messages again: {0}. Accept each by name, or plan with another target")]
     ConsumersNotAccepted(String),
     #[error("replay is off for the source {0}: add ?replay=on to its URL, or set replay.allow in its config")]
     NotAllowed(Name),
+    #[error("dlqd has no way to reach a queue whose events are pushed to it")]
+    Pushed,
     #[error("{0}")]
     Selection(String),
 }
@@ -48,29 +51,24 @@ impl Runs {
     pub fn load(ledger: &Reader) -> Result<Self, LedgerError> {
         let mut runs = BTreeMap::new();
         for mut run in ledger.records::<Run>(Record::Replay)? {
-            // A run in ledger format 1 was stored without its result.
+            // A run in ledger format 1 was stored without its result, and without a list of queues.
             run.view.conclude();
+            run.view.fill_in_queues();
             runs.insert(run.view.id.clone(), run);
         }
         Ok(Self { runs, changed: BTreeSet::new() })
     }
 
     /// Adds a replay in the state `Planning`.
-    pub fn start(
-        &mut self,
-        source: Name,
-        queue: Name,
-        request: Request,
-        by: &str,
-        now: Time,
-    ) -> Result<RunView, ReplayError> {
-        self.check_none_running(&source, &queue)?;
-        if self.all().filter(|run| !run.state.is_final()).count() >= MAX_OPEN {
-            self.cancel_oldest_plan(now)?;
+    pub fn start(&mut self, order: PlanOrder, now: Time) -> Result<RunView, ReplayError> {
+        self.check_none_running(&order.queues)?;
+        let is_of_policy = order.policy.is_some();
+        if self.of_kind(is_of_policy).filter(|run| !run.state.is_final()).count() >= MAX_OPEN {
+            self.cancel_oldest_plan(is_of_policy, now)?;
         }
         let random_letter = |_| char::from(ID_LETTERS[fastrand::usize(..ID_LETTERS.len())]);
         let id: String = (0..ID_LENGTH).map(random_letter).collect();
-        self.runs.insert(id.clone(), Run::new(id.clone(), source, queue, request, by, now));
+        self.runs.insert(id.clone(), Run::new(id.clone(), order, now));
         Ok(self.edit(&id)?.view.clone())
     }
 
@@ -85,7 +83,7 @@ impl Runs {
     ) -> Result<RunView, ReplayError> {
         let view = &self.get(id)?.view;
         if matches!(command, Command::Approve | Command::Resume) && view.state != RunState::Running {
-            self.check_none_running(&view.source, &view.queue)?;
+            self.check_none_running(&view.queues)?;
         }
         let run = self.edit(id)?;
         run.command(command, by, accepted, now)?;
@@ -135,6 +133,23 @@ impl Runs {
         }
     }
 
+    /// Notes the cause of which a replayed message died again.
+    pub fn on_failed_with(&mut self, replay_id: &str, cause: &Cause) {
+        if let Some((id, _)) = split_replay_id(replay_id)
+            && let Ok(run) = self.edit(id)
+        {
+            run.on_failed_with(cause);
+        }
+    }
+
+    /// Follows a source to its new name in the config.
+    pub fn rename_source(&mut self, old: &Name, new: &Name) {
+        for (id, run) in &mut self.runs {
+            run.view.rename_source(old, new);
+            self.changed.insert(id.clone());
+        }
+    }
+
     /// Cancels plans that nobody approved in time, and forgets the oldest ended run if there are too many.
     pub fn expire(&mut self, now: Time) {
         for run in self.runs.values_mut() {
@@ -143,11 +158,13 @@ impl Runs {
                 self.changed.insert(run.view.id.clone());
             }
         }
-        if self.runs.len() > MAX_KEPT
-            && let Some(id) = self.oldest(RunState::is_final)
-        {
-            self.runs.remove(&id);
-            self.changed.insert(id);
+        for is_of_policy in [false, true] {
+            if self.of_kind(is_of_policy).count() > MAX_KEPT
+                && let Some(id) = self.oldest(is_of_policy, RunState::is_final)
+            {
+                self.runs.remove(&id);
+                self.changed.insert(id);
+            }
         }
     }
 
@@ -165,25 +182,35 @@ impl Runs {
         }
     }
 
-    fn all(&self) -> impl Iterator<Item = &RunView> {
+    /// Every replay, in no useful order.
+    pub fn all(&self) -> impl Iterator<Item = &RunView> {
         self.runs.values().map(|run| &run.view)
     }
 
-    /// The id of the run that has been unchanged the longest, among those whose state passes `test`.
-    fn oldest(&self, test: impl Fn(RunState) -> bool) -> Option<String> {
-        self.all().filter(|run| test(run.state)).min_by_key(|run| run.changed_at()).map(|run| run.id.clone())
+    /// Either the replays that policies started, or those that people started.
+    fn of_kind(&self, is_of_policy: bool) -> impl Iterator<Item = &RunView> {
+        self.all().filter(move |run| run.policy.is_some() == is_of_policy)
     }
 
-    fn check_none_running(&self, source: &Name, queue: &Name) -> Result<(), ReplayError> {
-        match self.all().find(|run| run.state == RunState::Running && run.source == *source && run.queue == *queue) {
-            Some(running) => Err(ReplayError::Busy(running.id.clone())),
-            None => Ok(()),
+    /// The id of the run that has been unchanged the longest, among those of one kind whose state passes `test`.
+    fn oldest(&self, is_of_policy: bool, test: impl Fn(RunState) -> bool) -> Option<String> {
+        let runs = self.of_kind(is_of_policy).filter(|run| test(run.state));
+        runs.min_by_key(|run| run.changed_at()).map(|run| run.id.clone())
+    }
+
+    fn check_none_running(&self, queues: &[RunQueue]) -> Result<(), ReplayError> {
+        for running in self.all().filter(|run| run.state == RunState::Running) {
+            if let Some(shared) = queues.iter().find(|it| running.covers(&it.source, &it.queue)) {
+                return Err(ReplayError::Busy { id: running.id.clone(), place: shared.place() });
+            }
         }
+        Ok(())
     }
 
-    /// Makes room for a new replay. Only a plan that nobody approved may give way.
-    fn cancel_oldest_plan(&mut self, now: Time) -> Result<(), ReplayError> {
-        let id = self.oldest(|state| state == RunState::Planned).ok_or(ReplayError::TooMany)?;
+    /// Makes room for a new replay. Only a plan that nobody approved may give way, or a policy's halted run.
+    fn cancel_oldest_plan(&mut self, is_of_policy: bool, now: Time) -> Result<(), ReplayError> {
+        let gives_way = |state| state == RunState::Planned || (is_of_policy && state == RunState::Halted);
+        let id = self.oldest(is_of_policy, gives_way).ok_or(ReplayError::TooMany)?;
         self.edit(&id)?.enter(RunState::Cancelled, None, Some("newer plans took its place".into()), now);
         Ok(())
     }

@@ -17,10 +17,15 @@ struct VirtualRun {
 
 impl VirtualRun {
     fn planned(plan: Plan) -> Self {
+        let count = plan.count;
+        Self::planned_in(plan, vec![queue("jobs", count)])
+    }
+
+    fn planned_in(plan: Plan, queues: Vec<RunQueue>) -> Self {
         let mut runs = Runs::default();
         let now = Time::from_millis(1_800_000_000_000);
-        let id = runs.start("main".into(), "jobs".into(), Request::default(), "ana", now).unwrap().id;
-        runs.edit(&id).unwrap().on_planned(plan, now);
+        let id = runs.start(order(queues.clone()), now).unwrap().id;
+        runs.edit(&id).unwrap().on_planned(plan, queues, now);
         Self { runs, id, now, config: ReplayConfig::default(), waiting: 0, sent: Vec::new() }
     }
 
@@ -70,6 +75,14 @@ impl VirtualRun {
             }
         }
     }
+}
+
+fn queue(name: &str, count: u64) -> RunQueue {
+    RunQueue { count, ..RunQueue::new("main".into(), name.into()) }
+}
+
+fn order(queues: Vec<RunQueue>) -> PlanOrder {
+    PlanOrder { queues, request: Request::default(), by: "ana".into(), policy: None }
 }
 
 const SUCCEED: fn(u64) -> Option<Outcome> = |_| Some(Outcome::Succeeded);
@@ -196,7 +209,8 @@ fn a_plan_parks_what_keeps_coming_back_and_says_why_it_skips() {
         limit: Some(1),
         ..Request::default()
     };
-    let mut planner = Planner::new(request, &ReplayConfig::default(), intake);
+    let mut whole = Planner::new(request, &ReplayConfig::default());
+    let mut planner = whole.begin_queue(&queue("jobs", 0), intake);
     let cases = [
         ("charge", 20, 3, None),
         ("charge", 20, 0, Some("no payload")),
@@ -210,7 +224,8 @@ fn a_plan_parks_what_keeps_coming_back_and_says_why_it_skips() {
         planner.consider(&crate::sources::Candidate { letter, locator: "", target: "jobs", replays, obstacle })
     });
     assert_eq!(taken, [false, false, false, false, true, false]);
-    let (plan, _) = planner.finish(Default::default());
+    planner.end_queue(Default::default());
+    let (plan, _) = whole.finish();
     assert_eq!(
         plan.skipped.keys().collect::<Vec<_>>(),
         ["beyond the limit of 1", "no payload", "parked after 3 replays"]
@@ -276,4 +291,24 @@ fn an_outcome_finds_the_cause_even_before_the_send_is_confirmed() {
     replay.next_send();
     replay.edit().set_cause(0, Some("3fbe8d025f9a".into()));
     assert_eq!(replay.runs.cause_of(&Run::replay_id(&replay.id, 0)), Some(&"3fbe8d025f9a".into()));
+}
+
+#[test]
+fn each_queue_starts_with_a_sample_and_a_failure_keeps_the_next_from_starting() {
+    let queues = vec![queue("billing", 100), queue("mail", 3), queue("search", 20)];
+    let mut replay = VirtualRun::planned_in(Plan { count: 123, ..Plan::default() }, queues);
+    replay.command(Command::Approve).unwrap();
+    let busy = replay.runs.start(order(vec![queue("search", 0)]), replay.now);
+    assert!(matches!(busy, Err(ReplayError::Busy { place, .. }) if place == "search on main"));
+
+    replay.run(60, |position| if position == 102 { FAIL(position) } else { SUCCEED(position) });
+    assert_eq!((replay.view().state, &*replay.view().queue, replay.sent.len()), (RunState::Halted, "mail", 103));
+    replay.command(Command::Resume).unwrap();
+    replay.run(60, SUCCEED);
+    let view = replay.view();
+    let stages: Vec<_> =
+        view.stages.iter().map(|stage| format!("{} {}", stage.size, view.stage_title(stage))).collect();
+    let expected = "10 sample of billing, 50 batch of billing, 40 ramp of billing, 3 sample of mail, \
+                    10 sample of search, 10 batch of search";
+    assert_eq!((stages.join(", "), view.result), (expected.into(), Some(RunResult::PartlyFailed)));
 }

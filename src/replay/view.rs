@@ -5,17 +5,25 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Action, Plan, Request, Stage};
-use crate::model::{Name, Time};
+use super::{Action, Plan, Request, RunQueue, Stage};
+use crate::model::{CauseId, Name, Time};
 
 /// One replay or dismissal: what was asked for, what was planned, and how far it has come.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[schema(as = Replay)]
 pub struct RunView {
     pub id: String,
+    /// The source of `queue`.
     pub source: Name,
+    /// The dead letter queue. With several, it is the one that the run has reached.
     pub queue: Name,
+    /// Every queue that it takes dead letters from, in the order in which they run.
+    #[serde(default)]
+    pub queues: Vec<RunQueue>,
     pub request: Request,
+    /// The replay policy that asked for it. Null when a person did.
+    #[serde(default)]
+    pub policy: Option<PolicyOrigin>,
     pub state: RunState,
     /// How it ended. Null unless the state is `completed`.
     #[serde(default)]
@@ -28,6 +36,14 @@ pub struct RunView {
     pub stages: Vec<Stage>,
     /// Each change of state, oldest first.
     pub log: Vec<StateChange>,
+}
+
+/// The replay policy that started a replay.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct PolicyOrigin {
+    pub name: Name,
+    /// The id of the incident whose dead letters it replays.
+    pub incident: Option<String>,
 }
 
 /// Where a replay is in its life.
@@ -79,6 +95,15 @@ pub struct Progress {
     pub skipped: BTreeMap<String, u64>,
     /// How many of the skipped ones are still in the queue. The others had already left it.
     pub left_in_queue: u64,
+    /// What the failed replays died of, by the id of the cause, as far as dlqd saw it.
+    pub died_of: BTreeMap<CauseId, FailureCause>,
+}
+
+/// A cause of which replayed dead letters died again.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct FailureCause {
+    pub title: String,
+    pub count: u64,
 }
 
 /// One line of a replay's record.
@@ -149,6 +174,15 @@ impl RunView {
 impl Progress {
     pub fn skipped_total(&self) -> u64 {
         self.skipped.values().sum()
+    }
+
+    /// How many replays died of each cause, by its title.
+    pub fn died_of_by_title(&self) -> BTreeMap<String, u64> {
+        let mut counts = BTreeMap::new();
+        for cause in self.died_of.values() {
+            *counts.entry(cause.title.clone()).or_default() += cause.count;
+        }
+        counts
     }
 }
 

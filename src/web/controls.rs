@@ -91,29 +91,25 @@ pub fn silence_fields(values: &FormValues) -> Markup {
     }
 }
 
-/// The menu that plans a replay of `subject`. It has a button for each of `queues` whose source allows replay.
+/// The menu that plans a replay of `subject`, which occurs in `queues`. One plan covers them all.
 pub fn replay(visitor: &Visitor, subject: &Subject, queues: &[QueueAddress], sources: &[SourceView]) -> Markup {
+    replay_menu(visitor, subject.link("replays"), queues, sources)
+}
+
+/// The menu that asks `action` for a plan, or says why none of `queues` can be replayed.
+pub fn replay_menu(visitor: &Visitor, action: Link, queues: &[QueueAddress], sources: &[SourceView]) -> Markup {
     let allows_replay = |name: &Name| sources.iter().any(|source| source.name == *name && source.allows_replay);
-    let replayable: Vec<_> = queues.iter().filter(|address| allows_replay(&address.source)).collect();
-    let Some(first) = replayable.first() else {
+    let replayable = queues.iter().filter(|address| allows_replay(&address.source)).count();
+    if replayable == 0 {
         return menu(visitor, "Replay", why_no_replay(queues));
-    };
-    let action = |address: &QueueAddress| {
-        let QueueAddress { source, queue } = address.clone();
-        let in_queue = Subject { source: Some(source), queue: Some(queue), ..subject.clone() };
-        in_queue.link("replays").back_to(&visitor.here)
-    };
+    }
     let fields = html! {
         p.hint { "First you get a plan. Nothing moves until someone approves it." }
         (replay_fields(&FormValues::default()))
-        div.plans { @for address in &replayable {
-            button.primary data-key=(action(address)) formaction=(action(address)) {
-                "Make a plan" @if queues.len() > 1 { " for " (address.queue) " on " (address.source) }
-            }
-        } }
-        @if replayable.len() < queues.len() { p.hint { "dlqd is not allowed or not able to replay the other queues." } }
+        button.primary { "Make a plan" @if replayable > 1 { " for " (replayable) " queues" } }
+        @if replayable < queues.len() { p.hint { "dlqd is not allowed or not able to replay the other queues." } }
     };
-    menu(visitor, "Replay", form(&action(first), fields))
+    menu(visitor, "Replay", form(&action.back_to(&visitor.here), fields))
 }
 
 /// The fields of the replay form, without its buttons.
@@ -155,7 +151,7 @@ mod tests {
     use crate::model::SourceStatus;
 
     #[test]
-    fn a_plan_is_offered_for_every_queue() {
+    fn one_plan_is_offered_for_all_queues() {
         let caller = Caller { name: "ann".into(), scope: Scope::Admin };
         let visitor = Visitor { caller, has_token: false, here: Link::home() };
         let address = |number| QueueAddress { source: "main".into(), queue: format!("queue-{number}").into() };
@@ -169,6 +165,6 @@ mod tests {
             findings: None,
         };
         let menu = replay(&visitor, &Subject::default(), &queues, &[source]).0;
-        assert_eq!(menu.matches("Make a plan for queue-").count(), 7);
+        assert!(menu.contains("Make a plan for 7 queues"));
     }
 }

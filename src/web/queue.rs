@@ -143,7 +143,7 @@ impl QueuePage {
         let mut throttles = engine.throttles().list(now);
         throttles.retain(|throttle| throttle.lease.source == queue.source && throttle.lease.queue == *producers_queue);
         let mut replays = engine.replays().views();
-        replays.retain(|run| run.source == queue.source && run.queue == queue.queue);
+        replays.retain(|run| run.covers(&queue.source, &queue.queue));
         let causes = engine.charted_causes(&subject.chart_query(Range::default()));
         let info = engine.outbox().routing().queue_info(&queue.queue);
         Ok(Self { subject, queue, source, info, causes, throttles, replays, now })

@@ -53,7 +53,7 @@ pub async fn page(visitor: Visitor, State(app): State<App>) -> Result<Markup, Ap
                 tbody { @for run in runs.iter().take(MAX_LISTED) { tr data-key=(run.id) {
                     td {
                         div.line { a.name.covers href=(Link::replay(&run.id)) { (replay::title(run)) } (replay::badge(run)) }
-                        small.cut { (run.queue) " on " (run.source) @if let Some(by) = &run.approved_by { " · approved by " (by) } }
+                        small.cut { (run.place()) @if let Some(by) = &run.approved_by { " · approved by " (by) } }
                     }
                     td.share.wide { div { (replay::progress_bar(run)) } }
                     td.number.wide { @if run.request.action == Action::Replay { (format::count(run.progress.succeeded)) } }
@@ -87,12 +87,7 @@ pub async fn plan(
         Some(id) => {
             let earlier =
                 app.engine.call(move |engine| engine.replays().get(&id).map(|run| run.view.clone())).await??;
-            Request {
-                source: Some(earlier.source),
-                queue: Some(earlier.queue),
-                include_parked: true,
-                ..earlier.request
-            }
+            Request { include_parked: true, ..earlier.request }
         }
         None => form.request(subject)?,
     };

@@ -46,10 +46,10 @@ pub struct ReplayArgs {
 
 #[derive(clap::Args)]
 struct PlanArgs {
-    /// The dead letter queue. It is not needed if the cause occurs in only one
+    /// The dead letter queue. Without it, the plan covers every queue in which the cause occurs
     #[arg(long)]
     queue: Option<Name>,
-    /// The queue's source. It is needed only if several sources have the queue
+    /// Take only the queues of this source
     #[arg(long)]
     source: Option<Name>,
     /// Take only this job type, given as a name or a pattern

@@ -7,7 +7,7 @@ use std::io;
 use crate::cli::output::{print_line, print_table};
 use crate::model::spelling::shorten;
 use crate::model::{Time, printable};
-use crate::replay::{Action, RunState, RunView, Stage};
+use crate::replay::{Action, LeftOutQueue, RunState, RunView, Stage};
 
 /// The most characters of a cause's title or a reason. More would wrap over many lines.
 const MAX_NAME_CHARS: usize = 300;
@@ -19,7 +19,7 @@ pub fn list(replays: &[RunView]) -> io::Result<()> {
     let row = |view: &RunView| {
         let since = format!("{} ago", (Time::now() - view.changed_at()).rounded());
         let approver = view.approved_by.clone().unwrap_or_default();
-        [view.id.clone(), view.queue.to_string(), view.status().into(), since, outcomes(view), approver]
+        [view.id.clone(), view.place(), view.status().into(), since, outcomes(view), approver]
     };
     print_table(["ID", "QUEUE", "STATE", "SINCE", "PROGRESS", "APPROVED BY"], replays.iter().map(row))
 }
@@ -29,9 +29,15 @@ pub fn plan(view: &RunView) -> io::Result<()> {
     let Some(plan) = &view.plan else { return Ok(()) };
     let verb = if view.request.action == Action::Dismiss { "dismiss" } else { "replay" };
     print_line(format!(
-        "Plan {}: {verb} {} dead letters of {} on {}; {} others do not match",
-        view.id, plan.count, view.queue, view.source, plan.unselected
+        "Plan {}: {verb} {} dead letters of {}; {} others do not match",
+        view.id,
+        plan.count,
+        view.place(),
+        plan.unselected
     ))?;
+    if view.queues.len() > 1 {
+        counts("From", &view.queues.iter().map(|queue| (queue.place(), queue.count)).collect())?;
+    }
     counts("To", &plan.targets)?;
     counts("Job types", &plan.job_types)?;
     counts("Causes", &plan.causes)?;
@@ -39,6 +45,9 @@ pub fn plan(view: &RunView) -> io::Result<()> {
     print_line("")?;
 
     let warn = |warning: &str| print_line(format!("  ! {warning}"));
+    for LeftOutQueue { source, queue, reason } in &plan.left_out {
+        warn(&format!("{queue} on {source} is left out: {reason}"))?;
+    }
     if plan.parked > 0 {
         warn("Parked dead letters failed in every earlier replay. To try them again, add --include-parked.")?;
     }
@@ -59,10 +68,11 @@ pub fn record(view: &RunView) -> io::Result<()> {
     let row = |stage: &Stage| {
         let [size, sent, succeeded, failed, unknown] =
             [stage.size, stage.sent, stage.succeeded, stage.failed, stage.unknown].map(|count| count.to_string());
-        [stage.name().into(), size, format!("{}/s", stage.rate), sent, succeeded, failed, unknown]
+        [view.stage_title(stage), size, format!("{}/s", stage.rate), sent, succeeded, failed, unknown]
     };
     print_table(["STAGE", "SIZE", "RATE", "SENT", "SUCCEEDED", "FAILED", "UNKNOWN"], view.stages.iter().map(row))?;
     counts("Skipped", &view.progress.skipped)?;
+    counts("Died of", &view.progress.died_of_by_title())?;
     for change in &view.log {
         let who = change.by.as_ref().map(|by| format!(" by {by}")).unwrap_or_default();
         let why = change.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
@@ -80,7 +90,7 @@ pub fn record(view: &RunView) -> io::Result<()> {
 
 /// The text beside the progress bar: the stage, the counts, and why the run is held up if it is.
 pub fn progress_message(view: &RunView) -> String {
-    let stage = view.stages.last().map(|stage| format!("{}: ", stage.name())).unwrap_or_default();
+    let stage = view.stages.last().map(|stage| format!("{}: ", view.stage_title(stage))).unwrap_or_default();
     let held_up = view.reason.as_ref().map(|reason| format!(" ({})", printable(reason))).unwrap_or_default();
     format!("{stage}{}{held_up}", outcomes(view))
 }

@@ -56,7 +56,12 @@ pub async fn page(
     let trail = html! { a href=(Link::to("replays")) { "Replays" } span { (run.id) } };
     let about = html! {
         span { (badge(&run)) }
-        span { "From " a href=(Link::queue(&run.source, &run.queue)) { (run.queue) } " on " (run.source) }
+        @if let [only] = &run.queues[..] {
+            span { "From " a href=(Link::queue(&only.source, &only.queue)) { (only.queue) } " on " (only.source) }
+        } @else {
+            span { "From " (run.place()) }
+        }
+        @if let Some(policy) = &run.policy { span { "Started by the policy " b { (policy.name) } } }
         @if let Some(by) = &run.approved_by { span { "Approved by " b { (by) } } }
     };
     let button = |label: &str| controls::button(&visitor, label, command_link(&run, &label.to_lowercase()));

@@ -18,10 +18,19 @@ pub fn contents_card(run: &RunView, plan: &Plan, visitor: &Visitor) -> Markup {
             (format::figure("Skipped", format::count(plan.skipped.values().sum()), "match, but are left out"))
             (format::figure("Untouched", format::count(plan.unselected), "do not match"))
         }
+        @if run.queues.len() > 1 && plan.count > 0 {
+            (breakdown("From", &run.queues.iter().map(|queue| (queue.place(), queue.count)).collect()))
+        }
         (breakdown("Sent to", &plan.targets))
         (breakdown("Job types", &plan.job_types))
         (breakdown("Causes", &plan.causes))
         (breakdown("Skipped", &plan.skipped))
+        @if !plan.left_out.is_empty() { div #left-out .breakdown {
+            h3 { "Left out" }
+            ul { @for left_out in &plan.left_out {
+                li { span { b { (left_out.queue) } " on " (left_out.source) ": " (left_out.reason) } }
+            } }
+        } }
         @if plan.parked > 0 { div.fields.inset {
             p.hint { "Parked dead letters failed in every earlier replay. Include them once their cause is fixed." }
             (controls::button(visitor, "Plan again with the parked ones", Link::to("replays").with("with_parked", &run.id)))
@@ -59,7 +68,9 @@ pub fn approval_card(run: &RunView, plan: &Plan, config: &ReplayConfig, visitor:
         div.line {
             (controls::for_admin(visitor, &label, html! { button.primary.danger[!is_replay] { (label) } }))
             @if is_replay { span.hint {
-                "A sample of " (config.sample.min(plan.count)) " goes first. It halts if under "
+                @if run.queues.len() > 1 { "Each queue starts with a sample of up to " (config.sample) "." }
+                @else { "A sample of " (config.sample.min(plan.count)) " goes first." }
+                " It halts if under "
                 (format::percent(config.min_success)) " of a stage succeed."
             } }
         }
@@ -68,9 +79,9 @@ pub fn approval_card(run: &RunView, plan: &Plan, config: &ReplayConfig, visitor:
 }
 
 pub fn selection_card(run: &RunView, causes: &[SelectedCause]) -> Markup {
-    let RunView { request, queue, .. } = run;
+    let request = &run.request;
     let content = html! { dl.terms {
-        dt { "Queue" } dd { (queue) }
+        dt { "Queue" } dd { (run.place()) }
         dt { "Job type" } dd { @if request.job_type.is_empty() { "any" } @else { (request.job_type) } }
         dt { "Cause" }
         dd {

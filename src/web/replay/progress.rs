@@ -46,6 +46,7 @@ pub fn outcomes_card(run: &RunView) -> Markup {
             (format::figure("Unconfirmed", format::count(progress.unconfirmed), "not confirmed by the broker"))
         } }
         (breakdown("Skipped while running", &progress.skipped))
+        (breakdown("Died again of", &progress.died_of_by_title()))
     };
     let summary = html! { b { (format::count(run.settled())) } " of " (format::count(planned)) };
     layout::card("progress", "Progress", summary, content)
@@ -59,7 +60,7 @@ pub fn stages_card(run: &RunView) -> Markup {
         let counts = BarCounts { succeeded, failed, neither: unknown, awaiting_outcome };
         html! { tr {
             td {
-                div.line { span.name.sentence { (stage.name()) } @if index == last && run.state != RunState::Completed { (badge(run)) } }
+                div.line { span.name.sentence { (run.stage_title(stage)) } @if index == last && run.state != RunState::Completed { (badge(run)) } }
                 small { (format::count(size)) " at up to " ((stage.rate * 100.0).round() / 100.0) " a second" }
             }
             td.share.wide { div { (bar(counts, size)) } }

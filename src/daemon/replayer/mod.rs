@@ -1,18 +1,20 @@
 //! Drives replays: asks each run for its next step, carries that out on the broker, and reports back to the engine.
 
+mod planning;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tokio::sync::{Mutex, watch};
+use tokio::sync::{Mutex, OwnedMutexGuard, watch};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use super::OpenSource;
 use crate::engine::{Engine, EngineHandle};
-use crate::model::{Fact, Name, Time};
-use crate::replay::{Action, PendingReplay, PlannedItem, Planner, ReplayError, Run, RunState, RunView, Step};
+use crate::model::{Fact, Name, PUSH, Time};
+use crate::replay::{Action, PendingReplay, PlannedItem, ReplayError, Run, RunState, RunView, Step};
 use crate::sources::{Batch, Item, Pending, Replayer, SourceError};
 
 /// How often a run that is sending is asked for its next step. More often gives a smoother rate, but each is a commit.
@@ -72,7 +74,7 @@ pub async fn drive_all(engine: EngineHandle, sources: OpenSources, stop: Cancell
     while drivers.join_next().await.is_some() {}
 }
 
-/// The task that works on one run while it stays in one state.
+/// The task that works on one run while it stays in one state, and at one queue.
 struct ReplayDriver {
     engine: EngineHandle,
     sources: OpenSources,
@@ -97,24 +99,32 @@ impl ReplayDriver {
 
     async fn attempt(&self) -> Result<(), SourceError> {
         let Some(view) = self.view_if_active().await? else { return Ok(()) };
-        if !self.engine.config().sources.get(&view.source).is_some_and(|source| source.allows_replay()) {
-            return Err(SourceError::Refused(ReplayError::NotAllowed(view.source).to_string()));
+        if view.state == RunState::Planning {
+            return self.plan(&view).await;
         }
-        let open = self.sources.borrow().get(&view.source).cloned();
-        let open = open.ok_or_else(|| SourceError::Unavailable("the source is being reloaded".into()))?;
-
-        let lock = self.locks.lock().await.entry((view.source.clone(), view.queue.clone())).or_default().clone();
-        let reads_queue = matches!(view.state, RunState::Planning | RunState::Running);
-        let _guard = if reads_queue { Some(lock.lock().await) } else { None };
-
+        let open = self.open_source(&view.source)?;
+        let is_sending = view.state == RunState::Running;
+        let _lock = if is_sending { Some(self.lock_queue(&view.source, &view.queue).await) } else { None };
         let mut replayer = open.source.replayer(&view.queue, view.request.target.as_deref(), open.feed.fork()).await?;
-        let result = if view.state == RunState::Planning {
-            self.stop.run_until_cancelled(self.plan(&view, &open, &mut *replayer)).await.unwrap_or(Ok(()))
-        } else {
-            self.drive(&view, &open, &mut *replayer).await
-        };
+        let result = self.drive(&view, &open, &mut *replayer).await;
         replayer.close().await;
         result
+    }
+
+    /// The source of that name, if it allows replay.
+    fn open_source(&self, name: &Name) -> Result<OpenSource, SourceError> {
+        if !self.engine.config().sources.get(name).is_some_and(|source| source.allows_replay()) {
+            let refusal = if *name == PUSH { ReplayError::Pushed } else { ReplayError::NotAllowed(name.clone()) };
+            return Err(SourceError::Refused(refusal.to_string()));
+        }
+        let open = self.sources.borrow().get(name).cloned();
+        open.ok_or_else(|| SourceError::Unavailable("the source is being reloaded".into()))
+    }
+
+    /// Waits until no other run reads the queue.
+    async fn lock_queue(&self, source: &Name, queue: &Name) -> OwnedMutexGuard<()> {
+        let lock = self.locks.lock().await.entry((source.clone(), queue.clone())).or_default().clone();
+        lock.lock_owned().await
     }
 
     /// Returns the run if it has work to do.
@@ -128,21 +138,6 @@ impl ReplayDriver {
             run.is_active().then(|| run.view.clone())
         })
         .await
-    }
-
-    /// Reads the queue and stores the plan. After a crash halfway, the plan is made again from the start.
-    async fn plan(&self, view: &RunView, open: &OpenSource, replayer: &mut dyn Replayer) -> Result<(), SourceError> {
-        let mut planner = Planner::new(view.request.clone(), &self.engine.config().replay, open.intake.clone());
-        let survey = replayer.survey(&mut planner).await?;
-        let (plan, items) = planner.finish(survey);
-        let mut stored = 0;
-        for chunk in items.into_chunks() {
-            let id = self.id.clone();
-            let first = stored;
-            stored += chunk.len() as u64;
-            self.call_durably(move |engine| engine.store_replay_items(&id, first, &chunk)).await?;
-        }
-        self.edit(move |run, now| run.on_planned(plan, now)).await
     }
 
     /// Sends items and collects outcomes, until the run changes state or its source is reloaded.
@@ -288,10 +283,10 @@ impl ReplayDriver {
     }
 }
 
-/// How many messages wait in the longest of the plan's target queues, where that can be known.
+/// How many messages wait in the longest of the current queue's targets, where that can be known.
 async fn longest_target(view: &RunView, replayer: &mut dyn Replayer) -> Result<Option<u64>, SourceError> {
     let mut longest = None;
-    for target in view.plan.iter().flat_map(|plan| plan.targets.keys()) {
+    for target in view.current_queue().iter().flat_map(|queue| queue.targets.keys()) {
         longest = longest.max(replayer.waiting(target).await?);
     }
     Ok(longest)

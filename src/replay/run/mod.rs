@@ -3,22 +3,19 @@
 //! The driver calls `poll` for the next step, carries it out, and reports back through the `on_` methods.
 //! A dead letter is known here only by its position in the plan.
 
+mod pacing;
+
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::plan::count_in;
-use super::staging::{CurrentStage, StageVerdict};
-use super::view::{Progress, StateChange};
-use super::{Action, Plan, ReplayConfig, ReplayError, Request, RunState, RunView, Stage};
-use crate::model::{CauseId, Name, Outcome, Span, Time};
+use super::plan::{MAX_ROWS, count_in};
+use super::staging::CurrentStage;
+use super::view::{FailureCause, Progress, StateChange};
+use super::{Action, Plan, PolicyOrigin, ReplayConfig, ReplayError, Request, RunQueue, RunState, RunView, Stage};
+use crate::model::{Cause, CauseId, Name, Outcome, Time};
 use crate::sources::{Delivery, Pending};
-
-/// How long a target queue may stay too long before the run halts. A shorter time would halt on every brief backlog.
-const LONGEST_BACKLOG: Span = Span::from_mins(1);
-/// How many dead letters one call dismisses. More would be faster, but leave more in doubt after a crash.
-const DISMISS_CHUNK: u64 = 200;
 
 /// What a person can ask of a replay.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -33,7 +30,7 @@ pub enum Command {
 /// What the driver should do next.
 #[derive(Debug, PartialEq)]
 pub enum Step {
-    /// Read the queue, and report back with `on_planned`.
+    /// Read the queues, and report back with `on_planned`.
     Plan,
     /// Send the items at these positions, which are in order, and report back with `on_sent`.
     Send {
@@ -43,7 +40,17 @@ pub enum Step {
     },
     /// Look for outcomes, and then ask again.
     Wait,
+    /// Let go of the queue. If the run is still active, it goes on with its next queue.
     Stop,
+}
+
+/// What a new replay is to plan, and for whom.
+pub struct PlanOrder {
+    /// The queues to read. There is at least one.
+    pub queues: Vec<RunQueue>,
+    pub request: Request,
+    pub by: String,
+    pub policy: Option<PolicyOrigin>,
 }
 
 /// One replay. The ledger stores it as JSON after each change.
@@ -79,12 +86,16 @@ pub struct PendingReplay {
 }
 
 impl Run {
-    pub(super) fn new(id: String, source: Name, queue: Name, request: Request, by: &str, now: Time) -> Self {
+    pub(super) fn new(id: String, order: PlanOrder, now: Time) -> Self {
+        let PlanOrder { queues, request, by, policy } = order;
+        let RunQueue { source, queue, .. } = queues.first().cloned().unwrap_or_default();
         let view = RunView {
             id,
             source,
             queue,
+            queues,
             request,
+            policy,
             state: RunState::Planning,
             result: None,
             reason: None,
@@ -96,7 +107,7 @@ impl Run {
         };
         let current_stage = CurrentStage::default();
         let mut run = Self { view, next: 0, in_flight: BTreeMap::new(), current_stage, backed_up_since: None };
-        run.enter(RunState::Planning, Some(by), None, now);
+        run.enter(RunState::Planning, Some(&by), None, now);
         run
     }
 
@@ -131,7 +142,8 @@ impl Run {
         if self.is_active() { Step::Wait } else { Step::Stop }
     }
 
-    pub fn on_planned(&mut self, plan: Plan, now: Time) {
+    /// Takes in the finished plan. `queues` are those from which it has taken dead letters.
+    pub fn on_planned(&mut self, plan: Plan, queues: Vec<RunQueue>, now: Time) {
         if self.view.state != RunState::Planning {
             return;
         }
@@ -140,6 +152,8 @@ impl Run {
         if is_empty {
             self.enter(RunState::Refused, None, Some("there is nothing to send".into()), now);
         } else {
+            self.view.queues = queues;
+            self.view.move_to_queue_at(0);
             self.enter(RunState::Planned, None, None, now);
         }
     }
@@ -259,6 +273,15 @@ impl Run {
         }
     }
 
+    /// Counts the cause of which a replayed item died again.
+    pub(super) fn on_failed_with(&mut self, cause: &Cause) {
+        let died_of = &mut self.view.progress.died_of;
+        if died_of.len() < MAX_ROWS || died_of.contains_key(&cause.id) {
+            let unseen = || FailureCause { title: cause.title.clone(), count: 0 };
+            died_of.entry(cause.id.clone()).or_insert_with(unseen).count += 1;
+        }
+    }
+
     /// The cause of an item that has no outcome yet.
     pub(super) fn cause_of(&self, position: u64) -> Option<&CauseId> {
         self.in_flight.get(&position)?.cause.as_ref()
@@ -284,89 +307,6 @@ impl Run {
         let consumers = self.view.plan.iter().flat_map(|plan| &plan.other_consumers);
         let missing: Vec<_> = consumers.filter(|consumer| !accepted.contains(consumer)).cloned().collect();
         if missing.is_empty() { Ok(()) } else { Err(ReplayError::ConsumersNotAccepted(missing.join(", "))) }
-    }
-
-    /// The step of a running replay: first whatever is in doubt, and then new items as far as the stage allows.
-    fn next_send(&mut self, waiting: Option<u64>, config: &ReplayConfig, now: Time) -> Step {
-        self.view.reason = None;
-        let in_doubt = self.positions(|item| item.receipt.is_none());
-        if !in_doubt.is_empty() {
-            return Step::Send { positions: in_doubt, resent: true };
-        }
-        let remaining = self.view.planned() - self.next;
-        if remaining == 0 && self.in_flight.is_empty() {
-            self.enter(RunState::Completed, None, None, now);
-            return Step::Stop;
-        }
-        let count = match self.view.request.action {
-            _ if remaining == 0 => 0,
-            Action::Dismiss => remaining.min(DISMISS_CHUNK),
-            Action::Replay => self.allowance(waiting, config, now),
-        };
-        if count == 0 {
-            return Step::Wait;
-        }
-        let positions: Vec<u64> = (self.next..self.next + count).collect();
-        self.next += count;
-        for position in &positions {
-            self.in_flight.insert(*position, InFlight { sent_at: now, receipt: None, cause: None });
-        }
-        Step::Send { positions, resent: false }
-    }
-
-    /// How many items may be sent now. It begins the next stage, or halts the run, where the outcomes call for that.
-    fn allowance(&mut self, waiting: Option<u64>, config: &ReplayConfig, now: Time) -> u64 {
-        let Some(stage) = self.view.stages.last().cloned() else {
-            self.begin_stage(None, config);
-            return 0;
-        };
-        if self.current_stage.has_halted_run {
-            // A person resumed the run. After failures it starts over with a sample.
-            // If outcomes were only unknown, that person has vouched for them.
-            let passed = if stage.failed == 0 { Some(&stage) } else { None };
-            self.begin_stage(passed, config);
-            return 0;
-        }
-        let is_over = self.next == stage.end() && self.in_flight.range(stage.first..).next().is_none();
-        match self.current_stage.judge(&stage, is_over, config) {
-            StageVerdict::Passed => self.begin_stage(Some(&stage), config),
-            StageVerdict::Halt(reason) => {
-                self.current_stage.has_halted_run = true;
-                self.enter(RunState::Halted, None, Some(reason), now);
-            }
-            StageVerdict::Undecided => {
-                if self.next < stage.end() && self.target_has_room(waiting, config, now) {
-                    return self.current_stage.take(stage.end() - self.next, stage.rate, now);
-                }
-            }
-        }
-        0
-    }
-
-    /// Holds the run while too many messages wait in a target queue, and halts it if that lasts.
-    fn target_has_room(&mut self, waiting: Option<u64>, config: &ReplayConfig, now: Time) -> bool {
-        let limit = config.max_waiting;
-        let Some(waiting) = waiting.filter(|waiting| *waiting > limit) else {
-            self.backed_up_since = None;
-            return true;
-        };
-        let reason = Some(format!("the target queue has backed up: {waiting} wait, and the limit is {limit}"));
-        let since = *self.backed_up_since.get_or_insert(now);
-        if now - since >= LONGEST_BACKLOG {
-            self.enter(RunState::Halted, None, reason, now);
-        } else {
-            self.view.reason = reason;
-        }
-        false
-    }
-
-    /// Begins the stage that follows `passed`, or a sample if there is none.
-    fn begin_stage(&mut self, passed: Option<&Stage>, config: &ReplayConfig) {
-        let stage = Stage::after(passed, self.next, self.view.planned() - self.next, config);
-        // A stage that sent nothing is not worth showing.
-        self.view.stages.pop_if(|previous| previous.sent == 0);
-        self.view.stages.push(stage);
-        self.current_stage = CurrentStage::default();
     }
 
     fn count_sent(&mut self, position: u64) {
