@@ -11,6 +11,7 @@ mod demo;
 mod detect;
 mod engine;
 mod http;
+mod incidents;
 mod intake;
 mod ledger;
 mod measures;

@@ -1,17 +1,20 @@
 //! The config of alert delivery: the `[alerts]`, `[receivers]` and `[queues]` tables.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
+use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use crate::incidents::IncidentPlace;
 use crate::model::{Alert, Globs, Name, Rule, Secret, Severity, Span};
 
 /// The `[alerts]` table.
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct AlertsConfig {
-    /// How often Slack and webhooks are reminded of an alert that still fires. "0s" turns reminders off.
+    /// How often Slack and webhooks are reminded of a problem that nobody has acknowledged. "0s" turns reminders off.
     pub remind_every: Span,
 }
 
@@ -43,6 +46,14 @@ pub struct ReceiverConfig {
     pub secret: Option<Secret>,
     /// The integration key of a PagerDuty service.
     pub routing_key: Option<Secret>,
+    /// Extra HTTP headers for each call, such as X-Scope-OrgID or Authorization. Each value is treated as a secret.
+    #[serde(default)]
+    pub headers: BTreeMap<String, Secret>,
+    /// A PEM file with the certificates to trust for this receiver, in place of the system's.
+    pub ca: Option<PathBuf>,
+    /// Send only the alerts of these sources.
+    #[serde(default)]
+    pub source: Globs,
     /// Send only the alerts of these queues.
     #[serde(default)]
     pub queue: Globs,
@@ -74,6 +85,9 @@ impl ReceiverConfig {
             url: Some(url.into()),
             secret: None,
             routing_key: None,
+            headers: BTreeMap::new(),
+            ca: None,
+            source: Globs::default(),
             queue: Globs::default(),
             job_type: Globs::default(),
             min_severity: None,
@@ -98,6 +112,7 @@ impl ReceiverConfig {
                 self.secret.is_some() && super::receivers::signing_key(self).is_none(),
                 "secret must be whsec_ and then base64",
             ),
+            (self.header_map().is_none(), "headers has a name or a value that HTTP does not allow"),
             (self.every.is_some() && self.kind != ReceiverKind::Heartbeat, "every is only for a heartbeat"),
             (self.every.is_some_and(|every| every < Span::from_secs(1)), "every must be at least 1s"),
         ];
@@ -108,17 +123,51 @@ impl ReceiverConfig {
         !matches!(self.kind, ReceiverKind::ThrottleWebhook | ReceiverKind::Heartbeat)
     }
 
+    /// The extra headers. It is `None` if one of them is not valid.
+    pub(super) fn header_map(&self) -> Option<HeaderMap> {
+        let mut headers = HeaderMap::new();
+        for (name, value) in &self.headers {
+            // A value that was read from a file may end in a line break.
+            let mut value = HeaderValue::from_str(value.expose().trim()).ok()?;
+            value.set_sensitive(true);
+            headers.insert(HeaderName::from_bytes(name.as_bytes()).ok()?, value);
+        }
+        Some(headers)
+    }
+
     /// Whether an alert passes the receiver's filters.
     pub(super) fn wants(&self, alert: &Alert) -> bool {
-        if !self.takes_alerts() || self.min_severity.is_some_and(|least| alert.severity < least) {
+        if !self.takes_alerts() || !self.wants_severity(alert.severity) || !self.source.admits(&alert.source) {
             return false;
         }
-        // An unreachable source may hide a problem in any queue, so that alert passes the other filters.
+        // An unreachable source may hide a problem in any of its queues, so that alert passes the other filters.
         if alert.rule == Rule::SourceDown {
             return true;
         }
-        [&alert.queue, &alert.origin].into_iter().flatten().any(|queue| self.queue.admits(queue))
+        self.wants_queue([alert.queue.as_ref(), alert.origin.as_ref()])
             && self.job_type.admits(alert.job_type.as_deref().unwrap_or_default())
+    }
+
+    pub(super) fn wants_severity(&self, severity: Severity) -> bool {
+        self.min_severity.is_none_or(|least| severity >= least)
+    }
+
+    /// Whether a place passes the receiver's filters. One that covers every job type passes any `job_type`.
+    pub(super) fn wants_place(&self, place: &IncidentPlace) -> bool {
+        self.source.admits(&place.source)
+            && self.wants_queue([Some(&place.queue), place.origin.as_ref()])
+            && place.job_type.as_ref().is_none_or(|job_type| self.job_type.admits(job_type))
+    }
+
+    fn wants_queue(&self, names: [Option<&Name>; 2]) -> bool {
+        names.into_iter().flatten().any(|name| self.queue.admits(name))
+    }
+}
+
+impl ReceiverKind {
+    /// Whether it is told of incidents. The other kinds that take alerts are told of each alert.
+    pub(super) fn follows_incidents(self) -> bool {
+        matches!(self, Self::Slack | Self::Pagerduty)
     }
 }
 

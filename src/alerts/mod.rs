@@ -1,10 +1,12 @@
 //! Delivers alerts: decides which receivers are notified, when, and in what form.
 //!
 //! The engine gives each change of an alert to the [`Outbox`]. The outbox applies routing and silences, and queues a
-//! [`Notification`] for each receiver. The daemon runs one task for each receiver, which calls [`send`] at the
-//! [`Pace`] that suits that receiver.
+//! [`Notification`] for each receiver. Webhooks and Alertmanager are told of each alert. Slack and PagerDuty are told
+//! of incidents, in `threads`. The daemon runs one task for each receiver, which calls [`send`] at the [`Pace`] that
+//! suits that receiver.
 
 mod config;
+mod notice;
 mod notification;
 mod outbox;
 mod pace;
@@ -13,11 +15,14 @@ mod receivers;
 mod silence;
 #[cfg(test)]
 mod tests;
+mod threads;
+mod tracked_alert;
 
 pub use config::{AlertsConfig, QueueInfo, ReceiverConfig, ReceiverKind, Routing};
-pub use notification::{AlertData, Message, Notification};
+pub use notice::{Audience, Notice, NoticePaging, NoticeSection};
+pub use notification::{AlertData, IncidentChange, IncidentData, Message, Notification, Remaining};
 pub use outbox::Outbox;
 pub use pace::Pace;
 pub use receiver_queue::ReceiverHealth;
 pub use receivers::{DeliveryFailure, send};
-pub use silence::{Matcher, Silence};
+pub use silence::{Matcher, NO_CAUSE, Silence};

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{DeliveryFailure, Notification};
+use super::{DeliveryFailure, Message, Notification};
 use crate::ledger::{Record, Writes};
 use crate::model::Name;
 
@@ -40,7 +40,7 @@ impl ReceiverQueue {
     /// is a reminder that is not needed, because something about that subject is still waiting.
     pub fn push(&mut self, notification: Notification, writes: &mut Writes) -> bool {
         let previous = self.notifications.iter().rposition(|waiting| waiting.subject == notification.subject);
-        if previous.is_some() && notification.message.as_alert().is_some_and(|data| data.reminder) {
+        if previous.is_some() && notification.message.is_reminder() {
             return false;
         }
         if let Some(index) = previous
@@ -56,6 +56,13 @@ impl ReceiverQueue {
         writes.put(Record::Notification, notification.number, &notification);
         self.notifications.push_back(notification);
         true
+    }
+
+    /// The next notifications that can share one call. A notice always has a call of its own.
+    pub fn next_batch(&self, limit: usize) -> Vec<Notification> {
+        let is_notice = |waiting: &Notification| matches!(waiting.message, Message::Notice(_));
+        let before_notice = self.notifications.iter().take(limit).take_while(|waiting| !is_notice(waiting)).count();
+        self.notifications.iter().take(before_notice.max(1)).cloned().collect()
     }
 
     /// Records an attempt to deliver `sent`. They stay in the queue only if the failure is worth a retry.

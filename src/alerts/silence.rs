@@ -3,7 +3,10 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::model::{Alert, CauseId, Globs, Name, Rule, Time};
+use crate::model::{Alert, CauseId, Globs, Name, Rule, Severity, Time};
+
+/// The `cause` of a matcher that selects the alerts which name no cause.
+pub const NO_CAUSE: &str = "none";
 
 /// A silence. Matching alerts are not sent until it ends, but they still fire, are shown, and throttle producers.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -11,6 +14,9 @@ pub struct Silence {
     pub id: String,
     #[serde(flatten)]
     pub matcher: Matcher,
+    /// When it was added. Null if that is not known.
+    #[serde(default)]
+    pub since: Option<Time>,
     pub until: Time,
     pub by: String,
     pub reason: String,
@@ -23,19 +29,40 @@ pub struct Matcher {
     pub source: Globs,
     pub queue: Globs,
     pub job_type: Globs,
+    /// The cause that the alert names. "none" matches the alerts that name no cause.
     pub cause: Option<CauseId>,
-    /// `spike` and `regression` each match both, because one alert can turn from one into the other.
     pub rule: Option<Rule>,
+    /// The id of an incident.
+    pub incident: Option<Name>,
+    /// The highest severity that matches. If it is left out of a silence of a cause or an incident, it is set to the
+    /// highest severity that the matching alerts have at that time.
+    pub max_severity: Option<Severity>,
+}
+
+impl Silence {
+    /// Whether it holds an alert back.
+    pub fn covers(&self, alert: &Alert, now: Time) -> bool {
+        // Whoever silenced one problem did not mean its return after it was marked as resolved.
+        let is_later_return = self.matcher.names_a_problem() && alert.returned_at > self.since;
+        self.until > now && self.matcher.matches(alert) && !is_later_return
+    }
 }
 
 impl Matcher {
+    /// Whether it selects one known problem, and not whatever happens in a place.
+    pub fn names_a_problem(&self) -> bool {
+        self.cause.is_some() || self.incident.is_some()
+    }
+
     pub fn matches(&self, alert: &Alert) -> bool {
         let admits = |globs: &Globs, name: &Option<Name>| globs.admits(name.as_deref().unwrap_or_default());
         self.source.admits(&alert.source)
             && (admits(&self.queue, &alert.queue) || admits(&self.queue, &alert.origin))
             && admits(&self.job_type, &alert.job_type)
-            && (self.cause.is_none() || self.cause == alert.cause)
-            && self.rule.is_none_or(|rule| rule.family() == alert.rule.family())
+            && self.cause.as_deref().is_none_or(|cause| cause == alert.cause.as_deref().unwrap_or(NO_CAUSE))
+            && self.rule.is_none_or(|rule| rule == alert.rule)
+            && (self.incident.is_none() || self.incident == alert.incident)
+            && self.max_severity.is_none_or(|highest| alert.severity <= highest)
     }
 }
 
@@ -52,6 +79,12 @@ impl std::fmt::Display for Matcher {
         }
         if let Some(rule) = self.rule {
             parts.push(format!("rule {}", rule.as_str()));
+        }
+        if let Some(incident) = &self.incident {
+            parts.push(format!("incident {incident}"));
+        }
+        if let Some(severity) = self.max_severity {
+            parts.push(format!("severity up to {}", severity.as_str()));
         }
         out.write_str(&parts.join(", "))
     }

@@ -1,6 +1,7 @@
 //! Tests of the outbox on a virtual clock: who is notified of an alert, and when.
 
 use super::*;
+use crate::incidents::Incidents;
 use crate::ledger::Writes;
 use crate::model::{Alert, AlertState, Globs, Rule, Severity, Span, Time};
 
@@ -14,8 +15,20 @@ pub(super) fn alert(job_type: &str, state: AlertState) -> Alert {
     Alert { state, queue, job_type, ..Alert::bare(Rule::Spike, Severity::Warning, "main".into(), minute(0)) }
 }
 
+fn word_for(change: IncidentChange) -> &'static str {
+    match change {
+        IncidentChange::Opened => "firing",
+        IncidentChange::Escalated => "escalated",
+        IncidentChange::Updated => "updated",
+        IncidentChange::Acknowledged => "acknowledged",
+        IncidentChange::Reminder => "again",
+        IncidentChange::Resolved => "resolved",
+    }
+}
+
 /// An outbox with one receiver, named "r".
 struct OutboxFixture {
+    incidents: Incidents,
     outbox: Outbox,
     writes: Writes,
 }
@@ -24,7 +37,7 @@ impl OutboxFixture {
     fn new(receiver: ReceiverConfig) -> Self {
         let mut outbox = Outbox::default();
         outbox.reconfigure(Routing { receivers: [("r".into(), receiver)].into(), ..Routing::default() });
-        Self { outbox, writes: Writes::default() }
+        Self { incidents: Incidents::default(), outbox, writes: Writes::default() }
     }
 
     fn of(kind: ReceiverKind) -> Self {
@@ -32,18 +45,29 @@ impl OutboxFixture {
     }
 
     fn change(&mut self, job_type: &str, state: AlertState, at: i64) {
-        self.outbox.on_alert(Alert { at: minute(at), ..alert(job_type, state) }, minute(at), &mut self.writes);
+        self.announce(alert(job_type, state), at);
+    }
+
+    fn announce(&mut self, mut alert: Alert, at: i64) {
+        alert.at = minute(at);
+        alert.assign_id();
+        let id = self.incidents.group(&mut alert).incident;
+        let key = self.incidents.get(&id).unwrap().key.clone();
+        self.outbox.on_alert(alert, key, minute(at), &mut self.writes);
+        self.outbox.notify_of_incidents(minute(at), &mut self.writes);
     }
 
     /// Lets these minutes pass, and returns each delivery with its minute. A reminder is shown as "again".
     fn deliver(&mut self, minutes: std::ops::Range<i64>) -> Vec<(i64, &'static str)> {
         let mut delivered = Vec::new();
         for at in minutes {
-            self.outbox.poll(Vec::new(), minute(at), &mut self.writes);
+            self.outbox.poll(&[], &self.incidents, minute(at), &mut self.writes);
             let notifications = self.outbox.waiting("r", 100);
             self.outbox.settle(&"r".into(), &notifications, None, &mut self.writes);
             delivered.extend(notifications.iter().map(|notification| match &notification.message {
                 Message::Alert(data) => (at, if data.reminder { "again" } else { data.alert.state.as_str() }),
+                Message::Incident(data) => (at, word_for(data.change)),
+                Message::Notice(_) => (at, "notice"),
                 Message::Throttle(_) => (at, "throttle"),
             }));
         }
@@ -54,7 +78,14 @@ impl OutboxFixture {
     fn silence(&mut self, until: i64) {
         let matcher = Matcher { job_type: Globs::new(["char*"]), ..Matcher::default() };
         self.outbox.silence(
-            Silence { id: "s".into(), matcher, until: minute(until), by: String::new(), reason: String::new() },
+            Silence {
+                id: "s".into(),
+                matcher,
+                since: Some(minute(0)),
+                until: minute(until),
+                by: String::new(),
+                reason: String::new(),
+            },
             &mut self.writes,
         );
     }
@@ -106,7 +137,7 @@ fn an_outage_of_the_receiver_keeps_the_beginning_and_the_end() {
     let mut fixture = OutboxFixture::of(ReceiverKind::Webhook);
     fixture.change("charge", AlertState::Firing, 0);
     for at in 1..1000 {
-        fixture.outbox.poll(Vec::new(), minute(at), &mut fixture.writes);
+        fixture.outbox.poll(&[], &fixture.incidents, minute(at), &mut fixture.writes);
         if at < 10 {
             fixture.change("charge", AlertState::Updated, at);
         }

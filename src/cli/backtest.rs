@@ -1,16 +1,20 @@
-//! `dlqd backtest`: runs a file of past events through the daemon's own detector, and prints the alerts.
+//! `dlqd backtest`: runs a file of past events through the daemon's own detector and grouping, and prints the alerts.
 
+use std::collections::BTreeSet;
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::sync::mpsc;
 use std::thread;
 
+use serde::Serialize;
+
 use super::output::{print_line, print_table};
 use crate::causes::Classifier;
 use crate::config::Config;
 use crate::detect::{Detector, Sensitivity};
+use crate::incidents::Incidents;
 use crate::intake::{EventFile, Intake};
-use crate::model::spelling::shorten;
+use crate::model::spelling::{counted, shorten};
 use crate::model::{Alert, AlertState, Event, Fact, Name, Time};
 
 /// The longest title of a cause in the table, in characters. The summary beside it needs the rest of the line.
@@ -26,6 +30,15 @@ pub struct BacktestArgs {
     /// How readily alerts on spikes, regressions and failing replays fire [default: as in the config]
     #[arg(long, value_enum)]
     sensitivity: Option<Sensitivity>,
+}
+
+/// One change of an alert's state. `--json` prints each as a line.
+#[derive(Serialize)]
+struct AlertLine {
+    #[serde(flatten)]
+    alert: Alert,
+    /// Whether it pages: it opens its incident, raises the severity of that, or is the return of a resolved cause.
+    page: bool,
 }
 
 /// How many events were read, and the time that they cover.
@@ -51,6 +64,8 @@ pub fn run(args: &BacktestArgs, config: &Config) -> anyhow::Result<()> {
     let intake = Intake::new(Classifier::new(&config.causes)?);
     let file = EventFile::open(&args.file)?;
     let progress = file.progress();
+    let mut incidents = Incidents::default();
+    let mut changes = Vec::new();
     let mut alerts = Vec::new();
     let mut history = HistorySize::default();
 
@@ -62,9 +77,14 @@ pub fn run(args: &BacktestArgs, config: &Config) -> anyhow::Result<()> {
             if let Fact::Deploy(deploy) = &mut event.fact {
                 config.fill_in_deploy_queues(deploy);
             }
-            detector.handle(event, &mut alerts);
+            detector.handle(event, &mut changes);
+            for mut alert in changes.drain(..) {
+                let page = incidents.group(&mut alert).is_page();
+                alerts.push(AlertLine { alert, page });
+            }
             history.add(event);
         }
+        incidents.discard_old(history.last_seen_at);
         if args.json && !alerts.is_empty() {
             progress.suspend(|| print_json_lines(alerts.drain(..)))?;
         }
@@ -77,7 +97,7 @@ pub fn run(args: &BacktestArgs, config: &Config) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn print_json_lines(alerts: impl Iterator<Item = Alert>) -> io::Result<()> {
+fn print_json_lines(alerts: impl Iterator<Item = AlertLine>) -> io::Result<()> {
     let mut lines = Vec::new();
     for alert in alerts {
         serde_json::to_writer(&mut lines, &alert)?;
@@ -86,14 +106,14 @@ fn print_json_lines(alerts: impl Iterator<Item = Alert>) -> io::Result<()> {
     io::stdout().write_all(&lines)
 }
 
-fn print_report(alerts: &[Alert], history: &HistorySize) -> io::Result<()> {
+fn print_report(alerts: &[AlertLine], history: &HistorySize) -> io::Result<()> {
     let Some(first_seen_at) = history.first_seen_at else { return print_line("The history holds no events.") };
     print_table(
-        ["TIME (UTC)", "STATE", "RULE", "QUEUE", "JOB TYPE", "CAUSE", "SUMMARY"],
+        ["TIME (UTC)", "STATE", "INCIDENT", "RULE", "QUEUE", "JOB TYPE", "CAUSE", "SUMMARY"],
         alerts.iter().map(table_row),
     )?;
 
-    let count = |state| alerts.iter().filter(|alert| alert.state == state).count();
+    let count = |state| alerts.iter().filter(|line| line.alert.state == state).count();
     let fired = count(AlertState::Firing);
     let noun = if history.events == 1 { "event" } else { "events" };
     let read = format!("{} {noun} over {}", history.events, (history.last_seen_at - first_seen_at).rounded());
@@ -101,13 +121,21 @@ fn print_report(alerts: &[Alert], history: &HistorySize) -> io::Result<()> {
         return print_line(format!("No alerts in {read}."));
     }
     print_line("")?;
-    print_line(format!("{fired} fired and {} resolved in {read}.", count(AlertState::Resolved)))
+    print_line(format!("{fired} fired and {} resolved in {read}.", count(AlertState::Resolved)))?;
+    let incidents: BTreeSet<_> = alerts.iter().map(|line| &line.alert.incident).collect();
+    let pages = alerts.iter().filter(|line| line.page).count();
+    print_line(format!(
+        "That is {} and {}.",
+        counted(incidents.len() as u64, "incident"),
+        counted(pages as u64, "page")
+    ))
 }
 
-fn table_row(alert: &Alert) -> [String; 7] {
+fn table_row(AlertLine { alert, .. }: &AlertLine) -> [String; 8] {
     [
         alert.at.utc().format("%Y-%m-%d %H:%M:%S").to_string(),
         alert.state.as_str().into(),
+        alert.incident.as_deref().unwrap_or_default().into(),
         alert.rule.as_str().into(),
         alert.queue.as_ref().map_or_else(|| format!("(source {})", alert.source), Name::to_string),
         alert.job_type.as_deref().unwrap_or("-").into(),

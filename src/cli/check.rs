@@ -3,6 +3,7 @@
 use std::process::ExitCode;
 use std::time::Duration;
 
+use anyhow::Context;
 use serde::Serialize;
 use serde_json::json;
 
@@ -13,7 +14,6 @@ use crate::alerts::{self, AlertData, Message, Notification, ReceiverConfig, Rece
 use crate::config::{Config, Overrides};
 use crate::intake::DeadLetter;
 use crate::model::{Alert, AlertState, Name, QueueState, Rule, Severity, Time};
-use crate::net;
 use crate::sources::{Inventory, Reach};
 
 /// Slack accepts one message a second.
@@ -25,7 +25,7 @@ pub struct CheckArgs {
     urls: BrokerUrls,
     #[command(flatten)]
     receivers: ReceiverArgs,
-    /// Also send a test alert to each receiver, and then resolve it
+    /// Also send a test alert to each receiver. It resolves by itself
     #[arg(long)]
     send_test_alert: bool,
     /// Only validate the config, and connect to nothing
@@ -57,6 +57,9 @@ pub async fn run(args: CheckArgs, overrides: Overrides) -> anyhow::Result<ExitCo
     let config = args.receivers.add_to(Overrides { urls: args.urls.urls, ..overrides }).load()?;
     // Opening a source validates its settings, so it is done offline too.
     let sources = open_sources(&config)?;
+    for (name, receiver) in &config.receivers {
+        receiver.client().with_context(|| format!("receivers.{name}"))?;
+    }
     let mut results = vec![CheckResult::new("config".into(), Ok("valid".into()))];
     if !args.offline {
         for source in &sources {
@@ -98,23 +101,28 @@ async fn try_source(NamedSource { source, .. }: &NamedSource) -> anyhow::Result<
 }
 
 async fn send_test_alert(name: &Name, receiver: &ReceiverConfig, config: &Config) -> anyhow::Result<String> {
-    let client = net::client_for(receiver.url()).build()?;
-    let fired_at = Time::now();
-    for state in [AlertState::Firing, AlertState::Resolved] {
-        let alert = Alert {
-            at: Time::now(),
-            state,
-            queue: Some("dlqd-test".into()),
-            summary: "This is a test. Nothing is wrong.".into(),
-            link: Some(format!("{}/", config.http.base_url())),
-            ..Alert::bare(Rule::Spike, Severity::Info, "dlqd check".into(), fired_at)
-        };
-        let data = AlertData { alert, reminder: false, owner: None, runbook: None, admit: None };
+    let client = receiver.client()?;
+    let mut alert = Alert {
+        queue: Some("dlqd-test".into()),
+        summary: "This is a test. Nothing is wrong.".into(),
+        link: Some(format!("{}/", config.http.base_url())),
+        ..Alert::bare(Rule::Spike, Severity::Info, "dlqd check".into(), Time::now())
+    };
+    alert.assign_id();
+    // Each test has a key of its own, so that no receiver takes it for a duplicate of the last one.
+    let incident_key = Some(format!("dlqd-test-{}", alert.id));
+    let send = async |alert: Alert| {
+        let data = AlertData { incident_key: incident_key.clone(), ..AlertData::new(alert) };
         let notification = Notification::new(name.clone(), String::new(), Message::Alert(Box::new(data)));
-        alerts::send(&client, receiver, &[notification], Time::now()).await?;
-        if receiver.kind == ReceiverKind::Slack && state == AlertState::Firing {
-            tokio::time::sleep(SLACK_PAUSE).await;
-        }
+        alerts::send(&client, receiver, &[notification], Time::now()).await
+    };
+    send(alert.clone()).await?;
+    match receiver.kind {
+        // Alertmanager waits before it notifies anyone, and drops an alert that has resolved by then.
+        ReceiverKind::Alertmanager => return Ok("accepted the test alert, which ends in 4 minutes".into()),
+        ReceiverKind::Slack => tokio::time::sleep(SLACK_PAUSE).await,
+        _ => {}
     }
+    send(Alert { at: Time::now(), state: AlertState::Resolved, ..alert }).await?;
     Ok("accepted the test alert".into())
 }

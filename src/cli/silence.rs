@@ -9,7 +9,7 @@ use super::output::{print_json, print_line, print_table};
 use crate::alerts::{Matcher, Silence};
 use crate::engine::EndedSilence;
 use crate::http::{NewSilence, Silences};
-use crate::model::{CauseId, Globs, Rule, Span, Time};
+use crate::model::{CauseId, Globs, Name, Rule, Severity, Span, Time};
 
 #[derive(clap::Args)]
 pub struct SilenceArgs {
@@ -46,18 +46,28 @@ struct AddSilenceArgs {
     /// A job type's name, or a pattern
     #[arg(long)]
     job_type: Vec<String>,
-    /// A cause's id, as dlqd causes shows it
+    /// A cause's id, as dlqd causes shows it. 'none' selects the alerts that name no cause
     #[arg(long)]
     cause: Option<CauseId>,
     /// The rule that raised the alert
     #[arg(long)]
     rule: Option<Rule>,
+    /// An incident's id, as dlqd incidents shows it
+    #[arg(long)]
+    incident: Option<Name>,
+    /// Let alerts above this severity through [default for --cause and --incident: the severity that fires now]
+    #[arg(long, value_parser = parse_severity, value_name = "info|warning|critical")]
+    max_severity: Option<Severity>,
     /// How long the silence lasts
     #[arg(long = "for", default_value = "2h")]
     duration: Span,
     /// Why, for the others on call
     #[arg(long, default_value = "")]
     reason: String,
+}
+
+fn parse_severity(text: &str) -> Result<Severity, &'static str> {
+    Severity::ALL.into_iter().find(|severity| severity.as_str() == text).ok_or("choose info, warning or critical")
 }
 
 impl From<AddSilenceArgs> for NewSilence {
@@ -68,6 +78,8 @@ impl From<AddSilenceArgs> for NewSilence {
             job_type: Globs::new(args.job_type),
             cause: args.cause,
             rule: args.rule,
+            incident: args.incident,
+            max_severity: args.max_severity,
         };
         Self { matcher, duration: args.duration, reason: args.reason }
     }

@@ -23,7 +23,7 @@ use crate::http::{self, App};
 use crate::intake::{HashKey, Intake, MaskedStderr};
 use crate::model::{Name, Time};
 use crate::sources::{self, Feed, MaskedSource, Source, SourceConfig};
-use crate::{net, web};
+use crate::web;
 
 /// Builds a source from its config. The demo supplies its own.
 pub type Opener = Arc<dyn Fn(&Name, &SourceConfig) -> Result<Arc<dyn Source>, sources::SourceError> + Send + Sync>;
@@ -165,7 +165,7 @@ impl RunningDaemon {
         }
         for (name, receiver) in config.receivers.clone() {
             let engine = self.engine.clone();
-            let client = net::client_for(receiver.url()).build()?;
+            let client = receiver.client()?;
             self.notifiers.push(Task::spawn(|stop| notifier::Notifier { engine, client, name, receiver }.run(stop)));
         }
         Ok(())

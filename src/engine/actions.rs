@@ -4,13 +4,11 @@
 
 use serde::{Deserialize, Serialize};
 use tracing::info;
-use utoipa::ToSchema;
 
 use super::Engine;
-use crate::alerts::{DeliveryFailure, Matcher, Message, Notification, ReceiverKind, Silence};
 use crate::ledger::{History, LedgerError, Record};
 use crate::measures::QueueTotals;
-use crate::model::{AlertState, CauseId, Fact, Name, PUSH, Span, Time, printable};
+use crate::model::{CauseId, Fact, Name, PUSH, Span, Time, printable};
 use crate::throttle::{Lease, ManualThrottle, ProducerReport, Throttle, ThrottleSelection, TooManyThrottles};
 
 /// The record of who marked a cause as resolved.
@@ -20,40 +18,7 @@ pub struct ResolvedMark {
     pub by: String,
 }
 
-/// The record of a silence that someone ended before its time.
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
-pub struct EndedSilence {
-    #[serde(flatten)]
-    pub silence: Silence,
-    pub ended_at: Time,
-    pub ended_by: String,
-}
-
 impl Engine {
-    /// Keeps the matching alerts from being sent for a time.
-    pub fn silence(&mut self, mut matcher: Matcher, duration: Span, by: String, reason: String) -> Silence {
-        matcher.queue = matcher.queue.map_text(|pattern| self.queue_mask.name(pattern));
-        let silence = Silence {
-            id: format!("{:08x}", fastrand::u32(..)),
-            matcher,
-            until: self.now + duration,
-            by: printable(&by).into(),
-            reason: printable(&reason).into(),
-        };
-        info!("silence {} by {:?} until {}: {:?}", silence.id, silence.by, silence.until, silence.reason);
-        self.outbox.silence(silence.clone(), &mut self.ledger.writes);
-        silence
-    }
-
-    /// Ends a silence early, and records who did so. Returns `None` if there is no such silence.
-    pub fn unsilence(&mut self, id: &str, by: &str) -> Option<Silence> {
-        let silence = self.outbox.unsilence(id, &mut self.ledger.writes)?;
-        info!("silence {id} ended by {by:?}");
-        let ended = EndedSilence { silence: silence.clone(), ended_at: self.now, ended_by: printable(by).into() };
-        self.ledger.writes.history(History::EndedSilence, id, self.now, &ended);
-        Some(silence)
-    }
-
     /// Stores a sign-in to the page, so that it outlasts a restart.
     pub fn store_session(&mut self, id: &str, session: &impl Serialize) {
         self.ledger.writes.put(Record::Session, id, session);
@@ -134,35 +99,8 @@ impl Engine {
         self.config_error = error;
     }
 
-    /// Records the result of an attempt to deliver notifications to a receiver.
-    pub fn record_delivery(&mut self, receiver: &Name, sent: &[Notification], failure: Option<&DeliveryFailure>) {
-        self.outbox.settle(receiver, sent, failure, &mut self.ledger.writes);
-    }
-
     /// The sequence number of the newest entry in the journal.
     pub fn last_event_number(&self) -> Result<i64, LedgerError> {
         self.ledger.read().last_seq()
-    }
-
-    /// The next notifications for a receiver, ready to send.
-    pub fn waiting_notifications(&self, receiver: &str, limit: usize) -> Vec<Notification> {
-        let mut notifications = self.outbox.waiting(receiver, limit);
-        let leases = if notifications.is_empty() { Vec::new() } else { self.throttles.leases(self.now) };
-        let is_producer =
-            self.config.receivers.get(receiver).is_some_and(|it| it.kind == ReceiverKind::ThrottleWebhook);
-        for notification in &mut notifications {
-            match &mut notification.message {
-                // The alert tells of the throttle that is in force now, which may be newer than the alert.
-                Message::Alert(data) if data.alert.state != AlertState::Resolved => {
-                    let alert = &data.alert;
-                    let queue = alert.origin.as_ref().or(alert.queue.as_ref());
-                    let lease = leases.iter().find(|it| Some(&it.queue) == queue && it.job_type == alert.job_type);
-                    data.admit = lease.map(|lease| lease.admit);
-                }
-                Message::Throttle(change) if is_producer => self.unmask_lease(&mut change.lease),
-                _ => {}
-            }
-        }
-        notifications
     }
 }

@@ -1,4 +1,4 @@
-//! Passes on what the detector and the throttle controller decide: to the log, the history and the outbox.
+//! Passes on what the detector and the throttle controller decide: to the log, the history, incidents and the outbox.
 
 use tracing::{info, warn};
 
@@ -10,17 +10,12 @@ use crate::throttle::Transition;
 impl Engine {
     /// Announces the alerts that the detector has fired, updated or resolved.
     pub(super) fn announce(&mut self, mut changed_alerts: Vec<Alert>) {
-        self.journal_names.rename_alerts(&mut changed_alerts);
-        self.announce_named(changed_alerts);
-    }
-
-    /// Like `announce`, for alerts that already name their source as the config does.
-    pub(super) fn announce_named(&mut self, changed_alerts: Vec<Alert>) {
         if changed_alerts.is_empty() {
             return;
         }
+        self.journal_names.rename_alerts(&mut changed_alerts);
         for mut alert in changed_alerts {
-            alert.link = Some(self.link_to(&alert));
+            let incident_key = self.group_alert(&mut alert);
             let cause = alert.cause_title.as_ref().map(|title| format!(" {title:?}")).unwrap_or_default();
             match alert.state {
                 AlertState::Resolved => info!("resolved: {:?}: {:?}", alert.headline(), alert.summary),
@@ -28,8 +23,9 @@ impl Engine {
             }
             self.ledger.writes.history(History::Alert, alert.queue.as_deref().unwrap_or_default(), alert.at, &alert);
             self.throttles.on_alert(&alert);
-            self.outbox.on_alert(alert, self.now, &mut self.ledger.writes);
+            self.outbox.on_alert(alert, incident_key, self.now, &mut self.ledger.writes);
         }
+        self.outbox.notify_of_incidents(self.now, &mut self.ledger.writes);
         self.totals.set_alerts(self.outbox.firing());
     }
 
@@ -58,18 +54,5 @@ impl Engine {
                 self.note(&lease.source, fact);
             }
         }
-    }
-
-    /// The address of the page that shows an alert.
-    fn link_to(&self, alert: &Alert) -> String {
-        let base = self.config.http.base_url();
-        let Some(queue) = &alert.queue else { return format!("{base}/") };
-        let mut query = url::form_urlencoded::Serializer::new(String::new());
-        query.append_pair("source", &alert.source);
-        query.append_pair("queue", queue);
-        if let Some(job_type) = &alert.job_type {
-            query.append_pair("job_type", job_type);
-        }
-        format!("{base}/queue?{}", query.finish())
     }
 }

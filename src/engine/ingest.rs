@@ -152,6 +152,7 @@ impl Engine {
     }
 
     fn count_death(&mut self, source: &Name, death: &Death, at: Time) {
+        self.incidents.on_death(source, death, at);
         let version = || death.version.clone().or_else(|| deploys::version_at(self.services.values(), death, at));
         let counted = self.totals.death(source, death, at, self.now, version);
         self.ledger.writes.inflow(counted.queue_id, counted.series_id, at, death.count, self.now);

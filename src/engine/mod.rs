@@ -14,7 +14,9 @@ mod deploys;
 mod depths;
 mod duplicates;
 mod handle;
+mod incidents;
 mod ingest;
+mod notifications;
 mod privacy;
 mod push;
 mod regroup;
@@ -30,17 +32,19 @@ mod upkeep;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-pub use actions::{EndedSilence, ResolvedMark};
+pub use actions::ResolvedMark;
 pub use charts::{Chart, ChartQuery, ChartSeries, Range};
 pub use deploys::DeployView;
 pub use handle::{EngineHandle, Stopped};
 pub use ingest::{Pushed, Receipt};
+pub use notifications::EndedSilence;
 pub use sources::SourceView;
 pub use status::{AlertView, CauseFilter, Health, SampleView, Status};
 
 use crate::alerts::Outbox;
 use crate::config::Config;
 use crate::detect::Detector;
+use crate::incidents::Incidents;
 use crate::intake::{HashKey, QueueMask, SealKey};
 use crate::ledger::Ledger;
 use crate::measures::Totals;
@@ -64,6 +68,7 @@ pub struct Engine {
 
     totals: Totals,
     detector: Detector,
+    incidents: Incidents,
     outbox: Outbox,
     throttles: Controller,
     /// A number that rises whenever producers should be told something new.

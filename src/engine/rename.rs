@@ -74,14 +74,15 @@ impl Engine {
 
     fn rename_source(&mut self, old: &Name, new: &Name) {
         info!("the source {old} is now named {new}, and keeps its history");
-        // Receivers know an alert by its source's name. So each alert resolves there, and fires under the new name.
+        // To the throttles, each alert resolves and then fires under the new name.
         let firing: Vec<Alert> = self.outbox.firing().filter(|alert| alert.source == *old).cloned().collect();
         let now = self.now;
-        let summary = format!("The source is now named {new}. The alert continues under that name.");
-        let resolve =
-            |alert: &Alert| Alert { state: AlertState::Resolved, at: now, summary: summary.clone(), ..alert.clone() };
-        self.announce_named(firing.iter().map(resolve).collect());
+        for alert in &firing {
+            self.throttles.on_alert(&Alert { state: AlertState::Resolved, at: now, ..alert.clone() });
+        }
 
+        self.incidents.rename_source(old, new);
+        self.outbox.rename_source(old, new, now, &mut self.ledger.writes);
         self.move_source_state(old, new);
         self.totals.rename_source(old, new);
         self.depths.forget_source(old);
@@ -90,8 +91,10 @@ impl Engine {
         let fact = Fact::SourceStatus { sight: SourceStatus::Removed, reason: None };
         self.throttles.handle(&Event { fact, at: now, seen_at: now, source: old.clone() });
 
-        let fire = |alert: Alert| Alert { state: AlertState::Firing, at: now, source: new.clone(), ..alert };
-        self.announce_named(firing.into_iter().map(fire).collect());
+        for alert in firing {
+            self.throttles.on_alert(&Alert { state: AlertState::Firing, at: now, source: new.clone(), ..alert });
+        }
+        self.totals.set_alerts(self.outbox.firing());
     }
 
     fn move_source_state(&mut self, old: &Name, new: &Name) {

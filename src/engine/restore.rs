@@ -17,6 +17,7 @@ use crate::alerts::{Outbox, ReceiverKind};
 use crate::causes::Classifier;
 use crate::config::{BrokerAddress, Config};
 use crate::detect::Detector;
+use crate::incidents::Incidents;
 use crate::intake::{HashKey, QueueMask, SealKey};
 use crate::ledger::{Ledger, LedgerError, OpenError, Reader, Record};
 use crate::measures::Totals;
@@ -92,6 +93,7 @@ impl Engine {
         let RestoredDetector { mut detector, events_replayed, alive_at } = restore_detector(reader, &config, now)?;
         let in_journal = |alert: &Alert| Alert { source: journal_names.in_journal(&alert.source), ..alert.clone() };
         detector.adopt(&firing.iter().map(in_journal).collect::<Vec<_>>());
+        let incidents = Incidents::load(reader, &firing, |name| journal_names.in_config(name))?;
         let mut totals = Totals::load(&config.metrics, reader, now)?;
         totals.set_alerts(firing.iter());
         let saved_throttles = reader.record(Record::Setting, setting::THROTTLES)?.unwrap_or_default();
@@ -104,6 +106,7 @@ impl Engine {
             now: alive_at,
             totals,
             detector,
+            incidents,
             outbox,
             throttles: Controller::new(&config.throttle, &config.detect, saved_throttles, &firing),
             // This differs from any revision that a waiting producer got before the restart.
@@ -121,6 +124,7 @@ impl Engine {
             ledger,
         };
         engine.load_cursors_and_names()?;
+        engine.adopt_alerts_without_incident();
         Ok(engine)
     }
 

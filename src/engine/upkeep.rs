@@ -81,7 +81,8 @@ impl Engine {
             self.replays.expire(self.now);
             let mut firing = self.detector.firing();
             self.journal_names.rename_alerts(&mut firing);
-            self.outbox.poll(firing, self.now, &mut self.ledger.writes);
+            self.incidents.poll(&firing, self.now);
+            self.outbox.poll(&firing, &self.incidents, self.now, &mut self.ledger.writes);
         }
     }
 
@@ -89,6 +90,7 @@ impl Engine {
     pub fn commit(&mut self) {
         self.apply_throttles();
         self.totals.save(&mut self.ledger.writes);
+        self.save_incidents();
         self.replays.save(&mut self.ledger.writes);
         if self.is_checkpoint_due() {
             self.checkpoint();

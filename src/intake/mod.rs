@@ -19,7 +19,7 @@ pub use file::EventFile;
 pub use keys::{HashKey, SealKey};
 pub use line::{Kind, Line, LineError, MAX_LINE_BYTES};
 pub use log::MaskedStderr;
-pub use queue_mask::QueueMask;
+pub use queue_mask::{QueueMask, without_ledger_hash};
 
 use crate::causes::{Classified, Classifier};
 use crate::model::{

@@ -122,6 +122,11 @@ fn differing_part<'a>(real: &'a str, masked: &str) -> &'a str {
     if start < end { &real[real.floor_char_boundary(start)..real.ceil_char_boundary(end)] } else { real }
 }
 
+/// A queue's name as every instance of dlqd spells it. The hash that ends a masked name differs between ledgers.
+pub fn without_ledger_hash(name: &str) -> &str {
+    if looks_masked(name) { &name[..name.len() - HASH_LETTERS - HASH_SEPARATOR.len_utf8()] } else { name }
+}
+
 /// Whether a name has a placeholder such as `<email>`, and ends in a hash.
 fn looks_masked(name: &str) -> bool {
     let Some((start, hash)) = name.rsplit_once(HASH_SEPARATOR) else { return false };

@@ -71,6 +71,7 @@ pub async fn add(
         job_type: Globs::literal(subject.job_type.as_deref()),
         cause: subject.cause,
         rule,
+        ..Matcher::default()
     };
     NewSilence { matcher, duration, reason }.add(&app, visitor.caller.name).await?;
     // A silenced alert gets a badge where it is. Any other silence can be seen only on the page of silences.

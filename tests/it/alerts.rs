@@ -56,7 +56,8 @@ async fn a_signed_webhook_is_delivered_through_failures_and_a_crash_while_anothe
     let signature = base64::engine::general_purpose::STANDARD.encode(mac.finalize().into_bytes());
     assert_eq!(header("webhook-signature"), format!("v1,{signature}"));
     assert_eq!(call.path, "/s3cr3t");
-    assert_eq!(call.json["data"]["link"], format!("{}/queue?source=push&queue=billing&job_type=charge", daemon.url));
+    let incident = call.json["data"]["incident"].as_str().unwrap();
+    assert_eq!(call.json["data"]["link"], format!("{}/incident?id={incident}", daemon.url));
     daemon.wait_for_metric("dlqd_outbox_waiting", &[("receiver", "b")], 0.0).await;
     daemon.assert_nowhere("s3cr3t").await;
 }
@@ -68,7 +69,10 @@ async fn fifty_job_types_make_a_few_slack_messages() {
     let mut daemon = Daemon::start(&["--slack", &slack.url], config).await;
     let job_types: Vec<String> = (0..50).map(|number| format!("job.{number}")).collect();
     flood(&daemon, &job_types.iter().map(String::as_str).collect::<Vec<_>>(), 50).await;
-    let message = slack.wait_for("a grouped message", |call| call.body.contains("Dead letter alerts")).await.body;
+    let message = slack
+        .wait_for("a grouped message", |call| call.body.contains("50 job types are failing in billing"))
+        .await
+        .body;
     assert!(
         ["ECONNREFUSED", "Payments", "<https://wiki.example.com/billing|Runbook>"]
             .iter()

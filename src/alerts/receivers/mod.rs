@@ -9,14 +9,17 @@ mod webhook;
 
 use std::time::Duration;
 
+use anyhow::{Context, ensure};
 use reqwest::header::RETRY_AFTER;
-use reqwest::{Client, Response, StatusCode};
+use reqwest::{Certificate, Client, Response, StatusCode};
 
+pub(super) use alertmanager::{AlertmanagerLabels, alertmanager_labels};
+pub(super) use pagerduty::key_of_alert;
 pub(super) use webhook::signing_key;
 
-use super::{AlertData, Notification, ReceiverConfig, ReceiverKind};
+use super::{AlertData, IncidentData, Message, Notification, ReceiverConfig, ReceiverKind};
 use crate::model::Time;
-use crate::net::describe;
+use crate::net::{client_for, describe};
 
 /// How long a receiver may take to answer. A longer time delays the retry, and a shorter one causes duplicates.
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -40,6 +43,19 @@ impl ReceiverConfig {
     pub fn url(&self) -> &str {
         self.url.as_ref().map_or(pagerduty::URL, |url| url.expose())
     }
+
+    /// The client for calls to this receiver, with its extra headers and its certificates.
+    pub fn client(&self) -> anyhow::Result<Client> {
+        let mut builder = client_for(self.url()).default_headers(self.header_map().unwrap_or_default());
+        if let Some(path) = &self.ca {
+            let pem =
+                std::fs::read(path).with_context(|| format!("cannot read the certificates in {}", path.display()))?;
+            let certificates = Certificate::from_pem_bundle(&pem).unwrap_or_default();
+            ensure!(!certificates.is_empty(), "{} holds no certificate in PEM form", path.display());
+            builder = builder.tls_certs_only(certificates);
+        }
+        Ok(builder.build()?)
+    }
 }
 
 /// Calls the receiver once. Give it at most `Pace::batch` notifications, and none for a heartbeat.
@@ -50,20 +66,18 @@ pub async fn send(
     now: Time,
 ) -> Result<(), DeliveryFailure> {
     let url = receiver.url();
-    let alerts: Vec<&AlertData> = notifications.iter().filter_map(|it| it.message.as_alert()).collect();
-    let request = match (receiver.kind, notifications, &alerts[..]) {
-        (ReceiverKind::Heartbeat, ..) => client.get(url),
-        (ReceiverKind::Webhook | ReceiverKind::ThrottleWebhook, [notification], _) => {
+    let request = match (receiver.kind, notifications) {
+        (ReceiverKind::Heartbeat, _) => Some(client.get(url)),
+        (ReceiverKind::Webhook | ReceiverKind::ThrottleWebhook, [notification]) => {
             webhook::request(client.post(url), receiver, notification, now)
         }
-        (ReceiverKind::Slack, _, [_, ..]) => client.post(url).json(&slack::body(&alerts)),
-        (ReceiverKind::Alertmanager, _, [_, ..]) => {
-            client.post(alertmanager::url(url)).json(&alertmanager::body(&alerts, now))
+        (kind, _) => {
+            let url = if kind == ReceiverKind::Alertmanager { alertmanager::url(url) } else { url.into() };
+            json_body(receiver, notifications, now).map(|body| client.post(url).json(&body))
         }
-        (ReceiverKind::Pagerduty, _, [data]) => client.post(url).json(&pagerduty::body(receiver, data)),
-        // The receiver's type was changed while these waited, and the new type cannot carry them.
-        _ => return Ok(()),
     };
+    // The receiver's type was changed while these waited, and the new type cannot carry them.
+    let Some(request) = request else { return Ok(()) };
     let reply = request
         .timeout(TIMEOUT)
         .send()
@@ -80,6 +94,28 @@ pub async fn send(
     }
 }
 
+/// The body of a call to Slack, Alertmanager or PagerDuty. It is `None` if the receiver can carry no notification.
+fn json_body(receiver: &ReceiverConfig, notifications: &[Notification], now: Time) -> Option<serde_json::Value> {
+    if let [Notification { message: Message::Notice(notice), .. }] = notifications {
+        return match receiver.kind {
+            ReceiverKind::Slack => Some(slack::notice_body(notice)),
+            ReceiverKind::Alertmanager => Some(alertmanager::notice_body(notice, now)),
+            _ => Some(pagerduty::notice_body(receiver, notice)),
+        };
+    }
+    if receiver.kind == ReceiverKind::Alertmanager {
+        let alerts: Vec<&AlertData> = notifications.iter().filter_map(|it| it.message.as_alert()).collect();
+        return (!alerts.is_empty()).then(|| alertmanager::body(&alerts, now));
+    }
+    let as_incident = |notification: &Notification| match &notification.message {
+        Message::Incident(data) => Some(IncidentData::clone(data)),
+        other => other.as_alert().map(IncidentData::of_alert),
+    };
+    let incidents: Vec<IncidentData> = notifications.iter().filter_map(as_incident).collect();
+    let first = incidents.first()?;
+    Some(if receiver.kind == ReceiverKind::Slack { slack::body(&incidents) } else { pagerduty::body(receiver, first) })
+}
+
 /// The delay in a `Retry-After` header, which holds either seconds or a date.
 fn retry_after(reply: &Response, now: Time) -> Option<Duration> {
     let text = reply.headers().get(RETRY_AFTER)?.to_str().ok()?;
@@ -87,17 +123,4 @@ fn retry_after(reply: &Response, now: Time) -> Option<Duration> {
         Ok(seconds) => Some(Duration::from_secs(seconds)),
         Err(_) => Some((text.parse::<Time>().ok()? - now).duration()),
     }
-}
-
-/// Keeps only the last notification about each alert, because that one has its current state.
-fn latest_per_alert<'a>(alerts: &[&'a AlertData]) -> Vec<&'a AlertData> {
-    let mut seen = std::collections::HashSet::new();
-    let mut latest = Vec::new();
-    for &data in alerts.iter().rev() {
-        if seen.insert(data.alert.key()) {
-            latest.push(data);
-        }
-    }
-    latest.reverse();
-    latest
 }

@@ -10,18 +10,20 @@ use sha2::Sha256;
 use crate::alerts::{Message, Notification, ReceiverConfig};
 use crate::model::Time;
 
-/// Adds the body and the headers for one notification to a request.
+/// Adds the body and the headers for one notification to a request. It is `None` if a webhook cannot carry that.
 pub fn request(
     request: RequestBuilder,
     receiver: &ReceiverConfig,
     notification: &Notification,
     now: Time,
-) -> RequestBuilder {
+) -> Option<RequestBuilder> {
     let body = match &notification.message {
         Message::Alert(data) => {
             let state = if data.reminder { "reminder" } else { data.alert.state.as_str() };
             json!({ "type": format!("alert.{state}"), "timestamp": data.alert.at, "data": data })
         }
+        Message::Notice(notice) => json!({ "type": notice.kind, "timestamp": notice.at, "data": notice }),
+        Message::Incident(_) => return None,
         Message::Throttle(change) => {
             // The lease is shortened by the time that it has waited, so that a late delivery does not extend it.
             let mut lease = change.lease.clone();
@@ -41,7 +43,7 @@ pub fn request(
         mac.update(format!("{}.{timestamp}.{body}", notification.id).as_bytes());
         request = request.header("webhook-signature", format!("v1,{}", STANDARD.encode(mac.finalize().into_bytes())));
     }
-    request.body(body)
+    Some(request.body(body))
 }
 
 /// The key in the receiver's `secret`. It is `None` if there is no secret, or if the secret is malformed.
