@@ -1,9 +1,9 @@
 //! Tests of the outbox on a virtual clock: who is notified of an alert, and when.
 
 use super::*;
-use crate::incidents::Incidents;
+use crate::incidents::{Acknowledgement, IncidentPlace, Incidents};
 use crate::ledger::Writes;
-use crate::model::{Alert, AlertState, Globs, Rule, Severity, Span, Time};
+use crate::model::{Alert, AlertState, Globs, Root, RootKind, Rule, Severity, Span, Time};
 
 fn minute(minute: i64) -> Time {
     Time::EPOCH + Span::from_days(20_000) + Span::from_mins(minute)
@@ -195,4 +195,167 @@ fn the_most_specific_pattern_names_the_owner() {
         Routing { queues, ..Routing::default() }.queue_info("billing-eu"),
         info("payments", Some("https://wiki"))
     );
+}
+
+/// An alert whose error is that PostgreSQL is down.
+fn outage(job_type: &str, state: AlertState) -> Alert {
+    let root = Some(Root::new(RootKind::Product, "PostgreSQL"));
+    Alert { root, cause: Some(job_type.into()), ..alert(job_type, state) }
+}
+
+fn regression(job_type: &str) -> Alert {
+    Alert { rule: Rule::Regression, severity: Severity::Critical, ..outage(job_type, AlertState::Updated) }
+}
+
+#[test]
+fn an_incident_is_one_thread_that_escalates_and_ends_with_its_last_alert() {
+    let mut fixture = OutboxFixture::of(ReceiverKind::Pagerduty);
+    for job_type in ["a", "b", "c"] {
+        fixture.announce(outage(job_type, AlertState::Firing), 0);
+    }
+    assert_eq!(fixture.deliver(0..1), [(0, "firing"), (0, "updated")]);
+    fixture.announce(regression("b"), 1);
+    for job_type in ["a", "b"] {
+        fixture.announce(outage(job_type, AlertState::Resolved), 1);
+    }
+    assert_eq!(fixture.deliver(1..30), [(1, "escalated")]);
+    fixture.announce(outage("c", AlertState::Resolved), 30);
+    let [Notification { message: Message::Incident(end), .. }] = &fixture.outbox.waiting("r", 9)[..] else { panic!() };
+    assert_eq!((end.change, end.alert_count), (IncidentChange::Resolved, 3));
+}
+
+#[test]
+fn a_team_hears_of_its_own_part_of_an_incident() {
+    let slack = ReceiverConfig::new(ReceiverKind::Slack, "http://127.0.0.1");
+    let mut fixture = OutboxFixture::new(ReceiverConfig { job_type: Globs::new(["mail"]), ..slack });
+    fixture.announce(outage("charge", AlertState::Firing), 0);
+    fixture.announce(outage("mail", AlertState::Firing), 0);
+    let waiting = serde_json::to_string(&fixture.outbox.waiting("r", 9)).unwrap();
+    assert!(waiting.contains("mail") && !waiting.contains("charge"), "{waiting}");
+    fixture.announce(outage("mail", AlertState::Resolved), 0);
+    assert_eq!(fixture.deliver(0..600), [(0, "firing"), (0, "resolved")]);
+}
+
+#[test]
+fn a_receiver_of_critical_alerts_hears_of_an_escalation() {
+    let pager = ReceiverConfig::new(ReceiverKind::Pagerduty, "http://127.0.0.1");
+    let mut fixture = OutboxFixture::new(ReceiverConfig { min_severity: Some(Severity::Critical), ..pager });
+    fixture.announce(outage("charge", AlertState::Firing), 0);
+    assert_eq!(fixture.deliver(0..5), []);
+    fixture.announce(regression("charge"), 5);
+    assert_eq!(fixture.deliver(5..9), [(5, "firing")]);
+}
+
+#[test]
+fn what_changed_during_a_silence_is_sent_at_its_end() {
+    for (kind, change) in [(ReceiverKind::Webhook, "updated"), (ReceiverKind::Slack, "escalated")] {
+        let mut fixture = OutboxFixture::of(kind);
+        fixture.announce(outage("charge", AlertState::Firing), 0);
+        fixture.silence(30);
+        fixture.announce(regression("charge"), 0);
+        assert_eq!(fixture.deliver(0..60), [(0, "firing"), (30, change)]);
+    }
+}
+
+#[test]
+fn a_silence_of_one_problem_lets_any_other_through() {
+    let silenced = outage("charge", AlertState::Firing);
+    let matcher =
+        Matcher { cause: silenced.cause.clone(), max_severity: Some(Severity::Warning), ..Matcher::default() };
+    let silence = |matcher| Silence {
+        id: "s".into(),
+        matcher,
+        since: Some(minute(5)),
+        until: minute(60),
+        by: String::new(),
+        reason: String::new(),
+    };
+    let cases = [
+        (silenced.clone(), true),
+        (Alert { returned_at: Some(minute(4)), ..silenced.clone() }, true),
+        (Alert { returned_at: Some(minute(6)), ..silenced.clone() }, false),
+        (Alert { cause: Some("another".into()), ..silenced.clone() }, false),
+        (regression("charge"), false),
+    ];
+    for (alert, is_covered) in cases {
+        assert_eq!(silence(matcher.clone()).covers(&alert, minute(10)), is_covered, "{alert:?}");
+    }
+    assert!(!silence(Matcher { rule: Some(Rule::Spike), ..Matcher::default() }).covers(&regression("a"), minute(10)));
+    let no_cause = silence(Matcher { cause: Some(NO_CAUSE.into()), ..Matcher::default() });
+    assert!(no_cause.covers(&alert("a", AlertState::Firing), minute(10)) && !no_cause.covers(&silenced, minute(10)));
+}
+
+#[test]
+fn an_acknowledgement_is_sent_and_stops_the_reminders() {
+    let mut fixture = OutboxFixture::of(ReceiverKind::Slack);
+    fixture.change("charge", AlertState::Firing, 0);
+    let id = fixture.incidents.iter().next().unwrap().id.clone();
+    fixture.incidents.acknowledge(&id, Acknowledgement { at: minute(0), by: "kim".into() });
+    fixture.outbox.on_acknowledged(&id, "kim", minute(0), &mut fixture.writes);
+    assert_eq!(fixture.deliver(0..600), [(0, "firing"), (0, "acknowledged")]);
+}
+
+#[test]
+fn alertmanager_ends_old_labels_but_not_those_that_another_alert_still_has() {
+    let mut fixture = OutboxFixture::of(ReceiverKind::Alertmanager);
+    let sent = |fixture: &OutboxFixture| -> Vec<_> {
+        let waiting = fixture.outbox.waiting("r", 9);
+        waiting.iter().filter_map(|it| it.message.as_alert()).map(|it| (it.alert.severity, it.alert.state)).collect()
+    };
+    let second_cause = |state| Alert { problem: Some("second".into()), ..outage("charge", state) };
+    fixture.announce(outage("charge", AlertState::Firing), 0);
+    fixture.announce(second_cause(AlertState::Firing), 0);
+    fixture.deliver(0..1);
+    fixture.announce(second_cause(AlertState::Resolved), 0);
+    assert_eq!(sent(&fixture), [(Severity::Warning, AlertState::Firing)]);
+    fixture.deliver(0..1);
+    fixture.announce(regression("charge"), 0);
+    assert_eq!(sent(&fixture), [(Severity::Warning, AlertState::Resolved), (Severity::Critical, AlertState::Updated)]);
+}
+
+#[test]
+fn a_renamed_source_pages_nobody_again() {
+    for (kind, expected) in
+        [(ReceiverKind::Pagerduty, &[][..]), (ReceiverKind::Webhook, &[(1, "resolved"), (1, "firing")])]
+    {
+        let mut fixture = OutboxFixture::of(kind);
+        fixture.change("charge", AlertState::Firing, 0);
+        fixture.deliver(0..1);
+        fixture.incidents.rename_source(&"main".into(), &"new".into());
+        fixture.outbox.rename_source(&"main".into(), &"new".into(), minute(1), &mut fixture.writes);
+        assert_eq!(fixture.deliver(1..2), expected);
+        fixture.announce(Alert { source: "new".into(), ..alert("charge", AlertState::Resolved) }, 2);
+        assert_eq!(fixture.deliver(2..3), [(2, "resolved")]);
+        assert_eq!(fixture.incidents.opened_total(), 1);
+    }
+}
+
+#[test]
+fn only_a_notice_that_needs_a_person_goes_to_a_pager() {
+    let place =
+        IncidentPlace { source: "main".into(), queue: "billing".into(), origin: None, job_type: None, cause: None };
+    let cases = [
+        (ReceiverKind::Slack, "billing", NoticePaging::None, 1),
+        (ReceiverKind::Slack, "mail", NoticePaging::Opens, 0),
+        (ReceiverKind::Pagerduty, "billing", NoticePaging::None, 0),
+        (ReceiverKind::Pagerduty, "billing", NoticePaging::Opens, 1),
+    ];
+    for (kind, queue, paging, expected) in cases {
+        let receiver = ReceiverConfig { queue: Globs::new([queue]), ..ReceiverConfig::new(kind, "http://127.0.0.1") };
+        let mut fixture = OutboxFixture::new(receiver);
+        let notice = Notice {
+            kind: "replay.halted".into(),
+            subject: "replay 1".into(),
+            at: minute(0),
+            severity: Severity::Warning,
+            title: "A replay has halted".into(),
+            sections: Vec::new(),
+            link: None,
+            incident: None,
+            data: serde_json::Value::Null,
+            paging,
+        };
+        fixture.outbox.on_notice(&notice, &Audience::Places(vec![place.clone()]), &mut fixture.writes);
+        assert_eq!(fixture.deliver(0..9).len(), expected, "{kind:?} of {queue}, {paging:?}");
+    }
 }
