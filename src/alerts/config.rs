@@ -153,7 +153,7 @@ impl ReceiverConfig {
     }
 
     /// Whether a place passes the receiver's filters. One that covers every job type passes any `job_type`.
-    pub(super) fn wants_place(&self, place: &IncidentPlace) -> bool {
+    pub fn wants_place(&self, place: &IncidentPlace) -> bool {
         self.source.admits(&place.source)
             && self.wants_queue([Some(&place.queue), place.origin.as_ref()])
             && place.job_type.as_ref().is_none_or(|job_type| self.job_type.admits(job_type))

@@ -10,6 +10,7 @@ mod check;
 mod classify;
 mod client;
 mod deploy;
+mod digest;
 mod generate;
 mod output;
 mod replay;
@@ -73,6 +74,8 @@ enum CliCommand {
     Throttle(throttle::ThrottleArgs),
     /// Send dead letters back in stages: plan a replay, approve it and follow it
     Replay(replay::ReplayArgs),
+    /// Show the daily digest: new causes, slow leaks, and dead letters that wait
+    Digest(digest::DigestArgs),
     /// Print the events that a running daemon has stored, in the form that backtest reads
     Export(client::DaemonClient),
     /// Exit with 0 if the daemon is ready
@@ -179,6 +182,7 @@ async fn run_async(command: CliCommand, overrides: Overrides) -> anyhow::Result<
         CliCommand::Deploy(args) => deploy::run(args).await?,
         CliCommand::Silence(args) => silence::run(args).await?,
         CliCommand::Throttle(args) => throttle::run(args).await?,
+        CliCommand::Digest(args) => digest::run(args).await?,
         CliCommand::Export(server) => server.copy_to_stdout("/v1/export").await?,
         CliCommand::Health(server) => server.copy_to_stdout("/readyz").await?,
         CliCommand::Backtest(_) | CliCommand::Classify(_) | CliCommand::Generate(_) => {

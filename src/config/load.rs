@@ -105,6 +105,12 @@ fn validate(config: &Config) -> Result<(), String> {
     config.ledger.validate()?;
     config.detect.check()?;
     config.throttle.validate()?;
+    config.digest.validate(&config.receivers)?;
+    let replay_sources: Vec<_> =
+        config.sources.iter().filter(|(_, it)| it.allows_replay()).map(|(name, _)| name).collect();
+    for (name, policy) in &config.replay.policies {
+        policy.validate(&replay_sources).map_err(|problem| format!("replay.policies.{name}.{problem}"))?;
+    }
     config.replay.validate()
 }
 

@@ -18,7 +18,7 @@ pub use load::Overrides;
 use crate::alerts::{QueueInfo, ReceiverConfig, Routing};
 use crate::model::{Deploy, Globs, Name};
 use crate::sources::SourceConfig;
-use crate::{alerts, causes, detect, ledger, measures, replay, throttle};
+use crate::{alerts, causes, detect, digest, ledger, measures, replay, throttle};
 
 /// The configuration of dlqd.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
@@ -34,6 +34,7 @@ pub struct Config {
     /// Which queues each service's deploys can affect.
     pub services: BTreeMap<String, ServiceConfig>,
     pub alerts: alerts::AlertsConfig,
+    pub digest: digest::DigestConfig,
     pub causes: causes::CausesConfig,
     pub detect: detect::DetectConfig,
     pub throttle: throttle::ThrottleConfig,

@@ -1,5 +1,6 @@
 //! `dlqd run`: starts the engine and the tasks around it, replaces tasks when the config is reloaded, and stops them.
 
+mod digest;
 mod notifier;
 mod replayer;
 mod task;
@@ -48,7 +49,7 @@ pub struct RunningDaemon {
     watchers: BTreeMap<Name, Task>,
     /// One task for each receiver.
     notifiers: Vec<Task>,
-    /// The HTTP server and the replay drivers, which a reload leaves running.
+    /// The HTTP server, the replay drivers and the digest, which a reload leaves running.
     services: Vec<Task>,
 }
 
@@ -101,6 +102,7 @@ impl RunningDaemon {
         let engine = daemon.engine.clone();
         let sources = daemon.sources.subscribe();
         daemon.services.push(Task::spawn(|stop| replayer::drive_all(engine, sources, stop)));
+        daemon.services.push(Task::spawn(|stop| digest::run(daemon.engine.clone(), stop)));
         let engine = daemon.engine.clone();
         let key = daemon.key;
         daemon.services.push(Task::spawn(|stop| {

@@ -89,8 +89,10 @@ impl Engine {
             // A renamed source keeps its first name in the journal and in the detector.
             self.detect(source, &event, &mut changed_alerts);
             let name_in_journal = mem::replace(&mut event.source, source.clone());
+            self.credit_failed_replay(&event, &events);
             self.count(&event);
             self.throttles.handle(&event);
+            self.recoveries.handle(&event);
             event.source = name_in_journal;
             events.push(event);
         }

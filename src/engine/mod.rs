@@ -12,6 +12,7 @@ mod charts;
 mod clock;
 mod deploys;
 mod depths;
+mod digest;
 mod duplicates;
 mod handle;
 mod incidents;
@@ -19,6 +20,7 @@ mod ingest;
 mod notifications;
 mod privacy;
 mod push;
+mod recovery;
 mod regroup;
 mod rename;
 mod replays;
@@ -49,6 +51,7 @@ use crate::intake::{HashKey, QueueMask, SealKey};
 use crate::ledger::Ledger;
 use crate::measures::Totals;
 use crate::model::{CauseId, Name, Time};
+use crate::recovery::{HaltedReplays, Recoveries};
 use crate::replay::Runs;
 use crate::throttle::Controller;
 
@@ -74,6 +77,10 @@ pub struct Engine {
     /// A number that rises whenever producers should be told something new.
     throttle_revision: u64,
     replays: Runs,
+    recoveries: Recoveries,
+    halted_replays: HaltedReplays,
+    /// When the latest daily digest was sent, or else when the digest was turned on. `None` while it is off.
+    last_digest_at: Option<Time>,
 
     sources: BTreeMap<Name, sources::SourceState>,
     journal_names: rename::JournalNames,
@@ -125,5 +132,7 @@ mod setting {
     pub const GROUPING: &str = "grouping";
     pub const THROTTLES: &str = "throttles";
     pub const THROTTLED_NAMES: &str = "throttled_names";
+    pub const HALTED_REPLAYS: &str = "halted_replays";
+    pub const LAST_DIGEST_AT: &str = "last_digest_at";
     pub const REFUSED_BATCHES: &str = "refused_batches";
 }

@@ -124,5 +124,7 @@ impl Engine {
             }
         }
         self.replays.rename_source(old, new);
+        self.recoveries.rename_source(old, new);
+        self.recoveries.save(&mut self.ledger.writes);
     }
 }

@@ -22,6 +22,7 @@ use crate::intake::{HashKey, QueueMask, SealKey};
 use crate::ledger::{Ledger, LedgerError, OpenError, Reader, Record};
 use crate::measures::Totals;
 use crate::model::{Alert, Fact, Name, PUSH, SourceStatus, Time};
+use crate::recovery::Recoveries;
 use crate::replay::Runs;
 use crate::throttle::Controller;
 
@@ -71,6 +72,7 @@ impl Engine {
         self.follow_renamed_sources();
         self.configure_sources(brokers);
         self.mask_known_queues();
+        self.configure_digest();
 
         let previous_grouping: Option<String> = self.ledger.read().record(Record::Setting, setting::GROUPING)?;
         if previous_grouping.is_some_and(|previous| previous != grouping) {
@@ -112,6 +114,9 @@ impl Engine {
             // This differs from any revision that a waiting producer got before the restart.
             throttle_revision: now.millis() as u64,
             replays: Runs::load(reader)?,
+            recoveries: Recoveries::load(reader)?,
+            halted_replays: reader.record(Record::Setting, setting::HALTED_REPLAYS)?.unwrap_or_default(),
+            last_digest_at: reader.record(Record::Setting, setting::LAST_DIGEST_AT)?,
             sources: sources.into_iter().map(|source| (source.name.clone(), source)).collect(),
             journal_names,
             services: services.into_iter().map(|service| (service.name.clone(), service)).collect(),

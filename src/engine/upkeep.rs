@@ -83,6 +83,8 @@ impl Engine {
             self.journal_names.rename_alerts(&mut firing);
             self.incidents.poll(&firing, self.now);
             self.outbox.poll(&firing, &self.incidents, self.now, &mut self.ledger.writes);
+            self.poll_recoveries();
+            self.report_halted_replays();
         }
     }
 

@@ -6,6 +6,7 @@ pub mod access;
 mod body;
 mod connection;
 mod controls;
+mod digest;
 mod error;
 mod events;
 mod extract;
@@ -67,6 +68,7 @@ pub fn routes() -> Router<App> {
         .merge(controls::routes())
         .merge(throttles::routes())
         .merge(replays::routes())
+        .merge(digest::routes())
 }
 
 #[derive(OpenApi)]
@@ -82,6 +84,7 @@ pub fn openapi() -> utoipa::openapi::OpenApi {
         controls::ControlsApi::openapi(),
         throttles::ThrottlesApi::openapi(),
         replays::ReplaysApi::openapi(),
+        digest::DigestApi::openapi(),
     ];
     for part in parts {
         document.merge(part);

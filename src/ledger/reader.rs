@@ -53,6 +53,12 @@ impl Reader {
         Ok(self.connection.query_row("SELECT coalesce(max(seq), 0) FROM journal", [], |row| row.get(0))?)
     }
 
+    /// The number of the newest journal row that was seen before a time, or 0 if there is none.
+    pub fn last_seq_before(&self, time: Time) -> Result<i64> {
+        let sql = "SELECT coalesce((SELECT seq FROM journal WHERE seen_at < ? ORDER BY seen_at DESC LIMIT 1), 0)";
+        Ok(self.connection.query_row(sql, [time.millis()], |row| row.get(0))?)
+    }
+
     /// The next events after the journal row `after`, up to the row `last`. It moves `after` to the last row that
     /// it read. The result is empty at the end.
     pub fn events(&self, after: &mut i64, last: i64) -> Result<Vec<Event>> {

@@ -47,6 +47,8 @@ pub enum Record {
     Replay,
     /// A replay that has ended, while its planned items are being deleted.
     EndedReplay,
+    /// The work of a replay policy for one incident.
+    Recovery,
     /// A browser that is signed in to the page.
     Session,
 }
@@ -69,6 +71,7 @@ impl Record {
             Self::IncidentThread => "incident_thread",
             Self::Replay => "replay",
             Self::EndedReplay => "ended_replay",
+            Self::Recovery => "recovery",
             Self::Session => "session",
         }
     }

@@ -154,7 +154,12 @@ impl QueueTotals {
 
     /// Whether every death of the last hour is known to have been counted.
     pub fn is_last_hour_complete(&self, now: Time) -> bool {
-        let is_recent = |time: Option<Time>| time.is_some_and(|time| time >= start_of_last_hour(now));
+        self.is_complete_since(start_of_last_hour(now))
+    }
+
+    /// Whether every death since a time is known to have been counted.
+    pub fn is_complete_since(&self, since: Time) -> bool {
+        let is_recent = |time: Option<Time>| time.is_some_and(|time| time >= since);
         let catches_up = self.state.as_ref().is_some_and(|state| state.catches_up);
         let has_gap = self.unobserved || (is_recent(self.last_gap_ended_at) && !catches_up);
         !has_gap && !is_recent(self.last_missed_at) && self.inflow != Inflow::LowerBound

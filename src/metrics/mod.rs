@@ -1,10 +1,11 @@
 //! What `GET /metrics` serves. Each scrape builds the series from the engine's memory, and calls no broker.
 //!
-//! `queues` and `throttles` have the series on those topics. This file has those on alerts, deploys and dlqd itself.
+//! `queues`, `throttles` and `recovery` have the series on those topics. This file has those on alerts, deploys and dlqd itself.
 
 mod family;
 mod labelled;
 mod queues;
+mod recovery;
 mod throttles;
 
 use std::collections::BTreeMap;
@@ -26,6 +27,9 @@ pub fn gather(engine: &Engine) -> Vec<MetricFamily> {
     queues::add_trust(&mut out, &all_queues);
     throttles::gather(&mut out, engine, &all_queues);
     add_alerts(&mut out, engine);
+    recovery::add_incidents(&mut out, engine);
+    recovery::add_policies(&mut out, engine);
+    recovery::add_halted_replays(&mut out, engine);
     add_deploys(&mut out, engine);
     add_sources(&mut out, engine);
     add_health(&mut out, engine);

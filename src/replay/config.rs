@@ -1,8 +1,11 @@
 //! The `[replay]` table of the config.
 
+use std::collections::BTreeMap;
+
 use serde::Deserialize;
 
-use crate::model::Span;
+use super::ReplayPolicy;
+use crate::model::{Name, Span};
 
 /// The `[replay]` table. Each source must also allow replay.
 #[derive(Clone, Debug, PartialEq, Deserialize, schemars::JsonSchema)]
@@ -20,6 +23,8 @@ pub struct ReplayConfig {
     pub outcome_timeout: Span,
     /// How often dlqd replays one message. After that it is parked: plans leave it out unless they include parked ones.
     pub max_replays: u32,
+    /// The jobs that dlqd may replay by itself after an incident, by the name of the policy.
+    pub policies: BTreeMap<Name, ReplayPolicy>,
 }
 
 impl Default for ReplayConfig {
@@ -31,6 +36,7 @@ impl Default for ReplayConfig {
             max_waiting: 1000,
             outcome_timeout: Span::from_mins(30),
             max_replays: 3,
+            policies: BTreeMap::new(),
         }
     }
 }

@@ -18,6 +18,7 @@ mod limits;
 mod monitoring;
 mod names;
 mod rabbitmq;
+mod recovery;
 mod support;
 mod throttle;
 mod web;

@@ -2,8 +2,10 @@
 
 mod caps;
 mod causes;
+mod digest;
 mod extreme_events;
 mod names;
+mod policies;
 mod restarts;
 mod unknowns;
 
