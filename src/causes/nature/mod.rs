@@ -35,6 +35,8 @@ struct NatureTable {
     declares_persistent: Phrases,
     declares_transient: Phrases,
     interruptions: Phrases,
+    misleading_classes: Phrases,
+    vague_classes: Phrases,
     rules: Vec<NatureRule>,
     lists: BTreeMap<String, Phrases>,
 }
@@ -74,9 +76,12 @@ pub fn judge(class: &str, template: &str, declared: Option<Nature>) -> Judgement
     if TABLE.interruptions.any_starts(template) {
         return Judgement { nature: Nature::Transient, basis: Some(NatureBasis::Wording) };
     }
-    if let Some(nature) = declared {
+    if let Some(nature) = declared
+        && !TABLE.misleading_classes.any_starts(class)
+    {
         return Judgement { nature, basis: Some(NatureBasis::Declared) };
     }
+    let class = if TABLE.vague_classes.has(class) { "" } else { class };
     let evidence = NatureEvidence::new(class, template, &INDEX);
     TABLE.rules.iter().find_map(|rule| rule.apply(&evidence)).unwrap_or_default()
 }

@@ -109,8 +109,8 @@ impl TemplateWriter<'_> {
 
     /// Returns whether the quoted text is a URL, a host or a path.
     fn is_quoted_place(&self, Quotation { inside, rest, .. }: Quotation<'_>) -> bool {
-        // In JSON, "/items/0/price" points into the payload.
-        let is_pointer = self.expects_name() && self.braces > 0;
+        // In JSON, "/items/0/price" points into the payload. A path with a dot names a file.
+        let is_pointer = self.expects_name() && self.braces > 0 && !inside.contains('.');
         matches!(self.shape_ahead(1), Some(TokenShape::Url | TokenShape::Compound))
             && !self.left.is(Roles::LITERAL)
             && !is_pointer

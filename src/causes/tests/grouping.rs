@@ -44,6 +44,7 @@ fn values_do_not_split_a_cause() {
             "run() must be an array, called in /app/Charge.php on line 8",
             "run() must be an array, called in /app/Order.php on line 9",
         ],
+        [r#"copy failed: {"path":"sales/north.csv"}"#, r#"copy failed: {"path":"stock/items/winter.csv"}"#],
         ["1 item failed", "12 items failed"],
         ["need $1.50", "need 1,000.00 EUR"],
         ["Unknown date format: next Tuesday", "Unknown date format: unknown"],

@@ -28,6 +28,18 @@ fn a_class_may_declare_the_nature() {
 }
 
 #[test]
+fn a_class_whose_name_misleads_leaves_the_nature_to_the_message() {
+    check_nature(
+        "
+        KafkaJSNonRetriableError: connect ECONNREFUSED 10.0.0.1:9092  =>  transient by code
+        TransientObjectException: object references an unsaved transient instance  =>  persistent by wording
+        InvalidOperationException: Another operation was started on this context  =>  unknown
+        IllegalStateException: the amount must be positive  =>  persistent by wording
+        ",
+    );
+}
+
+#[test]
 fn statuses_and_codes_decide() {
     check_nature(
         "
@@ -102,6 +114,9 @@ fn doubtful_wording_gives_no_nature() {
         Customer has not yet accepted the terms of service  =>  unknown
         The lock supplied is invalid  =>  unknown
         export failed  =>  unknown
+        InterfaceError: cursor already closed  =>  unknown
+        Cannot enqueue Query after fatal error  =>  unknown
+        TypeError: terminated  =>  unknown
         [object Object]  =>  unknown
         null  =>  unknown
         Rejected by the consumer  =>  unknown
