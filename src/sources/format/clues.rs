@@ -38,10 +38,11 @@ impl<'a> Clue<'a> {
         self.found.value.raw_text().filter(|text| !text.is_empty())
     }
 
-    /// Whether the value is an object or a list, or the JSON text of one. In Base64, `{"` starts as `eyJ`.
+    /// Whether the value is an object or a list, or one that was serialized to text.
+    /// In Base64, `{"` starts as `eyJ`, and gzip as `H4sI`.
     pub fn is_structured(&self) -> bool {
         let json = self.found.value.json();
-        let is_json_text = |text: &[u8]| ["{", "[{", "eyJ"].iter().any(|start| text.starts_with_str(start));
+        let is_json_text = |text: &[u8]| ["{", "[{", "eyJ", "H4sI"].iter().any(|start| text.starts_with_str(start));
         json.is_object() || json.is_array() || self.text().is_some_and(is_json_text)
     }
 

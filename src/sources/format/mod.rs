@@ -7,7 +7,8 @@
 //! 2. the table of a known framework (`frameworks`),
 //! 3. a guess from the names of the fields (`vocabulary`, `clues`, `guess` and `wrapper`).
 //!
-//! The layer knows no broker and does no I/O. `queue_names` holds the rule that finds dead letter queues by name.
+//! The layer knows no broker and does no I/O. `unread` checks a body before a replay sends it whole, and `queue_names`
+//! holds the rule that finds dead letter queues by name.
 
 mod clues;
 mod config;
@@ -19,6 +20,7 @@ mod original;
 pub mod queue_names;
 mod reading;
 mod report;
+mod unread;
 mod vocabulary;
 mod wrapper;
 

@@ -133,7 +133,7 @@ fn node_buffer(value: Json<'_>) -> Option<Vec<u8>> {
 }
 
 /// Ruby and Java's MIME encoder break Base64 into lines.
-fn base64(text: &str) -> Option<Vec<u8>> {
+pub(super) fn base64(text: &str) -> Option<Vec<u8>> {
     if text.starts_with(['{', '[']) {
         return None;
     }

@@ -15,6 +15,7 @@ use super::guess::is_job_type;
 use super::json::Json;
 use super::message::{FieldValue, Header, Location, MAX_MEMBERS, Occurrence, RawMessage};
 use super::original::{self, OriginalKey, OriginalMessage, PayloadEncoding, Unwrapped};
+use super::unread::UNREADABLE_WRAPPER;
 use super::vocabulary::{FieldRole, NameMeaning};
 use super::wrapper::BodyKind;
 use super::{Field, FieldValues, Format};
@@ -223,6 +224,9 @@ impl<'a> Reading<'a> {
     /// The payload inside a wrapper, or `None` if the body is the message. The error says why it cannot be replayed.
     /// It is the quick part of `original`, for a plan.
     pub fn unwrapped(&self) -> Result<Option<Unwrapped<'a>>, &'static str> {
+        if self.is_unreadable_wrapper() {
+            return Err(UNREADABLE_WRAPPER);
+        }
         let unwrapped = self.unwrap_payload()?;
         if let Some(payload) = &unwrapped {
             let guessing = Format::default();

@@ -79,13 +79,14 @@ impl Reading<'_> {
         }
     }
 
-    /// A sentence for a plan, on what a replay sends of this dead letter. `None` if it sends the body as it was first
-    /// sent.
+    /// A sentence for a plan, on what a replay sends of this dead letter. `None` if it surely sends the body as it
+    /// was first sent.
     pub fn replay_note(&self, unwrapped: Option<&Unwrapped<'_>>) -> Option<String> {
         if self.body_kind == BodyKind::Merged {
             return Some("The writer added the error's fields to the message itself. They are sent with it.".into());
         }
-        let field = self.values[Field::Payload]?.location;
+        let Some(payload) = self.values[Field::Payload] else { return self.doubt_about_body() };
+        let field = payload.location;
         let form = match unwrapped?.encoding {
             PayloadEncoding::Json => "the JSON in",
             PayloadEncoding::Text => "the text in",

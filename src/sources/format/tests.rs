@@ -158,6 +158,58 @@ fn deep_wide_and_nonstandard_wrappers_are_unwrapped_and_binary_bodies_are_left_a
     assert!(format.read(&[], gzip).original().unwrap().unwrapped.is_none());
 }
 
+/// What a plan says about a body: why it is not sent, or else its note.
+fn plan_says(format: &Format, headers: &[Header<'_>], body: &[u8]) -> String {
+    let reading = format.read(headers, body);
+    match reading.unwrapped() {
+        Ok(unwrapped) => reading.replay_note(unwrapped.as_ref()).unwrap_or_default(),
+        Err(reason) => reason.into(),
+    }
+}
+
+#[test]
+fn a_wrapper_in_another_form_is_not_sent_unless_the_user_says_so() {
+    use base64::Engine;
+    let wrapper = r#"{"error": "no stock", "payload": {"order": 7}}"#;
+    let bodies = [
+        base64::engine::general_purpose::STANDARD.encode(wrapper),
+        json!(wrapper).to_string(),
+        format!("[{wrapper}, {wrapper}]"),
+        format!("\0\0\0\0\x07{wrapper}"),
+        r#"{"error": "no stock", "originalMessage": {"order": 7, "ite"#.into(),
+        r#"{"letter": {"error": "no stock", "originalTopic": "orders", "order": 7}}"#.into(),
+        "<letter><ErrorMessage>no stock</ErrorMessage><OriginalMessage>7</OriginalMessage></letter>".into(),
+    ];
+    let whole = Format::of_queue(&source("payload = '$'"), "dlq");
+    for body in bodies {
+        assert_eq!(plan_says(&Format::default(), &[], body.as_bytes()), unread::UNREADABLE_WRAPPER, "{body}");
+        assert_eq!(plan_says(&whole, &[], body.as_bytes()), "", "{body}");
+    }
+    let holds_gzip = br#"{"id": 7, "error": "no stock", "data": "H4sIAAAAAAAAA6uuBQBDv6ajAgAAAA=="}"#;
+    assert_eq!(plan_says(&Format::default(), &[], holds_gzip), original::UNCLEAR_BODY);
+}
+
+#[test]
+fn a_plan_says_when_a_body_may_be_a_wrapper() {
+    let format = Format::default();
+    let gzip = b"\x1f\x8b\x08\x00\x00\x00\x00\x00\x00\x03\xab\xae\x05\x00";
+    let own_header = [Header::new("x-error", "no stock")];
+    assert!(plan_says(&format, &[], gzip).starts_with("The body is compressed, so dlqd cannot tell"));
+    assert!(plan_says(&format, &own_header, gzip).starts_with("The body is compressed, so dlqd cannot tell"));
+    for body in
+        [&br#"{"why": "no stock", "thing": {"order": 7}}"#[..], b"\x08\x07", b"the original message had an error"]
+    {
+        assert!(
+            plan_says(&format, &[], body).starts_with("No error was found in the dead letter, so dlqd cannot tell")
+        );
+        assert_eq!(plan_says(&format, &own_header, body), "");
+    }
+    let spring = [Header::new("kafka_dlt-original-topic", "orders")];
+    let mapped = Format::of_queue(&source("payload = 'thing'"), "dlq");
+    assert_eq!(plan_says(&mapped, &spring, gzip), "");
+    assert_eq!(plan_says(&mapped, &[], gzip), unread::UNREADABLE_WRAPPER);
+}
+
 fn any_json() -> impl Strategy<Value = Value> {
     let name = "error|message|payload|originalMessage|metadata|headers|key|stack|dlq|failedAt|\\PC{0,4}";
     let leaf = prop_oneof![
