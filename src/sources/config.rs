@@ -9,17 +9,22 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::format::{FieldLookups, FormatConfig};
-use super::{Lookup, SourceError, bullmq, kafka, rabbitmq};
-use crate::model::{Globs, Secret};
+use super::{Lookup, SourceError, bullmq, kafka, postgres, rabbitmq, sidekiq};
+use crate::model::{Globs, Secret, Span};
 
 /// One `[sources.NAME]` table.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SourceConfig {
-    /// The broker: redis://, amqp://, kafka:// or one of their other forms.
+    /// The broker: redis://, amqp://, kafka://, postgres:// or one of their other forms.
     pub url: Secret,
     /// Replaces the password in the URL.
     pub password: Option<Secret>,
+    /// The job libraries to watch on this server, separated by commas, such as "sidekiq". By default, all that dlqd finds. `?type=` in the URL does the same.
+    #[serde(rename = "type")]
+    pub types: Option<String>,
+    /// How often to ask Sidekiq, Bull or PostgreSQL for new dead jobs, from 100ms to 1m. The default is 250ms.
+    pub poll_interval: Option<Span>,
     /// Watch only the dead letter queues that match.
     #[serde(default)]
     pub include: Globs,
@@ -46,6 +51,10 @@ pub struct SourceConfig {
     pub rabbitmq: rabbitmq::RabbitMqConfig,
     #[serde(default)]
     pub kafka: kafka::KafkaConfig,
+    #[serde(default)]
+    pub sidekiq: sidekiq::SidekiqConfig,
+    #[serde(default)]
+    pub postgres: postgres::PostgresConfig,
 }
 
 /// The PEM files for TLS. Without them, the system's roots are trusted. `?ca=PATH` in the URL also sets `ca`.
@@ -79,6 +88,8 @@ pub struct Endpoint {
     /// The decoded path, without its first slash.
     pub path: String,
     pub tls: TlsConfig,
+    /// The job libraries that `type` names. It is empty when all are wanted.
+    pub types: Vec<String>,
     replay: bool,
     options: Vec<(String, Secret)>,
 }
@@ -100,6 +111,11 @@ impl SourceConfig {
     pub fn endpoint(&self) -> Result<Endpoint, SourceError> {
         let mut endpoint = Endpoint::parse(self.url.expose().trim(), self.tls.clone())?;
         endpoint.password = self.password.clone().or(endpoint.password);
+        if let Some(types) = &self.types
+            && endpoint.types.is_empty()
+        {
+            endpoint.types = split_types(types);
+        }
         Ok(endpoint)
     }
 
@@ -143,10 +159,12 @@ impl Endpoint {
             Ok((host.to_owned(), port))
         };
         let mut replay = false;
+        let mut types = Vec::new();
         let mut options = Vec::new();
         for (key, value) in url::form_urlencoded::parse(query.as_bytes()) {
             match (&*key, &*value) {
                 ("ca", path) => tls.ca = Some(path.into()),
+                ("type", names) => types.extend(split_types(names)),
                 ("replay", "on" | "off") => replay = value == "on",
                 ("replay", _) => return Err(wrong("option replay must be on or off")),
                 (key, value) => options.push((key.to_owned(), value.into())),
@@ -159,15 +177,36 @@ impl Endpoint {
             hosts: hosts.split(',').map(host).collect::<Result<_, SourceError>>()?,
             path: decode(path),
             tls,
+            types,
             replay,
             options,
         })
     }
 
-    /// The URL's options other than `ca` and `replay`. A source refuses those that it does not know.
+    /// Picks the job libraries that the user wants from those that this kind of server can hold.
+    pub fn wanted_types<'a>(&self, possible: &[&'a str]) -> Result<Vec<&'a str>, SourceError> {
+        if let Some(unknown) = self.types.iter().find(|name| !possible.contains(&name.as_str())) {
+            let scheme = &self.scheme;
+            return Err(SourceError::Config(format!(
+                "unknown type {unknown:?} for {scheme}://: use {}",
+                possible.join(", ")
+            )));
+        }
+        Ok(possible
+            .iter()
+            .copied()
+            .filter(|it| self.types.is_empty() || self.types.iter().any(|name| name == it))
+            .collect())
+    }
+
+    /// The URL's options other than `ca`, `replay` and `type`. A source refuses those that it does not know.
     pub fn options(&self) -> impl Iterator<Item = (&str, &str)> {
         self.options.iter().map(|(key, value)| (key.as_str(), value.expose()))
     }
+}
+
+fn split_types(names: &str) -> Vec<String> {
+    names.split(',').map(|name| name.trim().to_ascii_lowercase()).collect()
 }
 
 impl fmt::Display for Endpoint {

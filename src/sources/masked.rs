@@ -14,6 +14,9 @@ use super::{
 use crate::intake::{QueueMask, SealKey};
 use crate::model::{Finding, Outcome};
 
+/// What a locator or receipt starts with when it holds a user's id. Such a text is always stored encrypted.
+pub(super) const PRIVATE: &str = "private:";
+
 /// A source whose answers are masked.
 pub struct MaskedSource {
     source: Arc<dyn Source>,
@@ -173,7 +176,8 @@ impl NameTranslator {
     }
 
     fn seal_if_revealing(&self, text: &str) -> String {
-        if self.mask.is_revealed_by(text) { self.seal_key.seal(text) } else { text.to_owned() }
+        let is_revealing = text.starts_with(PRIVATE) || self.mask.is_revealed_by(text);
+        if is_revealing { self.seal_key.seal(text) } else { text.to_owned() }
     }
 
     fn unseal_items(&self, items: &[Item]) -> Result<Vec<Item>, SourceError> {

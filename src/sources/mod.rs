@@ -13,11 +13,16 @@ mod interval;
 mod kafka;
 mod masked;
 mod payload;
+mod polled;
+mod postgres;
 mod rabbitmq;
 mod recent_format;
 mod redis;
+mod redis_source;
 mod replay;
 mod settle;
+mod sidekiq;
+mod tls;
 
 use std::sync::Arc;
 
@@ -57,7 +62,7 @@ pub enum SourceError {
 /// One broker that dlqd watches. Every call to it has a timeout, so a broker that hangs gives `Unavailable`.
 #[async_trait]
 pub trait Source: Send + Sync {
-    /// The kind of broker as users see it: "BullMQ", "RabbitMQ" or "Kafka".
+    /// The kind of broker as users see it, such as "BullMQ" or "Kafka".
     fn broker(&self) -> &'static str;
 
     /// Reports dead letters and the state of the queues to `feed`, until `stop`.
@@ -103,11 +108,14 @@ pub trait Inventory: Send {
 pub fn open(name: &Name, config: &SourceConfig) -> Result<Arc<dyn Source>, SourceError> {
     let endpoint = config.endpoint()?;
     match endpoint.scheme.as_str() {
-        scheme if scheme.starts_with("redis") => bullmq::open(name, config),
-        "amqp" | "amqps" => rabbitmq::open(name, config),
-        scheme if scheme.starts_with("kafka") => kafka::open(name, config),
+        scheme if scheme.starts_with("redis") => redis_source::open(name, config),
+        "amqp" | "amqps" => endpoint.wanted_types(&["rabbitmq"]).and_then(|_| rabbitmq::open(name, config)),
+        scheme if scheme.starts_with("kafka") => {
+            endpoint.wanted_types(&["kafka"]).and_then(|_| kafka::open(name, config))
+        }
+        "postgres" | "postgresql" => postgres::open(config),
         scheme => Err(SourceError::Config(format!(
-            "unknown scheme {scheme}://: use redis://, amqp:// or kafka://, or rediss://, amqps:// or kafkas:// for TLS"
+            "unknown scheme {scheme}://: use redis://, amqp://, kafka:// or postgres://, or rediss://, amqps:// or kafkas:// for TLS"
         ))),
     }
 }

@@ -1,7 +1,7 @@
 //! `dlqd audit` on BullMQ: finds the settings with which BullMQ deletes dead letters, or dlqd misses them.
 
 use foldhash::{HashMap, HashSet};
-use redis::{cmd, pipe};
+use redis::pipe;
 use serde_json::Value;
 
 use super::discover::Discovery;
@@ -12,7 +12,7 @@ use super::snapshot::QueueSnapshot;
 use super::stream::{JobEvent, StreamEntry, StreamId, StreamInfo};
 use crate::model::{Finding, Name, Span, Time};
 use crate::sources::SourceError;
-use crate::sources::redis::{Connections, ReplyExt, command, concurrently};
+use crate::sources::redis::{Connections, ReplyExt, check_eviction, command, concurrently};
 
 /// More would finish sooner over a slow link. Each holds up to `EVENTS_TO_READ` events in memory.
 const QUEUES_AT_ONCE: usize = 32;
@@ -173,25 +173,6 @@ fn check_stream_length(queue: &BullQueue, stream: Option<StreamInfo>, max_length
         needed_length.max(1).next_multiple_of(10_000)
     );
     Some(finding(&queue.label, "short_event_stream", problem, &fix))
-}
-
-/// Checks whether Redis deletes keys when its memory is full. It is skipped if the Redis user may not run `INFO`.
-async fn check_eviction(redis: &Connections) -> Option<Finding> {
-    for master in redis.masters() {
-        let mut read_memory_info = cmd("INFO");
-        read_memory_info.arg("memory");
-        let info = master.call(read_memory_info).await.ok()?;
-        let value = |name| info.text()?.lines().find_map(|line: &str| line.strip_prefix(name));
-        if let Some(policy) = value("maxmemory_policy:")
-            && policy.starts_with("allkeys")
-            && value("maxmemory:") != Some("0")
-        {
-            let problem =
-                format!("maxmemory-policy is {policy}: when memory is full, Redis deletes jobs and whole failed sets.");
-            return Some(finding("*", "key_eviction", problem, "CONFIG SET maxmemory-policy noeviction"));
-        }
-    }
-    None
 }
 
 #[cfg(test)]

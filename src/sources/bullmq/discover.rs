@@ -19,13 +19,11 @@ use super::listing::{Collection, ids_in};
 use super::queue::BullQueue;
 use super::stream::{JobEvent, StreamEntry, StreamId, StreamInfo};
 use crate::model::Name;
-use crate::sources::redis::{Connections, Master, ReplyExt, command, concurrently, explain, refused_command};
+use crate::sources::redis::{Connections, KeyWalk, Master, ReplyExt, command, concurrently, explain, refused_command};
 use crate::sources::{SourceConfig, SourceError};
 
 /// It matches both `:meta` and `:events`, since a queue can have either key without the other.
 const KEY_PATTERN: &str = "*:[me][ev][te][an]*";
-/// Larger steps need fewer round trips. This many keys hold Redis for about a millisecond.
-const KEYS_PER_STEP: usize = 1000;
 /// How many possible queues are checked in one round trip. Each check holds two events in memory.
 const CHECKS_AT_ONCE: usize = 1000;
 /// How many events of a queue with a doubtful name are searched for a worker. More would find one behind a longer line.
@@ -71,14 +69,6 @@ pub struct Discovery {
     with_envelopes: QueueBases,
     /// The labels of possible queues whose keys the Redis user may not read.
     unreadable: Mutex<HashSet<Name>>,
-}
-
-/// How far a walk through every master's keys has come.
-#[derive(Default)]
-struct KeyWalk {
-    master: usize,
-    cursor: u64,
-    is_done: bool,
 }
 
 impl Discovery {
@@ -273,18 +263,8 @@ impl Discovery {
             walk.is_done = true;
             return Ok(self.config.bullmq.queues.clone());
         }
-        let master = &self.redis.masters()[walk.master];
-        let count = if is_urgent { KEYS_PER_STEP * master.batch_scale() } else { KEYS_PER_STEP };
-        let mut scan = cmd("SCAN");
-        scan.arg((walk.cursor, "MATCH", KEY_PATTERN, "COUNT", count));
-        let page = master.call(scan).await.map_err(|error| explain(&error, "looking for queues"))?;
-        walk.cursor = page.item(0).text().and_then(|cursor| cursor.parse().ok()).unwrap_or_default();
-        if walk.cursor == 0 {
-            walk.master += 1;
-            walk.is_done = walk.master == self.redis.masters().len();
-        }
-        let keys = page.item(1).items().iter().filter_map(ReplyExt::text);
-        let bases = keys.filter_map(|key| key.strip_suffix(":meta").or_else(|| key.strip_suffix(":events")));
+        let keys = walk.step(&self.redis, KEY_PATTERN, is_urgent).await?;
+        let bases = keys.iter().filter_map(|key| key.strip_suffix(":meta").or_else(|| key.strip_suffix(":events")));
         Ok(bases.filter(|base| base.contains(':')).map(String::from).collect())
     }
 

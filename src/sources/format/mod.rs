@@ -191,7 +191,7 @@ impl Format {
 }
 
 /// Parses one of the TOML files that are built into the binary. A test reads each of them.
-fn built_in_table<T: DeserializeOwned>(text: &str) -> T {
+pub fn built_in_table<T: DeserializeOwned>(text: &str) -> T {
     let file = ::config::File::from_str(text, ::config::FileFormat::Toml);
     let table = ::config::Config::builder().add_source(file).build().and_then(::config::Config::try_deserialize);
     table.expect("a built-in table is valid")

@@ -1,21 +1,17 @@
 //! The settings of a RabbitMQ source: its `rabbitmq` table and its URL, checked and combined.
 
-use std::path::Path;
 use std::sync::Arc;
 
 use percent_encoding::percent_decode_str;
-use rustls::crypto::CryptoProvider;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use rustls::{ClientConfig, RootCertStore};
-use rustls_platform_verifier::BuilderVerifierExt;
+use rustls::ClientConfig;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use url::Url;
 
 use super::failover::Addresses;
 use crate::model::{Globs, Secret, Span};
-use crate::sources::{Endpoint, SourceConfig, SourceError, TlsConfig};
+use crate::sources::tls::client_tls;
+use crate::sources::{Endpoint, SourceConfig, SourceError};
 
 /// The shortest `poll` that is accepted. Each poll lists the whole vhost, which costs the broker.
 const SHORTEST_POLL: Span = Span::from_millis(100);
@@ -204,39 +200,6 @@ fn apply_options(endpoint: &Endpoint, config: &mut RabbitMqConfig) -> Result<(),
         return Err(format!("peek must be at most {HIGHEST_PEEK}"));
     }
     if config.poll < SHORTEST_POLL { Err(format!("poll must be at least {SHORTEST_POLL}")) } else { Ok(()) }
-}
-
-/// Builds the TLS configuration for both AMQP and HTTP. The system's root certificates take time and memory to
-/// load, so that happens only if TLS is `used`.
-fn client_tls(files: &TlsConfig, used: bool) -> Result<Arc<ClientConfig>, SourceError> {
-    let wrong = |error: rustls::Error| SourceError::Config(format!("TLS: {error}"));
-    let unreadable = |path: &Path, error| SourceError::Config(format!("cannot read {}: {error}", path.display()));
-    let certificates = |path: &Path| {
-        let all = CertificateDer::pem_file_iter(path).and_then(Iterator::collect::<Result<Vec<_>, _>>);
-        match all.map_err(|error| unreadable(path, error))? {
-            none if none.is_empty() => Err(SourceError::Config(format!("{} holds no certificate", path.display()))),
-            all => Ok(all),
-        }
-    };
-    crate::net::install_tls();
-    let provider =
-        CryptoProvider::get_default().cloned().ok_or_else(|| wrong(rustls::Error::General("no provider".into())))?;
-    let builder = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions().map_err(wrong)?;
-    let builder = if used && files.ca.is_none() {
-        builder.with_platform_verifier().map_err(wrong)?
-    } else {
-        let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(files.ca.as_deref().map(certificates).transpose()?.unwrap_or_default());
-        builder.with_root_certificates(roots)
-    };
-    Ok(Arc::new(match (&files.cert, &files.key) {
-        (None, None) => builder.with_no_client_auth(),
-        (Some(cert), Some(key)) => {
-            let key = PrivateKeyDer::from_pem_file(key).map_err(|error| unreadable(key, error))?;
-            builder.with_client_auth_cert(certificates(cert)?, key).map_err(wrong)?
-        }
-        _ => return Err(SourceError::Config("tls.cert and tls.key must be given together".into())),
-    }))
 }
 
 #[cfg(test)]

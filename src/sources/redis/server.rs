@@ -78,7 +78,9 @@ impl RedisServer {
         for (key, value) in endpoint.options() {
             match key {
                 "sentinel_password" => sentinel_password = Some(value.into()),
-                _ => return Err(wrong(&format!("unknown URL option {key}: use ca, replay or sentinel_password"))),
+                _ => {
+                    return Err(wrong(&format!("unknown URL option {key}: use ca, replay, type or sentinel_password")));
+                }
             }
         }
         let (sentinel, database) = match (scheme_suffix, endpoint.path.split_once('/').unwrap_or((&endpoint.path, "")))

@@ -1,0 +1,145 @@
+//! `Source` and `Replayer`, written once for every job library whose dead jobs can be listed in order.
+//!
+//! A library implements the traits in `list`. The driver does the rest:
+//!
+//! - `watch` finds the lists. For each, a `follower` compares the list with its `mirror` at a `pace` that spares the
+//!   server, and `report` tells the feed what differs.
+//! - `scan` and `replay` do what their names say.
+//! - `pager` and `letter` read a list for all of them, and `saved` holds what the ledger keeps.
+
+mod follower;
+mod letter;
+mod list;
+mod mirror;
+mod pace;
+mod pager;
+mod replay;
+mod report;
+mod saved;
+mod scan;
+mod watch;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use tokio_util::sync::CancellationToken;
+
+pub use list::{
+    DeadJob, DeadList, Entry, Fate, Finder, FinishedJobs, FoundLists, JobRef, Library, ListInfo, ListOrder,
+    ListSummary, Moved, Search, SentJob,
+};
+pub use pace::RequestPace;
+use replay::PolledReplayer;
+use saved::SavedList;
+
+use super::{Feed, Inventory, Reach, Replayer, Source, SourceConfig, SourceError};
+use crate::model::{Finding, Name, Span};
+
+/// A shorter interval notices a death sooner, and sends more requests to an idle server.
+const DEFAULT_POLL_INTERVAL: Span = Span::from_millis(250);
+
+pub struct PolledSource {
+    library: Box<dyn Library>,
+    config: Arc<SourceConfig>,
+    presence: Presence,
+    poll_interval: Duration,
+}
+
+/// Whether the user expects the library on the server.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Presence {
+    /// The source is about this library. It reports the source's status, and every error counts.
+    Required,
+    /// dlqd looks for it beside another library. Until it is found, an error is no reason to stop watching.
+    Optional,
+}
+
+/// Where a queue's dead jobs are.
+struct QueuePlace {
+    list_key: String,
+    /// The library's name for the queue.
+    queue: Name,
+}
+
+impl PolledSource {
+    /// Checks the settings that every polled library shares. It does not connect.
+    pub fn new(library: Box<dyn Library>, config: &SourceConfig, presence: Presence) -> Result<Self, SourceError> {
+        if config.lookups().any(|lookup| lookup.header_name().is_some()) {
+            let name = library.name();
+            return Err(SourceError::Config(format!("{name} jobs have no headers: give a path into the job's data")));
+        }
+        let poll_interval = config.poll_interval.or(config.bullmq.poll_interval).unwrap_or(DEFAULT_POLL_INTERVAL);
+        if !(Span::from_millis(100)..=Span::from_mins(1)).contains(&poll_interval) {
+            return Err(SourceError::Config("poll_interval must be from 100ms to 1m".into()));
+        }
+        Ok(Self { library, config: Arc::new(config.clone()), presence, poll_interval: poll_interval.duration() })
+    }
+
+    /// Whether the watcher has found a queue with this label in one of the library's lists.
+    pub async fn has_queue(&self, label: &str, feed: &Feed) -> Result<bool, SourceError> {
+        Ok(self.place_of(label, feed).await?.is_some())
+    }
+
+    async fn place_of(&self, label: &str, feed: &Feed) -> Result<Option<QueuePlace>, SourceError> {
+        let mut lists = SavedList::all(&feed.saved().await?, self.library.name())?.into_iter();
+        Ok(lists.find_map(|(list_key, mut saved)| Some(QueuePlace { list_key, queue: saved.queues.remove(label)? })))
+    }
+
+    /// Connects and finds every list. An optional library that the credentials do not cover has none.
+    async fn find_all(&self) -> Result<(Box<dyn Finder>, Vec<Arc<dyn DeadList>>), SourceError> {
+        let mut finder = self.library.connect().await?;
+        let lists = match finder.find(Search::Complete).await {
+            Err(SourceError::Denied(_)) if self.presence == Presence::Optional => Vec::new(),
+            found => found?.lists,
+        };
+        Ok((finder, lists))
+    }
+
+    /// Tells the feed which libraries the watcher has found.
+    fn note_libraries<'a>(&self, names: impl Iterator<Item = &'a str>, feed: &mut Feed) {
+        let names: BTreeSet<&str> = names.collect();
+        drop((feed, Vec::from_iter(names).join(", ")));
+    }
+}
+
+#[async_trait]
+impl Source for PolledSource {
+    fn broker(&self) -> &'static str {
+        self.library.name()
+    }
+
+    async fn watch(&self, feed: &mut Feed, stop: &CancellationToken) -> Result<(), SourceError> {
+        watch::watch(self, feed, stop).await
+    }
+
+    async fn scan(&self, reach: Reach, inventory: &mut dyn Inventory) -> Result<(), SourceError> {
+        let (_finder, lists) = self.find_all().await?;
+        for list in lists {
+            scan::scan(&*list, &self.config, reach, inventory).await?;
+        }
+        Ok(())
+    }
+
+    async fn audit(&self) -> Result<Vec<Finding>, SourceError> {
+        let (mut finder, lists) = self.find_all().await?;
+        let mut findings = if lists.is_empty() { Vec::new() } else { finder.audit().await? };
+        for list in lists {
+            findings.extend(list.audit().await?);
+        }
+        Ok(findings)
+    }
+
+    async fn replayer(&self, queue: &str, target: Option<&str>, feed: Feed) -> Result<Box<dyn Replayer>, SourceError> {
+        if target.is_some_and(|target| target != queue) {
+            let name = self.library.name();
+            return Err(SourceError::Refused(format!("{name} jobs go back to their own queue: leave the target out")));
+        }
+        let not_found = || SourceError::Unavailable(format!("dlqd has not found the queue {queue}"));
+        let place = self.place_of(queue, &feed).await?.ok_or_else(not_found)?;
+        let found = self.library.connect().await?.find(Search::Only(&place.list_key)).await?;
+        let list = found.lists.into_iter().find(|list| list.info().key == place.list_key).ok_or_else(not_found)?;
+        Ok(Box::new(PolledReplayer::new(list, self.config.clone(), feed, place.queue)))
+    }
+}

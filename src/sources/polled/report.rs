@@ -1,0 +1,237 @@
+//! Tells the feed what a `ListFollower` finds: deaths, departures, first failures and the state of each queue.
+//!
+//! It decides which entries were counted before a restart, which are backlog, and when each died by dlqd's clock.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::PolledSource;
+use super::letter::{JOBS_PER_READ, PolledLetter, identity_of};
+use super::list::{DeadList, Entry, FinishedJobs};
+use super::mirror::{EntryKey, EntryTally, Mirror, MirroredEntry};
+use super::saved::SavedList;
+use crate::intake::DeadLetter;
+use crate::model::{Name, QueueState, Recent, Span, Time};
+use crate::sources::{Feed, Known, SourceConfig, SourceError};
+
+/// A time of death that is further than this from when the entry appeared comes from a wrong clock or time zone.
+const CLOCK_SLACK: Span = Span::from_mins(1);
+/// With this many facts waiting, they are committed. A larger batch holds up the engine longer.
+const FACTS_PER_COMMIT: usize = 2000;
+/// A first failure that is found later than this is of no use for an alert.
+const OLDEST_FIRST_FAILURE: Span = Span::from_mins(5);
+/// How many first failures are remembered, so that each is reported once. It is above what one reading can return.
+const REMEMBERED_FIRST_FAILURES: usize = 100_000;
+
+const SLOW_ADVICE: &str =
+    "the server is slow to list dead jobs, so dlqd asks less often. dlqd audit says if an index would help";
+
+pub struct ListReporter {
+    pub feed: Feed,
+    list: Arc<dyn DeadList>,
+    config: Arc<SourceConfig>,
+    saved_key: String,
+    saved: SavedList,
+    /// The deaths that were counted before this start. It is set only until the whole list has been read once.
+    known: Option<Arc<Known>>,
+    /// When the latest poll ended. What the next one finds has died since about then.
+    polled_at: Time,
+    /// The latest state that was reported for each queue, by the library's name for it.
+    reported: BTreeMap<Name, QueueState>,
+    /// The first failures that have been seen. It is `None` before the first reading.
+    first_failures: Option<Recent<()>>,
+}
+
+/// The state of a queue of `list` that holds these entries.
+pub fn queue_state(list: &dyn DeadList, queue: &str, contents: EntryTally) -> QueueState {
+    let now = Time::now();
+    QueueState {
+        queue: list.label(queue),
+        depth: Some(contents.depth),
+        oldest_at: contents.oldest_at.map(|oldest| oldest.min(now)),
+        oldest_estimated: contents.oldest_at.is_some_and(|oldest| oldest > now + CLOCK_SLACK),
+        catches_up: true,
+        sees: list.info().sees.clone(),
+        ..QueueState::default()
+    }
+}
+
+/// The name under which the detector follows a queue's first failures, apart from its deaths.
+fn retrying(label: &str) -> String {
+    format!("{label} (retrying)")
+}
+
+impl ListReporter {
+    pub fn new(source: &PolledSource, list: Arc<dyn DeadList>, feed: Feed, saved: SavedList) -> Self {
+        Self {
+            feed,
+            config: source.config.clone(),
+            saved_key: SavedList::key(source.library.name(), &list.info().key),
+            list,
+            saved,
+            known: None,
+            polled_at: Time::now(),
+            reported: BTreeMap::new(),
+            first_failures: None,
+        }
+    }
+
+    /// Prepares for the first reading of the whole list. Returns true if its backlog was read before this start.
+    pub fn start_catching_up(&mut self, known: Arc<Known>, mirror: &mut Mirror) -> bool {
+        self.known = Some(known);
+        let is_outdated =
+            |label: &Name, queue: &mut Name| self.list.label(queue) != *label || !self.config.watches(label);
+        for (label, _) in self.saved.queues.extract_if(.., is_outdated) {
+            self.feed.queue_gone(&label);
+        }
+        for queue in self.saved.queues.values() {
+            mirror.add_queue(queue);
+        }
+        // The record goes into the same commit as the first deaths. It tells the next start to look those up.
+        self.feed.save_cursor(&self.saved_key, &self.saved);
+        self.saved.complete_since.is_some()
+    }
+
+    pub fn finish_catching_up(&mut self, mirror: &mut Mirror) {
+        self.known = None;
+        self.polled_at = Time::now();
+        if self.saved.complete_since.is_none() {
+            // Limits and retention delete the oldest entries first, so the list is complete since its oldest.
+            let oldest_deaths = mirror.contents().into_iter().filter_map(|(_, contents)| contents.oldest_at);
+            self.saved.complete_since = oldest_deaths.chain([self.feed.first_watched()]).min();
+            self.feed.save_cursor(&self.saved_key, &self.saved);
+        }
+    }
+
+    pub fn note_poll(&mut self) {
+        self.polled_at = Time::now();
+    }
+
+    /// Reports the deaths among entries that are new to the mirror, and returns how many were not known.
+    pub async fn report_arrivals(&mut self, mut entries: Vec<Entry>) -> Result<u64, SourceError> {
+        entries.retain(|entry| self.config.watches(&self.list.label(&entry.job.queue)) && !self.was_counted(entry));
+        for chunk in entries.chunks(JOBS_PER_READ) {
+            let letters = PolledLetter::read_all(&*self.list, &self.config, chunk).await?;
+            for (entry, letter) in chunk.iter().zip(&letters) {
+                let backlog = self.is_backlog(entry.died_at, &letter.label);
+                let at = self.time_of_death(entry.died_at, backlog);
+                let identity = Some(identity_of(&self.feed, &*self.list, &entry.job));
+                self.feed.died(&DeadLetter { identity, backlog, ..letter.as_dead_letter(at) });
+            }
+            if self.feed.pending() >= FACTS_PER_COMMIT {
+                self.feed.commit().await?;
+            }
+        }
+        Ok(entries.len() as u64)
+    }
+
+    /// Reports entries that have left the list. Those below the position `trimmed_below` were deleted by its limit.
+    pub fn report_departures(&mut self, departed: &[(EntryKey, MirroredEntry)], trimmed_below: i64) {
+        let mut expired = BTreeMap::<&Name, u64>::new();
+        for (_, entry) in departed.iter().filter(|(key, _)| key.position < trimmed_below) {
+            *expired.entry(&entry.queue).or_default() += 1;
+        }
+        for (queue, count) in expired {
+            if let Some(label) = self.watched_label(queue) {
+                self.feed.expired(&label, count);
+            }
+        }
+    }
+
+    /// Reports that deaths may have come and gone unseen. Their number and their queues cannot be known, so it counts
+    /// as one event on the queue of the oldest entry.
+    pub fn report_gap(&mut self, mirror: &Mirror) {
+        if let Some(label) = mirror.iter().find_map(|(_, entry)| self.watched_label(&entry.queue)) {
+            self.feed.missed(&label, 1);
+        }
+    }
+
+    pub fn report_throughput(&mut self, finished: &[FinishedJobs]) {
+        for jobs in finished {
+            if let Some(label) = self.watched_label(&jobs.queue) {
+                // The list knows only the library's own job types.
+                let has_own_types = self.config.fields.job_type.is_some() || !self.config.formats.is_empty();
+                let job_type = if has_own_types { None } else { jobs.job_type.as_deref() };
+                self.feed.throughput(&label, job_type, Time::now(), jobs.count);
+            }
+        }
+    }
+
+    /// Reports the jobs that have failed for the first time since the previous call. They are not dead letters.
+    pub async fn report_first_failures(&mut self) -> Result<(), SourceError> {
+        if !self.list.info().shows_first_failures {
+            return Ok(());
+        }
+        let mut entries = self.list.first_failures().await?;
+        // What the first reading finds may have been reported before a restart.
+        let is_first_reading = self.first_failures.is_none();
+        let seen = self.first_failures.get_or_insert_with(|| Recent::new(REMEMBERED_FIRST_FAILURES));
+        let now = Time::now();
+        entries.retain(|entry| {
+            let is_new = seen.insert(identity_of(&self.feed, &*self.list, &entry.job).0, ());
+            is_new && !is_first_reading && now - entry.died_at < OLDEST_FIRST_FAILURE
+        });
+        entries.retain(|entry| self.watched_label(&entry.job.queue).is_some());
+        entries.sort_by_key(|entry| entry.died_at);
+        for chunk in entries.chunks(JOBS_PER_READ) {
+            let letters = PolledLetter::read_all(&*self.list, &self.config, chunk).await?;
+            for (entry, letter) in chunk.iter().zip(&letters) {
+                let queue = &retrying(&letter.label);
+                let origin = Some(&*letter.label);
+                drop(DeadLetter { queue, origin, ..letter.as_dead_letter(entry.died_at.min(now)) });
+            }
+            self.feed.commit().await?;
+        }
+        Ok(())
+    }
+
+    /// Reports each queue whose state has changed. `is_slow` says that polls are further apart than they should be.
+    pub fn report_queues(&mut self, mirror: &mut Mirror, is_slow: bool) {
+        let queues_before = self.saved.queues.len();
+        for (queue, contents) in mirror.contents() {
+            let mut state = queue_state(&*self.list, &queue, contents);
+            state.advice = is_slow.then(|| SLOW_ADVICE.into());
+            if self.reported.get(&queue) == Some(&state) || !self.config.watches(&state.queue) {
+                continue;
+            }
+            if self.saved.queues.insert(state.queue.clone(), queue.clone()).is_none() {
+                self.feed.backlog_read(&state.queue, self.saved.complete_since);
+                if self.list.info().shows_first_failures {
+                    self.feed.backlog_read(&retrying(&state.queue), None);
+                }
+            }
+            self.feed.queue(state.clone());
+            self.reported.insert(queue, state);
+        }
+        if self.saved.queues.len() != queues_before {
+            self.feed.save_cursor(&self.saved_key, &self.saved);
+        }
+    }
+
+    fn watched_label(&self, queue: &str) -> Option<Name> {
+        Some(self.list.label(queue)).filter(|label| self.config.watches(label))
+    }
+
+    fn was_counted(&self, entry: &Entry) -> bool {
+        let Some(known) = &self.known else { return false };
+        let may_be_forgotten = self.saved.complete_since.is_some() && entry.died_at < known.horizon;
+        may_be_forgotten || known.contains(identity_of(&self.feed, &*self.list, &entry.job))
+    }
+
+    /// Only the first reading of a queue can find backlog. After that, a new entry is new whatever its clock says.
+    fn is_backlog(&self, died_at: Time, label: &Name) -> bool {
+        let is_first_reading = self.known.is_some() && !self.saved.queues.contains_key(label);
+        is_first_reading && (died_at < self.feed.first_watched() || died_at > Time::now() + CLOCK_SLACK)
+    }
+
+    /// When an entry with this recorded time died, by dlqd's clock.
+    fn time_of_death(&self, recorded: Time, is_backlog: bool) -> Time {
+        let now = Time::now();
+        let earliest = match &self.known {
+            _ if is_backlog => Time::EPOCH,
+            Some(_) => self.feed.first_watched(),
+            None => self.polled_at,
+        };
+        if recorded < earliest - CLOCK_SLACK { now } else { recorded.min(now) }
+    }
+}
