@@ -15,6 +15,7 @@ mod http;
 mod incidents;
 mod intake;
 mod ledger;
+mod letters;
 mod measures;
 mod metrics;
 mod model;

@@ -12,9 +12,11 @@ mod client;
 mod deploy;
 mod digest;
 mod generate;
+mod letters;
 mod output;
 mod replay;
 mod scan;
+mod selection;
 mod silence;
 mod status;
 mod throttle;
@@ -66,6 +68,8 @@ enum CliCommand {
     Status(status::StatusArgs),
     /// List the causes, show one, or mark one as resolved
     Causes(causes::CausesArgs),
+    /// Find single dead letters, show one, or count who was affected
+    Letters(letters::LettersArgs),
     /// Tell a running daemon about a deploy, so that an alert can name it
     Deploy(deploy::DeployArgs),
     /// List, add and end silences
@@ -179,6 +183,7 @@ async fn run_async(command: CliCommand, overrides: Overrides) -> anyhow::Result<
         CliCommand::Cleanup(urls) => brokers::cleanup(urls, overrides).await?,
         CliCommand::Status(args) => status::run(args).await?,
         CliCommand::Causes(args) => causes::run(args).await?,
+        CliCommand::Letters(args) => letters::run(args).await?,
         CliCommand::Deploy(args) => deploy::run(args).await?,
         CliCommand::Silence(args) => silence::run(args).await?,
         CliCommand::Throttle(args) => throttle::run(args).await?,

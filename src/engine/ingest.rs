@@ -10,6 +10,7 @@ use tracing::warn;
 use super::status::SampleView;
 use super::{Engine, deploys};
 use crate::ledger::Record;
+use crate::letters::PlacedChange;
 use crate::model::{Alert, Death, Event, Fact, Identity, Name, Time, UNKNOWN};
 use crate::sources::Batch;
 
@@ -31,7 +32,13 @@ impl Engine {
     /// Takes in a batch from a source. The next commit stores its facts and its cursors together.
     pub fn ingest(&mut self, source: &Name, batch: Batch) -> Receipt {
         let facts = batch.facts.into_iter().map(|(at, fact)| Pushed { at: Some(at), fact });
-        let receipt = self.record(source, facts, None);
+        let receipt = self.record_with_changes(source, facts, None, batch.changes);
+        for payload in batch.field_names {
+            self.totals.set_payload_fields(source, &payload.queue, &payload.job_type, payload.names);
+        }
+        if let Some((state, broker)) = self.sources.get_mut(source).zip(batch.broker) {
+            state.broker = broker;
+        }
         for state in batch.queues {
             self.set_queue_state(source, state);
         }
@@ -54,14 +61,25 @@ impl Engine {
         facts: impl IntoIterator<Item = Pushed>,
         batch_key: Option<Identity>,
     ) -> Receipt {
+        self.record_with_changes(source, facts, batch_key, Vec::new())
+    }
+
+    /// Like `record`, for facts that have changes of status among them.
+    fn record_with_changes(
+        &mut self,
+        source: &Name,
+        facts: impl IntoIterator<Item = Pushed>,
+        batch_key: Option<Identity>,
+        mut changes: Vec<PlacedChange>,
+    ) -> Receipt {
         let now = self.now;
         let journal_name = self.journal_names.in_journal(source);
         let facts = facts.into_iter();
         let mut events = Vec::with_capacity(facts.size_hint().0);
         let mut identities = Vec::from_iter(batch_key);
         let mut changed_alerts = Vec::new();
-        let mut duplicates = 0;
-        for Pushed { at, fact } in facts {
+        let mut dropped_positions = Vec::new();
+        for (position, Pushed { at, fact }) in facts.enumerate() {
             if let Fact::DeadLetter(death) = &fact
                 && let Some(identity) = death.identity
             {
@@ -71,7 +89,7 @@ impl Engine {
                 };
                 if !is_new {
                     self.totals.queue(source, &death.queue).duplicates += 1;
-                    duplicates += 1;
+                    dropped_positions.push(position);
                     continue;
                 }
                 identities.push(identity);
@@ -83,7 +101,7 @@ impl Engine {
                 _ => true,
             };
             if !is_news {
-                duplicates += 1;
+                dropped_positions.push(position);
                 continue;
             }
             // A renamed source keeps its first name in the journal and in the detector.
@@ -96,10 +114,13 @@ impl Engine {
             event.source = name_in_journal;
             events.push(event);
         }
-        self.ledger.writes.journal(&events, identities);
+        for change in &mut changes {
+            change.position -= dropped_positions.partition_point(|dropped| *dropped < change.position);
+        }
+        self.ledger.writes.journal(&events, identities, changes);
         self.upkeep.events_since_checkpoint += events.len();
         self.announce(changed_alerts);
-        Receipt { accepted: events.len(), duplicates }
+        Receipt { accepted: events.len(), duplicates: dropped_positions.len() }
     }
 
     /// Shows an event to the detector. This comes before counting it, so that a death which raises an alert gets

@@ -85,6 +85,7 @@ impl Engine {
 
     fn load(mut ledger: Ledger, seal_key: SealKey, config: Arc<Config>, now: Time) -> Result<Self, LedgerError> {
         let key = load_or_create_hash_key(&mut ledger)?;
+        ledger.migrate_letters(key)?;
         let reader = ledger.read();
         let sources: Vec<SourceState> = reader.records(Record::Source)?;
         let services: Vec<ServiceDeploys> = reader.records(Record::Service)?;
@@ -104,7 +105,7 @@ impl Engine {
             config_error: None,
             key,
             seal_key,
-            queue_mask: QueueMask::new(classifier_of(&config), key),
+            queue_mask: QueueMask::new(classifier_of(&config), key).with_value_key(seal_key.value_key()),
             now: alive_at,
             totals,
             detector,

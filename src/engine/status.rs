@@ -136,10 +136,11 @@ impl Engine {
         self.with_resolved_times(CauseView::list(series, filter.cause.as_ref(), limit, self.now))
     }
 
-    /// Adds to each cause the time at which someone marked it as resolved.
+    /// Adds to each cause the time at which someone marked it as resolved, and how many are still dead.
     pub(super) fn with_resolved_times(&self, mut causes: Vec<CauseView>) -> Vec<CauseView> {
         for cause in &mut causes {
             cause.resolved_at = self.resolved.get(&cause.cause).copied();
+            self.count_still_dead(cause);
         }
         causes
     }

@@ -11,6 +11,7 @@ mod error;
 mod events;
 mod extract;
 mod figures;
+mod letters;
 mod replays;
 mod server;
 mod sessions;
@@ -33,6 +34,7 @@ pub use error::ApiError;
 pub use events::PushReply;
 pub use extract::{JsonBody, MAX_BODY_BYTES, QueryParams, explain_rejection};
 pub use figures::{CauseDetail, Causes, SampleFilter};
+pub use letters::{MAX_LETTERS_PER_PAGE, letters_as_csv};
 pub use replays::{Approval, ReplayList};
 pub use server::serve;
 pub use sessions::{SESSION_LENGTH, Sessions};
@@ -65,6 +67,7 @@ pub fn routes() -> Router<App> {
         .route("/v1/openapi.json", get(async |_: access::CanRead| axum::Json(openapi())))
         .merge(events::routes())
         .merge(figures::routes())
+        .merge(letters::routes())
         .merge(controls::routes())
         .merge(throttles::routes())
         .merge(replays::routes())
@@ -81,6 +84,7 @@ pub fn openapi() -> utoipa::openapi::OpenApi {
     let parts = [
         events::EventsApi::openapi(),
         figures::FiguresApi::openapi(),
+        letters::LettersApi::openapi(),
         controls::ControlsApi::openapi(),
         throttles::ThrottlesApi::openapi(),
         replays::ReplaysApi::openapi(),

@@ -10,7 +10,7 @@ use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundK
 use ring::hmac;
 use siphasher::sip::SipHasher13;
 
-use crate::model::Identity;
+use crate::model::{Identity, LetterKey};
 
 /// The file in the data folder that holds the `SealKey`.
 const SEAL_KEY_FILE: &str = "names.key";
@@ -29,9 +29,22 @@ impl HashKey {
         self.hash_bytes(&bytes)
     }
 
+    /// The key of the dead letter that its broker knows by `address`. `PARTITION@OFFSET` is a position in a log.
+    pub fn letter_key(&self, address: &str) -> LetterKey {
+        match parse_position(address) {
+            Some((partition, offset)) => LetterKey::from_position(partition, offset),
+            None => LetterKey::from_hash(self.hash_bytes(address.as_bytes())),
+        }
+    }
+
     pub fn hash_bytes(&self, bytes: &[u8]) -> Identity {
         Identity(SipHasher13::new_with_key(&self.0).hash(bytes))
     }
+}
+
+fn parse_position(address: &str) -> Option<(u16, u64)> {
+    let (partition, offset) = address.split_once('@')?;
+    partition.parse().ok().zip(offset.parse().ok())
 }
 
 /// The key for encrypting ("sealing") a cursor or locator that holds the real name of a masked queue.
@@ -80,6 +93,12 @@ impl SealKey {
         let nonce = Nonce::try_assume_unique_for_key(nonce).ok()?;
         let text = self.cipher().open_in_place(nonce, Aad::empty(), encrypted).ok()?;
         String::from_utf8(text.to_vec()).ok()
+    }
+
+    /// The key for hashing masked ids and kept values. It is not in the ledger, so a copy of the ledger is not enough
+    /// to try out guesses at them.
+    pub fn value_key(&self) -> HashKey {
+        HashKey(self.derive(b"values:", b"").as_ref()[..16].try_into().expect("SHA-256 gives 32 bytes"))
     }
 
     fn cipher(&self) -> LessSafeKey {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, de};
 
-use super::values::TextValue;
+use super::values::{KeptValues, TextValue};
 use super::{DeadLetter, Intake, MAX_NAME_BYTES};
 use crate::model::{Cause, Deploy, Event, Fact, Failure, Globs, Nature, NatureBasis, Outcome, PUSH, Time, printable};
 
@@ -69,6 +69,8 @@ pub struct Line<'a> {
     enqueued_at: Option<Time>,
     first_failed_at: Option<Time>,
     version: Option<TextValue<'a>>,
+    #[serde(default)]
+    keep: KeptValues,
     service: Option<TextValue<'a>>,
     #[serde(default)]
     queues: Globs,
@@ -138,7 +140,7 @@ impl<'a> Line<'a> {
             Kind::Replay => Fact::Replay {
                 queue: intake.queue_name(self.queue()?),
                 job_type: text(&self.job_type).map(|name| intake.masked_name(name)),
-                id: self.id().map(|id| intake.masked(id)),
+                id: self.id().map(|id| intake.masked_value(id)),
                 outcome: self.outcome.ok_or(LineError::Missing("outcome"))?,
                 replay_id: None,
             },
@@ -196,6 +198,7 @@ impl<'a> Line<'a> {
             enqueued_at: self.enqueued_at,
             first_failed_at: self.first_failed_at,
             version: text(&self.version),
+            fields: &self.keep.0,
             ..DeadLetter::default()
         })
     }

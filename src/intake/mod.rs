@@ -3,11 +3,14 @@
 //! Whatever leaves this module has its personal data masked and its control characters replaced, so it is safe to
 //! store, log and show.
 
+mod field_names;
 mod file;
 mod keys;
 mod line;
 mod log;
+mod masked_value;
 mod queue_mask;
+mod stacks;
 mod values;
 
 use std::borrow::Cow;
@@ -19,11 +22,15 @@ pub use file::EventFile;
 pub use keys::{HashKey, SealKey};
 pub use line::{Kind, Line, LineError, MAX_LINE_BYTES};
 pub use log::MaskedStderr;
+pub use masked_value::{SHORTEST_CUT_VALUE, comparable_value, is_masked_value};
 pub use queue_mask::{QueueMask, without_ledger_hash};
+use stacks::StackCache;
+pub use stacks::restore_message;
 
 use crate::causes::{Classified, Classifier};
 use crate::model::{
-    Cause, CauseId, Death, Failure, Identity, Name, Sample, Span, Time, UNKNOWN, clip, printable, printable_lines,
+    Cause, CauseId, Death, Failure, Identity, Name, RowDetail, Sample, Span, Time, UNKNOWN, clip, printable,
+    printable_lines,
 };
 
 /// The longest job type, id, version or kept field. Longer ones are cut.
@@ -33,7 +40,7 @@ const MAX_CACHED: usize = 4096;
 /// The most pairs of cause and queue whose samples are counted, at about 60 bytes each. With more pairs than this,
 /// the counts are forgotten so often that nearly every death becomes a sample, which is slow.
 const MAX_SAMPLED_PAIRS: usize = 50_000;
-/// Masking a whole stack trace is slow. So only the first few deaths of a cause in a queue become samples, and after
+/// A sample is stored with a stack trace of its own, which is slow to mask. So only the first few deaths of a cause in a queue become samples, and after
 /// those one death in each interval.
 const FIRST_SAMPLES: u32 = 3;
 const SAMPLE_INTERVAL: Span = Span::from_mins(1);
@@ -48,6 +55,9 @@ pub struct DeadLetter<'a> {
     /// When it died. The source converts this to dlqd's clock as well as it can.
     pub at: Time,
     pub id: Option<&'a str>,
+    /// What names it within its queue, where that is not `id`. A position in a log is written `PARTITION@OFFSET`.
+    /// The watcher and a replay's survey must give the same one.
+    pub address: Option<&'a str>,
     /// A death with the identity of a recent one is dropped as a duplicate. A death with none always counts.
     pub identity: Option<Identity>,
     pub job_type: Option<&'a str>,
@@ -74,6 +84,7 @@ pub struct Intake {
     other_names: HashMap<Box<str>, Name>,
     /// By cause and queue.
     samples_taken: HashMap<(CauseId, Name), SamplesTaken>,
+    stacks: StackCache,
 }
 
 #[derive(Clone, Default)]
@@ -96,6 +107,7 @@ impl Intake {
             queue_names: HashMap::default(),
             other_names: HashMap::default(),
             samples_taken: HashMap::default(),
+            stacks: StackCache::default(),
         }
     }
 
@@ -123,6 +135,11 @@ impl Intake {
         name
     }
 
+    /// The name under which dlqd stores and shows a job type.
+    pub fn job_type(&mut self, real_name: Option<&str>) -> Name {
+        self.masked_name(real_name.filter(|name| !name.is_empty()).unwrap_or(UNKNOWN))
+    }
+
     /// Like `masked`, but with a cache. Use it for text that often repeats, such as a job type or a version.
     pub fn masked_name(&mut self, text: &str) -> Name {
         if let Some(name) = self.other_names.get(text) {
@@ -133,7 +150,19 @@ impl Intake {
         name
     }
 
-    /// Masks a short text such as an id, and cuts it to length.
+    /// Masks an id or a kept value. If that changes it, it ends in a keyed hash, so that different ones stay apart.
+    pub fn masked_value(&self, value: &str) -> String {
+        masked_value::mask_value(&self.classifier, self.queue_mask.value_key, value)
+    }
+
+    /// The names of the fields in a JSON payload, without any that has something to mask.
+    pub fn field_names(&self, payload: &[u8]) -> Vec<String> {
+        let mut names = field_names::field_names(payload);
+        names.retain(|name| self.masked(name) == *name);
+        names
+    }
+
+    /// Masks a short text such as a job type, and cuts it to length.
     pub fn masked(&self, text: &str) -> String {
         // Masking comes first, because a secret that is cut short no longer looks like one.
         clip(&printable(&self.classifier.mask(text)), MAX_NAME_BYTES).to_owned()
@@ -150,9 +179,9 @@ impl Intake {
         Death {
             queue,
             origin: letter.origin.filter(|origin| *origin != letter.queue).map(|origin| self.queue_name(origin)),
-            job_type: self.masked_name(letter.job_type.filter(|name| !name.is_empty()).unwrap_or(UNKNOWN)),
+            job_type: self.job_type(letter.job_type),
             cause: printable_cause(cause),
-            id: letter.id.map(|id| self.masked(id)),
+            id: letter.id.map(|id| self.masked_value(id)),
             error: into_printable_lines(error),
             count: 1,
             backlog: letter.backlog,
@@ -160,9 +189,14 @@ impl Intake {
             enqueued_at: letter.enqueued_at,
             first_failed_at: letter.first_failed_at,
             version: letter.version.map(|version| self.masked_name(version)),
-            fields: letter.fields.iter().map(|(name, value)| (name.clone(), self.masked(value))).collect(),
+            fields: letter.fields.iter().map(|(name, value)| (name.clone(), self.masked_value(value))).collect(),
             identity: letter.identity,
             sample,
+            detail: RowDetail {
+                key: letter.address.or(letter.id).map(|address| self.queue_mask.key.letter_key(address)),
+                stack: self.stacks.mask(&self.classifier, &letter.failure, letter.at),
+                is_count_only: false,
+            },
         }
     }
 

@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::HashKey;
+use super::masked_value::{letters, mask_value};
 use crate::causes::Classifier;
 use crate::model::{Name, printable};
 
@@ -23,7 +24,9 @@ const MAX_REAL_NAMES: usize = 20_000;
 #[derive(Clone)]
 pub struct QueueMask {
     classifier: Classifier,
-    key: HashKey,
+    pub(super) key: HashKey,
+    /// The key for the hashes of masked ids and kept values.
+    pub(super) value_key: HashKey,
     /// By masked name. Names that needed no masking are not in it.
     real_names: Arc<Mutex<BTreeMap<Name, RealName>>>,
 }
@@ -36,7 +39,16 @@ struct RealName {
 
 impl QueueMask {
     pub fn new(classifier: Classifier, key: HashKey) -> Self {
-        Self { classifier, key, real_names: Arc::default() }
+        Self { classifier, key, value_key: key, real_names: Arc::default() }
+    }
+
+    pub fn with_value_key(self, value_key: HashKey) -> Self {
+        Self { value_key, ..self }
+    }
+
+    /// An id or a kept value as the rows have it. See the `masked_value` module.
+    pub fn value(&self, real_value: &str) -> String {
+        mask_value(&self.classifier, self.value_key, real_value)
     }
 
     /// Applies the masking rules of a new config.
@@ -100,13 +112,7 @@ impl QueueMask {
     }
 
     fn hash_letters(&self, real_name: &str) -> String {
-        let mut hash = self.key.identity(("queue", real_name)).0;
-        let mut letters = String::new();
-        for _ in 0..HASH_LETTERS {
-            letters.push(char::from(b'a' + (hash % 26) as u8));
-            hash /= 26;
-        }
-        letters
+        letters(self.key.identity(("queue", real_name)).0, HASH_LETTERS)
     }
 
     fn real_names(&self) -> MutexGuard<'_, BTreeMap<Name, RealName>> {

@@ -1,11 +1,15 @@
 //! Lenient readers for the values in an event line. Senders often write a number as text, or text as a number.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::fmt;
 
 use bstr::ByteSlice;
 use serde::{Deserialize, Deserializer, de};
 use serde_json::value::RawValue;
+
+const MAX_KEPT_FIELDS: usize = 20;
+const MAX_KEPT_NAME_BYTES: usize = 64;
 
 /// A JSON string, or a JSON number exactly as it was written, so that the version 1.10 does not become 1.1.
 pub(super) struct TextValue<'a>(Cow<'a, str>);
@@ -40,6 +44,28 @@ impl<'de: 'a, 'a> Deserialize<'de> for TextValue<'a> {
             _ => return Err(de::Error::custom("expected text or a number")),
         };
         Ok(Self(text))
+    }
+}
+
+/// The `keep` object of a dead letter: the names and values that its sender wants stored.
+#[derive(Default)]
+pub(super) struct KeptValues(pub Vec<(String, String)>);
+
+impl<'de> Deserialize<'de> for KeptValues {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let fields = Option::<BTreeMap<String, Option<TextValue<'de>>>>::deserialize(deserializer)?.unwrap_or_default();
+        if fields.len() > MAX_KEPT_FIELDS {
+            return Err(de::Error::custom(format!("`keep` is over its limit of {MAX_KEPT_FIELDS} fields")));
+        }
+        // Names are stored without masking, so they must not be able to hold an address.
+        let is_in_name = |letter: char| letter.is_alphanumeric() || matches!(letter, '_' | '-' | '.');
+        let is_name = |name: &String| name.starts_with(char::is_alphabetic) && name.chars().all(is_in_name);
+        if !fields.keys().all(|name| is_name(name) && name.len() <= MAX_KEPT_NAME_BYTES) {
+            let rule =
+                format!("start with a letter, and have at most {MAX_KEPT_NAME_BYTES} letters, digits, _, - and .");
+            return Err(de::Error::custom(format!("a name in `keep` must {rule}")));
+        }
+        Ok(Self(fields.into_iter().filter_map(|(name, value)| Some((name, value?.0.into_owned()))).collect()))
     }
 }
 

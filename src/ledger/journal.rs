@@ -3,15 +3,13 @@
 //! The types in this file are the stored format, so changing one needs a migration. Each row has its own tables of
 //! names and causes, so retention can delete any row without breaking another.
 
-use std::borrow::Cow;
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
 use super::LedgerError;
-use crate::model::{Cause, Death, Event, Fact, Name, Time};
+use crate::model::{Cause, Death, Event, Fact, Name, RowDetail, Time};
 
 #[derive(Default, Serialize, Deserialize)]
 struct StoredBatch<'a> {
@@ -34,20 +32,82 @@ enum StoredFact<'a> {
 /// A dead letter. Its names and its cause are indexes into the batch's tables. `enqueued` and `first_failed` are
 /// milliseconds before it was dead-lettered.
 #[derive(Serialize, Deserialize)]
-struct StoredDeath<'a> {
-    queue: u32,
-    origin: Option<u32>,
-    job_type: u32,
-    cause: u32,
-    version: Option<u32>,
-    id: Option<&'a str>,
-    error: &'a str,
-    count: u32,
-    backlog: bool,
-    attempts: Option<u32>,
-    enqueued: Option<i64>,
-    first_failed: Option<i64>,
-    fields: Cow<'a, BTreeMap<String, String>>,
+pub struct StoredDeath<'a> {
+    pub queue: u32,
+    pub origin: Option<u32>,
+    pub job_type: u32,
+    pub cause: u32,
+    pub version: Option<u32>,
+    pub id: Option<&'a str>,
+    pub error: &'a str,
+    pub count: u32,
+    pub backlog: bool,
+    pub attempts: Option<u32>,
+    pub enqueued: Option<i64>,
+    pub first_failed: Option<i64>,
+    #[serde(borrow)]
+    pub fields: Vec<(&'a str, &'a str)>,
+}
+
+/// Goes through the deaths of one row without copying their text, and tells where each starts.
+pub struct StoredDeaths<'a> {
+    names: Vec<&'a str>,
+    causes: Vec<Cause>,
+    seen_at: Time,
+    row_length: usize,
+    unread: &'a [u8],
+}
+
+impl<'a> StoredDeaths<'a> {
+    pub fn open(bytes: &'a [u8], seen_at: Time) -> Result<Self, LedgerError> {
+        // These are the first fields of a `StoredBatch`, and the number of its entries.
+        let ((names, causes, _), unread): ((Vec<&str>, Vec<&str>, usize), _) = take(bytes)?;
+        let causes = causes.into_iter().map(serde_json::from_str).collect::<Result<_, _>>()?;
+        Ok(Self { names, causes, seen_at, row_length: bytes.len(), unread })
+    }
+
+    /// The offset of the next death in the row, its time, and the death.
+    pub fn next_death(&mut self) -> Result<Option<(u32, Time, StoredDeath<'a>)>, LedgerError> {
+        while !self.unread.is_empty() {
+            let offset = (self.row_length - self.unread.len()) as u32;
+            let ((age, fact), rest) = take(self.unread)?;
+            self.unread = rest;
+            if let StoredFact::Death(death) = fact {
+                return Ok(Some((offset, earlier(self.seen_at, age), death)));
+            }
+        }
+        Ok(None)
+    }
+
+    pub fn name(&self, index: u32) -> Result<&'a str, LedgerError> {
+        self.names.get(index as usize).copied().ok_or(LedgerError::Journal)
+    }
+
+    pub fn cause(&self, index: u32) -> Result<&Cause, LedgerError> {
+        self.causes.get(index as usize).ok_or(LedgerError::Journal)
+    }
+}
+
+/// Decodes the death that starts at `offset` in a row, and gives its time.
+pub fn death_at(bytes: &[u8], offset: u32, seen_at: Time) -> Result<(Time, StoredDeath<'_>), LedgerError> {
+    match take(bytes.get(offset as usize..).unwrap_or_default())?.0 {
+        (age, StoredFact::Death(death)) => Ok((earlier(seen_at, age), death)),
+        (_, StoredFact::Json(_)) => Err(LedgerError::Journal),
+    }
+}
+
+/// A row's table of names.
+pub fn names(bytes: &[u8]) -> Result<Vec<&str>, LedgerError> {
+    Ok(take(bytes)?.0)
+}
+
+pub fn earlier(from: Time, millis: i64) -> Time {
+    Time::from_millis(from.millis().saturating_sub(millis))
+}
+
+/// Decodes a value from the start of `bytes`, and returns it with the bytes after it.
+fn take<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<(T, &'a [u8]), LedgerError> {
+    postcard::take_from_bytes(bytes).map_err(|_| LedgerError::Journal)
 }
 
 /// Encodes a batch of events that have the same source and the same `seen_at`.
@@ -80,7 +140,7 @@ pub fn encode<'a>(events: &'a [Event]) -> Vec<u8> {
                 attempts: death.attempts,
                 enqueued: death.enqueued_at.map(millis_before),
                 first_failed: death.first_failed_at.map(millis_before),
-                fields: Cow::Borrowed(&death.fields),
+                fields: death.fields.iter().map(|(name, value)| (name.as_str(), value.as_str())).collect(),
             }),
             fact => StoredFact::Json(super::writes::json(fact)),
         };
@@ -95,7 +155,6 @@ pub fn decode(source: &Name, seen_at: Time, bytes: &[u8]) -> Result<Vec<Event>, 
     let names: Vec<Name> = row.names.into_iter().map(Name::from).collect();
     let causes: Vec<Arc<Cause>> = row.causes.iter().map(|json| serde_json::from_str(json)).collect::<Result<_, _>>()?;
     let name = |index: u32| names.get(index as usize).cloned().ok_or(LedgerError::Journal);
-    let earlier = |from: Time, millis: i64| Time::from_millis(from.millis().saturating_sub(millis));
     let event = |(age, entry)| {
         let at = earlier(seen_at, age);
         let fact = match entry {
@@ -113,9 +172,10 @@ pub fn decode(source: &Name, seen_at: Time, bytes: &[u8]) -> Result<Vec<Event>, 
                 enqueued_at: death.enqueued.map(|millis| earlier(at, millis)),
                 first_failed_at: death.first_failed.map(|millis| earlier(at, millis)),
                 version: death.version.map(name).transpose()?,
-                fields: death.fields.into_owned(),
+                fields: death.fields.into_iter().map(|(name, value)| (name.into(), value.into())).collect(),
                 identity: None,
                 sample: None,
+                detail: RowDetail::default(),
             }),
         };
         Ok(Event { fact, at, seen_at, source: source.clone() })

@@ -8,6 +8,7 @@ use std::collections::VecDeque;
 use rusqlite::Connection;
 
 use super::checkpoint::{UnfinishedCheckpoint, delete_unused_part};
+use super::letters::RowUpkeep;
 use super::retention::{Deletion, JOURNAL_BYTES_PER_STEP, StepResult, delete_oldest_events};
 use super::{Ledger, LedgerConfig, LedgerError};
 use crate::model::Time;
@@ -28,6 +29,7 @@ const MAX_VACUUM_SEARCH: i64 = 100_000_000;
 
 /// The background work that is waiting.
 pub(super) struct Maintenance {
+    pub rows: RowUpkeep,
     checkpoint: Option<UnfinishedCheckpoint>,
     may_have_unused_parts: bool,
     deletions: VecDeque<Deletion>,
@@ -55,6 +57,7 @@ impl Maintenance {
     /// The state at a start. It looks for the work that an earlier run may have left unfinished.
     pub fn new() -> Self {
         Self {
+            rows: RowUpkeep::new(),
             checkpoint: None,
             may_have_unused_parts: true,
             deletions: VecDeque::from([Deletion::EndedReplayItems]),
@@ -154,9 +157,13 @@ impl Ledger {
         let maintenance = &mut self.maintenance;
         maintenance.step_checkpoint(connection)?;
         let transaction = connection.transaction()?;
+        // If this transaction fails, the work on rows starts again from what the ledger holds.
+        let mut rows = std::mem::replace(&mut maintenance.rows, RowUpkeep::new());
+        rows.step(&transaction)?;
         step_first(&mut maintenance.deletions, &transaction)?;
         maintenance.step_shrinking(&transaction, config, now)?;
         transaction.commit()?;
+        maintenance.rows = rows;
         Ok(maintenance.step_vacuum(connection, config)?)
     }
 
@@ -166,6 +173,7 @@ impl Ledger {
             || !maintenance.deletions.is_empty()
             || maintenance.is_making_room()
             || maintenance.vacuuming
+            || maintenance.rows.has_work_left()
     }
 
     /// Schedules the deletion of everything that is too old at `now`.

@@ -2,10 +2,12 @@
 //!
 //! The engine collects changes in [`Writes`], and [`Ledger::commit`] makes them durable in one transaction.
 //! [`Reader`] has the queries. [`Ledger::maintain`] stores checkpoints and deletes old data in small steps.
+//! `letters` has the rows of single dead letters.
 
 mod checkpoint;
 mod config;
 mod journal;
+mod letters;
 mod maintenance;
 mod reader;
 mod retention;
@@ -27,9 +29,12 @@ pub use reader::Reader;
 pub use writes::{History, Record, STEPS, Writes};
 
 /// The scripts that build the schema. The format of a ledger is the number of scripts that have run on it.
-const MIGRATIONS: [&str; 2] = [include_str!("migrations/1.sql"), include_str!("migrations/2.sql")];
+const MIGRATIONS: [&str; 3] =
+    [include_str!("migrations/1.sql"), include_str!("migrations/2.sql"), include_str!("migrations/3.sql")];
 /// Marks a SQLite file as a ledger. It is "dlqd" in ASCII.
 const APPLICATION_ID: i32 = 0x646c_7164;
+/// It is more than the number of different statements, so that none is compiled twice.
+const CACHED_STATEMENTS: usize = 100;
 const FILE_NAME: &str = "ledger.sqlite";
 
 /// Why dlqd cannot start with a data folder. Each message tells the operator what to do.
@@ -109,6 +114,7 @@ impl Ledger {
         if version > MIGRATIONS.len() as i64 {
             return Err(OpenError::Newer(path, version));
         }
+        connection.set_prepared_statement_cache_capacity(CACHED_STATEMENTS);
         migrate(&mut connection, version).map_err(sqlite_error)?;
         let reader = Reader { connection };
         Ok(Self { writes: Writes::default(), reader, maintenance: Maintenance::new(), path, _lock: lock })
@@ -122,7 +128,9 @@ impl Ledger {
     /// Opens a separate read-only connection, so that long reads do not hold up the writer.
     pub fn open_reader(&self) -> Result<Reader, LedgerError> {
         let flags = OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX;
-        Ok(Reader { connection: Connection::open_with_flags(&self.path, flags)? })
+        let connection = Connection::open_with_flags(&self.path, flags)?;
+        connection.set_prepared_statement_cache_capacity(CACHED_STATEMENTS);
+        Ok(Reader { connection })
     }
 
     /// Makes all waiting changes durable in one transaction. A checkpoint is only started here, and
@@ -138,6 +146,7 @@ impl Ledger {
 
         let committed = std::mem::take(&mut self.writes);
         self.maintenance.on_events_committed(committed.journal_bytes);
+        self.maintenance.rows.on_commit(committed.changes.row_count());
         if committed.has_ended_replay {
             self.maintenance.on_replay_ended();
         }

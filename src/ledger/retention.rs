@@ -3,7 +3,7 @@
 use rusqlite::{Connection, OptionalExtension, params};
 
 use super::writes::json;
-use super::{History, Record, STEPS};
+use super::{History, Record, STEPS, letters};
 use crate::model::{Span, Time};
 
 /// The key of the setting that holds the time before which events may have been deleted.
@@ -154,6 +154,7 @@ pub(super) fn delete_oldest_events(connection: &Connection, last_seq: i64, bytes
         }
     }
     let Some((seq, seen_at)) = newest_deleted else { return Ok(StepResult::Finished) };
+    letters::delete_up_to(connection, seq)?;
     connection.execute("DELETE FROM journal WHERE seq <= ?", [seq])?;
     let horizon = json(&Time::from_millis(seen_at + 1));
     connection.execute("REPLACE INTO records VALUES (?, ?, ?)", [Record::Setting.as_str(), HORIZON, &horizon])?;

@@ -48,7 +48,7 @@ impl LedgerFixture {
         let fact = Fact::SourceStatus { sight: SourceStatus::Down, reason: Some("x".repeat(bytes)) };
         let events = [Event { fact, at: self.now, seen_at: self.now, source: "main".into() }];
         for _ in 0..rows {
-            self.ledger.writes.journal(&events, Vec::new());
+            self.ledger.writes.journal(&events, Vec::new(), Vec::new());
         }
         self.ledger.commit().unwrap();
     }

@@ -6,7 +6,9 @@ use foldhash::HashMap;
 use rusqlite::{Transaction, params};
 use serde::Serialize;
 
-use super::journal;
+use super::letters::{JournalDetails, RowAppender, WaitingChanges};
+use super::{LedgerError, journal};
+use crate::letters::{PlacedChange, StatusChange};
 use crate::model::{Event, Identity, Name, Span, Time};
 
 /// The resolutions of the stored charts, finest first: the length of one step, and how long its counts are kept.
@@ -23,6 +25,9 @@ const MAX_WAITING_BYTES: usize = 24 << 20;
 const MAX_WAITING_ROWS: usize = 200_000;
 /// The same limit for history rows. Past it, samples are dropped, because each one holds a stack trace.
 const MAX_WAITING_HISTORY: usize = 2000;
+/// The most events in one journal row. Reading one dead letter reads its whole row, so more would slow down lookups.
+/// Fewer would repeat the names and causes more often.
+const MAX_EVENTS_PER_ROW: usize = 2048;
 /// How many samples of one cause are kept for each queue. A few are enough to show what varies between them.
 const SAMPLES_PER_CAUSE: i64 = 5;
 
@@ -121,6 +126,7 @@ pub struct Writes {
     journal: VecDeque<JournalRow>,
     pub(super) journal_bytes: usize,
     pub(super) checkpoint: Option<WaitingCheckpoint>,
+    pub(super) changes: WaitingChanges,
     /// The dead letters to add to each chart count.
     inflow: HashMap<InflowKey, i64>,
     history: VecDeque<HistoryRow>,
@@ -163,6 +169,7 @@ struct JournalRow {
     source: Name,
     identities: Vec<Identity>,
     events: Vec<u8>,
+    details: JournalDetails,
 }
 
 pub(super) fn json(value: &impl Serialize) -> String {
@@ -180,11 +187,37 @@ impl Writes {
     }
 
     /// Adds one batch to the journal. Its events must have the same source and the same `seen_at`.
-    pub fn journal(&mut self, events: &[Event], identities: Vec<Identity>) {
-        let Some(Event { seen_at, source, .. }) = events.first() else { return };
-        let row = JournalRow { seen_at: *seen_at, source: source.clone(), identities, events: journal::encode(events) };
-        self.journal_bytes += row.events.len();
-        self.journal.push_back(row);
+    /// The changes of status among them must be sorted by position.
+    pub fn journal(&mut self, events: &[Event], identities: Vec<Identity>, changes: Vec<PlacedChange>) {
+        let mut changes = changes.into_iter().peekable();
+        let row_count = events.len().div_ceil(MAX_EVENTS_PER_ROW);
+        let mut identities = identities.chunks(identities.len().div_ceil(row_count.max(1)).max(1));
+        for (index, events) in events.chunks(MAX_EVENTS_PER_ROW).enumerate() {
+            let mut details = JournalDetails::default();
+            for (position, event) in (index * MAX_EVENTS_PER_ROW..).zip(events) {
+                while let Some(placed) = changes.next_if(|placed| placed.position <= position) {
+                    self.status_change(&placed.source, &placed.queue, &placed.change);
+                }
+                self.changes.on_event(event, &mut details);
+            }
+            let row = JournalRow {
+                seen_at: events[0].seen_at,
+                source: events[0].source.clone(),
+                identities: identities.next().unwrap_or_default().to_vec(),
+                events: journal::encode(events),
+                details,
+            };
+            self.journal_bytes += row.events.len();
+            self.journal.push_back(row);
+        }
+        for placed in changes {
+            self.status_change(&placed.source, &placed.queue, &placed.change);
+        }
+    }
+
+    /// Changes the status of dead letters that are in the journal so far. `source` is the name that it has there.
+    pub fn status_change(&mut self, source: &Name, queue: &Name, change: &StatusChange) {
+        self.changes.add(source, queue, change);
     }
 
     /// Adds a checkpoint: the detector's state after all events that have been added to the journal so far.
@@ -235,6 +268,7 @@ impl Writes {
     pub fn is_empty(&self) -> bool {
         self.records.is_empty()
             && self.journal.is_empty()
+            && self.changes.is_empty()
             && self.checkpoint.is_none()
             && self.history.is_empty()
             && self.replay_items.is_empty()
@@ -245,9 +279,12 @@ impl Writes {
     pub fn shed(&mut self) -> usize {
         let mut dropped = 0;
         while self.journal_bytes > MAX_WAITING_BYTES || self.journal.len() > MAX_WAITING_ROWS {
-            self.journal_bytes -= self.journal.pop_front().map_or(0, |row| row.events.len());
+            let Some(row) = self.journal.pop_front() else { break };
+            self.journal_bytes -= row.events.len();
+            self.changes.on_dropped(&row.details);
             dropped += 1;
         }
+        self.changes.shed();
         if let Some(checkpoint) = &mut self.checkpoint {
             checkpoint.rows_covered = checkpoint.rows_covered.saturating_sub(dropped);
         }
@@ -270,7 +307,7 @@ impl Writes {
     }
 
     /// Writes everything except the checkpoint.
-    pub(super) fn apply(&self, transaction: &Transaction<'_>) -> rusqlite::Result<()> {
+    pub(super) fn apply(&self, transaction: &Transaction<'_>) -> Result<(), LedgerError> {
         let run = |sql: &str, values: &[&dyn rusqlite::ToSql]| transaction.prepare_cached(sql)?.execute(values);
         for ((kind, key), body) in &self.records {
             match body {
@@ -278,13 +315,17 @@ impl Writes {
                 None => run("DELETE FROM records WHERE kind = ? AND key = ?", params![kind.as_str(), key])?,
             };
         }
+        let mut rows = RowAppender::new(transaction)?;
+        self.changes.store(transaction, rows.first_number)?;
         for row in &self.journal {
             let identities: Vec<u8> = row.identities.iter().flat_map(|identity| identity.0.to_le_bytes()).collect();
             run(
                 "INSERT INTO journal (seen_at, source, identities, events) VALUES (?, ?, ?, ?)",
                 params![row.seen_at.millis(), &*row.source, identities, row.events],
             )?;
+            row.details.store(&mut rows, transaction.last_insert_rowid(), &row.source, row.seen_at, &row.events)?;
         }
+        rows.finish()?;
         let mut add = transaction.prepare_cached(
             "INSERT INTO inflow VALUES (?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET count = count + excluded.count",
         )?;

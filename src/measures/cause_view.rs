@@ -35,6 +35,12 @@ pub struct CauseView {
     pub dead_letters: u64,
     /// The number of dead letters that were already there at that time.
     pub backlog: u64,
+    /// How many of those deaths and that backlog are known to be in their queues now.
+    #[serde(default)]
+    pub still_dead: u64,
+    /// How many more may be there. dlqd cannot tell their status, or has no row for them.
+    #[serde(default)]
+    pub status_unknown: u64,
     pub last_hour: u64,
     /// False when deaths may be missing from `last_hour` in one of its queues, so that it is a lower bound.
     pub last_hour_complete: bool,
@@ -143,6 +149,8 @@ impl CauseView {
             function: latest.cause.function.clone(),
             dead_letters: all_series().map(|series| series.dead_letters).sum(),
             backlog: all_series().map(|series| series.backlog).sum(),
+            still_dead: 0,
+            status_unknown: group.total,
             last_hour: group.last_hour,
             last_hour_complete: group.members.iter().all(|(queue, _, _)| queue.is_last_hour_complete(now)),
             share: ratio(group.total, grand_total).unwrap_or_default(),

@@ -12,7 +12,7 @@ mod view;
 
 use serde::Deserialize;
 
-pub use cause_view::CauseView;
+pub use cause_view::{CauseView, Place};
 pub use gaps::{Gap, GapLog, GapReason};
 pub use histogram::Histogram;
 pub use limiter::OTHER_CAUSES_TITLE;

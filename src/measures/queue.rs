@@ -88,6 +88,9 @@ pub struct JobTypeTotals {
     pub replays: [u64; 3],
     pub since_first_failure: Histogram,
     pub since_enqueue: Histogram,
+    /// The names of the fields in a recent payload. They are read only while the source keeps no field.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub payload_fields: Vec<String>,
     #[serde(skip)]
     pub causes: HashMap<CauseId, Series>,
     #[serde(skip)]

@@ -260,6 +260,14 @@ impl Totals {
         }
     }
 
+    /// Notes the names of the fields in a payload of a job type that has had a dead letter.
+    pub fn set_payload_fields(&mut self, source: &str, queue: &str, job_type: &str, names: Vec<String>) {
+        if let Some(job) = self.find_mut(source, queue).and_then(|queue| queue.job_types.get_mut(job_type)) {
+            job.payload_fields = names;
+            job.changed = true;
+        }
+    }
+
     /// Adds everything that has changed to the next commit.
     pub fn save(&mut self, writes: &mut Writes) {
         for queue in self.queues.iter_mut().filter(|queue| queue.changed) {

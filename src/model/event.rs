@@ -109,7 +109,7 @@ pub struct Death {
     pub job_type: Name,
     #[serde(flatten)]
     pub cause: Arc<Cause>,
-    /// The id of the job or message.
+    /// The id of the job or message. If it is masked, it ends in `~` and a keyed hash, as a masked field does.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub id: Option<String>,
     /// The error message. It is empty when none was recorded.
@@ -137,6 +137,8 @@ pub struct Death {
     /// More detail. Only the few deaths of each cause that are kept as examples have it.
     #[serde(skip)]
     pub sample: Option<Sample>,
+    #[serde(skip)]
+    pub detail: RowDetail,
 }
 
 impl Death {
@@ -144,6 +146,52 @@ impl Death {
     pub fn producer_queue(&self) -> &Name {
         self.origin.as_ref().unwrap_or(&self.queue)
     }
+}
+
+/// What a dead letter's row holds beyond the journal.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct RowDetail {
+    /// `None` when the broker has no name for it.
+    pub key: Option<LetterKey>,
+    pub stack: Option<Arc<SharedStack>>,
+    /// True when dlqd saw only that the queue grew. Such deaths get no row.
+    pub is_count_only: bool,
+}
+
+/// The name of a dead letter within its queue, in a form that is safe to store.
+///
+/// It is a keyed hash of the job's id, or else a position in a log. A job that dies again may have the same key again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct LetterKey(pub u64);
+
+impl LetterKey {
+    /// A position has this bit, then 16 bits of partition, and then the offset. A hash never has this bit.
+    const POSITION_BIT: u64 = 1 << 63;
+    const OFFSET_BITS: u32 = 47;
+
+    pub fn from_hash(hash: Identity) -> Self {
+        Self(hash.0 >> 1)
+    }
+
+    /// The key of a position in a log. Keys sort as their offsets do. Offsets beyond 140 trillion share the last key.
+    pub fn from_position(partition: u16, offset: u64) -> Self {
+        let last_offset = (1 << Self::OFFSET_BITS) - 1;
+        Self(Self::POSITION_BIT | u64::from(partition) << Self::OFFSET_BITS | offset.min(last_offset))
+    }
+
+    /// The partition and the offset, if this is the key of a position.
+    pub fn position(self) -> Option<(u16, u64)> {
+        let offset = self.0 & ((1 << Self::OFFSET_BITS) - 1);
+        (self.0 & Self::POSITION_BIT != 0).then_some(((self.0 >> Self::OFFSET_BITS) as u16, offset))
+    }
+}
+
+/// A masked stack trace without its error message, so that many dead letters can share it.
+#[derive(Debug, PartialEq)]
+pub struct SharedStack {
+    /// A hash of the text.
+    pub id: i64,
+    pub text: String,
 }
 
 /// The detail that is kept for an example of a cause.

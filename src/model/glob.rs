@@ -70,6 +70,20 @@ impl Globs {
         Self(self.0.iter().map(changed).collect())
     }
 
+    /// Adds the patterns of `other`.
+    pub fn append(&mut self, other: Self) {
+        self.0.extend(other.0);
+    }
+
+    /// The patterns as text, with `mark` before each exact name. A name that starts with `mark` gets it too.
+    pub fn marked_patterns(&self, mark: &str) -> impl Iterator<Item = String> {
+        self.0.iter().map(move |pattern| match pattern {
+            NamePattern::Wildcards(pattern) if !pattern.pattern().starts_with(mark) => pattern.pattern(),
+            NamePattern::Wildcards(pattern) => format!("{mark}{}", pattern.pattern()),
+            NamePattern::Exact(name) => format!("{mark}{name}"),
+        })
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

@@ -21,7 +21,9 @@ mod time;
 
 pub use alert::{Alert, AlertState, Evidence, Rule, Severity};
 pub use cause::{Cause, CauseId, Failure, Nature, NatureBasis};
-pub use event::{Death, Deploy, Event, Fact, Identity, Outcome, Sample, SourceStatus};
+pub use event::{
+    Death, Deploy, Event, Fact, Identity, LetterKey, Outcome, RowDetail, Sample, SharedStack, SourceStatus,
+};
 pub use glob::Globs;
 pub use name::Name;
 pub use queue::{Finding, Inflow, QueueState};

@@ -4,6 +4,7 @@
 
 use std::collections::BTreeMap;
 use std::mem;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -11,10 +12,17 @@ use async_trait::async_trait;
 
 use super::{Cursor, SourceError, cursor};
 use crate::intake::{DeadLetter, HashKey, Intake};
-use crate::model::{CauseId, Fact, Failure, Identity, Name, Outcome, QueueState, SourceStatus, Span, Time};
+use crate::letters::{LetterStatus, LetterTarget, PlacedChange, RowUpdate, StatusChange};
+use crate::model::{
+    CauseId, Fact, Failure, Identity, LetterKey, Name, Outcome, QueueState, Recent, SourceStatus, Span, Time,
+};
 
 /// A clock that seems to have moved by less than this was only read at a slightly different moment.
 const SMALLEST_CLOCK_CHANGE: Span = Span::from_secs(5);
+/// How often the names of a job type's payload fields are read again. More often would notice a new field sooner.
+const FIELD_NAMES_INTERVAL: Span = Span::from_mins(10);
+/// For how many job types the time of that reading is remembered.
+const REMEMBERED_JOB_TYPES: usize = 2000;
 
 /// What a source has reported since its last commit. It is stored together or not at all.
 #[derive(Debug, Default)]
@@ -24,6 +32,30 @@ pub struct Batch {
     pub queues: Vec<QueueState>,
     /// Cursors and other state of the source. `None` deletes the key.
     pub saves: Vec<(String, Option<String>)>,
+    /// Changes to the status of dead letters, in order.
+    pub changes: Vec<PlacedChange>,
+    pub field_names: Vec<PayloadNames>,
+    /// The kind of broker, if the source has found it out only now.
+    pub broker: Option<String>,
+}
+
+/// The names of the fields in one payload of a job type.
+#[derive(Debug)]
+pub struct PayloadNames {
+    pub queue: Name,
+    pub job_type: Name,
+    pub names: Vec<String>,
+}
+
+impl Batch {
+    fn is_empty(&self) -> bool {
+        self.facts.is_empty()
+            && self.queues.is_empty()
+            && self.saves.is_empty()
+            && self.changes.is_empty()
+            && self.field_names.is_empty()
+            && self.broker.is_none()
+    }
 }
 
 /// The deaths that the ledger has already counted.
@@ -82,11 +114,23 @@ pub struct Feed {
     created: Instant,
     batch: Batch,
     up: bool,
+    /// When the field names of each job type were last asked for, by a hash of the queue and the job type.
+    field_names_read: Recent<Time>,
 }
 
 impl Feed {
     pub fn new(source: Name, store: Arc<dyn Store>, intake: Intake, key: HashKey, first_watched: Time) -> Self {
-        Self { source, store, intake, key, first_watched, created: Instant::now(), batch: Batch::default(), up: false }
+        Self {
+            source,
+            store,
+            intake,
+            key,
+            first_watched,
+            created: Instant::now(),
+            batch: Batch::default(),
+            up: false,
+            field_names_read: Recent::new(REMEMBERED_JOB_TYPES),
+        }
     }
 
     /// Another feed for the same source with an empty batch, for a task that runs beside this one.
@@ -133,7 +177,12 @@ impl Feed {
         }
     }
 
-    /// Reports one dead letter.
+    /// Reports the kind of broker as users see it, for a source that must connect to find that out.
+    pub fn broker(&mut self, name: &str) {
+        self.batch.broker = Some(name.into());
+    }
+
+    /// Reports one dead letter. Its row has the status `dead` until one of the methods below changes it.
     pub fn died(&mut self, letter: &DeadLetter<'_>) {
         let death = self.intake.death(letter);
         self.batch.facts.push((letter.at, Fact::DeadLetter(death)));
@@ -143,7 +192,63 @@ impl Feed {
     pub fn died_many(&mut self, letter: &DeadLetter<'_>, count: u32) {
         let mut death = self.intake.death(letter);
         death.count = count;
+        death.detail.is_count_only = true;
         self.batch.facts.push((letter.at, Fact::DeadLetter(death)));
+    }
+
+    /// The key of the dead letter that was reported with this `address`, or with this id and no address.
+    pub fn key_of(&self, address: &str) -> LetterKey {
+        self.key.letter_key(address)
+    }
+
+    /// Reports that a dead letter has left its queue, as `Replayed` or as `Gone`. Like every change of status, it
+    /// concerns only deaths that were reported before. The engine itself notes what dlqd replays or dismisses.
+    pub fn left(&mut self, queue: &str, address: &str, status: LetterStatus, at: Time) {
+        let target = LetterTarget::Key(self.key_of(address));
+        self.change_status(queue, StatusChange::One { target, update: RowUpdate::Left(status), at });
+    }
+
+    /// Reports that a queue holds exactly these dead letters. Every other one that may still have been there is gone.
+    pub fn listed(&mut self, queue: &str, mut keys: Vec<LetterKey>) {
+        keys.sort_unstable();
+        self.change_status(queue, StatusChange::Listed(keys));
+    }
+
+    /// Gives a status to every dead letter that may still be in the queue: `Gone` when the queue is empty, or `Unknown`
+    /// when some have left and the source cannot tell which.
+    pub fn set_status_of_all(&mut self, queue: &str, status: LetterStatus) {
+        self.change_status(queue, StatusChange::All(status));
+    }
+
+    /// Like `set_status_of_all`, for the dead letters at some positions of a log. The ranges must not overlap.
+    pub fn set_status_of_ranges(&mut self, queue: &str, mut ranges: Vec<Range<LetterKey>>, status: LetterStatus) {
+        ranges.retain(|range| !range.is_empty());
+        if !ranges.is_empty() {
+            ranges.sort_unstable_by_key(|range| range.start);
+            self.change_status(queue, StatusChange::Ranges(ranges, status));
+        }
+    }
+
+    /// Whether to call `field_names` with a payload of this job type. It says yes once in a while for each.
+    pub fn wants_field_names(&mut self, queue: &str, job_type: Option<&str>) -> bool {
+        let now = Time::now();
+        let key = self.key.identity((queue, job_type)).0;
+        let is_due = self.field_names_read.get(key).is_none_or(|read_at| now - *read_at >= FIELD_NAMES_INTERVAL);
+        if is_due {
+            self.field_names_read.insert(key, now);
+        }
+        is_due
+    }
+
+    /// Reports the names of the fields in a dead letter's JSON payload, for a source whose `keep` setting is empty.
+    /// No value is stored.
+    pub fn field_names(&mut self, queue: &str, job_type: Option<&str>, payload: &[u8]) {
+        let names = self.intake.field_names(payload);
+        if !names.is_empty() {
+            let queue = self.intake.queue_name(queue);
+            let job_type = self.intake.job_type(job_type);
+            self.batch.field_names.push(PayloadNames { queue, job_type, names });
+        }
     }
 
     /// Reports that the dead letters which were in a queue before dlqd watched it have all been read. Call it once for
@@ -157,9 +262,9 @@ impl Feed {
         let fact = Fact::Replay {
             queue: self.intake.queue_name(replay.queue),
             job_type: replay.job_type.map(|name| self.intake.masked_name(name)),
-            id: replay.id.map(|id| self.intake.masked(id)),
+            id: replay.id.map(|id| self.intake.masked_value(id)),
             outcome: replay.outcome,
-            replay_id: replay.replay_id.map(|id| self.intake.masked(id)),
+            replay_id: replay.replay_id.map(|id| if is_replay_id(id) { id.into() } else { self.intake.masked(id) }),
         };
         self.batch.facts.push((replay.at, fact));
     }
@@ -207,9 +312,9 @@ impl Feed {
         self.batch.saves.push((key.into(), None));
     }
 
-    /// How many facts await `commit`. Keep it to a few thousand, since other sources wait behind a batch.
+    /// How many facts and changes await `commit`. Keep it to a few thousand, since other sources wait behind a batch.
     pub fn pending(&self) -> usize {
-        self.batch.facts.len()
+        self.batch.facts.len() + self.batch.changes.len()
     }
 
     /// Hands over the batch, and returns once the engine has tried to write it. An empty batch costs nothing.
@@ -237,13 +342,28 @@ impl Feed {
         let source = self.source.clone();
         let store = self.store.clone();
         let batch = mem::take(&mut self.batch);
-        async move {
-            let empty = batch.facts.is_empty() && batch.queues.is_empty() && batch.saves.is_empty();
-            if empty { Ok(()) } else { store.commit(&source, batch).await }
-        }
+        async move { if batch.is_empty() { Ok(()) } else { store.commit(&source, batch).await } }
+    }
+
+    fn change_status(&mut self, queue: &str, change: StatusChange) {
+        let queue = self.intake.queue_name(queue);
+        self.batch.changes.push(PlacedChange {
+            position: self.batch.facts.len(),
+            source: self.source.clone(),
+            queue,
+            change,
+        });
     }
 
     fn push(&mut self, fact: Fact) {
         self.batch.facts.push((Time::now(), fact));
     }
+}
+
+/// Whether a text has the form of dlqd's own replay ids: the letters that name a run, a hyphen and a position. Those are not
+/// masked, because a user's pattern for digits would keep the outcome from finding its run.
+fn is_replay_id(text: &str) -> bool {
+    let Some((run, position)) = text.split_once('-') else { return false };
+    let is_run = run.len() <= 12 && run.bytes().all(|byte| byte.is_ascii_lowercase());
+    is_run && position.len() <= 7 && position.parse::<u32>().is_ok()
 }

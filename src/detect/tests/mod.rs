@@ -66,6 +66,7 @@ fn death(cause: &str) -> Death {
         fields: Default::default(),
         identity: None,
         sample: None,
+        detail: Default::default(),
     }
 }
 

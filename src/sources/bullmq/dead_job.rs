@@ -109,6 +109,7 @@ impl DeadBullJob {
             origin: self.origin.as_deref().map(label_of),
             at: self.at,
             id: Some(self.shown_id.as_ref().unwrap_or(&self.id)),
+            address: Some(&self.id),
             identity: self.identity,
             job_type: self.job_type.as_deref(),
             failure: Failure {

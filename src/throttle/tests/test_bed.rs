@@ -342,5 +342,6 @@ fn death(stream: &JobStream, published: Time) -> Death {
         fields: BTreeMap::new(),
         identity: None,
         sample: None,
+        detail: Default::default(),
     }
 }

@@ -176,7 +176,8 @@ impl<'a> KafkaLetter<'a> {
         let job_type = reading.job_type();
         let version = source.version.as_ref().and_then(|lookup| reading.look_up(lookup));
         let [class, message, stack] = [Field::ErrorClass, Field::Error, Field::Stack].map(|field| reading.text(field));
-        let id = reading.configured_id().unwrap_or_else(|| format!("{}@{}", record.partition, record.offset).into());
+        let address = format!("{}@{}", record.partition, record.offset);
+        let id = reading.configured_id();
 
         let has_original_stamp = reading.framework.is_some_and(|it| it.keeps_timestamp) && !record.stamped_by_broker;
         let published = self.millis(Field::EnqueuedAt).or(has_original_stamp.then_some(record.stamp));
@@ -186,7 +187,8 @@ impl<'a> KafkaLetter<'a> {
             queue: &record.topic,
             origin: self.origin(),
             at: died.at,
-            id: Some(&id),
+            id: Some(id.as_deref().unwrap_or(&address)),
+            address: Some(&address),
             identity: context.identity,
             job_type: job_type.as_deref().or(self.origin()),
             failure: Failure { class: class.as_deref(), message: message.as_deref(), stack: stack.as_deref() },
