@@ -50,11 +50,40 @@ pub fn run(text: &[u8], start: usize) -> (usize, u8) {
     let wanted = if byte(text, start) < 0x80 { ALNUM } else { WIDE };
     let mut end = start;
     let mut classes = 0;
+    // Most of the time of masking is spent here. A loop over single bytes would mispredict the end of every word.
+    while wanted == ALNUM
+        && let Some(&chunk) = text.get(end..).and_then(<[u8]>::first_chunk)
+    {
+        let (length, chunk_classes) = leading_alphanumerics(chunk);
+        end += length;
+        classes |= chunk_classes;
+        if length < chunk.len() {
+            return (end, classes);
+        }
+    }
     while end < text.len() && class(text[end]) & wanted != 0 {
         classes |= class(text[end]);
         end += 1;
     }
     (end, classes)
+}
+
+/// Returns how many ASCII letters and digits the chunk starts with, and their classes. It tests all bytes at once.
+#[inline(always)]
+fn leading_alphanumerics(chunk: [u8; 8]) -> (usize, u8) {
+    let repeated = |byte: u8| u64::from_le_bytes([byte; 8]);
+    let bytes = u64::from_le_bytes(chunk);
+    let ascii = !bytes & repeated(0x80);
+    let low_bits = bytes & repeated(0x7f);
+    // Sets the top bit of each byte that is in the range. A sum reaches that bit when the byte passes a bound.
+    let in_range =
+        |first: u8, last: u8| (low_bits + repeated(0x80 - first)) & !(low_bits + repeated(0x7f - last)) & ascii;
+    let (lower, upper, digits) = (in_range(b'a', b'z'), in_range(b'A', b'Z'), in_range(b'0', b'9'));
+    let others = !(lower | upper | digits) & repeated(0x80);
+    let before_first_other = others.wrapping_sub(1) & !others;
+    let class_if_present = |found: u64, class: u8| if found & before_first_other == 0 { 0 } else { class };
+    let classes = class_if_present(lower, LOWER) | class_if_present(upper, UPPER) | class_if_present(digits, DIGIT);
+    (others.trailing_zeros() as usize / 8, classes)
 }
 
 /// Returns the first position from `start` on whose byte is not `wanted`.
@@ -116,4 +145,22 @@ pub fn looks_random(word: &[u8]) -> bool {
         }
     }
     numbers >= 3 || (humps + numbers >= 2 && in_syllables * 2 < word.len())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_word_ends_at_the_first_other_byte_wherever_that_stands() {
+        for at in 1..20 {
+            for other in 0..=u8::MAX {
+                let mut text = *b"aaaaaaaaaaaaaaaaaaaZ9";
+                text[at] = other;
+                let end = skip(&text, 0, |byte| byte.is_ascii_alphanumeric());
+                let classes = text[..end].iter().fold(0, |classes, &byte| classes | class(byte));
+                assert_eq!(run(&text, 0), (end, classes), "{other} at {at}");
+            }
+        }
+    }
 }

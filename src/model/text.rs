@@ -26,9 +26,12 @@ pub fn printable_lines(text: &str) -> Cow<'_, str> {
 
 fn replace_unsafe(text: &str, replacement: impl Fn(char) -> Option<char>) -> Cow<'_, str> {
     // This runs for every dead letter. A loop with no early exit lets the compiler check many bytes at once.
-    let is_plain_ascii = text.bytes().fold(true, |is_plain, byte| is_plain & matches!(byte, b' '..=b'~'));
+    // Outside ASCII, each unsafe character has one of these bytes: the first of U+0080 to U+00BF, the last of U+2028
+    // to U+202E, or the middle one of U+2066 to U+2069. The `…` in a title has none.
+    let is_suspect = |byte: u8| matches!(byte, ..b' ' | 0x7f | 0xc2 | 0xa8..=0xae | 0x81);
+    let is_plain = !text.bytes().fold(false, |has_suspect, byte| has_suspect | is_suspect(byte));
     let convert = |character| if is_unsafe(character) { replacement(character) } else { Some(character) };
-    if is_plain_ascii || text.chars().all(|character| convert(character) == Some(character)) {
+    if is_plain || text.chars().all(|character| convert(character) == Some(character)) {
         return text.into();
     }
     text.chars().filter_map(convert).collect()
@@ -42,6 +45,13 @@ fn is_unsafe(character: char) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn no_unsafe_character_passes_the_quick_check() {
+        for character in (char::MIN..=char::MAX).filter(|&character| is_unsafe(character)) {
+            assert!(!printable(&character.to_string()).contains(character), "{character:?}");
+        }
+    }
 
     #[test]
     fn controls_and_overrides_are_replaced_and_every_script_is_kept() {

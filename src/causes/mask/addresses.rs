@@ -135,20 +135,15 @@ pub fn in_url(text: &[u8], start: usize) -> Option<MaskedSpan> {
 /// Returns the token in a link such as `/reset-password/3f2a…`. `start` is just after a slash.
 pub fn link_token(text: &[u8], start: usize) -> Option<MaskedSpan> {
     let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_+=%~".contains(&byte);
-    let step = &text[skip_back(text, start - 1, 32, is_plain)..start - 1];
-    if !PHRASES
-        .link_words
-        .iter()
-        .any(|word| step.windows(word.len()).any(|it| it.eq_ignore_ascii_case(word.as_bytes())))
-    {
-        return None;
-    }
     let end = skip(text, start, is_plain);
     let is_file = byte(text, end) == b'.' && byte(text, end + 1).is_ascii_alphabetic();
     if end - start < MIN_LINK_TOKEN || is_file || byte(text, end) == b'@' {
         return None;
     }
-    MaskKind::Secret.at(start..end)
+    // This test is the slow one, so it comes last. Every path in a stack trace gets here.
+    let step = &text[skip_back(text, start - 1, 32, is_plain)..start - 1];
+    let is_in_step = |word: &String| step.windows(word.len()).any(|it| it.eq_ignore_ascii_case(word.as_bytes()));
+    if PHRASES.link_words.iter().any(is_in_step) { MaskKind::Secret.at(start..end) } else { None }
 }
 
 fn ends_url(byte: u8) -> bool {

@@ -42,39 +42,52 @@ const SLOTS: usize = 4096;
 
 static INDEX: LazyLock<KeyIndex> = LazyLock::new(KeyIndex::new);
 
-/// Rejects most words with one lookup. A set of the groups in `PHRASES.keys` is a `u32` with a bit for each.
+/// Finds the keys that a word may be, by a hash of its last three bytes. It rejects most words with one lookup.
 struct KeyIndex {
-    /// For each hash of a word's last three bytes, the groups that may have the word.
-    groups_by_ending: [u32; SLOTS],
-    /// The groups that can apply when only a space and another word follow the key.
-    groups_in_sentences: u32,
+    /// For each hash, a position in `lists`. The first list is empty.
+    list_by_ending: [u16; SLOTS],
+    /// The keys that share a hash, in the order of `PHRASES.keys`.
+    lists: Vec<Vec<IndexedKey>>,
+}
+
+struct IndexedKey {
+    name: &'static str,
+    kind: KeyKind,
 }
 
 impl KeyIndex {
     fn new() -> Self {
-        let mut index = Self { groups_by_ending: [0; SLOTS], groups_in_sentences: 0 };
-        for (number, group) in PHRASES.keys.iter().enumerate() {
-            let bit = 1 << number;
-            if matches!(
-                group.kind,
-                KeyKind::Password | KeyKind::Token | KeyKind::Parameter | KeyKind::Echo(Echo::JsonSnippet)
-            ) {
-                index.groups_in_sentences |= bit;
-            }
+        let mut index = Self { list_by_ending: [0; SLOTS], lists: vec![Vec::new()] };
+        for group in &PHRASES.keys {
             for name in group.names.iter() {
-                match *name.as_bytes() {
+                let slots = match *name.as_bytes() {
                     // A last word of two letters may follow a separator, or be joined to the word before.
-                    [.., joined, b' ', b, c] => {
-                        index.groups_by_ending[slot(joined, b, c)] |= bit;
-                        index.groups_by_ending[slot(b' ', b, c)] |= bit;
-                    }
-                    [.., a, b, c] => index.groups_by_ending[slot(a, b, c)] |= bit,
-                    [b, c] => index.groups_by_ending[slot(b' ', b, c)] |= bit,
-                    _ => {}
+                    [.., joined, b' ', b, c] => vec![slot(joined, b, c), slot(b' ', b, c)],
+                    [.., a, b, c] => vec![slot(a, b, c)],
+                    [b, c] => vec![slot(b' ', b, c)],
+                    _ => Vec::new(),
+                };
+                for slot in slots {
+                    index.add(slot, IndexedKey { name, kind: group.kind });
                 }
             }
         }
         index
+    }
+
+    fn add(&mut self, slot: usize, key: IndexedKey) {
+        if self.list_by_ending[slot] == 0 {
+            self.list_by_ending[slot] = self.lists.len() as u16;
+            self.lists.push(Vec::new());
+        }
+        self.lists[usize::from(self.list_by_ending[slot])].push(key);
+    }
+}
+
+impl KeyKind {
+    /// Returns whether the key can apply when only a space and another word follow it.
+    fn applies_in_sentences(self) -> bool {
+        matches!(self, Self::Password | Self::Token | Self::Parameter | Self::Echo(Echo::JsonSnippet))
     }
 }
 
@@ -88,32 +101,21 @@ fn slot(a: u8, b: u8, c: u8) -> usize {
 #[inline(always)]
 pub fn find(text: &[u8], end: usize) -> Option<MaskedSpan> {
     let &[.., b, c] = &text[..end] else { return None };
-    let groups = INDEX.groups_by_ending[slot(byte(text, end.wrapping_sub(3)), b, c)];
+    let list = INDEX.list_by_ending[slot(byte(text, end.wrapping_sub(3)), b, c)];
     let name_goes_on = matches!(byte(text, end), b'.' | b'/' | b'_' | b'-') && c != b'N';
-    if groups == 0 || name_goes_on { None } else { find_in_groups(text, end, groups) }
+    if list == 0 || name_goes_on { None } else { find_among(text, end, &INDEX.lists[usize::from(list)]) }
 }
 
-fn find_in_groups(text: &[u8], end: usize, mut groups: u32) -> Option<MaskedSpan> {
-    if byte(text, end) == b' ' && byte(text, end + 1).is_ascii_alphanumeric() {
-        groups &= INDEX.groups_in_sentences;
-    }
-    let ending = [text[end - 2] | 0x20, text[end - 1] | 0x20];
-    let ends_alike = |name: &&String| matches!(*name.as_bytes(), [.., b, c] if [b | 0x20, c | 0x20] == ending);
-    while groups != 0 {
-        let group = &PHRASES.keys[groups.trailing_zeros() as usize];
-        // This clears the lowest bit.
-        groups &= groups - 1;
-        let Some(start) = group.names.iter().filter(ends_alike).find_map(|name| key_start(text, end, name)) else {
-            continue;
-        };
-        let found = match group.kind {
-            KeyKind::Echo(echo) => echoes::find(text, start..end, echo)?,
-            kind => keyed_values::find(text, start..end, kind)?,
-        };
-        let is_already_masked = placeholder_len(&text[found.range.start..]) == Some(found.range.len());
-        return if is_already_masked { None } else { Some(found) };
-    }
-    None
+fn find_among(text: &[u8], end: usize, keys: &[IndexedKey]) -> Option<MaskedSpan> {
+    let is_in_sentence = byte(text, end) == b' ' && byte(text, end + 1).is_ascii_alphanumeric();
+    let mut possible = keys.iter().filter(|key| !is_in_sentence || key.kind.applies_in_sentences());
+    let (start, kind) = possible.find_map(|key| Some((key_start(text, end, key.name)?, key.kind)))?;
+    let found = match kind {
+        KeyKind::Echo(echo) => echoes::find(text, start..end, echo)?,
+        kind => keyed_values::find(text, start..end, kind)?,
+    };
+    let is_already_masked = placeholder_len(&text[found.range.start..]) == Some(found.range.len());
+    if is_already_masked { None } else { Some(found) }
 }
 
 /// Returns where `key` starts, if the text before `end` spells it.

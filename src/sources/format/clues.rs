@@ -4,7 +4,7 @@
 
 use bstr::ByteSlice;
 
-use super::message::{FieldValue, Located, Location, MAX_MEMBERS, RawMessage};
+use super::message::{FieldValue, Located, Location, MAX_MEMBERS, RawMessage, USUAL_MEMBERS};
 use super::vocabulary::{FieldRole, NameMeaning};
 
 /// How many fields are listed in all. It bounds the work that one message can cause.
@@ -57,7 +57,7 @@ impl<'a> Clue<'a> {
 
 /// Lists the message's headers, and then the fields of its body.
 pub fn collect<'a>(message: &RawMessage<'a>) -> Vec<Clue<'a>> {
-    let mut clues = Vec::with_capacity(16);
+    let mut clues = Vec::with_capacity(USUAL_MEMBERS);
     // The newest header of a name is the last one, and among equal clues the first one wins.
     for header in message.headers.iter().rev().take(MAX_MEMBERS) {
         if let Some(value) = header.value.as_deref()

@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::Field;
-use super::message::first_step;
+use super::message::split_first_step;
 use super::original::PayloadEncoding;
 use crate::model::Globs;
 use crate::sources::{Lookup, SourceConfig};
@@ -114,7 +114,7 @@ impl Format {
         if let Lookup::Pointer(pointer) = &lookup
             && !matches!(field, Field::Payload | Field::JobType | Field::Id)
         {
-            self.mapped_members.push(first_step(pointer).into_owned());
+            self.mapped_members.push(split_first_step(pointer).0.into_owned());
         }
         self.lookups.insert(field, lookup);
     }

@@ -111,8 +111,8 @@ impl Framework {
         self.requires.is_empty()
     }
 
-    pub(super) fn read<'a>(&'static self, message: &RawMessage<'a>) -> FieldValues<'a> {
-        let mut values = FieldValues::default();
+    /// Sets the value of each field that the framework records.
+    pub(super) fn read<'a>(&'static self, message: &RawMessage<'a>, values: &mut FieldValues<'a>) {
         for (&field, lookups) in &self.fields {
             let wants_oldest = self.has_retry_hops && field.is_of_first_delivery();
             let occurrence = if self.newest_first == wants_oldest { Occurrence::Last } else { Occurrence::First };
@@ -123,7 +123,6 @@ impl Framework {
                 Some(Located { value, location: Location::Framework(lookup) })
             });
         }
-        values
     }
 
     pub(super) fn rewrite<'a>(&self, field: Field, mut text: Cow<'a, str>) -> Cow<'a, str> {

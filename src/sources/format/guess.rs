@@ -55,8 +55,11 @@ impl BodySigns {
     /// Weighs the clues. `holds_jobs` says that the body is the data of a job, as on BullMQ.
     pub fn of(clues: &[Clue<'_>], holds_jobs: bool) -> Self {
         let body = || clues.iter().filter(|clue| clue.is_in_body() && !clue.found.value.is_blank());
-        let has =
-            |roles: &[FieldRole]| body().any(|clue| roles.contains(&clue.role()) && !clue.meaning.has_unknown_prefix);
+        let mut is_present = [false; Unknown as usize + 1];
+        for clue in body().filter(|clue| !clue.meaning.has_unknown_prefix) {
+            is_present[clue.role() as usize] = true;
+        }
+        let has = |roles: &[FieldRole]| roles.iter().any(|&role| is_present[role as usize]);
         let has_original =
             body().any(|clue| clue.meaning.says_original && matches!(clue.role(), Payload | Message | Original));
         // A job knows its own id and name. So a job whose data holds them beside an error describes another job.
@@ -98,25 +101,23 @@ impl BodySigns {
 
     /// The points for the field's own name. `None` if it cannot describe a failure.
     fn own_points(&self, clue: &Clue<'_>) -> Option<u8> {
-        let is_list_of_lines = clue.role() == Stack && clue.found.value.json().items().next().is_some();
-        let is_json_header = !clue.is_in_body() && clue.found.value.json().is_object();
-        if (clue.text().is_none() && !is_list_of_lines) || is_json_header {
-            return None;
-        }
         let is_marked = clue.meaning.says_dead_letter;
         let is_qualified = clue.meaning.has_unknown_prefix && !is_marked;
-        let is_sentence = !clue.is_structured() && !clue.meaning.says_original && !is_qualified;
-        match clue.role() {
-            ErrorText | Error if !is_qualified => Some(2),
-            ErrorText | Error | FailureReason | ErrorClass => Some(1),
+        let is_sentence = || !clue.is_structured() && !clue.meaning.says_original && !is_qualified;
+        let points = match clue.role() {
+            ErrorText | Error if !is_qualified => 2,
+            ErrorText | Error | FailureReason | ErrorClass => 1,
             // A technology stack is no stack trace.
-            Stack if clue.name != b"stack" || self.points > 1 || clue.text().is_some_and(has_lines) => Some(1),
-            Reason | ErrorCode if !is_qualified => Some(1),
-            Message | Details if is_sentence && (is_marked || self.has_failed_status) && clue.is_in_body() => Some(1),
+            Stack if clue.name != b"stack" || self.points > 1 || clue.text().is_some_and(has_lines) => 1,
+            Reason | ErrorCode if !is_qualified => 1,
+            Message | Details if is_sentence() && (is_marked || self.has_failed_status) && clue.is_in_body() => 1,
             // Beside a payload, `message` is not the message that failed.
-            Message | Details if is_sentence && self.has_payload => Some(0),
-            _ => None,
-        }
+            Message | Details if is_sentence() && self.has_payload => 0,
+            _ => return None,
+        };
+        let is_list_of_lines = clue.role() == Stack && clue.found.value.json().items().next().is_some();
+        let is_json_header = !clue.is_in_body() && clue.found.value.json().is_object();
+        ((clue.text().is_some() || is_list_of_lines) && !is_json_header).then_some(points)
     }
 }
 
@@ -177,9 +178,9 @@ fn field_of(clue: &Clue<'_>, is_dead_letter: bool) -> Option<Field> {
         return is_job_type(clue.text()?).then_some(Field::JobType);
     }
     // A lone `source_topic` header may be the application's own, but `original-topic` is about a failure.
-    let is_explicit = clue.proves_dead_letter() && !clue.name.to_ascii_lowercase().contains_str("source");
+    let is_explicit = || clue.proves_dead_letter() && !clue.name.to_ascii_lowercase().contains_str("source");
     let is_retry_header = clue.role() == Retries && !clue.is_in_body();
-    if !is_dead_letter && !is_explicit && !is_retry_header {
+    if !is_dead_letter && !is_retry_header && !is_explicit() {
         return None;
     }
     Some(match clue.role() {

@@ -7,7 +7,7 @@
 use std::borrow::Cow;
 
 use bstr::ByteSlice;
-use memchr::memchr;
+use memchr::{memchr, memchr_iter};
 
 /// The bytes of one JSON value.
 #[derive(Clone, Copy)]
@@ -85,11 +85,11 @@ impl<'a> Json<'a> {
 
     /// The exact text of a string. `None` for any other value, and for a string that is not valid Unicode.
     pub fn string(self) -> Option<Cow<'a, str>> {
-        let inner = self.between_quotes()?;
-        if memchr(b'\\', inner).is_none() {
-            return str::from_utf8(inner).ok().map(Cow::Borrowed);
+        let inner = str::from_utf8(self.between_quotes()?).ok()?;
+        if memchr(b'\\', inner.as_bytes()).is_none() {
+            return Some(inner.into());
         }
-        serde_json::from_slice(self.0).ok().map(Cow::Owned)
+        undo_common_escapes(inner).or_else(|| serde_json::from_slice(self.0).ok()).map(Cow::Owned)
     }
 
     /// A string, a number or a boolean, as text.
@@ -104,11 +104,37 @@ impl<'a> Json<'a> {
 
 impl Member<'_> {
     pub fn is_named(&self, name: &str) -> bool {
-        if !self.name.contains(&b'\\') {
+        // An escape only makes a name longer. This test rejects most names without a search for one.
+        let may_match = self.name.len() >= name.len()
+            && (self.name.first() == name.as_bytes().first() || self.name.starts_with(b"\\"));
+        if !may_match || !self.name.contains(&b'\\') {
             return self.name == name.as_bytes();
         }
         Json(&[b"\"", self.name, b"\""].concat()).string().is_some_and(|own| own == name)
     }
+}
+
+/// Undoes the escapes that stack traces and JSON text have. `None` if the text has any other.
+/// On a stack trace this is much faster than `serde_json`, which grows a buffer and then copies it.
+fn undo_common_escapes(escaped: &str) -> Option<String> {
+    let mut text = String::with_capacity(escaped.len());
+    let mut copied = 0;
+    for backslash in memchr_iter(b'\\', escaped.as_bytes()) {
+        if backslash < copied {
+            continue;
+        }
+        text.push_str(&escaped[copied..backslash]);
+        text.push(match *escaped.as_bytes().get(backslash + 1)? {
+            b'n' => '\n',
+            b't' => '\t',
+            b'r' => '\r',
+            itself @ (b'"' | b'\\' | b'/') => itself.into(),
+            _ => return None,
+        });
+        copied = backslash + 2;
+    }
+    text.push_str(&escaped[copied..]);
+    Some(text)
 }
 
 /// One step of a JSON Pointer, as the name that it stands for.

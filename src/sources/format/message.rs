@@ -13,6 +13,8 @@ use crate::sources::Lookup;
 
 /// How many members of one object are looked at to guess a format. No wrapper has more, and this bounds the memory.
 pub const MAX_MEMBERS: usize = 128;
+/// How many fields most dead letters have at most. Room for them is reserved at once, which saves reallocations.
+pub const USUAL_MEMBERS: usize = 16;
 /// How many lines of a stack trace are read, where it is a list. The classifier needs far fewer.
 const MAX_LINES: usize = 500;
 /// A longer field name is more likely data than a name, so it is not shown.
@@ -78,7 +80,11 @@ impl<'a> RawMessage<'a> {
     }
 
     pub fn members(&self) -> &[Member<'a>] {
-        self.members.get_or_init(|| self.body.members().take(MAX_MEMBERS).collect())
+        self.members.get_or_init(|| {
+            let mut members = Vec::with_capacity(USUAL_MEMBERS);
+            members.extend(self.body.members().take(MAX_MEMBERS));
+            members
+        })
     }
 
     /// The value at a lookup. A header with a null value gives empty bytes.
@@ -104,15 +110,16 @@ impl<'a> RawMessage<'a> {
         if pointer.is_empty() || !(1..MAX_MEMBERS).contains(&members.len()) {
             return self.body.at(pointer);
         }
-        let name = first_step(pointer);
-        let rest = pointer[1..].find('/').map_or("", |slash| &pointer[slash + 1..]);
+        let (name, rest) = split_first_step(pointer);
         members.iter().find(|member| member.is_named(&name))?.value.at(rest)
     }
 }
 
-/// The name of the top-level member that a JSON Pointer leads into.
-pub fn first_step(pointer: &str) -> Cow<'_, str> {
-    unescape_step(pointer.split('/').nth(1).unwrap_or_default())
+/// The name of the top-level member that a JSON Pointer leads into, and the pointer from there on.
+pub fn split_first_step(pointer: &str) -> (Cow<'_, str>, &str) {
+    let steps = pointer.strip_prefix('/').unwrap_or(pointer);
+    let (name, rest) = steps.split_at(steps.bytes().position(|byte| byte == b'/').unwrap_or(steps.len()));
+    (unescape_step(name), rest)
 }
 
 impl<'a> FieldValue<'a> {
@@ -179,7 +186,9 @@ impl<'a> FieldValue<'a> {
             return Time::from_epoch(seconds).ok();
         }
         // NServiceBus writes a colon before the microseconds.
-        if let Ok(time) = NaiveDateTime::parse_from_str(&text, "%Y-%m-%d %H:%M:%S:%6f Z") {
+        if text.ends_with(" Z")
+            && let Ok(time) = NaiveDateTime::parse_from_str(&text, "%Y-%m-%d %H:%M:%S:%6f Z")
+        {
             return Some(Time::from_millis(time.and_utc().timestamp_millis()));
         }
         let after_date = text.get("2000-01-01".len()..)?;

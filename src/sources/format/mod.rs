@@ -119,8 +119,10 @@ impl Format {
     pub fn read<'a>(&'a self, headers: &'a [Header<'a>], body: &'a [u8]) -> Reading<'a> {
         let message = RawMessage::new(headers, body);
         let framework = Framework::recognise(&message);
-        let values = framework.map(|framework| framework.read(&message)).unwrap_or_default();
-        let mut reading = Reading::new(self, message, framework, values);
+        let mut reading = Reading::new(self, message, framework);
+        if let Some(framework) = framework {
+            framework.read(&reading.message, &mut reading.values);
+        }
         if reading.values[Field::Payload].is_some() {
             reading.body_kind = BodyKind::Wrapper;
         }
@@ -165,8 +167,10 @@ impl Format {
         for &field in self.lookups.keys().filter(|&&field| field != Field::JobType) {
             guessed[field] = None;
         }
-        for (value, guess) in reading.values.0.iter_mut().zip(guessed.0) {
-            *value = value.or(guess);
+        for (value, guess) in reading.values.0.iter_mut().zip(&guessed.0) {
+            if value.is_none() && guess.is_some() {
+                *value = *guess;
+            }
         }
         reading.has_proof = signs.is_proven || reading.body_kind == BodyKind::Wrapper;
         if reading.payload_encoding.is_none() && wrapper::names_base64(&clues, reading.values[Field::Payload]) {

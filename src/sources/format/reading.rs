@@ -42,18 +42,13 @@ pub struct Reading<'a> {
 }
 
 impl<'a> Reading<'a> {
-    pub(super) fn new(
-        format: &'a Format,
-        message: RawMessage<'a>,
-        framework: Option<&'static Framework>,
-        values: FieldValues<'a>,
-    ) -> Self {
+    pub(super) fn new(format: &'a Format, message: RawMessage<'a>, framework: Option<&'static Framework>) -> Self {
         Self {
             framework,
             body_kind: BodyKind::Message,
             format,
             message,
-            values,
+            values: FieldValues::default(),
             payload_encoding: format.payload_encoding,
             has_proof: false,
             payload: OnceCell::new(),

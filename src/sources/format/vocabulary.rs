@@ -1,5 +1,6 @@
 //! Tells from a field's name what it probably holds. The words themselves are data, in `vocabulary.toml`.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
@@ -11,6 +12,13 @@ use super::built_in_table;
 /// A name with more letters or words than these is data, not the name of a field.
 const MAX_LETTERS: usize = 64;
 const MAX_WORDS: usize = 10;
+/// How many names a thread remembers. A queue's writers use a few dozen, and each takes about 100 bytes.
+const MAX_REMEMBERED: usize = 1024;
+
+thread_local! {
+    /// The meanings of recent names. Each dead letter of a queue has the same names as the one before.
+    static REMEMBERED: RefCell<HashMap<Box<[u8]>, NameMeaning>> = RefCell::default();
+}
 
 /// What a field holds, going by the end of its name.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
@@ -62,6 +70,7 @@ pub enum FieldRole {
     Encoding,
     /// Something that writers add to a wrapper, and that dlqd does not need.
     Bookkeeping,
+    /// Any other name. It must stay the last role, because it gives their number.
     #[default]
     Unknown,
 }
@@ -164,6 +173,21 @@ pub fn starts_word(name: &[u8], index: usize) -> bool {
 
 impl NameMeaning {
     pub fn of(name: &[u8]) -> Self {
+        if name.len() > MAX_LETTERS {
+            return Self::from_words(name);
+        }
+        REMEMBERED.with_borrow_mut(|remembered| {
+            if let Some(&meaning) = remembered.get(name) {
+                return meaning;
+            }
+            if remembered.len() == MAX_REMEMBERED {
+                remembered.clear();
+            }
+            *remembered.entry(name.into()).or_insert(Self::from_words(name))
+        })
+    }
+
+    fn from_words(name: &[u8]) -> Self {
         let mut meaning = Self::default();
         let Some(name) = SplitName::new(name) else { return meaning };
         let Vocabulary { words, endings } = &*VOCABULARY;

@@ -143,6 +143,9 @@ impl<'c, 'a> BodyFacts<'c, 'a> {
 
         // Some writers keep the client library's whole message object, which holds the payload in turn.
         let object = payload.found.value.json();
+        if !object.is_object() {
+            return;
+        }
         let Some(payload_name) = self.payload_name_in(object) else { return };
         let inner = [
             (payload_name, Field::Payload),
