@@ -3,7 +3,7 @@
 groups:
   - name: dlqd.relay
     rules:
-      # The severity is dlqd's. A spike that turns out to be a regression stays the same alert.
+      # The severity is dlqd's. A spike that becomes a regression of the same severity stays one alert.
       - alert: DlqAlertFiring
         expr: |
           max by (source, queue, family, severity) (
@@ -16,3 +16,21 @@ groups:
           summary: dlqd has an alert.
           description: dlqd's {{ $labels.family }} alert fires for {{ with $labels.queue }}{{ . }} on {{ end }}{{ $labels.source }}.
           runbook: docs/runbook.md#dlqalertfiring
+
+      - alert: DlqReplayHalted
+        expr: max by (source) (max_over_time(dlqd_replays_halted[2m])) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: A replay has halted.
+          description: A replay on {{ $labels.source }} has halted, and waits for someone to resume or cancel it.
+          runbook: docs/runbook.md#dlqreplayhalted
+
+      - alert: DlqPolicyGaveUp
+        expr: max by (policy) (max_over_time(dlqd_recovery_queues{state="gave_up"}[2m])) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: A replay policy has given up.
+          description: The policy {{ $labels.policy }} could not replay all the dead letters of an incident.
+          runbook: docs/runbook.md#dlqpolicygaveup
