@@ -21,6 +21,9 @@ const MINUTES: i64 = 8 * 1440;
 const DEPLOY_EVERY: i64 = 610;
 /// When the mail server was down, in minutes before the present.
 const OUTAGE_MINUTES_AGO: std::ops::Range<i64> = 270..290;
+/// For how many minutes before the story the shop has no everyday failures. One of those just before a
+/// scripted problem would look like its start.
+const CALM_MINUTES: i64 = 30;
 
 /// A store that only collects a feed's batches, since no engine thread is running yet.
 #[derive(Default)]
@@ -61,6 +64,7 @@ pub async fn simulate(config: &Config) -> anyhow::Result<(Engine, Simulation)> {
         let now = present - Span::from_mins(ago);
         let outage = Breakage { job_type: SEND_EMAIL, error: &OUTAGE, share: 0.03 };
         simulation.breakage = OUTAGE_MINUTES_AGO.contains(&ago).then_some(outage);
+        simulation.is_story_running = ago < CALM_MINUTES;
         simulation.run(now, Span::from_mins(15), &mut feed);
         if ago % 10 == 0 {
             simulation.staff_round(&mut feed);

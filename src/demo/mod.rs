@@ -1,36 +1,34 @@
-//! `dlqd demo`: runs the real daemon on a simulated shop, and plays a bad deploy and its rollback.
+//! `dlqd demo`: runs the real daemon on a simulated shop, and plays a bad deploy and a database outage.
 
 mod history;
 mod producers;
 mod shop;
 mod simulation;
 mod source;
+mod story;
+mod terminal;
 
-use std::io::Write;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
-use axum::Json;
-use serde_json::Value;
 use tokio::net::TcpListener;
-use tokio::time::sleep;
 
 use crate::alerts::{ReceiverConfig, ReceiverKind};
 use crate::config::Config;
 use crate::daemon::{self, RunningDaemon, StopSignals};
-use crate::engine::{Engine, EngineHandle, Pushed, Stopped};
-use crate::model::spelling::percent;
-use crate::model::{Deploy, Fact, Globs, Time};
+use crate::engine::Pushed;
+use crate::model::{Deploy, Fact, Globs};
+use crate::replay::ReplayPolicy;
 use crate::sources::SourceConfig;
 use producers::obey_throttles;
-use shop::{BUG, CHARGE, JOB_TYPES};
-use simulation::Breakage;
+use shop::{CHARGE, JOB_TYPES};
 use source::SimulatedBroker;
+use story::Story;
+use terminal::narrate;
 
 const SOURCE: &str = "shop";
-const BAD_VERSION: &str = "2.4.0";
-const GOOD_VERSION: &str = "2.3.9";
+/// The name of the shop's replay policy.
+const POLICY: &str = "after-outage";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -48,60 +46,36 @@ pub async fn run(args: Args, settings: Config) -> anyhow::Result<()> {
     let listener = daemon::bind(&mut config).await?;
     let folder = tempfile::Builder::new().prefix("dlqd-demo-").tempdir()?;
     config.ledger.data_dir = folder.path().into();
-    config.sources.insert(SOURCE.into(), SourceConfig::from_url("demo://shop?replay=on"));
+    let mut source = SourceConfig::from_url("demo://shop?replay=on");
+    source.keep = serde_json::from_value(serde_json::json!({ "order": "/order", "customer": "/customer" }))?;
+    config.sources.insert(SOURCE.into(), source);
 
     let terminal = TcpListener::bind("127.0.0.1:0").await?;
     let hook = format!("http://{}/", terminal.local_addr()?);
-    for (name, kind) in [("oncall", ReceiverKind::Webhook), ("producers", ReceiverKind::ThrottleWebhook)] {
-        config.receivers.insert(name.into(), ReceiverConfig::new(kind, &hook));
-    }
-    tokio::spawn(axum::serve(terminal, axum::Router::new().fallback(print_webhook)).into_future());
+    config.receivers.insert("oncall".into(), ReceiverConfig::new(ReceiverKind::Webhook, &hook));
+    // The throttles of one job type show the idea. Those of the outage would fill the terminal.
+    let job_type = Globs::new([JOB_TYPES[CHARGE].name]);
+    let producers = ReceiverConfig { job_type, ..ReceiverConfig::new(ReceiverKind::ThrottleWebhook, &hook) };
+    config.receivers.insert("producers".into(), producers);
+    tokio::spawn(axum::serve(terminal, terminal::routes()).into_future());
 
     let (engine, simulation) = history::simulate(&config).await?;
+    // The policy is added after the history, in which the shop's staff retry dead letters themselves.
+    let safe_to_repeat = JOB_TYPES.iter().filter(|job| job.database_error.is_some()).map(|job| job.name);
+    let policy = ReplayPolicy::new(Globs::new(["*"]), Globs::new(safe_to_repeat));
+    config.replay.policies.insert(POLICY.into(), policy);
     let broker = SimulatedBroker(Arc::new(Mutex::new(simulation)));
     let page = config.http.base_url();
     let source = broker.clone();
     let daemon =
         RunningDaemon::start(engine, config, listener, Arc::new(move |_, _| Ok(Arc::new(source.clone())))).await?;
     narrate("DEMO", &format!("dlqd is watching a simulated shop, with a week of history. Open {page}/"));
+    let story = Story { engine: &daemon.engine, broker: &broker, page: &page };
     tokio::select! {
         () = stop.wait() => {}
-        _ = async { tokio::join!(play(&daemon.engine, &broker, &page), obey_throttles(&daemon.engine, &broker)) } => {}
+        _ = async { tokio::join!(story.play(), obey_throttles(&daemon.engine, &broker)) } => {}
     }
     daemon.stop().await;
-    Ok(())
-}
-
-/// Plays the story: a bad deploy, its rollback, and the recovery.
-async fn play(engine: &EngineHandle, broker: &SimulatedBroker, page: &str) -> Result<(), Stopped> {
-    let job = &JOB_TYPES[CHARGE];
-    let release = async |version: &'static str| {
-        engine.call(move |engine| engine.push(vec![deploy(job.queue, version)], None)).await
-    };
-    let has_recovered = |engine: &mut Engine| {
-        engine.outbox().firing().next().is_none() && engine.throttles().leases(engine.now()).is_empty()
-    };
-
-    sleep(Duration::from_secs(3)).await;
-    narrate("DEPLOY", &format!("{} {BAD_VERSION} goes out", job.queue));
-    release(BAD_VERSION).await?;
-    sleep(Duration::from_secs(1)).await;
-    broker.simulation().breakage = Some(Breakage { job_type: CHARGE, error: &BUG, share: 1.0 });
-
-    sleep(Duration::from_secs(14)).await;
-    narrate("DEPLOY", &format!("{} is rolled back to {GOOD_VERSION}", job.queue));
-    release(GOOD_VERSION).await?;
-    broker.simulation().breakage = None;
-    broker.simulation().retry_one();
-    while !engine.call(has_recovered).await? {
-        sleep(Duration::from_millis(250)).await;
-    }
-    sleep(Duration::from_millis(500)).await;
-    narrate(
-        "DEMO",
-        &format!("Recovered. The dead letters of the bad deploy wait for a staged replay: open their cause at {page}/"),
-    );
-    narrate("DEMO", "The demo goes on serving until Ctrl-C.");
     Ok(())
 }
 
@@ -109,28 +83,4 @@ async fn play(engine: &EngineHandle, broker: &SimulatedBroker, page: &str) -> Re
 fn deploy(service: &str, version: &str) -> Pushed {
     let deploy = Deploy { service: service.into(), version: version.into(), queues: Globs::new([service]), url: None };
     Pushed { at: None, fact: Fact::Deploy(deploy) }
-}
-
-/// Prints a webhook call, so that the terminal acts as the demo's receiver of alerts.
-async fn print_webhook(Json(call): Json<Value>) {
-    let kind = call["type"].as_str().unwrap_or_default();
-    let data = call["data"].clone();
-    if let Ok(alert) = serde_json::from_value::<crate::model::Alert>(data.clone()) {
-        narrate(&kind.trim_start_matches("alert.").to_uppercase(), &alert.headline());
-        if let Some(title) = &alert.cause_title {
-            narrate("", title);
-        }
-        narrate("", &alert.summary);
-    } else if let Ok(lease) = serde_json::from_value::<crate::throttle::Lease>(data)
-        && kind != "throttle.renewed"
-    {
-        let job_type = lease.job_type.as_deref().unwrap_or("every job type");
-        narrate("THROTTLE", &format!("{job_type} at {}: {}", percent(lease.admit), lease.reason));
-    }
-}
-
-/// Prints one line of the story. A line with no label continues the one before.
-fn narrate(label: &str, text: &str) {
-    let clock = if label.is_empty() { String::new() } else { Time::now().to_string()[11..19].to_owned() };
-    _ = writeln!(std::io::stdout(), "{clock:<8}  {label:<8}  {text}");
 }

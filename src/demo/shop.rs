@@ -11,6 +11,8 @@ pub struct ShopJobType {
     pub errors: &'static [(ShopError, f64)],
     /// The time from its first failure to its last attempt.
     pub retries_last: Span,
+    /// The error that it throws while the orders database is down. `None` if it does not use that database.
+    pub database_error: Option<&'static ShopError>,
 }
 
 /// An error that a job throws. `{n}` in the message stands for a number that differs each time.
@@ -43,6 +45,26 @@ pub const OUTAGE: ShopError = ShopError {
     class: "Error",
     message: "connect ECONNREFUSED 192.0.2.25:587",
     frames: &[("openSmtp", "notifications/smtp.js"), ("sendEmail", "notifications/email.js")],
+    can_succeed_later: true,
+};
+
+// One outage shows as several causes, because the texts and the functions differ.
+const REFUND_WITHOUT_DATABASE: ShopError = ShopError {
+    class: "Error",
+    message: "connect ECONNREFUSED 10.0.0.5:5432",
+    frames: &[("loadOrder", "billing/orders.js"), ("refundInvoice", "billing/refund.js")],
+    can_succeed_later: true,
+};
+const EMAIL_WITHOUT_DATABASE: ShopError = ShopError {
+    class: "Error",
+    message: "connect ECONNREFUSED 10.0.0.5:5432",
+    frames: &[("loadReceipt", "notifications/receipt.js"), ("sendEmail", "notifications/email.js")],
+    can_succeed_later: true,
+};
+const ORDER_WITHOUT_DATABASE: ShopError = ShopError {
+    class: "DatabaseError",
+    message: "the database system is shutting down",
+    frames: &[("reserveStock", "orders/stock.js"), ("fulfilOrder", "orders/fulfil.js")],
     can_succeed_later: true,
 };
 
@@ -91,10 +113,11 @@ const NO_ADDRESS: ShopError = ShopError {
 
 pub static JOB_TYPES: [ShopJobType; 6] = [
     job("billing", "invoice.charge", 30.0, &[(GATEWAY_TIMEOUT, 8.0), (CARD_DECLINED, 3.0)], 3),
-    job("billing", "invoice.refund", 2.0, &[(REFUND_TOO_LARGE, 1.0)], 3),
-    job("notifications", "email.send", 12.0, &[(NO_MAILBOX, 6.0)], 40),
+    job("billing", "invoice.refund", 2.0, &[(REFUND_TOO_LARGE, 1.0)], 3).using_database(&REFUND_WITHOUT_DATABASE),
+    job("notifications", "email.send", 12.0, &[(NO_MAILBOX, 6.0)], 40).using_database(&EMAIL_WITHOUT_DATABASE),
     job("notifications", "webhook.deliver", 20.0, &[(ENDPOINT_DOWN, 30.0)], 600),
-    job("orders", "order.fulfil", 8.0, &[(DEADLOCK, 4.0), (NO_ADDRESS, 1.0)], 12),
+    job("orders", "order.fulfil", 8.0, &[(DEADLOCK, 4.0), (NO_ADDRESS, 1.0)], 12)
+        .using_database(&ORDER_WITHOUT_DATABASE),
     job("orders", "order.export", 0.5, &[], 60),
 ];
 
@@ -105,7 +128,13 @@ const fn job(
     errors: &'static [(ShopError, f64)],
     retry_seconds: i64,
 ) -> ShopJobType {
-    ShopJobType { queue, name, per_second, errors, retries_last: Span::from_secs(retry_seconds) }
+    ShopJobType { queue, name, per_second, errors, retries_last: Span::from_secs(retry_seconds), database_error: None }
+}
+
+impl ShopJobType {
+    const fn using_database(self, error: &'static ShopError) -> Self {
+        Self { database_error: Some(error), ..self }
+    }
 }
 
 impl ShopError {

@@ -15,6 +15,8 @@ const RETRIED_AFTER: Span = Span::from_mins(20);
 const DELETED_AFTER: Span = Span::from_days(2);
 /// How many jobs' events the broker remembers.
 const STREAM_JOBS: f64 = 25_000.0;
+/// How many customers the shop has. They are few, so that some have several dead letters in one incident.
+const CUSTOMERS: u64 = 83;
 /// The share of the staff's retries that succeed.
 const RETRY_SUCCESS: f64 = 0.92;
 
@@ -55,6 +57,9 @@ pub struct Simulation {
     /// The dead letters of all queues, by job id.
     pub dead: BTreeMap<u64, DeadJob>,
     pub breakage: Option<Breakage>,
+    pub is_database_down: bool,
+    /// While this is true, there are no everyday failures and the staff rest. Chance then cannot change the story.
+    pub is_story_running: bool,
     /// The share of each job type that its producers let through.
     pub admit: [f64; JOB_TYPES.len()],
     /// What each job type's producers have deferred.
@@ -82,12 +87,16 @@ impl DeadJob {
         let attempts = if self.error.class == "UnrecoverableError" { 1 } else { 3 };
         let retried_for = if attempts == 1 { 0 } else { self.job.retries_last.millis() * (70 + id as i64 % 60) / 100 };
         let first_failed_at = self.at - Span::from_millis(retried_for);
+        // Squaring gives some customers more orders than others.
+        let customer = 100 + id * id % CUSTOMERS;
+        let fields = [("order".into(), format!("ORD-{id}")), ("customer".into(), format!("cus-{customer}"))];
         visit(&DeadLetter {
             queue: self.job.queue,
             at: self.at,
             id: Some(&id.to_string()),
             job_type: Some(self.job.name),
             failure: Failure { class: None, message: Some(&message), stack: Some(&stack) },
+            fields: &fields,
             attempts: Some(attempts),
             first_failed_at: Some(first_failed_at),
             enqueued_at: Some(first_failed_at - Span::from_millis(id as i64 % 900)),
@@ -101,6 +110,8 @@ impl Simulation {
         Self {
             dead: BTreeMap::new(),
             breakage: None,
+            is_database_down: false,
+            is_story_running: false,
             admit: [1.0; _],
             deferrals: [Deferrals::default(); _],
             replayed: Vec::new(),
@@ -126,7 +137,13 @@ impl Simulation {
             {
                 errors.extend((0..self.round(jobs as f64 * share)).map(|_| error));
             }
-            for (error, per_hour) in job.errors {
+            if let Some(error) = job.database_error
+                && self.is_database_down
+            {
+                errors.extend((0..jobs).map(|_| error));
+            }
+            let everyday_errors = if self.is_story_running { &[] } else { job.errors };
+            for (error, per_hour) in everyday_errors {
                 errors.extend((0..self.poisson(per_hour / 3600.0 * seconds * rhythm)).map(|_| error));
             }
             for &error in &errors {
@@ -142,8 +159,9 @@ impl Simulation {
             }
         }
         for ReplayedJob { id, dead, replay_id } in std::mem::take(&mut self.replayed) {
-            let succeeds =
-                dead.error.can_succeed_later && self.breakage.is_none_or(|breakage| breakage.error != dead.error);
+            let is_still_broken = self.breakage.is_some_and(|breakage| breakage.error == dead.error)
+                || (self.is_database_down && dead.job.database_error.is_some());
+            let succeeds = dead.error.can_succeed_later && !is_still_broken;
             self.end_replay(id, dead, succeeds, replay_id.as_deref(), feed);
         }
     }
@@ -165,8 +183,13 @@ impl Simulation {
 
     /// The staff retry what may have healed and delete what is old. They leave the bad deploy's dead letters to the visitor.
     pub fn staff_round(&mut self, feed: &mut Feed) {
+        if self.is_story_running {
+            return;
+        }
         let now = self.now;
-        self.dead.retain(|_, dead| now - dead.at < DELETED_AFTER || *dead.error == BUG);
+        for (id, dead) in self.dead.extract_if(.., |_, dead| now - dead.at >= DELETED_AFTER && *dead.error != BUG) {
+            _ = (id, dead); //LEFT
+        }
         let is_due = |_: &u64, dead: &mut DeadJob| {
             dead.error.can_succeed_later && *dead.error != BUG && now - dead.at >= RETRIED_AFTER
         };

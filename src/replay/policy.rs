@@ -39,6 +39,11 @@ fn default_backoff() -> Span {
 }
 
 impl ReplayPolicy {
+    /// A policy for every source, with the default attempts.
+    pub fn new(queue: Globs, job_type: Globs) -> Self {
+        Self { queue, job_type, source: Globs::default(), attempts: default_attempts(), backoff: default_backoff() }
+    }
+
     /// Checks the settings. `replay_sources` are the sources that allow replay. The error starts with the wrong key.
     pub fn validate(&self, replay_sources: &[&Name]) -> Result<(), String> {
         if self.queue.is_empty() {

@@ -1,8 +1,9 @@
 //! The daily digest, over days on a virtual clock.
 
 use super::*;
-use crate::alerts::{Message, QueueInfo};
+use crate::alerts::{Message, Notice, Notification, QueueInfo};
 use crate::digest::Digest;
+use crate::ledger::Record;
 use crate::model::Globs;
 
 const TEN_MINUTES: Span = Span::from_mins(10);
@@ -38,12 +39,19 @@ impl TestEngine {
     }
 
     fn digests(&mut self, receiver: &str) -> Vec<Digest> {
-        let notifications = self.engine().waiting_notifications(receiver, 1000).into_iter();
-        let digest = |message| match message {
-            Message::Notice(notice) => Some(serde_json::from_value(notice.data).unwrap()),
+        self.notices(receiver).into_iter().map(|notice| serde_json::from_value(notice.data).unwrap()).collect()
+    }
+
+    /// Every notice that was queued for a receiver, oldest first.
+    pub(super) fn notices(&mut self, receiver: &str) -> Vec<Notice> {
+        self.engine().commit();
+        let mut queued: Vec<Notification> = self.engine().ledger.read().records(Record::Notification).unwrap();
+        queued.sort_by_key(|notification| notification.number);
+        let notice = |notification: Notification| match notification.message {
+            Message::Notice(notice) if notification.receiver == receiver => Some(*notice),
             _ => None,
         };
-        notifications.filter_map(|notification| digest(notification.message)).collect()
+        queued.into_iter().filter_map(notice).collect()
     }
 }
 

@@ -3,8 +3,8 @@
 //! `Shop` stands in for the workers, the broker and the replay driver. All that decides anything is real.
 
 use super::*;
-use crate::alerts::{Message, Notice, NoticePaging};
-use crate::model::Outcome;
+use crate::alerts::{Notice, NoticePaging};
+use crate::model::{Globs, Outcome};
 use crate::recovery::QueueRecoveryState;
 use crate::replay::{Command, Planner, ReplayPolicy, Request, Run, RunState, RunView, Step};
 use crate::sources::{Candidate, Delivery, Selector, SourceConfig, Survey};
@@ -56,8 +56,7 @@ impl Shop {
     fn new(adjust: impl FnOnce(&mut Config)) -> Self {
         let test = TestEngine::new(|config| {
             config.sources.insert("main".into(), SourceConfig::from_url("redis://127.0.0.1?replay=on"));
-            let policy = serde_json::json!({"queue": "j*", "job_type": "charge"});
-            config.replay.policies.insert(POLICY.into(), serde_json::from_value::<ReplayPolicy>(policy).unwrap());
+            config.replay.policies.insert(POLICY.into(), ReplayPolicy::new(Globs::new(["j*"]), Globs::new(["charge"])));
             adjust(config);
         });
         let mut shop = Self {
@@ -87,8 +86,13 @@ impl Shop {
             for id in self.test.engine().replays().active() {
                 self.drive(&id);
             }
-            self.test.pass(Span::from_secs(1));
+            // A commit each second would only make the test slow.
+            self.test.now += Span::from_secs(1);
+            let now = self.test.now;
+            self.test.engine().advance(now, None);
+            self.test.engine().apply_throttles();
         }
+        self.test.engine().commit();
     }
 
     fn run_live_jobs(&mut self) {
@@ -179,12 +183,7 @@ impl Shop {
     }
 
     fn notices(&mut self) -> Vec<Notice> {
-        let notice = |message| match message {
-            Message::Notice(notice) => Some(Notice::clone(&notice)),
-            _ => None,
-        };
-        let notifications = self.test.engine().waiting_notifications("hook", 10_000);
-        notifications.into_iter().filter_map(|notification| notice(notification.message)).collect()
+        self.test.notices("hook")
     }
 
     fn notice_kinds(&mut self) -> Vec<String> {

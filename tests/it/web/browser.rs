@@ -12,10 +12,10 @@ use super::{ADMIN, ALL_CRITICAL, PRODUCER, READ, tokens};
 use crate::bullmq::BullFixture;
 use crate::contract::{BrokerFixture, Job};
 use crate::kafka::KafkaFixture;
-use crate::support::{BINARY, Daemon, Process, eventually, free_port, http, repository, tool, unique};
+use crate::support::{Daemon, Process, eventually, repository, tool, unique};
 
 /// Runs the scenario of that name against the daemon at `url`. The scenario gets `settings` as its arguments.
-async fn play(scenario: &str, url: &str, mut settings: Value) {
+pub async fn play(scenario: &str, url: &str, mut settings: Value) {
     settings["url"] = url.into();
     let mut command = Command::new("node");
     command.arg(repository().join("tests/fixtures/web/play.js")).args([scenario, &settings.to_string()]);
@@ -62,22 +62,6 @@ async fn signing_in_and_out_works_behind_a_proxys_sub_path() {
 #[ignore = "needs Chromium"]
 async fn the_page_updates_without_disturbing_its_reader_and_says_when_it_cannot() {
     play_on("updates", "").await;
-}
-
-#[tokio::test]
-#[ignore = "needs Chromium"]
-async fn a_visitor_to_the_demo_runs_the_staged_replay() {
-    let address = format!("127.0.0.1:{}", free_port());
-    let folder = tempfile::TempDir::new().unwrap();
-    let mut command = Command::new(BINARY);
-    command.args(["demo", "--listen", &address]).current_dir(&folder).env("TMPDIR", folder.path());
-    let _demo = Process::spawn(command.stdout(Stdio::null()).stderr(Stdio::null()));
-    let url = format!("http://{address}");
-    eventually("the demo", || async {
-        http().get(format!("{url}/readyz")).send().await.map_err(|error| error.to_string())
-    })
-    .await;
-    play("demo", &url, json!({})).await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

@@ -9,6 +9,8 @@ mod unknowns;
 use reqwest::redirect::Policy;
 use serde_json::{Value, json};
 
+pub use browser::play;
+
 use crate::support::{Daemon, PATIENCE, eventually};
 
 /// A config in which every dead letter raises an alert at once.
