@@ -7,6 +7,7 @@ use std::f64::consts::TAU;
 
 use super::shop::{BUG, JOB_TYPES, SERVICES, ShopError, ShopJobType};
 use crate::intake::DeadLetter;
+use crate::letters::LetterStatus;
 use crate::model::{Failure, Outcome, QueueState, Span, Time};
 use crate::sources::{Feed, ReplayEnded};
 
@@ -188,7 +189,7 @@ impl Simulation {
         }
         let now = self.now;
         for (id, dead) in self.dead.extract_if(.., |_, dead| now - dead.at >= DELETED_AFTER && *dead.error != BUG) {
-            _ = (id, dead); //LEFT
+            feed.left(dead.job.queue, &id.to_string(), LetterStatus::Gone, now);
         }
         let is_due = |_: &u64, dead: &mut DeadJob| {
             dead.error.can_succeed_later && *dead.error != BUG && now - dead.at >= RETRIED_AFTER

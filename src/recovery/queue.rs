@@ -238,6 +238,8 @@ impl QueueRecovery {
             && is_later(run)
             && (run.state != RunState::Cancelled || was_cancelled_by_person(run))
         {
+            // That person believes in a fix, so the samples that failed before it deserve another attempt.
+            self.failed_attempts = 0;
             self.state = QueueRecoveryState::Replaying;
             return;
         }

@@ -263,7 +263,7 @@ fn against_a_bug_that_is_not_fixed_only_samples_are_sent_and_a_person_is_told() 
 
     shop.replay_error = None;
     shop.steer(Command::Resume, &[]);
-    shop.run(60);
+    shop.run(120);
     assert_eq!(shop.left("charge"), 0);
     assert_eq!(shop.notices()[2].paging, NoticePaging::Closes);
 }
