@@ -6,7 +6,6 @@ use serde::{Deserialize, Serialize};
 
 use super::alert_key::AlertKey;
 use super::clock::SteadyClock;
-use super::roots::root_of;
 use crate::model::{Alert, AlertState, Cause, Evidence, Time};
 
 #[derive(Default, Serialize, Deserialize)]
@@ -23,6 +22,10 @@ impl ActiveAlerts {
         self.firing.contains_key(key)
     }
 
+    pub fn get(&self, key: &AlertKey) -> Option<&Alert> {
+        self.firing.get(key)
+    }
+
     /// When the problem behind a firing alert began, in steady time.
     pub fn problem_start(&self, key: &AlertKey, clock: SteadyClock) -> Option<Time> {
         let evidence = self.firing.get(key)?.evidence.as_ref()?;
@@ -32,7 +35,7 @@ impl ActiveAlerts {
     /// Fires an alert whose evidence is in steady time.
     ///
     /// If it is already firing, the new summary and evidence replace the old ones. That counts as a change only
-    /// if a spike or regression has a new explanation.
+    /// if the alert has a new explanation or a higher severity.
     pub fn raise(&mut self, key: &AlertKey, mut alert: Alert, clock: SteadyClock) {
         alert.at = clock.to_wall(clock.now);
         alert.fired_at = alert.at;
@@ -45,10 +48,10 @@ impl ActiveAlerts {
             self.firing.insert(key.clone(), alert);
             return;
         };
-        alert.severity = previous.severity;
+        alert.severity = alert.severity.max(previous.severity);
         alert.fired_at = previous.fired_at;
         alert.id = previous.id.clone();
-        if key.rule.is_inflow() && !has_same_explanation(previous, &alert) {
+        if alert.severity > previous.severity || !has_same_explanation(previous, &alert) {
             alert.state = AlertState::Updated;
             self.changes.push(alert.clone());
         } else {
@@ -72,8 +75,10 @@ impl ActiveAlerts {
     }
 }
 
+/// Compares an earlier alert `a` with a later one `b`. An alert from an old checkpoint has no root to compare.
 fn has_same_explanation(a: &Alert, b: &Alert) -> bool {
-    a.rule == b.rule && a.cause == b.cause && a.service == b.service && a.version == b.version
+    let is_same_error = a.cause == b.cause && a.returned_at == b.returned_at && (a.root.is_none() || a.root == b.root);
+    a.rule == b.rule && is_same_error && a.service == b.service && a.version == b.version
 }
 
 impl Alert {
@@ -81,8 +86,6 @@ impl Alert {
         self.cause = Some(cause.id.clone());
         self.cause_title = Some(cause.title.clone());
         self.nature = Some(cause.nature);
-        self.root = root_of(cause, "");
-        self.causes = vec![cause.id.clone()];
     }
 }
 

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::config::{DetectConfig, RuleSettings};
-use crate::model::{Alert, Name, Rule, Time};
+use crate::model::{Alert, Name, Rule, Time, layout};
 
 /// A rule, and the source, queue or job type that it is applied to.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -13,16 +13,23 @@ pub struct AlertKey {
     pub source: Name,
     pub queue: Option<Name>,
     pub job_type: Option<Name>,
+    /// Set for a further alert on a job type that already has one. Reviews are scheduled under the key without it.
+    #[serde(deserialize_with = "layout::since::<2, _, _>")]
+    pub problem: Option<Name>,
 }
 
 impl AlertKey {
     pub fn new(rule: Rule, source: &Name, queue: Option<&Name>, job_type: Option<&Name>) -> Self {
         let rule = if rule.is_inflow() { Rule::Spike } else { rule };
-        Self { rule, source: source.clone(), queue: queue.cloned(), job_type: job_type.cloned() }
+        Self { rule, source: source.clone(), queue: queue.cloned(), job_type: job_type.cloned(), problem: None }
     }
 
     pub fn of(alert: &Alert) -> Self {
-        Self::new(alert.rule, &alert.source, alert.queue.as_ref(), alert.job_type.as_ref())
+        Self::new(alert.rule, &alert.source, alert.queue.as_ref(), alert.job_type.as_ref()).for_problem(&alert.problem)
+    }
+
+    pub fn for_problem(&self, problem: &Option<Name>) -> Self {
+        Self { problem: problem.clone(), ..self.clone() }
     }
 
     /// Whether the key belongs to this source and, if a queue is given, to that queue.
@@ -40,6 +47,7 @@ impl AlertKey {
         Alert {
             queue: self.queue.clone(),
             job_type: self.job_type.clone(),
+            problem: self.problem.clone(),
             summary,
             ..Alert::bare(rule, settings.severity(rule), self.source.clone(), Time::EPOCH)
         }

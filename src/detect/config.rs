@@ -19,7 +19,7 @@ pub struct DetectConfig {
     pub sensitivity: Option<Sensitivity>,
     /// How long a source may be unreachable before `source_down` fires. The default is 30s.
     pub source_grace: Option<Span>,
-    /// RuleSettings for some queues or job types. For each setting, the most specific rule that has it wins.
+    /// Settings for some queues or job types. For each setting, the most specific rule that has it wins.
     pub rules: BTreeMap<String, RuleOverride>,
 }
 
@@ -50,6 +50,9 @@ pub struct RuleOverride {
     /// How long inflow must be normal before a spike or regression resolves. Raise it if failures come in waves.
     /// The default is 1m.
     pub resolve_after: Option<Span>,
+    /// Whether a cause that often bursts and recovers by itself alerts only on a larger or longer burst. The default
+    /// is true.
+    pub ignore_usual_bursts: Option<bool>,
     /// Fire `critical` when such a job is dead-lettered, even if that is usual.
     pub critical: Option<bool>,
     /// How many dead letters within `critical_window` fire `critical`. The default is 1.
@@ -162,6 +165,10 @@ impl RuleSettings<'_> {
 
     pub fn resolve_after(&self) -> Span {
         self.configured_or_default(|rule| rule.resolve_after).unwrap_or_default()
+    }
+
+    pub fn ignore_usual_bursts(&self) -> bool {
+        self.configured_or_default(|rule| rule.ignore_usual_bursts).unwrap_or_default()
     }
 
     pub fn critical(&self) -> bool {

@@ -1,13 +1,15 @@
-//! What every rule may read, and no rule changes: the config, the time, and facts that several rules need.
+//! What every rule is given. It reads the config, the time and shared facts, and it writes to a `RuleOutput`.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::active_alerts::ActiveAlerts;
 use super::clock::SteadyClock;
 use super::config::DetectConfig;
 use super::deploys::DeployLog;
 use super::observation::SourceObservation;
+use super::scheduler::Scheduler;
 use super::shares::Shares;
 use super::throttles::AppliedThrottles;
 use crate::model::{Name, Time};
@@ -30,6 +32,13 @@ pub struct RuleContext<'a> {
     pub deploys: &'a DeployLog,
     pub throttles: &'a AppliedThrottles,
     pub shares: &'a Shares,
+}
+
+/// Where a rule raises and resolves its alerts, and asks for its next review.
+#[derive(Default, Serialize, Deserialize)]
+pub struct RuleOutput {
+    pub alerts: ActiveAlerts,
+    pub scheduler: Scheduler,
 }
 
 impl SharedFacts {

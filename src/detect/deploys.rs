@@ -21,6 +21,11 @@ pub struct TimedDeploy {
     pub deploy: Deploy,
 }
 
+/// Whether a deploy can affect a dead letter queue, or the queue that feeds it.
+pub fn affects(deploy: &Deploy, queue: &str, origin: Option<&str>) -> bool {
+    deploy.queues.admits(queue) || origin.is_some_and(|origin| deploy.queues.matches(origin))
+}
+
 impl DeployLog {
     /// Adds a deploy. If it was announced before, the two announcements are merged and the earlier time is kept.
     pub fn add(&mut self, mut at: Time, deploy: &Deploy) {
@@ -45,10 +50,9 @@ impl DeployLog {
         to: Time,
     ) -> impl Iterator<Item = &'a TimedDeploy> {
         let newest_first = self.0[..self.count_until(to)].iter().rev();
-        newest_first.take_while(move |known| known.at >= from).filter(move |known| {
-            let queues = &known.deploy.queues;
-            queues.admits(queue) || origin.is_some_and(|origin| queues.matches(origin))
-        })
+        newest_first
+            .take_while(move |known| known.at >= from)
+            .filter(move |known| affects(&known.deploy, queue, origin))
     }
 
     /// Finds another announcement of the same deploy. Only the service's previous and next deploys can be one,

@@ -6,11 +6,9 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::active_alerts::ActiveAlerts;
 use super::alert_key::AlertKey;
 use super::config::RuleSettings;
-use super::context::RuleContext;
-use super::scheduler::Scheduler;
+use super::context::{RuleContext, RuleOutput};
 use super::words;
 use crate::model::{Evidence, Name, Rule, Span, Time};
 
@@ -76,8 +74,7 @@ impl LevelRules {
         queue: &Name,
         contents: ReportedContents,
         context: RuleContext<'_>,
-        alerts: &mut ActiveAlerts,
-        scheduler: &mut Scheduler,
+        output: &mut RuleOutput,
     ) {
         let names = (source.clone(), queue.clone());
         if self.0.len() >= MAX_QUEUES && !self.0.contains_key(&names) {
@@ -87,7 +84,7 @@ impl LevelRules {
         level.contents = contents;
         level.reported_at = context.now();
         for rule in RULES {
-            self.review(&AlertKey::new(rule, source, Some(queue), None), context, alerts, scheduler);
+            self.review(&AlertKey::new(rule, source, Some(queue), None), context, output);
         }
     }
 
@@ -111,13 +108,7 @@ impl LevelRules {
         }
     }
 
-    pub fn review(
-        &mut self,
-        key: &AlertKey,
-        context: RuleContext<'_>,
-        alerts: &mut ActiveAlerts,
-        scheduler: &mut Scheduler,
-    ) {
+    pub fn review(&mut self, key: &AlertKey, context: RuleContext<'_>, output: &mut RuleOutput) {
         let Some(level) = self.0.get_mut(&(key.source.clone(), key.queue.clone().unwrap_or_default())) else { return };
         let Some(rule_index) = RULES.iter().position(|rule| *rule == key.rule) else { return };
         if !context.observation.is_observed() {
@@ -126,7 +117,7 @@ impl LevelRules {
         let now = context.now();
         let gap_end = context.observation.last_gap_end();
         if level.reported_at < gap_end && now < gap_end + REPORT_DELAY {
-            scheduler.schedule(key, gap_end + REPORT_DELAY, now);
+            output.scheduler.schedule(key, gap_end + REPORT_DELAY, now);
             return;
         }
         let settings = key.settings(context.config, None);
@@ -136,11 +127,11 @@ impl LevelRules {
             _ => level.check_expiring(settings, now),
         };
         match check {
-            LimitCheck::Disabled => alerts.resolve_as_disabled(key, context.clock),
+            LimitCheck::Disabled => output.alerts.resolve_as_disabled(key, context.clock),
             LimitCheck::Unknown => {}
             LimitCheck::Exceeded { summary, mut evidence } => {
                 level.within_since[rule_index] = None;
-                if let Some(since) = alerts.problem_start(key, context.clock) {
+                if let Some(since) = output.alerts.problem_start(key, context.clock) {
                     evidence.since = since;
                 } else if key.rule == Rule::Expiring {
                     level.expired = 0;
@@ -148,23 +139,23 @@ impl LevelRules {
                 if key.rule != Rule::Depth {
                     // An age changes without a new report. The older the report, the less often it is rewritten.
                     let interval = REWRITE_INTERVAL.max(Span::from_millis((now - level.reported_at).millis() / 50));
-                    scheduler.schedule(key, now + interval, now);
+                    output.scheduler.schedule(key, now + interval, now);
                 }
                 let mut alert = key.new_alert(key.rule, settings, summary);
                 alert.evidence = Some(evidence);
-                alerts.raise(key, alert, context.clock);
+                output.alerts.raise(key, alert, context.clock);
             }
             LimitCheck::Within { summary, clearly, exceeds_at } => {
-                if alerts.is_firing(key) {
+                if output.alerts.is_firing(key) {
                     let since = *level.within_since[rule_index].get_or_insert(now);
                     if !clearly && context.observation.observed_between(since, now) < RESOLVE_DELAY {
-                        scheduler.schedule(key, now + REPORT_DELAY, now);
+                        output.scheduler.schedule(key, now + REPORT_DELAY, now);
                         return;
                     }
-                    alerts.resolve(key, summary, context.clock);
+                    output.alerts.resolve(key, summary, context.clock);
                 }
                 if let Some(exceeds_at) = exceeds_at {
-                    scheduler.schedule(key, exceeds_at, now);
+                    output.scheduler.schedule(key, exceeds_at, now);
                 }
             }
         }

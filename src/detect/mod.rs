@@ -36,7 +36,8 @@ use std::collections::BTreeMap;
 use self::alert_key::AlertKey;
 pub use self::checkpoint::CheckpointError;
 pub use self::config::{DetectConfig, Sensitivity};
-pub use self::inflow::Band;
+use self::context::RuleOutput;
+pub use self::inflow::{Band, QuietBursts};
 use self::levels::ReportedContents;
 use self::periods::TimeRange;
 pub use self::roots::root_of;
@@ -104,18 +105,18 @@ impl Detector {
         let now = self.state.clock.now;
         let at = if now - at > IMPOSSIBLE_AGE { now } else { at.min(now) };
         self.apply(event, at);
-        changes.append(&mut self.state.alerts.changes);
+        changes.append(&mut self.state.output.alerts.changes);
     }
 
     /// Runs the reviews that are due before `now`. Those due at `now` wait, because an event may still arrive then.
     pub fn advance(&mut self, now: Time, changes: &mut Vec<Alert>) {
         self.run_until(self.state.clock.to_steady(now));
-        changes.append(&mut self.state.alerts.changes);
+        changes.append(&mut self.state.output.alerts.changes);
     }
 
     /// The firing alerts with their latest evidence. Evidence can change without the alert appearing in `changes`.
     pub fn firing(&self) -> Vec<Alert> {
-        self.alerts_to_adopt.clone().unwrap_or_else(|| self.state.alerts.firing.values().cloned().collect())
+        self.alerts_to_adopt.clone().unwrap_or_else(|| self.state.output.alerts.firing.values().cloned().collect())
     }
 
     /// How many dead letters are usual between two times for a queue, or for one job type in it. It is `None`
@@ -126,9 +127,14 @@ impl Detector {
         rules.inflow.usual(source, queue, job_type, period, facts.context(&self.config, *clock, source)?)
     }
 
+    /// The bursts that have ended since a time without an alert, because they were no larger or longer than usual.
+    pub fn quiet_bursts(&self, since: Time) -> Vec<QuietBursts> {
+        self.state.rules.inflow.quiet_bursts.since(since, self.state.clock)
+    }
+
     /// Runs the reviews that are due before `limit`, and then applies any waiting `adopt` or `reconfigure`.
     fn run_until(&mut self, limit: Time) {
-        while let Some((at, key)) = self.state.scheduler.pop_due(limit) {
+        while let Some((at, key)) = self.state.output.scheduler.pop_due(limit) {
             self.state.clock.advance_to(at);
             self.review(&key);
         }
@@ -144,20 +150,20 @@ impl Detector {
     }
 
     fn review(&mut self, key: &AlertKey) {
-        let DetectorState { facts, rules, clock, alerts, scheduler } = &mut self.state;
+        let DetectorState { facts, rules, clock, output } = &mut self.state;
         let Some(context) = facts.context(&self.config, *clock, &key.source) else { return };
         match key.rule {
-            Rule::Spike | Rule::Regression => rules.inflow.review(key, context, alerts, scheduler),
-            Rule::ReplayDrop => rules.replay_drop.review(key, context, alerts, scheduler),
-            Rule::Critical => rules.critical.review(key, context, alerts, scheduler),
-            Rule::OldestAge | Rule::Depth | Rule::Expiring => rules.levels.review(key, context, alerts, scheduler),
-            Rule::SourceDown => source_down::review(key, context, alerts, scheduler),
+            Rule::Spike | Rule::Regression => rules.inflow.review(key, context, output),
+            Rule::ReplayDrop => rules.replay_drop.review(key, context, output),
+            Rule::Critical => rules.critical.review(key, context, output),
+            Rule::OldestAge | Rule::Depth | Rule::Expiring => rules.levels.review(key, context, output),
+            Rule::SourceDown => source_down::review(key, context, output),
         }
     }
 
     /// Reviews every wanted key that is firing, or that could fire without a new event.
     fn review_all(&mut self, is_wanted: impl Fn(&AlertKey) -> bool) {
-        let DetectorState { facts, rules, alerts, .. } = &self.state;
+        let DetectorState { facts, rules, output: RuleOutput { alerts, .. }, .. } = &self.state;
         let sources = facts.sources.keys().map(|source| AlertKey::new(Rule::SourceDown, source, None, None));
         let open = alerts.firing.keys().chain(rules.inflow.open_keys()).cloned();
         let keys: Vec<AlertKey> = sources.chain(open).chain(rules.levels.keys()).filter(is_wanted).collect();
@@ -176,7 +182,7 @@ impl Detector {
 
     /// Gives an event to the facts and rules that need it. `at` is its steady time.
     fn apply(&mut self, event: &Event, at: Time) {
-        let DetectorState { facts, rules, clock, alerts, scheduler } = &mut self.state;
+        let DetectorState { facts, rules, clock, output } = &mut self.state;
         let source = &event.source;
         let now = clock.now;
         facts.shares.handle_at(event, at, now);
@@ -195,18 +201,21 @@ impl Detector {
         let Some(context) = facts.context(&self.config, *clock, source) else { return };
         match &event.fact {
             Fact::DeadLetter(death) => {
-                rules.inflow.on_death(source, death, at, context, alerts, scheduler);
+                rules.inflow.on_death(source, death, at, context, output);
                 if !death.backlog && !self.config.rules.is_empty() {
-                    rules.critical.on_death(source, death, at, context, alerts, scheduler);
+                    rules.critical.on_death(source, death, at, context, output);
                 }
             }
             Fact::Deploy(deploy) => {
                 facts.deploys.add(at, deploy);
                 self.review_inflow(|_| true);
             }
-            Fact::Replay { queue, job_type, outcome, .. } if *outcome != Outcome::Unknown => {
+            Fact::Replay { queue, job_type, outcome, replay_id, .. } if *outcome != Outcome::Unknown => {
+                if let (Outcome::Failed, Some(_), Some(job_type)) = (outcome, replay_id, job_type) {
+                    rules.inflow.failed_replays.add(source, queue, job_type, now);
+                }
                 let key = AlertKey::new(Rule::ReplayDrop, source, Some(queue), job_type.as_ref());
-                rules.replay_drop.on_outcome(key, *outcome == Outcome::Succeeded, context, alerts, scheduler);
+                rules.replay_drop.on_outcome(key, *outcome == Outcome::Succeeded, context, output);
             }
             Fact::BacklogRead { queue, complete_since } => {
                 rules.inflow.on_backlog_read(source, queue, complete_since.map(|at| clock.to_steady(at)), context);
@@ -218,7 +227,7 @@ impl Detector {
                     expires_at: expires_at.map(|at| clock.to_steady(at)),
                 };
                 rules.inflow.on_depth(source, queue, *depth, context);
-                rules.levels.on_contents(source, queue, contents, context, alerts, scheduler);
+                rules.levels.on_contents(source, queue, contents, context, output);
             }
             Fact::Expired { queue, count } => rules.levels.on_expired(source, queue, *count),
             Fact::QueueGone { queue } => self.forget(source, Some(queue), "The queue is gone, or no longer watched."),
@@ -256,7 +265,7 @@ impl Detector {
     /// Resolves the alerts of a queue, or of a whole source, and drops their state. A queue keeps its baselines,
     /// because it may come back.
     fn forget(&mut self, source: &Name, queue: Option<&Name>, summary: &str) {
-        let DetectorState { rules, clock, alerts, .. } = &mut self.state;
+        let DetectorState { rules, clock, output: RuleOutput { alerts, .. }, .. } = &mut self.state;
         let is_gone = |key: &AlertKey| key.is_within(source, queue);
         let firing: Vec<AlertKey> = alerts.firing.keys().filter(|key| is_gone(key)).cloned().collect();
         for key in &firing {
@@ -271,7 +280,7 @@ impl Detector {
 
     /// Replaces the alerts that the restored state has as firing with those that receivers were notified of.
     fn reconcile(&mut self, notified: Vec<Alert>) {
-        let DetectorState { facts, rules, clock, alerts, .. } = &mut self.state;
+        let DetectorState { facts, rules, clock, output: RuleOutput { alerts, .. } } = &mut self.state;
         let notified: BTreeMap<AlertKey, Alert> =
             notified.into_iter().map(|alert| (AlertKey::of(&alert), alert)).collect();
         let mut restored = std::mem::take(&mut alerts.firing);

@@ -8,8 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::active_alerts::ActiveAlerts;
 use super::alert_key::AlertKey;
-use super::context::RuleContext;
-use super::scheduler::Scheduler;
+use super::context::{RuleContext, RuleOutput};
 use super::stats::{Proportion, proportion_fell};
 use super::words;
 use crate::model::{Alert, Evidence, Rule, Span, Time};
@@ -68,25 +67,18 @@ struct RateDrop {
 impl ReplayDropRule {
     /// Counts an outcome for its job type and for its whole queue, because pushed outcomes often name no job type.
     /// Only the first of the two to drop raises an alert.
-    pub fn on_outcome(
-        &mut self,
-        key: AlertKey,
-        succeeded: bool,
-        context: RuleContext<'_>,
-        alerts: &mut ActiveAlerts,
-        scheduler: &mut Scheduler,
-    ) {
+    pub fn on_outcome(&mut self, key: AlertKey, succeeded: bool, context: RuleContext<'_>, output: &mut RuleOutput) {
         let queue_key = AlertKey { job_type: None, ..key.clone() };
         if key.job_type.is_some()
-            && let Some(alert) = self.record(&key, succeeded, context, alerts, scheduler)
-            && !alerts.is_firing(&queue_key)
+            && let Some(alert) = self.record(&key, succeeded, context, output)
+            && !output.alerts.is_firing(&queue_key)
         {
-            alerts.raise(&key, alert, context.clock);
+            output.alerts.raise(&key, alert, context.clock);
         }
-        if let Some(alert) = self.record(&queue_key, succeeded, context, alerts, scheduler)
-            && !is_firing_for_a_job_type(&queue_key, alerts)
+        if let Some(alert) = self.record(&queue_key, succeeded, context, output)
+            && !is_firing_for_a_job_type(&queue_key, &output.alerts)
         {
-            alerts.raise(&queue_key, alert, context.clock);
+            output.alerts.raise(&queue_key, alert, context.clock);
         }
     }
 
@@ -107,26 +99,20 @@ impl ReplayDropRule {
     }
 
     /// Resolves the alert if its rule was turned off, or if there has been no replay for a long time.
-    pub fn review(
-        &mut self,
-        key: &AlertKey,
-        context: RuleContext<'_>,
-        alerts: &mut ActiveAlerts,
-        scheduler: &mut Scheduler,
-    ) {
+    pub fn review(&mut self, key: &AlertKey, context: RuleContext<'_>, output: &mut RuleOutput) {
         let Some(series) = self.0.get_mut(key).filter(|series| series.drop.is_some()) else { return };
         if !key.settings(context.config, None).is_on(Rule::ReplayDrop) {
-            alerts.resolve_as_disabled(key, context.clock);
+            output.alerts.resolve_as_disabled(key, context.clock);
         }
         let now = context.now();
         let idle = context.observation.observed_between(series.last_outcome_at, now);
         if idle >= IDLE_TIMEOUT {
             let summary =
                 format!("No replay for {}, so whether they succeed again is unknown.", IDLE_TIMEOUT.rounded());
-            alerts.resolve(key, summary, context.clock);
+            output.alerts.resolve(key, summary, context.clock);
             series.end_drop();
         } else if context.observation.is_observed() {
-            scheduler.schedule(key, now + Span::from_millis(IDLE_TIMEOUT.millis() - idle.millis()), now);
+            output.scheduler.schedule(key, now + Span::from_millis(IDLE_TIMEOUT.millis() - idle.millis()), now);
         }
     }
 
@@ -137,8 +123,7 @@ impl ReplayDropRule {
         key: &AlertKey,
         succeeded: bool,
         context: RuleContext<'_>,
-        alerts: &mut ActiveAlerts,
-        scheduler: &mut Scheduler,
+        output: &mut RuleOutput,
     ) -> Option<Alert> {
         if self.0.len() >= MAX_SERIES && !self.0.contains_key(key) {
             self.make_room();
@@ -150,7 +135,7 @@ impl ReplayDropRule {
             let newest = series.newest(RECOVERY_WINDOW);
             if series.latest_count >= RECOVERY_WINDOW && newest.rate() >= drop.usual_rate - RECOVERED_WITHIN {
                 let summary = format!("Replays succeed again: {} of the last {}.", newest.hits, newest.trials);
-                alerts.resolve(key, summary, context.clock);
+                output.alerts.resolve(key, summary, context.clock);
                 series.end_drop();
             }
             return None;
@@ -160,7 +145,7 @@ impl ReplayDropRule {
         let window = series.find_drop(ALERT_SURPRISE * settings.threshold_factor())?;
         let newest = series.newest(window);
         let RateDrop { usual_rate, since } = series.begin_drop(window, now);
-        scheduler.schedule(key, now + IDLE_TIMEOUT, now);
+        output.scheduler.schedule(key, now + IDLE_TIMEOUT, now);
         if !settings.is_on(Rule::ReplayDrop) {
             return None;
         }

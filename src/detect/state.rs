@@ -3,15 +3,13 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::active_alerts::ActiveAlerts;
 use super::alert_key::AlertKey;
 use super::clock::SteadyClock;
-use super::context::SharedFacts;
+use super::context::{RuleOutput, SharedFacts};
 use super::critical::CriticalRule;
 use super::inflow::InflowRules;
 use super::levels::LevelRules;
 use super::replay_drop::ReplayDropRule;
-use super::scheduler::Scheduler;
 use crate::model::Time;
 
 #[derive(Default, Serialize, Deserialize)]
@@ -19,8 +17,7 @@ pub struct DetectorState {
     pub facts: SharedFacts,
     pub rules: RuleStates,
     pub clock: SteadyClock,
-    pub alerts: ActiveAlerts,
-    pub scheduler: Scheduler,
+    pub output: RuleOutput,
 }
 
 /// The state of each rule. `source_down` needs none of its own.

@@ -14,8 +14,8 @@ use super::Name;
 #[schema(value_type = String)]
 pub struct Root(Name);
 
-/// How much an error says about what failed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// How much an error says about what failed. The most exact kind is first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum RootKind {
     /// A database, cache or broker of a known product is failing.
     Product,
@@ -62,6 +62,11 @@ impl Root {
     /// Whether the fault seems to lie in something that the job depends on, and not in its own code or data.
     pub fn is_dependency(&self) -> bool {
         self.kind() != RootKind::Error
+    }
+
+    /// Whether the error says that a server is unreachable or failing. One outage gives many such errors.
+    pub fn is_server_fault(&self) -> bool {
+        !matches!(self.kind(), RootKind::Transient | RootKind::Error)
     }
 
     /// The name of the failing dependency for people, if the error names one.

@@ -1,9 +1,10 @@
-//! One spike or regression alert, as the throttle controller follows it. It picks the policies that apply to the alert,
-//! runs a [`PolicyState`] for each, and works out which jobs each policy throttles.
+//! The spike or regression alert of one job type, as the throttle controller follows it. It picks the policies that
+//! apply to the alert, runs a [`PolicyState`] for each, and works out which jobs each policy throttles. If the job type
+//! has several alerts, it follows the one that fired with the highest rate, until the last has resolved.
 //!
 //! A policy usually throttles the alert's own job type. A policy that "sheds" throttles other job types in its place.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
 
 use serde::{Deserialize, Serialize};
@@ -58,6 +59,16 @@ pub struct WatchedAlert {
     /// When it last changed or throttled.
     #[serde(rename = "active")]
     last_active: Time,
+    /// The job type's firing alerts, by their `problem`. They are given again after a restart.
+    #[serde(skip)]
+    problems: BTreeMap<Option<Name>, FiringProblem>,
+}
+
+/// One firing alert, and its dead letters a second when it fired.
+#[derive(Clone, Debug)]
+struct FiringProblem {
+    alert: Alert,
+    rate: f64,
 }
 
 /// What every alert needs to know at one step of the controller.
@@ -100,18 +111,27 @@ impl WatchedAlert {
             onset: Time::EPOCH,
             rate: 0.0,
             last_active: Time::EPOCH,
+            problems: BTreeMap::new(),
         }
     }
 
-    /// Takes in a change of the alert: it has fired, been updated or resolved.
-    pub fn on_alert(&mut self, alert: &Alert) {
-        let firing = alert.state != AlertState::Resolved;
+    /// Takes in a change of one of the job type's alerts: it has fired, been updated or resolved.
+    pub fn on_alert(&mut self, changed: &Alert) {
+        let earlier = self.problems.remove(&changed.problem);
+        if changed.state != AlertState::Resolved {
+            let rate = earlier.map_or_else(|| death_rate(changed), |earlier| earlier.rate);
+            self.problems.insert(changed.problem.clone(), FiringProblem { alert: changed.clone(), rate });
+        }
+        let largest = self.problems.values().max_by(|a, b| a.rate.total_cmp(&b.rate));
+        let firing = largest.is_some();
+        let alert = largest.map_or(changed, |problem| &problem.alert);
+        if let Some(problem) = largest
+            && (!self.firing || self.problems.len() > 1)
+        {
+            self.rate = problem.rate;
+        }
         if firing && !self.firing {
-            let evidence = alert.evidence.as_ref();
-            self.onset = evidence.map_or(alert.fired_at, |evidence| evidence.since);
-            self.rate = evidence.map_or(0.0, |evidence| {
-                evidence.observed / evidence.window_seconds.unwrap_or_default().max(SHORTEST_RATE_SECONDS)
-            });
+            self.onset = alert.evidence.as_ref().map_or(alert.fired_at, |evidence| evidence.since);
             for state in &mut self.policies {
                 state.rearm(self.onset);
             }
@@ -123,7 +143,7 @@ impl WatchedAlert {
         }
         self.queue = alert.origin.clone().unwrap_or_else(|| self.key.dead_letter_queue.clone());
         self.firing = firing;
-        self.last_active = alert.at;
+        self.last_active = changed.at;
         self.headline = alert.headline();
         self.regression = alert.rule == Rule::Regression;
         self.nature = alert.nature;
@@ -295,6 +315,12 @@ impl WatchedAlert {
     pub fn queue_names(&self) -> [&Name; 2] {
         [&self.key.dead_letter_queue, &self.queue]
     }
+}
+
+/// The dead letters a second that an alert's evidence shows.
+fn death_rate(alert: &Alert) -> f64 {
+    let Some(evidence) = &alert.evidence else { return 0.0 };
+    evidence.observed / evidence.window_seconds.unwrap_or_default().max(SHORTEST_RATE_SECONDS)
 }
 
 fn policy_of<'a>(state: &PolicyState, config: &'a ThrottleConfig) -> &'a ThrottlePolicy {

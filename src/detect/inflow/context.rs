@@ -1,5 +1,6 @@
 //! What every stage of the inflow pipeline may read about the job type that it is working on.
 
+use super::dependencies::DependencyFailures;
 use super::versions::SeenVersions;
 use crate::detect::config::RuleSettings;
 use crate::detect::context::RuleContext;
@@ -26,6 +27,7 @@ pub struct SeriesContext<'a> {
     pub job_type: &'a Name,
     /// The versions on the dead letters of the whole queue.
     pub queue_versions: &'a SeenVersions,
+    pub dependency_failures: &'a DependencyFailures,
     /// Since when dlqd knows all of the queue's dead letters, including those from its backlog.
     pub known_since: Time,
     /// Since when dlqd has seen the queue's dead letters as they happened.

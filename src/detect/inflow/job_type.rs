@@ -1,94 +1,108 @@
-//! Runs the inflow pipeline for one job type: it joins the job type's series to its one alert.
+//! Runs the inflow pipeline for one job type: it joins the job type's series to its alerts, one for each problem.
 
 use serde::{Deserialize, Serialize};
 
+use super::alert::grouping;
 use super::alert::lifecycle::{AlertProgress, InflowAlert, PreviousAlert};
-use super::anomaly::job_series::{JobSeries, PendingSearch};
+use super::anomaly::job_series::JobSeries;
 use super::anomaly::series::PastAnomalyKind;
 use super::context::SeriesContext;
-use crate::detect::active_alerts::ActiveAlerts;
+use super::quiet_bursts::QuietBurstLog;
 use crate::detect::alert_key::AlertKey;
-use crate::detect::scheduler::Scheduler;
-use crate::model::Time;
+use crate::detect::context::RuleOutput;
+use crate::model::{Name, Time};
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct JobTypeInflow {
     pub series: JobSeries,
-    /// Set while any of the series has an anomaly.
-    alert: Option<Box<InflowAlert>>,
+    /// The open alerts, oldest first. Together they cover every anomaly.
+    alerts: Vec<InflowAlert>,
     previous_alert: Option<PreviousAlert>,
+}
+
+/// An alert that fired before a restart and is missing from the restored state.
+pub struct AdoptedAlert {
+    pub problem: Option<Name>,
+    /// The index of its cause in the job type's causes.
+    pub cause_index: Option<usize>,
+    pub onset: Time,
+    pub deaths: f64,
 }
 
 impl JobTypeInflow {
     /// A job type of which nothing is known before `known_since`.
     pub fn new(known_since: Time) -> Self {
-        Self { series: JobSeries::new(known_since), alert: None, previous_alert: None }
+        Self { series: JobSeries::new(known_since), alerts: Vec::new(), previous_alert: None }
     }
 
     pub fn has_open_alert(&self) -> bool {
-        self.alert.is_some()
+        !self.alerts.is_empty()
     }
 
-    /// Searches for anomalies after a dead letter was added. `marked_resolved_at` is set if its cause is back after
-    /// being marked as resolved. Returns whether the job type needs a review now.
-    pub fn search(
-        &mut self,
-        pending: PendingSearch,
-        marked_resolved_at: Option<Time>,
-        context: &SeriesContext<'_>,
-    ) -> bool {
-        self.series.search(pending, marked_resolved_at, context)
-            || self.alert.as_ref().is_some_and(|alert| alert.needs_early_review(&self.series, context.now))
+    /// Whether a new dead letter calls for a review before the next scheduled one.
+    pub fn needs_early_review(&self, now: Time) -> bool {
+        self.alerts.iter().any(|alert| alert.needs_early_review(&self.series, now))
     }
 
-    /// Opens, updates or closes the alert.
+    /// Opens, updates or closes the alerts. `key` is that of the whole job type.
     pub fn review(
         &mut self,
         key: &AlertKey,
         context: &SeriesContext<'_>,
-        alerts: &mut ActiveAlerts,
-        scheduler: &mut Scheduler,
-    ) -> AlertProgress {
+        output: &mut RuleOutput,
+        quiet_bursts: &mut QuietBurstLog,
+    ) {
         if let Some(resume_at) = self.series.resume_searches(context) {
-            scheduler.schedule(key, resume_at, context.now);
+            output.scheduler.schedule(key, resume_at, context.now);
         }
-        self.open_alert_if_needed(context.now);
-        let Some(alert) = &mut self.alert else { return AlertProgress::Closed };
-        let progress = alert.review(&mut self.series, &mut self.previous_alert, key, context, alerts, scheduler);
-        if progress == AlertProgress::Closed {
-            self.alert = None;
-        }
-        progress
-    }
-
-    /// Takes over an alert that fired before a restart and is missing from the restored state, so that it can resolve.
-    pub fn adopt(&mut self, onset: Time, deaths: f64, context: &SeriesContext<'_>) {
-        if self.alert.is_none() {
-            let all = &mut self.series.all;
-            // If its dead letters are not known, it is assumed to have gone on until now.
-            if all.last_death_at < onset {
-                all.last_death_at = context.now;
-                all.last_received_at = context.now;
+        grouping::assign_anomalies(&mut self.alerts, &mut self.series, self.previous_alert, context.now);
+        self.alerts.retain_mut(|alert| {
+            match alert.review(&mut self.series, &mut self.previous_alert, key, context, output) {
+                AlertProgress::StillOpen => return true,
+                AlertProgress::Closed => {}
+                AlertProgress::ClosedQuietly(burst) => quiet_bursts.add(burst),
             }
-            all.declare_anomaly(None, onset, deaths, context);
-            self.open_alert_if_needed(context.now);
-        }
-        if let Some(alert) = &mut self.alert {
+            false
+        });
+        // Most job types have at most one alert, and most of the time none.
+        self.alerts.shrink_to_fit();
+    }
+
+    /// Takes over an alert, so that it can resolve.
+    pub fn adopt(&mut self, adopted: AdoptedAlert, context: &SeriesContext<'_>) {
+        let AdoptedAlert { problem, cause_index, onset, deaths } = adopted;
+        if let Some(alert) = self.alerts.iter_mut().find(|alert| alert.scope.problem == problem) {
             alert.mark_adopted();
+            return;
+        }
+        let JobSeries { all, causes, .. } = &mut self.series;
+        let is_free = |index: &usize| !self.alerts.iter().any(|alert| alert.scope.covers(&causes[*index]));
+        let cause_index = cause_index.filter(is_free);
+        let mut alert = InflowAlert::open(all.assume_anomaly(onset, deaths, context), problem, None, context.now);
+        alert.scope.has_total = !self.alerts.iter().any(|other| other.scope.has_total);
+        if let Some(known) = cause_index.map(|index| &mut causes[index]) {
+            known.series.assume_anomaly(onset, deaths, context);
+            alert.scope.causes.push(known.cause.id.clone());
+            alert.explanation.name(&known.cause);
+        }
+        alert.mark_adopted();
+        self.alerts.push(alert);
+    }
+
+    /// Drops some alerts and ends their anomalies, without reporting anything. `key` is that of the whole job type.
+    pub fn discard_alerts(&mut self, key: &AlertKey, should_discard: impl Fn(&AlertKey) -> bool, now: Time) {
+        for alert in self.alerts.extract_if(.., |alert| should_discard(&key.for_problem(&alert.scope.problem))) {
+            for series in alert.scope.series_mut(&mut self.series) {
+                series.end_anomaly(now, PastAnomalyKind::NotBatch);
+            }
         }
     }
 
-    /// Drops the alert and ends its anomalies, without reporting anything.
-    pub fn discard_alert(&mut self, now: Time) {
-        self.alert = None;
-        for series in self.series.iter_mut() {
-            series.end_anomaly(now, PastAnomalyKind::NotBatch);
-        }
-    }
-
-    fn open_alert_if_needed(&mut self, now: Time) {
-        if self.alert.is_none() {
-            self.alert = InflowAlert::open(&self.series, self.previous_alert, now).map(Box::new);
+    /// Forgets the causes, because errors are grouped differently from now on.
+    pub fn on_regrouped(&mut self, now: Time) {
+        self.series.on_regrouped(now);
+        for alert in &mut self.alerts {
+            alert.scope.causes.clear();
         }
     }
 }

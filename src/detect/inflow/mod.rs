@@ -5,11 +5,11 @@
 //!
 //! 1. `baseline` learns what is usual for a series.
 //! 2. `anomaly` finds that a series is far above that, and later that it is back to normal.
-//! 3. `blame` finds the deploy or version that started the anomaly.
-//! 4. `alert` turns all anomalies of a job type into one alert. With a blame it is a regression, otherwise a spike.
+//! 3. `blame` finds the deploy or version that started the anomaly, and `evidence` checks that it can be guilty.
+//! 4. `alert` turns the anomalies of each problem into one alert. With a blame it is a regression, otherwise a spike.
 //!
-//! `job_type`, `queue` and this file hold the state and drive the stages. `counts`, `context`, `memory` and
-//! `versions` are shared by all stages.
+//! `job_type`, `queue` and this file hold the state and drive the stages. `counts`, `context`, `dependencies`,
+//! `memory` and `versions` are shared by all stages. `quiet_bursts` keeps what did not alert.
 
 mod alert;
 mod anomaly;
@@ -17,28 +17,36 @@ mod baseline;
 mod blame;
 mod context;
 mod counts;
+mod dependencies;
+mod evidence;
+mod failed_replays;
 mod job_type;
 mod memory;
 mod queue;
+mod quiet_bursts;
 mod resolved_causes;
 mod usual;
 mod versions;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use self::alert::lifecycle::AlertProgress;
+use self::dependencies::{DependencyFailures, FailingQueue};
+use self::failed_replays::FailedReplays;
+use self::job_type::AdoptedAlert;
 use self::memory::{InflowMemory, MAX_SLOTS};
-use self::queue::QueueInflow;
+use self::queue::{JobTypeNames, QueueInflow};
+use self::quiet_bursts::QuietBurstLog;
+pub use self::quiet_bursts::QuietBursts;
 use self::resolved_causes::ResolvedCauses;
 pub use self::usual::Band;
-use super::active_alerts::ActiveAlerts;
 use super::alert_key::AlertKey;
-use super::context::RuleContext;
+use super::context::{RuleContext, RuleOutput};
 use super::periods::TimeRange;
-use super::scheduler::Scheduler;
-use crate::model::{Alert, CauseId, Death, Name, OTHER, Rule, Time};
+use super::roots::is_server_restart;
+use crate::model::{Alert, Cause, CauseId, Death, Name, OTHER, Rule, Time, layout};
 
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct InflowRules {
@@ -47,6 +55,12 @@ pub(super) struct InflowRules {
     open: BTreeSet<AlertKey>,
     resolved_causes: ResolvedCauses,
     memory: InflowMemory,
+    #[serde(deserialize_with = "layout::since::<2, _, _>")]
+    dependency_failures: DependencyFailures,
+    #[serde(deserialize_with = "layout::since::<2, _, _>")]
+    pub quiet_bursts: QuietBurstLog,
+    #[serde(deserialize_with = "layout::since::<2, _, _>")]
+    pub failed_replays: FailedReplays,
 }
 
 impl InflowRules {
@@ -56,17 +70,17 @@ impl InflowRules {
         death: &Death,
         at: Time,
         context: RuleContext<'_>,
-        alerts: &mut ActiveAlerts,
-        scheduler: &mut Scheduler,
+        output: &mut RuleOutput,
     ) {
         let now = context.now();
+        if self.failed_replays.cancel(source, death, now) {
+            return;
+        }
         // Only dead letters start a sweep, so that idle time costs nothing.
         self.memory.deaths_since_sweep += 1;
         if self.memory.is_sweep_due(now) {
             self.sweep(now);
         }
-        let marked_resolved_at =
-            if death.backlog { None } else { self.resolved_causes.take_if_back(&death.cause.id, at) };
 
         // A queue or job type for which there is no room counts as `other`.
         let mut queue_name = death.queue.clone();
@@ -96,12 +110,28 @@ impl InflowRules {
         if death.backlog {
             return;
         }
-        let needs_review = queue.with_job_type(source, &queue_name, &job_type, context, |job, context| {
-            job.search(pending, marked_resolved_at, context)
+        // A mark is kept if its cause has no series, so that a later dead letter can report the return.
+        let marked_resolved_at =
+            pending.cause_index.and_then(|_| self.resolved_causes.take_if_back(&death.cause.id, at));
+        let names = JobTypeNames { source, queue: &queue_name, job_type: &job_type };
+        let mut failing_dependency = None;
+        let needs_review = queue.with_job_type(names, context, &self.dependency_failures, |job, context| {
+            let has_found = job.series.search(pending, marked_resolved_at, context);
+            if let Some(index) = pending.cause_index
+                && (has_found || pending.cause.is_new_clump)
+            {
+                failing_dependency = job.series.causes[index].unusually_failing_dependency().cloned();
+            }
+            has_found || job.needs_early_review(now)
         });
+        if let Some(root) = failing_dependency {
+            let place =
+                FailingQueue { root, source: source.clone(), queue: queue_name.clone(), origin: death.origin.clone() };
+            self.dependency_failures.record(place, at, is_server_restart(&death.cause));
+        }
         if needs_review.unwrap_or(false) {
             let key = AlertKey::new(Rule::Spike, source, Some(&queue_name), Some(&job_type));
-            self.review(&key, context, alerts, scheduler);
+            self.review(&key, context, output);
         }
     }
 
@@ -131,26 +161,23 @@ impl InflowRules {
     /// Records that errors are grouped into causes differently from now on.
     pub fn on_regrouped(&mut self, now: Time) {
         for job in self.queues.iter_mut().flat_map(|queue| queue.job_types.values_mut()) {
-            job.series.on_regrouped(now);
+            job.on_regrouped(now);
         }
     }
 
-    pub fn review(
-        &mut self,
-        key: &AlertKey,
-        context: RuleContext<'_>,
-        alerts: &mut ActiveAlerts,
-        scheduler: &mut Scheduler,
-    ) {
+    pub fn review(&mut self, key: &AlertKey, context: RuleContext<'_>, output: &mut RuleOutput) {
         let (Some(queue_name), Some(job_type)) = (&key.queue, &key.job_type) else { return };
         let Some(queue) = self.queues.get_mut(&key.source, queue_name) else { return };
-        let progress = queue.with_job_type(&key.source, queue_name, job_type, context, |job, context| {
-            job.review(key, context, alerts, scheduler)
+        let key = key.for_problem(&None);
+        let names = JobTypeNames { source: &key.source, queue: queue_name, job_type };
+        let is_open = queue.with_job_type(names, context, &self.dependency_failures, |job, context| {
+            job.review(&key, context, output, &mut self.quiet_bursts);
+            job.has_open_alert()
         });
-        if progress != Some(AlertProgress::StillOpen) {
-            self.open.remove(key);
-        } else if !self.open.contains(key) {
-            self.open.insert(key.clone());
+        if is_open.unwrap_or(false) {
+            self.open.insert(key);
+        } else {
+            self.open.remove(&key);
         }
     }
 
@@ -176,26 +203,28 @@ impl InflowRules {
         let (Some(queue_name), Some(job_type)) = (&key.queue, &key.job_type) else { return };
         let new = || QueueInflow::watched_with_source(context);
         let queue = self.queues.get_or_add(&key.source, queue_name, &mut self.memory, new);
-        queue.job_types.entry(job_type.clone()).or_default().series.origin = alert.origin.clone();
+        let series = &mut queue.job_types.entry(job_type.clone()).or_default().series;
+        series.origin = alert.origin.clone();
         let now = context.now();
         let onset = alert.evidence.as_ref().map_or(now, |evidence| context.clock.to_steady(evidence.since).min(now));
         let deaths = alert.evidence.as_ref().map_or(0.0, |evidence| evidence.observed);
-        queue.with_job_type(&key.source, queue_name, job_type, context, |job, context| {
-            job.adopt(onset, deaths, context)
-        });
-        self.open.insert(key.clone());
+        let cause_index =
+            named_cause(alert).and_then(|cause| series.find_or_add_cause(&cause, onset, &mut self.memory));
+        let adopted = AdoptedAlert { problem: key.problem.clone(), cause_index, onset, deaths };
+        let names = JobTypeNames { source: &key.source, queue: queue_name, job_type };
+        queue.with_job_type(names, context, &self.dependency_failures, |job, context| job.adopt(adopted, context));
+        self.open.insert(key.for_problem(&None));
     }
 
     /// Drops some alerts and ends their anomalies, without reporting anything.
     pub fn discard_alerts(&mut self, should_discard: impl Fn(&AlertKey) -> bool, now: Time) {
-        for key in self.open.extract_if(.., |key| should_discard(key)) {
-            if let (Some(queue), Some(job_type)) = (&key.queue, &key.job_type)
-                && let Some(queue) = self.queues.get_mut(&key.source, queue)
-                && let Some(job) = queue.job_types.get_mut(job_type)
-            {
-                job.discard_alert(now);
-            }
-        }
+        self.open.retain(|key| {
+            let (Some(queue), Some(job_type)) = (&key.queue, &key.job_type) else { return false };
+            let Some(queue) = self.queues.get_mut(&key.source, queue) else { return false };
+            let Some(job) = queue.job_types.get_mut(job_type) else { return false };
+            job.discard_alerts(key, &should_discard, now);
+            job.has_open_alert()
+        });
     }
 
     pub fn forget_source(&mut self, source: &Name) {
@@ -241,6 +270,18 @@ impl InflowRules {
         }
         max_slots
     }
+}
+
+/// The cause that an alert names, as far as the alert describes it.
+fn named_cause(alert: &Alert) -> Option<Arc<Cause>> {
+    Some(Arc::new(Cause {
+        id: alert.cause.clone()?,
+        title: alert.cause_title.clone()?,
+        nature: alert.nature?,
+        nature_basis: None,
+        class: None,
+        function: None,
+    }))
 }
 
 /// The queues by source, and then by name.

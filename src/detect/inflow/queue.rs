@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::anomaly::series::InflowSeries;
 use super::baseline::history::HISTORY_LENGTH;
 use super::context::SeriesContext;
+use super::dependencies::DependencyFailures;
 use super::job_type::JobTypeInflow;
 use super::memory::InflowMemory;
 use super::versions::SeenVersions;
@@ -64,6 +65,14 @@ struct LateHistory {
     last: Time,
 }
 
+/// The names that identify a job type.
+#[derive(Clone, Copy)]
+pub struct JobTypeNames<'a> {
+    pub source: &'a Name,
+    pub queue: &'a Name,
+    pub job_type: &'a Name,
+}
+
 impl QueueInflow {
     /// A queue that counts as watched for as long as its source has been.
     pub fn watched_with_source(context: RuleContext<'_>) -> Self {
@@ -104,12 +113,12 @@ impl QueueInflow {
     /// Calls `visit` with one of the job types and its context. Returns `None` if there is no such job type.
     pub fn with_job_type<T>(
         &mut self,
-        source: &Name,
-        queue: &Name,
-        job_type: &Name,
+        names: JobTypeNames<'_>,
         rule: RuleContext<'_>,
+        dependency_failures: &DependencyFailures,
         visit: impl FnOnce(&mut JobTypeInflow, &SeriesContext<'_>) -> T,
     ) -> Option<T> {
+        let JobTypeNames { source, queue, job_type } = names;
         let known_since = self.known_since();
         let job = self.job_types.get_mut(job_type)?;
         let origin = job.series.origin.clone();
@@ -122,6 +131,7 @@ impl QueueInflow {
             origin: origin.as_ref(),
             job_type,
             queue_versions: &self.versions,
+            dependency_failures,
             known_since,
             watched_since: self.watched_since,
             time_to_die: job.series.time_to_die,

@@ -19,6 +19,7 @@ const MAX_READ_BYTES: usize = 400;
 #[serde(deny_unknown_fields)]
 struct RootPhrases {
     connection_faults: AnyPhrase,
+    restarts: AnyPhrase,
     web_ports: Vec<u16>,
     products: Vec<KnownProduct>,
 }
@@ -73,6 +74,11 @@ pub fn root_of(cause: &Cause, error: &str) -> Option<Root> {
     let text = if cause.class.as_deref() == Some(title) { &cause.title } else { title };
     let kind = if cause.nature == Nature::Transient { RootKind::Transient } else { RootKind::Error };
     Some(Root::new(kind, &format!("{:012x}", SipHasher13::new().hash(text.as_bytes()) >> 16)))
+}
+
+/// Whether an error says that the server itself is stopping or starting.
+pub(super) fn is_server_restart(cause: &Cause) -> bool {
+    PHRASES.restarts.is_in(&words_of(&cause.title))
 }
 
 fn failing_dependency(title: &str, error: &str, nature: Nature) -> Option<Root> {

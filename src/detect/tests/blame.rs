@@ -3,6 +3,7 @@
 //! Times are in seconds, and rates are dead letters per second. `Scenario` builds a list of events and plays it.
 
 use super::*;
+use crate::model::Severity;
 use AlertState::{Firing, Resolved, Updated};
 use Rule::{Regression, Spike};
 
@@ -60,7 +61,7 @@ fn a_late_announcement_updates_the_alert_and_does_not_alert_again() {
     let mut scenario = outage(None, None);
     let changes = scenario.late(ONSET - 30.0, ONSET + 300.0, deploy("shop", "v2", QUEUE)).run();
     assert_eq!(changes.states_and_rules(), [(Firing, Spike), (Updated, Regression), (Resolved, Regression)]);
-    assert_eq!((changes.0[1].at, changes.0[1].severity), (time(ONSET + 300.0), changes.0[0].severity));
+    assert_eq!((changes.0[1].at, changes.0[1].severity), (time(ONSET + 300.0), Severity::Critical));
     assert_eq!(changes.0[1].key(), changes.0[0].key());
 }
 
@@ -123,11 +124,4 @@ fn regrouping_neither_alerts_known_causes_nor_disturbs_an_alert() {
     let changes = scenario.run();
     changes.assert_one_fired(ONSET..ONSET + 30.0);
     changes.assert_resolved(ONSET + 1200.0..ONSET + 1400.0);
-}
-
-#[test]
-fn a_second_cause_that_outgrows_the_first_takes_over_the_alert() {
-    let changes = outage(None, None).even_deaths(ONSET + 300.0..ONSET + 600.0, 10.0, &death("worse")).run();
-    assert_eq!(changes.states_and_rules(), [(Firing, Spike), (Updated, Spike), (Resolved, Spike)]);
-    assert_eq!(changes.0[1].cause_title.as_deref(), Some("worse"));
 }

@@ -34,10 +34,10 @@ fn the_layout_of_the_state_is_the_recorded_layout_of_its_version() {
     }
 }
 
-/// The types of the stored values, without the fields' names and without the fields that store nothing.
+/// The types of the stored values, without the fields' names and without what takes no bytes.
 fn stored_types(layout: &str) -> Vec<&str> {
     let types = layout.lines().filter_map(|line| Some(line.split_once(": ")?.1));
-    types.filter(|kind| *kind != "nothing").collect()
+    types.filter(|kind| !matches!(*kind, "nothing" | "group")).collect()
 }
 
 #[test]

@@ -4,11 +4,14 @@
 
 mod blame;
 mod bounds;
+mod bursts;
 mod checkpoints;
 mod first_start;
 mod layout;
 mod learning;
 mod onset;
+mod outages;
+mod problems;
 mod purity;
 mod recovery;
 mod roots;
@@ -42,6 +45,7 @@ fn config(toml: &str) -> DetectConfig {
 }
 
 fn death(cause: &str) -> Death {
+    let error = cause.into();
     let cause = Cause {
         id: cause.into(),
         title: cause.into(),
@@ -56,7 +60,7 @@ fn death(cause: &str) -> Death {
         job_type: JOB.into(),
         cause: Arc::new(cause),
         id: None,
-        error: String::new(),
+        error,
         count: 1,
         backlog: false,
         attempts: None,
@@ -229,6 +233,11 @@ impl AlertChanges {
     fn fired_after(mut self, from: f64) -> Self {
         self.0.retain(|alert| alert.fired_at >= time(from));
         self
+    }
+
+    /// The changes that name this cause.
+    fn of_cause(&self, cause: &str) -> Self {
+        Self(self.0.iter().filter(|alert| alert.cause.as_deref() == Some(cause)).cloned().collect())
     }
 
     #[track_caller]

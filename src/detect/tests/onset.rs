@@ -43,3 +43,23 @@ fn a_leak_that_was_found_before_it_became_a_flood_keeps_its_onset() {
     let end = changes.assert_resolved(ONSET + 660.0..ONSET + HOUR);
     assert_eq!((seconds(end.evidence.as_ref().unwrap().since), &end.version), (ONSET, &None));
 }
+
+#[test]
+fn everyday_deaths_around_a_small_throttled_flood_do_not_keep_its_alert_open() {
+    for seed in 0..60 {
+        let mut scenario = Scenario::seeded(seed);
+        scenario.deploy(HOUR, "v1").random_deaths(0.0..ONSET - HOUR, 0.002, &death("usual"));
+        for _ in 0..seed % 6 {
+            let at = ONSET - 300.0 + 360.0 * scenario.random.f64();
+            scenario.died(at, &death("usual"));
+        }
+        scenario.deploy(ONSET - 1.0, "v2").even_deaths(ONSET..ONSET + 0.5, 30.0, &death("broken"));
+        scenario.throttle(ONSET + 0.5, 0.03, None).even_deaths(ONSET + 0.5..ONSET + 6.0, 0.9, &death("broken"));
+        scenario.deploy(ONSET + 6.0, "v1").throttle(ONSET + 40.0, 1.0, None);
+        scenario.traffic(ONSET - 900.0..ONSET, 30.0, 1.0).traffic(ONSET..ONSET + 1.0, 15.0, 1.0);
+        scenario.traffic(ONSET + 1.0..ONSET + 40.0, 0.9, 1.0).traffic(ONSET + 40.0..ONSET + 900.0, 30.0, 1.0);
+        let changes = scenario.run().fired_after(ONSET).of_cause("broken");
+        let end = changes.assert_resolved(ONSET + 6.0..ONSET + 66.0);
+        assert_eq!((end.rule, end.version.as_deref()), (Rule::Regression, Some("v2")), "seed {seed}: {changes}");
+    }
+}

@@ -1,11 +1,17 @@
 //! Writes the summary of a spike or regression: what was seen, what is usual, and what began or ended it.
 
+use serde::{Deserialize, Serialize};
+
+use super::scope::AlertScope;
+use crate::detect::inflow::anomaly::bursts::{self, BurstVerdict};
 use crate::detect::inflow::anomaly::ongoing::Anomaly;
 use crate::detect::inflow::anomaly::series::InflowSeries;
 use crate::detect::inflow::baseline::history::slot_at;
 use crate::detect::inflow::blame::{Blame, Remedy};
 use crate::detect::inflow::context::SeriesContext;
+use crate::detect::inflow::evidence::Doubt;
 use crate::detect::words::{dead_letters, duration, number, percent};
+use crate::model::spelling::counted;
 use crate::model::{Deploy, Evidence, Span, Time};
 
 /// The history that is needed to call an error new. With less, an error that is new to dlqd may be well known to
@@ -24,23 +30,38 @@ pub struct DescribedSeries<'a> {
     pub is_named_cause: bool,
 }
 
-/// The summary of a firing alert.
-pub fn firing(
-    described: DescribedSeries<'_>,
-    evidence: &Evidence,
-    blame: Option<&Blame>,
-    context: &SeriesContext<'_>,
-) -> String {
-    let onset = described.anomaly.onset;
+/// A deploy that an alert mentions, and the reason why it is not blamed.
+#[derive(Serialize, Deserialize)]
+pub struct SuspectedDeploy {
+    pub deploy: Blame,
+    pub doubt: Doubt,
+}
+
+/// The sentences that say what was seen, and how that differs from what is usual.
+pub fn firing(described: DescribedSeries<'_>, evidence: &Evidence, context: &SeriesContext<'_>) -> Vec<String> {
+    let DescribedSeries { series, anomaly, .. } = described;
     let mut sentences = vec![count_sentence(described, evidence, context)];
-    if let Some(marked_at) = described.anomaly.marked_resolved_at {
-        sentences.push(format!("It is back {} after it was marked as resolved.", duration(onset - marked_at)));
+    if let Some(marked_at) = anomaly.marked_resolved_at {
+        let after = anomaly.comeback.map_or(anomaly.onset - marked_at, |comeback| comeback.after_mark);
+        sentences.push(format!("It is back {} after it was marked as resolved.", duration(after)));
+    }
+    match bursts::judge(series, anomaly, context) {
+        BurstVerdict::Larger => sentences.push("It often comes in bursts, but this one is larger than those.".into()),
+        BurstVerdict::Longer => sentences.push("It often comes in bursts, but this one is longer than those.".into()),
+        BurstVerdict::Usual | BurstVerdict::NotComparable | BurstVerdict::HighFailureShare => {}
     }
     if let Some(share) = evidence.failure_share {
         sentences.push(format!("The share of jobs that fail is {}.", percent(share)));
     }
-    sentences.extend(deploy_sentence(onset, blame, context));
-    sentences.join(" ")
+    sentences
+}
+
+/// The sentence on the errors that the alert covers besides the one that it names.
+pub fn other_errors(scope: &AlertScope, causes: usize) -> Option<String> {
+    if scope.is_scattered {
+        return Some("Many different errors began together.".into());
+    }
+    (causes > 1).then(|| format!("This alert also covers {}.", counted(causes as u64 - 1, "related error")))
 }
 
 /// The summary of a resolved alert.
@@ -77,7 +98,24 @@ fn count_sentence(described: DescribedSeries<'_>, evidence: &Evidence, context: 
     format!("{count}{of_cause} in the last {window}, where {usual}.")
 }
 
-fn deploy_sentence(onset: Time, blame: Option<&Blame>, context: &SeriesContext<'_>) -> Option<String> {
+/// The sentence on the deploy that is blamed, or on one that is only mentioned.
+pub fn deploy(
+    onset: Time,
+    blame: Option<&Blame>,
+    suspect: Option<&SuspectedDeploy>,
+    context: &SeriesContext<'_>,
+) -> Option<String> {
+    if let Some(SuspectedDeploy { deploy: suspected, doubt }) = suspect {
+        let reason = match doubt {
+            Doubt::TooEarly => "yet, because a dependency may be failing",
+            Doubt::ServerRestart => "because the server that fails is restarting",
+            Doubt::FailsOutsideScope => "because queues that it does not affect fail in the same way",
+            Doubt::FailsInSeveralQueues => "because several queues fail in the same way",
+            Doubt::FailedBeforeDeploy => "because another queue failed in the same way before it",
+        };
+        let what = if suspected.service.is_some() { "deploy" } else { "version" };
+        return Some(format!("{} That {what} is not blamed {reason}.", deploy(onset, Some(suspected), None, context)?));
+    }
     Some(match blame {
         Some(Blame { service: None, version, .. }) => {
             format!("It began with version {version}, which is new on these dead letters.")

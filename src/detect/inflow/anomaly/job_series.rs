@@ -7,13 +7,16 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::ongoing::Anomaly;
+use super::bursts::find_gradual_rise;
+use super::ongoing::{Anomaly, Comeback};
 use super::search::{find_anomaly, startup_burst};
-use super::series::InflowSeries;
+use super::series::{InflowSeries, SeriesChange};
+use crate::detect::inflow::baseline::history::slot_at;
 use crate::detect::inflow::context::SeriesContext;
 use crate::detect::inflow::memory::InflowMemory;
 use crate::detect::inflow::versions::SeenVersions;
-use crate::model::{Cause, Death, Name, Span, Time};
+use crate::detect::roots::root_of;
+use crate::model::{Cause, Death, Name, Root, Span, Time, layout};
 
 /// The most causes with a series of their own in one job type. More take memory and time for each dead letter.
 /// With fewer, a rare cause is forgotten sooner.
@@ -23,6 +26,14 @@ const MAX_CAUSES: usize = 64;
 const QUIET_AFTER_STARTUP_BURST: Span = Span::from_secs(6);
 /// The longest time to die that counts towards the average, so that one delayed job does not distort it.
 const MAX_TIME_TO_DIE: Span = Span::from_mins(5);
+/// A cause that comes back after this long begins anew. A shorter time takes more everyday errors for a new problem.
+const INACTIVE_AFTER: Span = Span::from_hours(1);
+/// A cause is rare if it had no dead letter in this long, apart from the last minutes. One dead letter of a rare
+/// cause is evidence of an outage. A shorter time lets everyday errors clear a guilty deploy more often.
+const RARE_IF_QUIET_FOR: Span = Span::from_hours(12);
+const LAST_MINUTES: Span = Span::from_mins(5);
+/// After a pause this long, the root of a failing server is found again. One cause may cover several addresses.
+const ROOT_LIFETIME: Span = Span::from_mins(1);
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct JobSeries {
@@ -42,15 +53,21 @@ pub struct JobSeries {
 pub struct CauseSeries {
     pub cause: Arc<Cause>,
     pub series: InflowSeries,
+    /// `None` if no error was recorded.
+    #[serde(deserialize_with = "layout::since::<2, _, _>")]
+    pub root: Option<Root>,
+    /// The time of its first dead letter after a long pause.
+    #[serde(deserialize_with = "layout::since::<2, _, _>")]
+    pub active_since: Time,
 }
 
-/// Which series must be searched for an anomaly after a dead letter was added.
+/// How a dead letter has changed the series that it was added to.
 #[derive(Clone, Copy)]
 pub struct PendingSearch {
-    all: bool,
+    all: SeriesChange,
     /// The index of the dead letter's cause, or `None` if there was no room for it.
-    cause_index: Option<usize>,
-    cause: bool,
+    pub cause_index: Option<usize>,
+    pub cause: SeriesChange,
 }
 
 impl JobSeries {
@@ -72,11 +89,10 @@ impl JobSeries {
         let change = self.all.add(death, at, now);
         memory.slots += usize::from(change.added_slot);
         let cause_index = self.find_or_add_cause(&death.cause, at, memory);
-        let mut pending = PendingSearch { all: change.needs_search, cause_index, cause: false };
+        let mut pending = PendingSearch { all: change, cause_index, cause: SeriesChange::default() };
         if let Some(index) = cause_index {
-            let change = self.causes[index].series.add(death, at, now);
-            memory.slots += usize::from(change.added_slot);
-            pending.cause = change.needs_search;
+            pending.cause = self.causes[index].add(death, at, now);
+            memory.slots += usize::from(pending.cause.added_slot);
         }
         pending
     }
@@ -89,18 +105,16 @@ impl JobSeries {
         marked_resolved_at: Option<Time>,
         context: &SeriesContext<'_>,
     ) -> bool {
-        let began_waiting = |series: &InflowSeries| series.awaiting_report_since == Some(context.now);
-        let mut needs_review = pending.all && find_anomaly(&mut self.all, None, context);
-        needs_review |= began_waiting(&self.all);
+        let mut needs_review = search_series(&mut self.all, None, pending.all, context);
         if let Some(index) = pending.cause_index {
             let series = &mut self.causes[index].series;
-            if pending.cause {
-                needs_review |= find_anomaly(series, Some(&self.all), context);
-                needs_review |= began_waiting(series);
-            }
-            if marked_resolved_at.is_some() {
-                let anomaly = series.declare_anomaly(Some(&self.all), series.last_death_at, 1.0, context);
-                anomaly.marked_resolved_at = marked_resolved_at;
+            needs_review |= search_series(series, Some(&self.all), pending.cause, context);
+            if let Some(marked_at) = marked_resolved_at {
+                let at = series.last_death_at;
+                let anomaly = series.declare_anomaly(Some(&self.all), at, 1.0, context);
+                anomaly.marked_resolved_at = Some(marked_at);
+                anomaly.comeback =
+                    Some(Comeback { wall_time: context.rule.clock.to_wall(at), after_mark: at - marked_at });
                 needs_review = true;
             }
         }
@@ -155,7 +169,7 @@ impl JobSeries {
     }
 
     /// The index of a cause in `causes`. If there is no room, a new cause replaces one that has no anomaly.
-    fn find_or_add_cause(&mut self, cause: &Arc<Cause>, at: Time, memory: &mut InflowMemory) -> Option<usize> {
+    pub fn find_or_add_cause(&mut self, cause: &Arc<Cause>, at: Time, memory: &mut InflowMemory) -> Option<usize> {
         // A source shares one copy of each cause, so comparing pointers is usually enough.
         let same_copy = self.causes.iter().position(|known| Arc::ptr_eq(&known.cause, cause));
         if let Some(index) = same_copy.or_else(|| self.causes.iter().position(|known| known.cause.id == cause.id)) {
@@ -177,7 +191,46 @@ impl JobSeries {
             let replaced = self.causes.swap_remove(index);
             self.forgotten_until = self.forgotten_until.max(replaced.series.last_death_at);
         }
-        self.causes.push(CauseSeries { cause: cause.clone(), series: InflowSeries::new(self.forgotten_until) });
+        let series = InflowSeries::new(self.forgotten_until);
+        self.causes.push(CauseSeries { cause: cause.clone(), series, root: None, active_since: at });
         Some(self.causes.len() - 1)
+    }
+}
+
+/// Returns whether an anomaly was found, or the search has begun to wait for a throughput report.
+fn search_series(
+    series: &mut InflowSeries,
+    job_type: Option<&InflowSeries>,
+    change: SeriesChange,
+    context: &SeriesContext<'_>,
+) -> bool {
+    (change.needs_search && find_anomaly(series, job_type, context))
+        || (change.added_slot && find_gradual_rise(series, job_type, context))
+        || series.awaiting_report_since == Some(context.now)
+}
+
+impl CauseSeries {
+    pub fn has_matching_root(&self, other: Option<&Root>) -> bool {
+        self.root.as_ref().zip(other).is_some_and(|(own, other)| own.matches(other))
+    }
+
+    /// The root, if it is a dependency and the latest dead letter is not an everyday one.
+    pub fn unusually_failing_dependency(&self) -> Option<&Root> {
+        let root = self.root.as_ref().filter(|root| root.is_dependency())?;
+        let at = self.series.last_death_at;
+        let earlier = self.series.history.range(slot_at(at - RARE_IF_QUIET_FOR), slot_at(at - LAST_MINUTES));
+        (self.series.anomaly.is_some() || earlier.is_empty()).then_some(root)
+    }
+
+    fn add(&mut self, death: &Death, at: Time, now: Time) -> SeriesChange {
+        let pause = at - self.series.last_death_at;
+        if pause > INACTIVE_AFTER {
+            self.active_since = at;
+        }
+        let may_have_changed = pause > ROOT_LIFETIME && self.series.anomaly.is_none();
+        if self.root.as_ref().is_none_or(|root| may_have_changed && root.is_server_fault()) {
+            self.root = root_of(&death.cause, &death.error);
+        }
+        self.series.add(death, at, now)
     }
 }

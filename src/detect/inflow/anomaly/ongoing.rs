@@ -4,13 +4,14 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::bursts::UsualBursts;
 use super::window::InflowWindow;
 use crate::detect::inflow::baseline::forecast::Forecast;
 use crate::detect::inflow::baseline::model::Baseline;
 use crate::detect::inflow::baseline::recent::{ClumpGroup, RecentClumps};
 use crate::detect::inflow::context::SeriesContext;
 use crate::detect::inflow::counts::{CLUMP, DEATHS, per_unit};
-use crate::model::{Name, Span, Time};
+use crate::model::{Name, Span, Time, layout};
 
 /// How far the timestamps of dead letters and deploys may be off. Clocks differ a little, and some brokers give
 /// whole seconds. A larger tolerance blames more deploys that came just after the onset.
@@ -46,6 +47,20 @@ pub struct Anomaly {
     usual_failure_share: Option<f64>,
     /// The series' recent dead letters as of `found_at`. They are kept to judge a deploy that is announced later.
     pub first_groups: Vec<ClumpGroup>,
+    /// Set if the series often bursts and recovers by itself.
+    #[serde(deserialize_with = "layout::since::<2, _, _>")]
+    pub usual_bursts: Option<Box<UsualBursts>>,
+    /// Set together with `marked_resolved_at`.
+    #[serde(deserialize_with = "layout::since::<2, _, _>")]
+    pub comeback: Option<Comeback>,
+}
+
+/// The dead letter with which a cause came back after it was marked as resolved.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Comeback {
+    /// Its wall time, which stays the same if the clock is set.
+    pub wall_time: Time,
+    pub after_mark: Span,
 }
 
 impl Anomaly {
@@ -62,6 +77,8 @@ impl Anomaly {
             evidence_share: window.evidence_share,
             usual_failure_share,
             first_groups: recent.groups.clone(),
+            usual_bursts: None,
+            comeback: None,
         }
     }
 
@@ -80,6 +97,8 @@ impl Anomaly {
             evidence_share: 1.0,
             usual_failure_share: None,
             first_groups: Vec::new(),
+            usual_bursts: None,
+            comeback: None,
         }
     }
 

@@ -112,6 +112,14 @@ pub fn find_end(
     None
 }
 
+/// Whether the dead letters after a time are few enough not to be part of the anomaly.
+pub fn is_usual_since(from: Time, series: &InflowSeries, anomaly: &Anomaly, context: &SeriesContext<'_>) -> bool {
+    let forecast = anomaly.forecast(series.baseline.as_deref(), from, context.now, context);
+    let counts = series.recent.between(from + Span::from_millis(1), Time::MAX);
+    let is_too_few = counts[DEATHS] < context.settings.min_deaths();
+    is_too_few || forecast.excess_surprise(counts) <= CLEARLY_ANOMALOUS_SURPRISE
+}
+
 /// The time from some dead letter until now, in which the count has been usual.
 struct QuietPeriod<'a> {
     from: Time,

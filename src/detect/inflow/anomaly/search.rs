@@ -6,6 +6,7 @@
 //!
 //! Unless a comment says otherwise, the constants here are estimates. None is fitted to real traffic.
 
+use super::bursts::UsualBursts;
 use super::ongoing::Anomaly;
 use super::scan::{MIN_KNOWN_SECONDS, WindowScan};
 use super::series::{InflowSeries, POLL_DELAY};
@@ -87,6 +88,7 @@ pub fn find_anomaly(series: &mut InflowSeries, job_type: Option<&InflowSeries>, 
                 let mut anomaly = Anomaly::in_window(&window, &series.recent, usual_failure_share);
                 anomaly.batch_deaths = expected_batch.map_or(0.0, |size| size[DEATHS]);
                 anomaly.version = series.version().cloned();
+                anomaly.usual_bursts = UsualBursts::before(window.from, series, job_type, context).map(Box::new);
                 series.anomaly = Some(Box::new(anomaly));
                 return true;
             }

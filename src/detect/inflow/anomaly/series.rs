@@ -14,9 +14,10 @@ use crate::detect::inflow::baseline::batches::BatchFinder;
 use crate::detect::inflow::baseline::history::{HISTORY_LENGTH, SLOT, SlotHistory};
 use crate::detect::inflow::baseline::model::{Baseline, PRIOR_BURSTINESS};
 use crate::detect::inflow::baseline::recent::RecentClumps;
+use crate::detect::inflow::baseline::tail::{Tail, TailSource};
 use crate::detect::inflow::context::SeriesContext;
 use crate::detect::periods::{Periods, TimeRange};
-use crate::model::{Death, Name, Span, Time};
+use crate::model::{Death, Name, Span, Time, layout};
 
 /// A dead letter that arrives later than this is treated as part of the past. A longer time would alert on
 /// anomalies that have already ended, and a shorter time would delay alerts from slow sources.
@@ -63,14 +64,19 @@ pub struct InflowSeries {
     /// The version on most of the latest dead letters, and its lead over the other versions.
     version: Option<Name>,
     version_lead: u8,
+    /// The past anomalies that a deploy began and another deploy ended.
+    #[serde(deserialize_with = "layout::since::<2, _, _>")]
+    fixed_anomalies: Periods,
 }
 
 /// The result of adding a dead letter to a series.
+#[derive(Clone, Copy, Default)]
 pub struct SeriesChange {
     /// Whether the history needed a new slot, which takes memory.
     pub added_slot: bool,
     /// Whether the series may now have an anomaly.
     pub needs_search: bool,
+    pub is_new_clump: bool,
 }
 
 /// Whether an anomaly that has ended may turn out to have been the first run of a scheduled batch.
@@ -78,6 +84,8 @@ pub struct SeriesChange {
 pub enum PastAnomalyKind {
     PossibleBatch,
     NotBatch,
+    /// It is no batch, and it did not recover by itself either.
+    FixedByDeploy,
 }
 
 impl InflowSeries {
@@ -91,7 +99,7 @@ impl InflowSeries {
         self.last_death_at = self.last_death_at.max(at);
         if death.backlog {
             self.last_backlog_at = self.last_backlog_at.max(Some(at));
-            return SeriesChange { added_slot, needs_search: false };
+            return SeriesChange { added_slot, needs_search: false, is_new_clump: false };
         }
         self.last_received_at = now;
         self.is_polled |= death.count > 1;
@@ -100,16 +108,16 @@ impl InflowSeries {
         }
         self.count_version(&death.version);
         let size_before = self.recent.add(at, death.count);
+        let is_new_clump = size_before == 0;
         if let Some(anomaly) = &mut self.anomaly {
             anomaly.deaths += f64::from(death.count);
-            return SeriesChange { added_slot, needs_search: false };
+            return SeriesChange { added_slot, needs_search: false, is_new_clump };
         }
-        let is_new_clump = size_before == 0;
         self.gate.add([death.count.into(), f64::from(is_new_clump)], since_previous);
         // A large clump is searched again only each time that it has grown by about a sixteenth.
         let step_bits = (size_before / 16).max(1).ilog2();
         let has_grown = size_before.saturating_add(death.count) >> step_bits != size_before >> step_bits;
-        SeriesChange { added_slot, needs_search: self.gate.is_open(at) && (is_new_clump || has_grown) }
+        SeriesChange { added_slot, needs_search: self.gate.is_open(at) && (is_new_clump || has_grown), is_new_clump }
     }
 
     /// The version on most of the latest dead letters, if one is clearly ahead.
@@ -147,13 +155,26 @@ impl InflowSeries {
         })
     }
 
+    /// Declares an anomaly that is known only from an alert. If its dead letters are not known, it is assumed to have
+    /// gone on until now.
+    pub fn assume_anomaly(&mut self, onset: Time, deaths: f64, context: &SeriesContext<'_>) -> &mut Anomaly {
+        if self.last_death_at < onset {
+            self.last_death_at = context.now;
+            self.last_received_at = context.now;
+        }
+        self.declare_anomaly(None, onset, deaths, context)
+    }
+
     /// Ends the anomaly. Its period is kept out of future baselines, and its dead letters are not searched again.
     pub fn end_anomaly(&mut self, ended_at: Time, kind: PastAnomalyKind) {
         let Some(anomaly) = self.anomaly.take() else { return };
         let ended_at = ended_at.max(anomaly.onset);
         self.past_anomalies.push(anomaly.onset, ended_at);
-        if kind == PastAnomalyKind::NotBatch {
+        if kind != PastAnomalyKind::PossibleBatch {
             self.non_batch_anomalies.push(anomaly.onset, ended_at);
+        }
+        if kind == PastAnomalyKind::FixedByDeploy {
+            self.fixed_anomalies.push(anomaly.onset, ended_at);
         }
         self.recent.groups.retain(|group| group.start > ended_at);
         self.recent.complete_since = ended_at;
@@ -210,6 +231,19 @@ impl InflowSeries {
             return job_type.batch_finder(baseline, None, at);
         }
         BatchFinder { history: &self.history, baseline, non_batch_anomalies: &self.non_batch_anomalies }
+    }
+
+    /// The tail of the history before `until`. It is `None` if the baseline has seen less than `min_history`.
+    pub fn tail(&self, job_type: Option<&InflowSeries>, until: Time, min_history: Span) -> Option<Tail> {
+        let baseline = self.baseline.as_deref().filter(|it| it.observed_seconds >= min_history.seconds())?;
+        let source = TailSource {
+            history: &self.history,
+            baseline,
+            batches: self.batch_finder(baseline, job_type, until),
+            past_anomalies: &self.past_anomalies,
+            fixed_anomalies: &self.fixed_anomalies,
+        };
+        Some(source.learn(until))
     }
 
     /// Tracks the most common version with a majority vote. Two other versions in a row replace the leader.

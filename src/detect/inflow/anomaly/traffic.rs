@@ -67,6 +67,12 @@ pub fn check(
     }
 }
 
+/// The dead letters that the traffic between two times would give at the usual failure share, if that is known.
+pub fn usual_deaths(series: &InflowSeries, from: Time, to: Time, context: &SeriesContext<'_>) -> Option<f64> {
+    let jobs = &context.throughput()?.reports.jobs;
+    Some(usual_failure_share(series, jobs, from, context)? * jobs.between(from, to))
+}
+
 /// The series' dead letters per job before `until`, without past anomalies. It is `None` if it had none.
 fn usual_failure_share(
     series: &InflowSeries,

@@ -136,8 +136,7 @@ impl BatchFinder<'_> {
 
         let (counts, length) = best?;
         let mean = usual_per_slot.map(|mean| mean * f64::from(length));
-        let uncertainty = per_unit(|unit| baseline.uncertainty(unit));
-        let forecast = Forecast { mean, burstiness: [baseline.clump_burstiness, 1.0], uncertainty };
+        let forecast = Forecast::of_slots(baseline, mean);
         let surprise = per_unit(|unit| forecast.surprise(unit, counts[unit])).into_iter().fold(0.0, f64::max);
         Some(PossibleRun { size: subtract(counts, mean), surprise })
     }

@@ -4,7 +4,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::detect::inflow::counts::{CLUMPS, Counts, DEATHS};
+use super::model::Baseline;
+use crate::detect::inflow::counts::{CLUMPS, Counts, DEATHS, per_unit};
 use crate::detect::stats::count_surprise;
 
 /// A count must be at least this many times the mean to matter. A lower ratio would find milder anomalies, but
@@ -22,6 +23,13 @@ pub struct Forecast {
 }
 
 impl Forecast {
+    /// The forecast for past slots with this usual count. It allows only for the burstiness that comes from clumps,
+    /// because the bursts that are looked for may have raised the rest.
+    pub fn of_slots(baseline: &Baseline, mean: Counts) -> Self {
+        let uncertainty = per_unit(|unit| baseline.uncertainty(unit));
+        Self { mean, burstiness: [baseline.clump_burstiness, 1.0], uncertainty }
+    }
+
     /// The surprise of a count in one unit. It is zero unless the count is above the mean.
     pub fn surprise(&self, unit: usize, count: f64) -> f64 {
         let mean = self.mean[unit].max(1e-9);

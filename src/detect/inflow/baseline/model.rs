@@ -8,7 +8,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::history::{SLOT, SlotHistory};
+use super::history::{SLOT, SlotHistory, slot_start};
 use super::training::TrainingData;
 use crate::detect::inflow::counts::{CLUMPS, Counts, DEATHS, UNITS, add, per_unit, subtract};
 use crate::detect::periods::TimeRange;
@@ -129,6 +129,12 @@ impl Baseline {
     /// The weighted seconds between two times.
     pub fn weighted_seconds(&self, from: Time, to: Time) -> Counts {
         subtract(self.weighted_time(to), self.weighted_time(from))
+    }
+
+    /// The usual counts in the slots from the index `first` up to the index `end`.
+    pub fn usual_in_slots(&self, first: u32, end: u32) -> Counts {
+        let seconds = self.weighted_seconds(slot_start(first), slot_start(end));
+        per_unit(|unit| self.rate(unit) * seconds[unit])
     }
 
     fn learn_rhythm_and_drift(&mut self, data: &TrainingData) {
