@@ -1,6 +1,5 @@
 """Pages of `dlqd backtest` on simulated histories, beside the best PromQL rule, and its rate."""
 
-import argparse
 import json
 import subprocess
 import sys
@@ -11,9 +10,10 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from common import BINARY, ROOT, report
+from common import BINARY, ROOT, report, run_parts
 
 REGIMES = {"usual": [], "harder": ["--wobble", "0.35", "--clump", "5", "--batches", "7"]}
+SEEDS = [101, 102, 103, 104, 105]
 PEER = "z-score unless yesterday too"
 
 
@@ -45,19 +45,18 @@ def rate(days: int) -> None:
     report(f"backtest of {days} days", events=count, per_second=round(count / min(took)))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[101, 102, 103, 104, 105])
-    seeds = parser.parse_args().seeds
-    for regime, options in REGIMES.items():
-        with ThreadPoolExecutor(2) as pool:
-            runs = list(pool.map(scores, seeds, [options] * len(seeds)))
-        for tool, first in runs[0].items():
-            names = [name for name, value in first.items() if not isinstance(value, str)]
-            report(f"{regime}, {tool}", **{name: float(mean(run[tool][name] for run in runs)) for name in names})
+def accuracy(regime: str) -> None:
+    with ThreadPoolExecutor(2) as pool:
+        runs = list(pool.map(scores, SEEDS, [REGIMES[regime]] * len(SEEDS)))
+    for tool, first in runs[0].items():
+        names = [name for name, value in first.items() if not isinstance(value, str)]
+        report(f"{regime}, {tool}", **{name: float(mean(run[tool][name] for run in runs)) for name in names})
+
+
+def speed() -> None:
     rate(13)
     rate(65)
 
 
 if __name__ == "__main__":
-    main()
+    run_parts({"usual": lambda: accuracy("usual"), "harder": lambda: accuracy("harder"), "speed": speed})

@@ -78,7 +78,8 @@ def pages(firing: np.ndarray, keys: list[tuple[str, ...]], start: float) -> list
     firing = np.array([firing[[key[:2] == job for key in keys]].any(axis=0) for job in jobs])
     fresh = firing & (shift(total(firing, 30 * MINUTE), 1) == 0)
     return [
-        {"rule": "spike", "state": "firing", "queue": jobs[row][0], "job_type": jobs[row][1]}
+        {"rule": "spike", "state": "firing", "queue": jobs[row][0], "job_type": jobs[row][1], "cause_title": None}
+        | {"id": f"{row}/{step}", "page": True}
         | {"at": datetime.fromtimestamp(start + (step + 1) * STEP, UTC).isoformat()}
         for row, step in zip(*np.nonzero(fresh), strict=False)
     ]

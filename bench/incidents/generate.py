@@ -47,6 +47,18 @@ SHAPES = [
 
 Cause = tuple[str, str]
 
+# The errors that the clients of one dependency see while it is down. The first is also what a wrong address gives.
+DEPENDENCIES: list[list[Cause]] = [
+    [
+        ("Error", "connect ECONNREFUSED 10.0.3.7:5432"),
+        ("DatabaseError", "terminating connection due to administrator command"),
+        ("DatabaseError", "the database system is shutting down"),
+        ("Error", "Connection terminated unexpectedly"),
+    ],
+    [("Error", "connect ECONNREFUSED 10.0.4.2:6379"), ("Error", "read ECONNRESET"), ("Error", "write EPIPE")],
+    [("Error", "connect ECONNREFUSED 10.0.9.1:7700"), ("Error", "socket hang up")],
+]
+
 
 @dataclass
 class JobType:
@@ -74,6 +86,8 @@ class World:
         self.length = args.days * DAY
         self.events: list[tuple[float, dict[str, Any]]] = []
         self.incidents: list[dict[str, Any]] = []
+        self.outages: list[dict[str, Any]] = []
+        self.bursts: list[dict[str, Any]] = []
         self.deploys: dict[str, list[float]] = {service: [] for service in SERVICES}
         self.trouble: list[tuple[str, float]] = []
         self.unused = [(s, a, b) for s in SHAPES for a in NOUNS for b in NOUNS if a != b]
@@ -138,6 +152,35 @@ class World:
             for offset in self.rng.uniform(0, 8, self.rng.poisson(size * self.rng.uniform(0.7, 1.3))):
                 self.emit(job, start + offset, job.causes[0])
 
+    def recurring_bursts(self, job: JobType) -> None:
+        """A known cause bursts four times a day at no fixed time, and recovers. The sizes have a Pareto tail."""
+        for start in np.sort(self.arrivals(np.full(self.length - 10, 4 / DAY))):
+            size, minutes = int(20 * (1 + self.rng.pareto(1.5))), self.log_uniform(0.5, 8)
+            for offset in self.rng.uniform(0, minutes, size):
+                self.emit(job, start + offset, job.causes[0])
+            place = {"queue": job.queue, "job_type": job.name}
+            self.bursts.append(place | {"size": size, "start": stamp(start), "end": stamp(start + minutes)})
+
+    def shared_outage(self) -> None:
+        """A dependency fails for a third of the job types, mostly just after a deploy that has nothing to do with it."""
+        start = self.rng.uniform(WARM_UP, self.length - 300)
+        while any(self.troubled(service, start) or self.troubled(service, start + 30) for service in SERVICES):
+            start = self.rng.uniform(WARM_UP, self.length - 300)
+        minutes, errors = self.log_uniform(1, 15), self.pick(DEPENDENCIES)
+        jobs = [self.jobs[index] for index in self.rng.choice(len(self.jobs), len(self.jobs) // 3, replace=False)]
+        for job in jobs:
+            for offset in self.rng.uniform(0, minutes, self.rng.poisson(minutes * self.log_uniform(2, 60))):
+                self.emit(job, start + offset, errors[0] if self.rng.random() < 0.6 else self.pick(errors))
+        deployed_at, kind = start - self.rng.uniform(0, 5), self.rng.integers(3)
+        if kind == 0:
+            self.deploy(self.pick(jobs).service, deployed_at)
+        elif kind == 1:  # A deploy that names no queues may affect any.
+            version = f"{self.rng.integers(16**7):07x}"
+            self.events.append((deployed_at, {"type": "deploy", "service": "website", "version": version}))
+        self.trouble += [(service, start) for service in SERVICES]
+        places = [[job.queue, job.name] for job in jobs]
+        self.outages.append({"job_types": places, "start": stamp(start), "end": stamp(start + minutes)})
+
     def deploy(self, service: str, minute: float) -> str:
         self.deploys[service].append(minute)
         version = f"{self.rng.integers(16**7):07x}"
@@ -177,6 +220,8 @@ class World:
         else:
             cause = self.pick(job.causes)
             extra = max(usual * self.log_uniform(4, 20), self.log_uniform(0.5, 10))
+        if kind == "regression" and self.args.outages and self.rng.random() < 0.1:  # It breaks a connection string.
+            cause = self.pick(DEPENDENCIES)[0]
         rate = np.full(minutes, extra)
         if self.rng.random() < 0.25:
             rate *= np.minimum(1, np.arange(1, minutes + 1) / 10)
@@ -194,6 +239,10 @@ class World:
             self.background(job)
         for index in self.rng.choice(len(self.jobs), self.args.batches, replace=False):
             self.nightly_batch(self.jobs[index])
+        for index in self.rng.choice(len(self.jobs), self.args.bursty, replace=False):
+            self.recurring_bursts(self.jobs[index])
+        for _ in range(self.args.outages):
+            self.shared_outage()
         for kind in ["regression", "spike"] * self.args.incidents:
             self.incident(kind)
         for service in SERVICES:
@@ -208,7 +257,8 @@ class World:
                 identity = {"id": str(line)} if event["type"] == "dead_letter" else {}
                 file.write(json.dumps({"at": stamp(minute)} | event | identity) + "\n")
         span = {"from": stamp(0), "scored_from": stamp(WARM_UP), "to": stamp(self.length)}
-        (out / "truth.json").write_text(json.dumps(span | {"incidents": self.incidents}, indent=1))
+        planted = {"incidents": self.incidents, "outages": self.outages, "bursts": self.bursts}
+        (out / "truth.json").write_text(json.dumps(span | planted, indent=1))
 
 
 def main() -> None:
@@ -218,6 +268,8 @@ def main() -> None:
     parser.add_argument("--days", type=int, default=13)
     parser.add_argument("--incidents", type=int, default=40, help="of each kind")
     parser.add_argument("--batches", type=int, default=4, help="job types with a nightly batch")
+    parser.add_argument("--outages", type=int, default=6, help="outages of a dependency that many job types share")
+    parser.add_argument("--bursty", type=int, default=3, help="job types with a cause that often bursts")
     parser.add_argument("--wobble", type=float, default=0.25, help="log-scale drift of the usual rate")
     parser.add_argument("--clump", type=float, default=3, help="largest mean size of a clump")
     parser.add_argument("--traffic", type=Path, help="a CSV of time and half-hourly demand, in place of a formula")
