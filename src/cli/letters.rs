@@ -9,7 +9,7 @@ use reqwest::{Method, RequestBuilder};
 use super::client::DaemonClient;
 use super::output::{or_dash, print_json, print_line, print_table};
 use super::selection::SelectionArgs;
-use crate::http::MAX_LETTERS_PER_PAGE;
+use crate::http::{MAX_LETTERS_PER_PAGE, MaskedPayload};
 use crate::letters::{
     Breakdown, FieldBreakdown, LetterDetail, LetterId, LetterPage, LetterStatus, LetterView, Selection,
 };
@@ -52,15 +52,21 @@ enum LettersSubcommand {
         /// The id of its row, such as dl_42. With the id of a job or message, it shows the latest death
         id: String,
     },
+    /// Read one dead letter's payload from its broker, masked. It needs the admin scope, and the view is recorded
+    Payload {
+        /// The id of its row, or of the job or message
+        id: String,
+    },
 }
 
 pub async fn run(args: LettersArgs) -> anyhow::Result<()> {
     let selection = args.selection.selection();
     match &args.command {
         Some(_) if selection != Selection::default() || !args.by.is_empty() || args.csv => {
-            bail!("options such as --queue, --by and --csv are for a list, so they cannot be used with show")
+            bail!("options such as --queue, --by and --csv are for a list, so they cannot be used with a subcommand")
         }
         Some(LettersSubcommand::Show { id }) => args.show(id).await,
+        Some(LettersSubcommand::Payload { id }) => args.show_payload(id).await,
         None if args.csv => args.print_csv(&selection).await,
         None if args.by.is_empty() => args.list(&selection).await,
         None => args.count_values(&selection).await,
@@ -92,15 +98,24 @@ impl LettersArgs {
         Ok(())
     }
 
+    /// The row with this id, or else that of the latest death of the job with this id.
+    async fn find_row(&self, id: &str) -> anyhow::Result<LetterId> {
+        if let Ok(row) = id.parse() {
+            return Ok(row);
+        }
+        let page = self.page(&Selection { ids: vec![id.into()], ..Selection::default() }, None, 1).await?;
+        let Some(latest) = page.letters.first() else { bail!("dlqd has no dead letter with that id") };
+        Ok(latest.id)
+    }
+
+    async fn show_payload(&self, id: &str) -> anyhow::Result<()> {
+        let path = format!("/v1/letters/{}/payload", self.find_row(id).await?);
+        let shown: MaskedPayload = self.server.post(&path, &()).await?;
+        Ok(if self.json { print_json(&shown) } else { shown.payload.lines().try_for_each(print_line) }?)
+    }
+
     async fn show(&self, id: &str) -> anyhow::Result<()> {
-        let row = match id.parse::<LetterId>() {
-            Ok(row) => row,
-            Err(_) => {
-                let page = self.page(&Selection { ids: vec![id.into()], ..Selection::default() }, None, 1).await?;
-                let Some(latest) = page.letters.first() else { bail!("dlqd has no dead letter with that id") };
-                latest.id
-            }
-        };
+        let row = self.find_row(id).await?;
         let detail: LetterDetail = self.server.get(&format!("/v1/letters/{row}")).await?;
         Ok(if self.json { print_json(&detail) } else { print_detail(&detail) }?)
     }

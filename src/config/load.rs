@@ -100,6 +100,9 @@ fn validate(config: &Config) -> Result<(), String> {
     for (name, receiver) in &config.receivers {
         receiver.validate().map_err(|problem| format!("receivers.{name}.{problem}"))?;
     }
+    for (name, link) in &config.links {
+        link.validate().map_err(|problem| format!("links.{name}.url {problem}"))?;
+    }
     Classifier::new(&config.causes).map_err(|error| error.to_string())?;
     config.http.validate()?;
     config.ledger.validate()?;

@@ -4,6 +4,7 @@
 
 mod address;
 mod http;
+mod links;
 mod load;
 
 use std::collections::BTreeMap;
@@ -13,6 +14,7 @@ use serde::Deserialize;
 
 pub use address::BrokerAddress;
 pub use http::{HttpConfig, Scope, Token};
+pub use links::{LinkTemplate, LinkValues};
 pub use load::Overrides;
 
 use crate::alerts::{QueueInfo, ReceiverConfig, Routing};
@@ -33,6 +35,8 @@ pub struct Config {
     pub queues: BTreeMap<String, QueueInfo>,
     /// Which queues each service's deploys can affect.
     pub services: BTreeMap<String, ServiceConfig>,
+    /// Links from the page of a dead letter to your traces, logs or admin pages, by the name to show.
+    pub links: BTreeMap<String, LinkTemplate>,
     pub alerts: alerts::AlertsConfig,
     pub digest: digest::DigestConfig,
     pub causes: causes::CausesConfig,

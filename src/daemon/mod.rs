@@ -23,27 +23,18 @@ use crate::engine::{Engine, EngineHandle};
 use crate::http::{self, App};
 use crate::intake::{HashKey, Intake, MaskedStderr};
 use crate::model::{Name, Time};
-use crate::sources::{self, Feed, MaskedSource, Source, SourceConfig};
+use crate::sources::{self, Feed, MaskedSource, OpenSource, Source, SourceConfig};
 use crate::web;
 
 /// Builds a source from its config. The demo supplies its own.
 pub type Opener = Arc<dyn Fn(&Name, &SourceConfig) -> Result<Arc<dyn Source>, sources::SourceError> + Send + Sync>;
-
-/// A source that is in use, with what its watcher and its replays need.
-#[derive(Clone)]
-struct OpenSource {
-    source: Arc<dyn Source>,
-    /// An empty feed. Each task forks its own from it.
-    feed: Arc<Feed>,
-    intake: Intake,
-}
 
 /// The running daemon: the engine's thread and every task around it.
 pub struct RunningDaemon {
     pub engine: EngineHandle,
     key: HashKey,
     open: Opener,
-    /// The sources of the current config. The replay drivers read this too.
+    /// The sources of the current config. The replay drivers and the HTTP server read this too.
     sources: watch::Sender<BTreeMap<Name, OpenSource>>,
     /// One task for each source.
     watchers: BTreeMap<Name, Task>,
@@ -105,8 +96,9 @@ impl RunningDaemon {
         daemon.services.push(Task::spawn(|stop| digest::run(daemon.engine.clone(), stop)));
         let engine = daemon.engine.clone();
         let key = daemon.key;
+        let sources = daemon.sources.subscribe();
         daemon.services.push(Task::spawn(|stop| {
-            let app = App::new(engine, key, stop.clone());
+            let app = App::new(engine, sources, key, stop.clone());
             http::serve(listener, http::routes().merge(web::routes()).with_state(app), stop)
         }));
         Ok(daemon)

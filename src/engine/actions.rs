@@ -7,6 +7,7 @@ use tracing::info;
 
 use super::Engine;
 use crate::ledger::{History, LedgerError, Record};
+use crate::letters::LetterId;
 use crate::measures::QueueTotals;
 use crate::model::{CauseId, Fact, Name, PUSH, Span, Time, printable};
 use crate::throttle::{Lease, ManualThrottle, ProducerReport, Throttle, ThrottleSelection, TooManyThrottles};
@@ -14,6 +15,13 @@ use crate::throttle::{Lease, ManualThrottle, ProducerReport, Throttle, ThrottleS
 /// The record of who marked a cause as resolved.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ResolvedMark {
+    pub at: Time,
+    pub by: String,
+}
+
+/// The record of who viewed a dead letter's payload.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PayloadView {
     pub at: Time,
     pub by: String,
 }
@@ -44,6 +52,12 @@ impl Engine {
             self.note(&PUSH.into(), Fact::CauseResolved { cause });
         }
         is_known
+    }
+
+    pub fn record_payload_view(&mut self, letter: LetterId, by: &str) {
+        info!("the payload of {letter} was viewed by {by:?}");
+        let view = PayloadView { at: self.now, by: printable(by).into() };
+        self.ledger.writes.history(History::PayloadView, &letter.to_string(), self.now, &view);
     }
 
     /// Sets a throttle by hand. Its queue must already be masked.

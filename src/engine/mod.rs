@@ -35,7 +35,7 @@ mod upkeep;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-pub use actions::ResolvedMark;
+pub use actions::{PayloadView, ResolvedMark};
 pub use charts::{Chart, ChartQuery, ChartSeries, Range};
 pub use deploys::DeployView;
 pub use handle::{EngineHandle, Stopped};

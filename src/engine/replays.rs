@@ -1,56 +1,107 @@
 //! Starts and steers replays: finds the queues that a request selects, and stores the dead letters of a plan.
 
-use super::Engine;
+use std::collections::BTreeSet;
+
+use super::{Engine, EngineHandle, LettersError};
+use crate::letters::{Filter, LetterGroup, LetterStatus, LetterView, Selection};
 use crate::measures::QueueTotals;
-use crate::model::{OTHER, PUSH};
+use crate::model::{Name, OTHER, PUSH};
 use crate::replay::{
     Command, PlanOrder, PlannedItem, PolicyOrigin, ReplayError, Request, Run, RunQueue, RunState, RunView,
 };
 
 /// The most queues in one plan. They run one after another, and each makes the replay's record longer.
 const MAX_QUEUES: usize = 100;
+/// The most rows that a plan looks for one by one. They are held in memory. With more, it reads the whole queues.
+const MAX_SOUGHT: usize = 10_000;
+
+/// Some dead letter queues, each as its source and its name.
+type QueueSet = BTreeSet<(Name, Name)>;
+
+impl EngineHandle {
+    /// Starts to plan a replay or a dismissal. Nothing moves until the plan is approved.
+    pub async fn plan_replay(
+        &self,
+        request: Request,
+        by: String,
+    ) -> Result<Result<RunView, ReplayError>, LettersError> {
+        let Some(rows) = self.picked_rows(&request.selection).await? else {
+            return Ok(self.call(move |engine| engine.plan_replay(request, &by)).await?);
+        };
+        let with_rows = rows.into_iter().map(|row| (row.source, row.queue)).collect();
+        let start = move |engine: &mut Engine| {
+            let order = engine.plan_order(request, Some(with_rows), by)?;
+            engine.replays.start(order, engine.now)
+        };
+        Ok(self.call(start).await?)
+    }
+
+    /// The open rows that a selection picks by id, value or words. It is `None` for any other selection, and when
+    /// there are too many.
+    pub async fn picked_rows(&self, selection: &Selection) -> Result<Option<Vec<LetterView>>, LettersError> {
+        selection.validate()?;
+        if !selection.picks_rows() {
+            return Ok(None);
+        }
+        let open = Selection { status: vec![LetterStatus::Dead, LetterStatus::Unknown], ..selection.clone() };
+        let page = self.letters(&open, None, MAX_SOUGHT).await?;
+        Ok(page.next.is_none().then_some(page.letters))
+    }
+}
 
 impl Engine {
-    /// Starts to plan a replay or a dismissal. Nothing moves until the plan is approved.
+    /// Starts to plan for a person, in every queue whose totals fit the request.
     pub fn plan_replay(&mut self, request: Request, by: &str) -> Result<RunView, ReplayError> {
-        self.start_plan(request, by.into(), None)
+        let order = self.plan_order(request, None, by.into())?;
+        self.replays.start(order, self.now)
     }
 
-    /// Like `plan_replay`, on behalf of a replay policy.
+    /// Starts to plan on behalf of a replay policy.
     pub fn plan_replay_for_policy(&mut self, request: Request, policy: PolicyOrigin) -> Result<RunView, ReplayError> {
-        self.start_plan(request, format!("policy {}", policy.name), Some(policy))
+        let order = self.plan_order(request, None, format!("policy {}", policy.name))?;
+        self.replays.start(PlanOrder { policy: Some(policy), ..order }, self.now)
     }
 
-    fn start_plan(
-        &mut self,
+    /// Masks a request, and finds its queues. `with_rows` are the queues of the rows that it picks, if those are known.
+    fn plan_order(
+        &self,
         mut request: Request,
+        with_rows: Option<QueueSet>,
         by: String,
-        policy: Option<PolicyOrigin>,
-    ) -> Result<RunView, ReplayError> {
-        request.queue = request.queue.map(|queue| self.queue_mask.name(&queue));
+    ) -> Result<PlanOrder, ReplayError> {
+        request.selection.check_plannable().map_err(|problem| ReplayError::Selection(problem.into()))?;
+        let filter =
+            self.filter_for_rows(&request.selection).map_err(|error| ReplayError::Selection(error.to_string()))?;
+        request.selection = filter.selection.clone();
         request.target = request.target.map(|target| self.queue_mask.name(&target).to_string());
-        let queues = self.queues_to_replay(&request).map_err(ReplayError::Selection)?;
+        let queues = self.queues_to_replay(&filter, with_rows.as_ref()).map_err(ReplayError::Selection)?;
         self.check_some_allow_replay(&queues)?;
-        self.replays.start(PlanOrder { queues, request, by, policy }, self.now)
+        Ok(PlanOrder { queues, request, by, policy: None })
     }
 
-    /// The queues that may hold what a request selects. The error tells the user what to change.
-    fn queues_to_replay(&self, request: &Request) -> Result<Vec<RunQueue>, String> {
-        let is_selected = |queue: &&QueueTotals| {
-            // Past the cap on causes, the totals no longer tell which causes a queue has.
-            let has_cause = || {
-                let mut causes = queue.series().map(|(_, _, series)| &series.cause.id);
-                !request.causes.is_empty() && causes.any(|id| request.causes.contains(id) || *id == OTHER)
-            };
-            request.source.as_ref().is_none_or(|source| *source == queue.source)
-                && request.queue.as_ref().map_or_else(has_cause, |name| *name == queue.queue)
-        };
-        let mut queues: Vec<_> = self.totals.queues(self.now).filter(is_selected).collect();
+    /// The queues that may hold what a filter admits. The error tells the user what to change.
+    fn queues_to_replay(&self, filter: &Filter, with_rows: Option<&QueueSet>) -> Result<Vec<RunQueue>, String> {
+        let selection = &filter.selection;
+        let mut queues: Vec<_> =
+            self.totals.queues(self.now).filter(|it| filter.admits_queue(&it.source, &it.queue)).collect();
+        if queues.is_empty() && !selection.queue.is_empty() {
+            return Err(format!(
+                "dlqd watches no queue named {:?}; dlqd status lists them",
+                selection.queue.to_string()
+            ));
+        }
+        // A queue that is named in full is always read, because it may hold dead letters that are older than the ledger.
+        let is_named = |queue: &QueueTotals| selection.queue.patterns().any(|pattern| *pattern == *queue.queue);
+        queues.retain(|queue| match with_rows {
+            _ if is_named(queue) || selection.takes_whole_queues() => true,
+            Some(with_rows) => with_rows.contains(&(queue.source.clone(), queue.queue.clone())),
+            None => has_had_deaths_for(filter, queue),
+        });
         if queues.is_empty() {
-            return Err(match &request.queue {
-                Some(queue) => format!("dlqd watches no queue named {queue:?}; dlqd status lists them"),
-                None => "name a queue, or a cause that dlqd causes lists".into(),
-            });
+            return Err(
+                "dlqd knows of no such dead letter that is still in its queue. To look on the broker, name a queue"
+                    .into(),
+            );
         }
         if queues.len() > MAX_QUEUES {
             queues.retain(|queue| queue.state.as_ref().is_none_or(|state| state.depth != Some(0)));
@@ -102,4 +153,17 @@ impl Engine {
             self.ledger.writes.replay_item(id, position, item);
         }
     }
+}
+
+/// Whether the queue's totals have a job type and cause that the filter admits, or may hide one under `other`.
+fn has_had_deaths_for(filter: &Filter, queue: &QueueTotals) -> bool {
+    queue.job_types.values().any(|job| {
+        job.causes.values().any(|series| {
+            let QueueTotals { source, queue, .. } = queue;
+            let job_type = job.job_type.clone();
+            let group =
+                LetterGroup { source: source.clone(), queue: queue.clone(), job_type, cause: series.cause.clone() };
+            job.job_type == OTHER || series.cause.id == OTHER || filter.admits_group(&group)
+        })
+    })
 }

@@ -125,9 +125,15 @@ async fn list(_: CanRead, State(app): State<App>, params: LetterParams) -> Resul
     responses((status = 200, body = LetterDetail), (status = 404)),
 )]
 async fn show(_: CanRead, State(app): State<App>, Path(id): Path<String>) -> Result<Json<LetterDetail>, ApiError> {
-    let id: LetterId = id.parse()?;
-    let missing = || ApiError::not_found(format!("there is no dead letter {id}: retention may have deleted it"));
-    Ok(Json(app.engine.letter(id).await?.ok_or_else(missing)?))
+    Ok(Json(app.letter(id.parse()?).await?))
+}
+
+impl App {
+    /// One dead letter in full, or an error that says that there is none.
+    pub async fn letter(&self, id: LetterId) -> Result<LetterDetail, ApiError> {
+        let missing = || ApiError::not_found(format!("there is no dead letter {id}: retention may have deleted it"));
+        self.engine.letter(id).await?.ok_or_else(missing)
+    }
 }
 
 /// Count the statuses and the kept values of dead letters. A POST takes the same parameters as a form. Scope: read.

@@ -12,6 +12,7 @@ mod events;
 mod extract;
 mod figures;
 mod letters;
+mod payloads;
 mod replays;
 mod server;
 mod sessions;
@@ -35,12 +36,14 @@ pub use events::PushReply;
 pub use extract::{JsonBody, MAX_BODY_BYTES, QueryParams, explain_rejection};
 pub use figures::{CauseDetail, Causes, SampleFilter};
 pub use letters::{MAX_LETTERS_PER_PAGE, letters_as_csv};
+pub use payloads::MaskedPayload;
 pub use replays::{Approval, ReplayList};
 pub use server::serve;
 pub use sessions::{SESSION_LENGTH, Sessions};
 
 use crate::engine::EngineHandle;
 use crate::metrics;
+use crate::sources::OpenSources;
 
 /// The state that every HTTP handler shares.
 #[derive(Clone)]
@@ -49,13 +52,19 @@ pub struct App {
     /// Cancelled at shutdown, so that a long poll does not hold it up.
     pub stopping: CancellationToken,
     pub sessions: Arc<Sessions>,
+    sources: OpenSources,
     batch_parser: events::BatchParser,
 }
 
 impl App {
-    pub fn new(engine: EngineHandle, key: crate::intake::HashKey, stopping: CancellationToken) -> Self {
+    pub fn new(
+        engine: EngineHandle,
+        sources: OpenSources,
+        key: crate::intake::HashKey,
+        stopping: CancellationToken,
+    ) -> Self {
         let sessions = Arc::new(Sessions::new(engine.clone(), key));
-        Self { engine, stopping, sessions, batch_parser: events::BatchParser::new(key) }
+        Self { engine, stopping, sessions, sources, batch_parser: events::BatchParser::new(key) }
     }
 }
 
@@ -71,6 +80,7 @@ pub fn routes() -> Router<App> {
         .merge(controls::routes())
         .merge(throttles::routes())
         .merge(replays::routes())
+        .merge(payloads::routes())
         .merge(digest::routes())
 }
 
@@ -88,6 +98,7 @@ pub fn openapi() -> utoipa::openapi::OpenApi {
         controls::ControlsApi::openapi(),
         throttles::ThrottlesApi::openapi(),
         replays::ReplaysApi::openapi(),
+        payloads::PayloadsApi::openapi(),
         digest::DigestApi::openapi(),
     ];
     for part in parts {

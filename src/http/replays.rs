@@ -49,7 +49,7 @@ async fn plan(
     State(app): State<App>,
     JsonBody(request): JsonBody<Request>,
 ) -> Result<(StatusCode, Json<RunView>), ApiError> {
-    Ok((StatusCode::ACCEPTED, Json(app.engine.call(move |engine| engine.plan_replay(request, &admin.0.name)).await??)))
+    Ok((StatusCode::ACCEPTED, Json(app.engine.plan_replay(request, admin.0.name).await??)))
 }
 
 /// One replay: its plan, stages and record. Scope: read.

@@ -9,6 +9,7 @@ mod keys;
 mod line;
 mod log;
 mod masked_value;
+mod payload;
 mod queue_mask;
 mod stacks;
 mod values;

@@ -70,6 +70,7 @@ impl Deletion {
             History::Throttle,
             History::ResolvedMark,
             History::EndedSilence,
+            History::PayloadView,
             History::Incident,
             History::TimelineEntry,
         ];

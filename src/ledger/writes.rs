@@ -101,11 +101,14 @@ pub enum History {
     Incident,
     /// One entry of an incident's timeline. The subject is the incident's id.
     TimelineEntry,
+    /// An admin viewed the payload of a dead letter. The subject is the id of its row.
+    PayloadView,
 }
 
 impl History {
     pub(super) fn as_str(self) -> &'static str {
         match self {
+            Self::PayloadView => "payload_view",
             Self::Alert => "alert",
             Self::Deploy => "deploy",
             Self::Throttle => "throttle",

@@ -25,6 +25,7 @@ const EXACT_PREFIX: &str = "exact:";
 pub struct Selection {
     pub source: Option<Name>,
     /// The dead letter queue.
+    #[serde(serialize_with = "Globs::serialize_shortest")]
     pub queue: Globs,
     pub job_type: Globs,
     pub causes: Vec<CauseId>,

@@ -84,6 +84,15 @@ impl Globs {
         })
     }
 
+    /// Writes null for no pattern, a string for one, and otherwise a list. JSON is read back from all three.
+    pub fn serialize_shortest<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match &self.0[..] {
+            [] => serializer.serialize_none(),
+            [NamePattern::Wildcards(only)] => serializer.serialize_str(&only.pattern()),
+            _ => self.serialize(serializer),
+        }
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

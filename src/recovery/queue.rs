@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use crate::incidents::IncidentPlace;
+use crate::letters::Selection;
 use crate::model::spelling::counted;
 use crate::model::{Globs, Name, Time};
 use crate::replay::{Command, PolicyOrigin, ReplayError, ReplayPolicy, Request, RunState, RunView, Runs};
@@ -122,14 +123,15 @@ impl QueueRecovery {
         let job_types: BTreeSet<_> = self.places.iter().filter_map(|place| place.job_type.as_deref()).collect();
         let causes: BTreeSet<_> = self.places.iter().filter_map(|place| place.cause.clone()).collect();
         // There is no end time, because a replay that fails dies again after the incident.
-        let request = Request {
+        let selection = Selection {
             source: Some(self.source.clone()),
-            queue: Some(self.queue.clone()),
+            queue: Globs::literal([&*self.queue]),
             job_type: Globs::literal(job_types),
             causes: causes.into_iter().collect(),
             since: Some(since),
-            ..Request::default()
+            ..Selection::default()
         };
+        let request = Request { selection, ..Request::default() };
         let policy = origin.name.clone();
         match control.plan(request, origin) {
             Ok(run) => {

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{CauseId, Name};
+use crate::model::{CauseId, LetterKey, Name};
 
 /// How many items are packed, and later stored, together. More would save commits, but hold up the engine for longer.
 const CHUNK_SIZE: usize = 2000;
@@ -15,6 +15,8 @@ pub struct PlannedItem {
     pub job_type: Name,
     /// The cause that it died of. Plans in ledger format 1 do not have it.
     pub cause: Option<CauseId>,
+    /// The key of its row, whose status the run changes. Plans in ledger format 1 do not have it.
+    pub key: Option<LetterKey>,
 }
 
 /// A list of planned items. Full chunks are kept in a binary encoding, which takes about half the memory.
@@ -47,7 +49,12 @@ mod tests {
 
     #[test]
     fn items_come_back_whole_and_in_order() {
-        let item = |n: usize| PlannedItem { locator: n.to_string(), job_type: "job".into(), cause: Some("ab".into()) };
+        let item = |n: usize| PlannedItem {
+            locator: n.to_string(),
+            job_type: "job".into(),
+            cause: Some("ab".into()),
+            key: Some(LetterKey(7)),
+        };
         let count = 2 * CHUNK_SIZE + 7;
         let mut items = PlannedItems::default();
         for n in 0..count {

@@ -2,16 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::items::{PlannedItem, PlannedItems};
-use super::{LeftOutQueue, ReplayConfig, RunQueue};
+use super::{Action, LeftOutQueue, ReplayConfig, Request, RunQueue};
 use crate::intake::Intake;
+use crate::letters::{Filter, LetterView};
 use crate::model::spelling::counted;
-use crate::model::{CauseId, Death, Globs, Identity, Name, OTHER, Time};
-use crate::sources::{Candidate, Selector, Survey};
+use crate::model::{Death, Identity, LetterKey, Name, OTHER};
+use crate::sources::{Candidate, Selector, SoughtLetters, Survey};
 
 /// The most dead letters in one plan. A larger plan would need more memory and ledger space.
 const MAX_ITEMS: u64 = 200_000;
@@ -22,41 +23,8 @@ const REPLAY_WARNINGS: [&str; 2] = [
     "Handlers must be idempotent: a job that failed halfway repeats what it had done.",
     "Old events may overwrite newer ones, since they arrive after everything that was published meanwhile.",
 ];
+const NOT_FOUND: &str = "dlqd has a row for it, but did not find it in the queue";
 const DISMISS_WARNING: &str = "Dismissed dead letters never run, and dlqd cannot bring them back.";
-
-/// What to do with the dead letters of a plan.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Action {
-    #[default]
-    Replay,
-    /// Take the dead letters out of the queue for good, without running them.
-    Dismiss,
-}
-
-/// A request for a plan. A dead letter is selected when it matches every filter that is given.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
-#[serde(default, deny_unknown_fields)]
-#[schema(as = ReplayRequest)]
-pub struct Request {
-    pub action: Action,
-    /// Selects only the queues of this source.
-    pub source: Option<Name>,
-    /// The dead letter queue. Without it, the plan covers every queue in which the causes occur.
-    pub queue: Option<Name>,
-    pub job_type: Globs,
-    pub causes: Vec<CauseId>,
-    /// Selects those that died at or after this time.
-    pub since: Option<Time>,
-    /// Selects those that died before this time.
-    pub until: Option<Time>,
-    /// The most dead letters to take.
-    pub limit: Option<u64>,
-    /// The queue or topic to send them to, in place of the one that they came from.
-    pub target: Option<String>,
-    /// Also takes parked dead letters, which dlqd has already replayed `max_replays` times.
-    pub include_parked: bool,
-}
 
 /// A summary of the chosen dead letters, for the person who approves them.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
@@ -93,6 +61,7 @@ pub struct Plan {
 /// or `leave_out` if the source failed. After the last queue, `finish` gives the result.
 pub struct Planner {
     request: Request,
+    filter: Filter,
     max_replays: u32,
     plan: Plan,
     /// The queues from which the plan has taken dead letters.
@@ -110,16 +79,34 @@ pub struct QueuePlanner<'a> {
     plan: Plan,
     items: PlannedItems,
     identities: Vec<Identity>,
+    sought: Option<SoughtLetters>,
+    /// How many of the rows given to `expect` have each key, and have not been found yet.
+    /// Messages that are exactly alike share a key.
+    unfound: HashMap<Option<LetterKey>, u64>,
 }
 
 impl Planner {
+    /// The request must be masked. If it names rows or an incident, also call `with_filter`.
     pub fn new(request: Request, config: &ReplayConfig) -> Self {
+        let filter = Filter::new(request.selection.clone());
         let warnings = match request.action {
             Action::Dismiss => vec![DISMISS_WARNING.into()],
             Action::Replay => REPLAY_WARNINGS.map(String::from).into(),
         };
         let plan = Plan { warnings, ..Plan::default() };
-        Self { request, max_replays: config.max_replays, plan, queues: Vec::new(), taken_earlier: HashSet::default() }
+        Self {
+            request,
+            filter,
+            max_replays: config.max_replays,
+            plan,
+            queues: Vec::new(),
+            taken_earlier: HashSet::default(),
+        }
+    }
+
+    /// Uses a filter for which the ledger has looked up the rows and the incident that the request names.
+    pub fn with_filter(self, filter: Filter) -> Self {
+        Self { filter, ..self }
     }
 
     pub fn begin_queue(&mut self, queue: &RunQueue, intake: Intake) -> QueuePlanner<'_> {
@@ -130,6 +117,8 @@ impl Planner {
             queue: RunQueue::new(queue.source.clone(), queue.queue.clone()),
             items: PlannedItems::default(),
             identities: Vec::new(),
+            sought: None,
+            unfound: HashMap::default(),
         }
     }
 
@@ -145,8 +134,24 @@ impl Planner {
 }
 
 impl QueuePlanner<'_> {
+    /// Takes in all open rows of this queue that the selection picks, so that the source need look only for those.
+    pub fn expect(&mut self, rows: &[&LetterView]) {
+        for row in rows {
+            *self.unfound.entry(row.key).or_default() += 1;
+        }
+        if !rows.is_empty() && !self.unfound.contains_key(&None) {
+            let keys = rows.iter().filter_map(|row| row.key).collect();
+            self.sought =
+                Some(SoughtLetters { keys, shown_ids: rows.iter().filter_map(|row| row.job_id.clone()).collect() });
+        }
+    }
+
     /// Adds the queue to the plan. Returns its chosen dead letters, in the order in which to send them.
     pub fn end_queue(mut self, survey: Survey) -> PlannedItems {
+        let not_found: u64 = self.unfound.values().sum();
+        if not_found > 0 {
+            *self.plan.skipped.entry(NOT_FOUND.into()).or_default() += not_found;
+        }
         if self.queue.count > 0 {
             if self.planner.request.action == Action::Replay {
                 self.plan.inferred |= survey.inferred;
@@ -159,6 +164,21 @@ impl QueuePlanner<'_> {
         }
         self.planner.plan = self.plan;
         self.items
+    }
+
+    fn is_selected(&mut self, death: &Death, candidate: &Candidate<'_>) -> bool {
+        let filter = &self.planner.filter;
+        if !filter.admits_death(&self.queue.source, death, candidate.letter.at) {
+            return false;
+        }
+        for key in [death.detail.key, None] {
+            if let Some(unfound @ 1..) = self.unfound.get_mut(&key) {
+                *unfound -= 1;
+                return true;
+            }
+        }
+        // One ticked row stands for one message, even where several are exactly alike.
+        filter.named_rows.is_empty() || !filter.job_ids().is_empty()
     }
 
     /// Counts the candidate as skipped and returns true, if it must be left out although it matches.
@@ -193,14 +213,19 @@ impl QueuePlanner<'_> {
         count_in(&mut self.plan.job_types, &death.job_type);
         count_in(&mut self.plan.causes, &death.cause.title);
         let cause = Some(death.cause.id.clone());
-        self.items.push(PlannedItem { locator: candidate.locator.into(), job_type: death.job_type, cause });
+        self.items.push(PlannedItem {
+            locator: candidate.locator.into(),
+            job_type: death.job_type,
+            cause,
+            key: death.detail.key,
+        });
     }
 }
 
 impl Selector for QueuePlanner<'_> {
     fn consider(&mut self, candidate: &Candidate<'_>) -> bool {
         let death = self.intake.death(candidate.letter);
-        if !self.planner.request.selects(&death, candidate.letter.at) {
+        if !self.is_selected(&death, candidate) {
             self.plan.unselected += 1;
             return false;
         }
@@ -213,17 +238,11 @@ impl Selector for QueuePlanner<'_> {
     }
 
     fn needs_contents(&self) -> bool {
-        let Request { job_type, causes, since, until, .. } = &self.planner.request;
-        !job_type.is_empty() || !causes.is_empty() || since.is_some() || until.is_some()
+        !self.planner.request.selection.takes_whole_queues()
     }
-}
 
-impl Request {
-    fn selects(&self, death: &Death, died_at: Time) -> bool {
-        self.job_type.admits(&death.job_type)
-            && (self.causes.is_empty() || self.causes.contains(&death.cause.id))
-            && self.since.is_none_or(|since| died_at >= since)
-            && self.until.is_none_or(|until| died_at < until)
+    fn sought(&self) -> Option<&SoughtLetters> {
+        self.sought.as_ref()
     }
 }
 

@@ -73,7 +73,12 @@ impl RunView {
 
     /// Follows a source to its new name in the config.
     pub fn rename_source(&mut self, old: &Name, new: &Name) {
-        let names = self.queues.iter_mut().map(|queue| &mut queue.source).chain([&mut self.source]);
+        let names = self
+            .queues
+            .iter_mut()
+            .map(|queue| &mut queue.source)
+            .chain([&mut self.source])
+            .chain(&mut self.request.selection.source);
         for name in names.filter(|name| **name == *old) {
             *name = new.clone();
         }

@@ -2,6 +2,7 @@
 
 use super::staging::StageKind;
 use super::*;
+use crate::letters::Selection;
 use crate::model::{Outcome, Span, Time};
 use crate::sources::{Delivery, Selector};
 
@@ -203,12 +204,9 @@ fn what_a_crash_left_in_doubt_is_offered_again_unless_its_outcome_came() {
 fn a_plan_parks_what_keeps_coming_back_and_says_why_it_skips() {
     let intake = crate::intake::Intake::new(crate::causes::Classifier::new(&Default::default()).unwrap());
     let at = |seconds| Time::EPOCH + Span::from_secs(seconds);
-    let request = Request {
-        job_type: crate::model::Globs::new(["charge*"]),
-        since: Some(at(10)),
-        limit: Some(1),
-        ..Request::default()
-    };
+    let selection =
+        Selection { job_type: crate::model::Globs::new(["charge*"]), since: Some(at(10)), ..Selection::default() };
+    let request = Request { selection, limit: Some(1), ..Request::default() };
     let mut whole = Planner::new(request, &ReplayConfig::default());
     let mut planner = whole.begin_queue(&queue("jobs", 0), intake);
     let cases = [
@@ -311,4 +309,14 @@ fn each_queue_starts_with_a_sample_and_a_failure_keeps_the_next_from_starting() 
     let expected = "10 sample of billing, 50 batch of billing, 40 ramp of billing, 3 sample of mail, \
                     10 sample of search, 10 batch of search";
     assert_eq!((stages.join(", "), view.result), (expected.into(), Some(RunResult::PartlyFailed)));
+}
+
+#[test]
+fn a_request_keeps_its_released_form_and_a_misspelt_filter_is_refused() {
+    let released = serde_json::json!({"source": "main", "queue": "jobs", "job_type": ["charge"], "limit": 5});
+    let request: Request = serde_json::from_value(released.clone()).unwrap();
+    let written = serde_json::to_value(&request).unwrap();
+    assert!(released.as_object().unwrap().iter().all(|(name, value)| written[name] == *value), "{written}");
+    assert!(serde_json::to_value(Request::default()).unwrap()["queue"].is_null());
+    assert!(serde_json::from_str::<Request>(r#"{"queue": "jobs", "jobtype": "charge"}"#).is_err());
 }

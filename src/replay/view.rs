@@ -141,6 +141,10 @@ impl RunView {
         self.progress.sent - self.awaiting_outcome() + self.progress.unconfirmed + self.progress.skipped_total()
     }
 
+    pub fn approved_at(&self) -> Option<Time> {
+        self.log.iter().find(|change| change.state == RunState::Running).map(|change| change.at)
+    }
+
     pub fn changed_at(&self) -> Time {
         self.log.last().map_or(Time::EPOCH, |change| change.at)
     }

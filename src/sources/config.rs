@@ -41,6 +41,9 @@ pub struct SourceConfig {
     /// Payload fields or headers to store with each dead letter, by the name to show. Nothing else of a payload is stored.
     #[serde(default)]
     pub keep: BTreeMap<String, Lookup>,
+    /// Lets an admin view the payload of a dead letter. It is read from the broker and masked, and the view is recorded.
+    #[serde(default)]
+    pub show_payloads: bool,
     #[serde(default)]
     pub tls: TlsConfig,
     #[serde(default)]

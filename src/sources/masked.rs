@@ -9,7 +9,8 @@ use async_trait::async_trait;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Candidate, Delivery, Feed, Inventory, Item, Pending, Reach, Replayer, Selector, Source, SourceError, Survey,
+    Candidate, Delivery, Feed, Inventory, Item, Pending, Reach, Replayer, Selector, SoughtLetters, Source, SourceError,
+    Survey,
 };
 use crate::intake::{QueueMask, SealKey};
 use crate::model::{Finding, Outcome};
@@ -78,6 +79,11 @@ impl Source for MaskedSource {
         self.names.mask_error(self.source.cleanup().await)
     }
 
+    async fn payload(&self, queue: &str, sought: &SoughtLetters, feed: &Feed) -> Result<Option<Vec<u8>>, SourceError> {
+        let queue = self.names.real_name(queue)?;
+        self.names.mask_error(self.source.payload(&queue, sought, feed).await)
+    }
+
     async fn replayer(&self, queue: &str, target: Option<&str>, feed: Feed) -> Result<Box<dyn Replayer>, SourceError> {
         let queue = self.names.real_name(queue)?;
         let target = target.map(|target| self.names.real_name(target)).transpose()?;
@@ -143,6 +149,10 @@ impl Selector for MaskedSelector<'_> {
 
     fn needs_contents(&self) -> bool {
         self.selector.needs_contents()
+    }
+
+    fn sought(&self) -> Option<&SoughtLetters> {
+        self.selector.sought()
     }
 }
 

@@ -24,9 +24,11 @@ mod settle;
 mod sidekiq;
 mod tls;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 pub use config::{Endpoint, SourceConfig, TlsConfig};
@@ -34,9 +36,9 @@ pub use cursor::{Cursor, read_cursor};
 pub use feed::{Batch, Feed, Known, ReplayEnded, Store};
 pub use masked::MaskedSource;
 pub use payload::Lookup;
-pub use replay::{Candidate, Delivery, Item, Pending, Replayer, Selector, Survey};
+pub use replay::{Candidate, Delivery, Item, Pending, Replayer, Selector, SoughtLetters, Survey};
 
-use crate::intake::DeadLetter;
+use crate::intake::{DeadLetter, Intake};
 use crate::model::{Finding, Name, QueueState};
 
 /// A failed request to a broker. The variant says whether to try again.
@@ -82,10 +84,36 @@ pub trait Source: Send + Sync {
         Ok(Vec::new())
     }
 
+    /// Reads the payload of the one sought dead letter, or returns `None` if it has left `queue`. The result is not
+    /// masked. A broker on which reading would hide, reorder or wear out a message keeps this refusal.
+    async fn payload(
+        &self,
+        _queue: &str,
+        _sought: &SoughtLetters,
+        _feed: &Feed,
+    ) -> Result<Option<Vec<u8>>, SourceError> {
+        Err(SourceError::Refused(format!(
+            "dlqd cannot read one message on {} without disturbing its queue",
+            self.broker()
+        )))
+    }
+
     /// Opens `queue` with the replay credentials. Called only on a source that allows replay.
     /// `target` overrides where the messages go. The replayer commits its own durable state to `feed`.
     async fn replayer(&self, queue: &str, target: Option<&str>, feed: Feed) -> Result<Box<dyn Replayer>, SourceError>;
 }
+
+/// A source that is in use, with what its watcher, its replays and the view of a payload need.
+#[derive(Clone)]
+pub struct OpenSource {
+    pub source: Arc<dyn Source>,
+    /// An empty feed. Each task forks its own from it.
+    pub feed: Arc<Feed>,
+    pub intake: Intake,
+}
+
+/// The sources as the latest config has them, by name.
+pub type OpenSources = watch::Receiver<BTreeMap<Name, OpenSource>>;
 
 /// How far a scan goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

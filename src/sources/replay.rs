@@ -1,10 +1,12 @@
 //! What a broker must do for a replay. The `replay` module decides which dead letters go, and how fast.
 
+use std::collections::BTreeSet;
+
 use async_trait::async_trait;
 
-use super::SourceError;
+use super::{Feed, SourceError};
 use crate::intake::DeadLetter;
-use crate::model::{Outcome, Time};
+use crate::model::{LetterKey, Outcome, Time};
 
 /// One dead letter queue, opened for replay.
 ///
@@ -44,6 +46,34 @@ pub trait Selector: Send {
     /// Whether the choice depends on a dead letter's job type, cause or time.
     /// A replayer that cannot read its queue without harm must refuse such a plan.
     fn needs_contents(&self) -> bool;
+
+    /// The only dead letters that the plan can take, if the ledger knows which they are.
+    /// A replayer that can find those directly need not show any other.
+    fn sought(&self) -> Option<&SoughtLetters> {
+        None
+    }
+}
+
+/// Some dead letters of one queue that dlqd has seen before, and now looks for on the broker.
+#[derive(Clone, Debug, Default)]
+pub struct SoughtLetters {
+    pub keys: BTreeSet<LetterKey>,
+    /// The ids that their rows show. An id may be masked, or may not be the broker's.
+    pub shown_ids: Vec<String>,
+}
+
+impl SoughtLetters {
+    /// Whether the dead letter with this address is one of them.
+    pub fn contains(&self, address: &str, feed: &Feed) -> bool {
+        self.keys.contains(&feed.key_of(address))
+    }
+
+    /// The broker's own addresses of all of them. Returns `None` unless each row shows that address as its id.
+    pub fn addresses(&self, feed: &Feed) -> Option<BTreeSet<&str>> {
+        let ids = self.shown_ids.iter().map(String::as_str);
+        let addresses: BTreeSet<_> = ids.filter(|id| self.contains(id, feed)).collect();
+        (addresses.len() == self.keys.len()).then_some(addresses)
+    }
 }
 
 /// A dead letter that a plan could take.

@@ -16,6 +16,7 @@ const STYLE: &str = concat!(
     include_str!("style/parts.css"),
     include_str!("style/charts.css"),
     include_str!("style/forms.css"),
+    include_str!("style/letters.css"),
     include_str!("style/narrow.css"),
 );
 

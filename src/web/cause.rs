@@ -8,6 +8,7 @@ use serde::Deserialize;
 use super::chart::{self, BarLayer};
 use super::controls::{self, QueueAddress};
 use super::layout::{self, Page};
+use super::letters::affected;
 use super::link::{Link, Subject};
 use super::session::{Admin, Visitor};
 use super::timeline::{self, QueueNames, Timeline};
@@ -48,7 +49,7 @@ impl CauseContext {
             .map(|totals| QueueNames { queue: totals.queue.clone(), origin: totals.origin.clone() })
             .collect();
         let mut replays = engine.replays().views();
-        replays.retain(|run| run.request.causes.contains(cause));
+        replays.retain(|run| run.request.selection.causes.contains(cause));
         Self { queues, sources: engine.sources(), replays, now: engine.now() }
     }
 }
@@ -73,6 +74,7 @@ pub async fn page(
     let range = query.range.unwrap_or(fitting_range);
     let subject = Subject { cause: Some(cause.cause.clone()), ..Subject::default() };
     let chart = app.engine.chart(subject.chart_query(range)).await??;
+    let affected = affected::load(&app, &subject.selection()).await?;
     let layers = chart.job_types.iter().map(|series| BarLayer {
         name: series.job_type.to_string(),
         link: None,
@@ -91,6 +93,7 @@ pub async fn page(
                     @if !timeline.firing.is_empty() {
                         section #alerts .card { (alerts::short_list(&timeline.firing, &visitor, now)) }
                     }
+                    (affected.card())
                     (layout::card("trend", "Trend", chart::range_links(range, &visitor.here), trend))
                     (samples_card(&detail, &sample_filter, &visitor.here, now))
                 }
@@ -185,6 +188,7 @@ fn figures(cause: &CauseView, timeline: &Timeline, now: Time) -> Markup {
     };
     html! { dl #figures .card.figures {
         (format::figure("Dead letters seen", format::count(cause.dead_letters + cause.backlog), last_hour))
+        (format::figure("Still dead", format::still_dead(cause), "in the queues now"))
         (format::figure("First seen", format::ago(cause.first_seen, now), format::date_time(cause.first_seen)))
         (format::figure("Last seen", format::ago(cause.last_seen, now), format::date_time(cause.last_seen)))
         (format::figure("Replay success", replay_success, cause.replay_summary().unwrap_or_default()))
@@ -224,10 +228,7 @@ fn sample_details(sample: &SampleView, is_open: bool, cause: &CauseView, now: Ti
             @if let Some(version) = &sample.version { div { dt { "version" } dd { (version) } } }
             @for (name, value) in &sample.fields { div { dt { (name) } dd { (value) } } }
         }
-        pre.trace {
-            @if !stack.contains(&sample.error) { span { (sample.error) "\n" } }
-            @for (number, line) in stack.lines().enumerate() { span.failing[Some(number) == failing_line] { (line) "\n" } }
-        }
+        (format::trace(&sample.error, stack, failing_line))
         @if stack.is_empty() { p.hint { "This dead letter carried no stack trace." } }
     } }
 }

@@ -32,12 +32,13 @@ pub async fn page(visitor: Visitor, State(app): State<App>) -> Result<Markup, Ap
     let (causes, sources, now) = app.engine.call(read).await?;
     let table = html! { table {
         thead { tr {
-            th { "Cause" } th.number { "Last hour" } th.number { "All time" } th.share.wide { "Share of all time" }
+            th { "Cause" } th.number { "Last hour" } th.number.wide { "All time" } th.number { "Still dead" } th.share.wide { "Share of all time" }
         } }
         tbody { @for cause in &causes { tr data-key=(cause.cause) {
             td { (title_cell(cause, &main_queue(cause), now)) }
             td.number { (format::observed_count(cause.last_hour, cause.last_hour_complete)) }
-            td.number { (format::count(cause.dead_letters + cause.backlog)) }
+            td.number.wide { (format::count(cause.dead_letters + cause.backlog)) }
+            td.number { (format::still_dead(cause)) }
             td.share.wide { (share_bar(cause.share, &chart::colour(0))) }
         } } }
     } };
@@ -70,6 +71,7 @@ pub fn in_range(causes: &[CauseView], chart: &Chart, range: Range, colours: RowC
     html! { table {
         thead { tr {
             th { "Cause" } th.trend.wide { "Trend" } th.number { "Last " (range.as_str()) }
+            th.number.wide { "Still dead" }
             th.share.wide { "Share of last " (range.as_str()) }
         } }
         tbody { @for (index, cause) in causes.iter().enumerate() {
@@ -82,6 +84,7 @@ pub fn in_range(causes: &[CauseView], chart: &Chart, range: Range, colours: RowC
                 td { (title_cell(cause, &format!("{} in all", format::count(all_time)), now)) }
                 td.trend.wide { (chart::sparkline(counts, &unobserved, &colour)) }
                 td.number { (format::observed_count(in_range, is_complete)) }
+                td.number.wide { (format::still_dead(cause)) }
                 td.share.wide { (share_bar(in_range as f64 / total_in_range.max(1) as f64, &colour)) }
             }
         } }

@@ -9,6 +9,7 @@ use super::link::{Link, Subject};
 use super::session::Visitor;
 use super::submission::{self, FormValues};
 use crate::engine::SourceView;
+use crate::letters::{LetterView, Selection};
 use crate::model::{Name, PUSH, Rule};
 
 /// Each choice as it is sent, and as it is shown. The first is the default.
@@ -20,6 +21,12 @@ const SILENCE_DURATIONS: [(&str, &str); 5] =
 pub struct QueueAddress {
     pub source: Name,
     pub queue: Name,
+}
+
+impl QueueAddress {
+    pub fn of_letter(letter: &LetterView) -> Self {
+        Self { source: letter.source.clone(), queue: letter.queue.clone() }
+    }
 }
 
 /// Shows `control` to an admin. Someone who may only read gets a link to sign in again in its place.
@@ -93,23 +100,31 @@ pub fn silence_fields(values: &FormValues) -> Markup {
 
 /// The menu that plans a replay of `subject`, which occurs in `queues`. One plan covers them all.
 pub fn replay(visitor: &Visitor, subject: &Subject, queues: &[QueueAddress], sources: &[SourceView]) -> Markup {
-    replay_menu(visitor, subject.link("replays"), queues, sources)
+    replay_selection(visitor, &subject.selection(), queues, sources)
 }
 
-/// The menu that asks `action` for a plan, or says why none of `queues` can be replayed.
-pub fn replay_menu(visitor: &Visitor, action: Link, queues: &[QueueAddress], sources: &[SourceView]) -> Markup {
-    let allows_replay = |name: &Name| sources.iter().any(|source| source.name == *name && source.allows_replay);
-    let replayable = queues.iter().filter(|address| allows_replay(&address.source)).count();
+/// The menu that plans a replay of a masked selection, or says why none of its `queues` can be replayed.
+pub fn replay_selection(
+    visitor: &Visitor,
+    selection: &Selection,
+    queues: &[QueueAddress],
+    sources: &[SourceView],
+) -> Markup {
+    let replayable = queues.iter().filter(|address| allows_replay(sources, &address.source)).count();
     if replayable == 0 {
         return menu(visitor, "Replay", why_no_replay(queues));
     }
     let fields = html! {
         p.hint { "First you get a plan. Nothing moves until someone approves it." }
         (replay_fields(&FormValues::default()))
-        button.primary { "Make a plan" @if replayable > 1 { " for " (replayable) " queues" } }
-        @if replayable < queues.len() { p.hint { "dlqd is not allowed or not able to replay the other queues." } }
+        button.primary { "Make a plan" }
+        @if replayable < queues.len() { p.hint { "dlqd is not allowed or not able to replay some of the queues." } }
     };
-    menu(visitor, "Replay", form(&action.back_to(&visitor.here), fields))
+    menu(visitor, "Replay", form(&Link::to("replays").with_selection(selection).back_to(&visitor.here), fields))
+}
+
+pub fn allows_replay(sources: &[SourceView], name: &Name) -> bool {
+    sources.iter().any(|source| source.name == *name && source.allows_replay)
 }
 
 /// The fields of the replay form, without its buttons.
@@ -141,30 +156,4 @@ fn why_no_replay(queues: &[QueueAddress]) -> Markup {
         }
         None => "These dead letters were pushed to dlqd, so it cannot reach their queue.",
     } } } }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::config::Scope;
-    use crate::http::access::Caller;
-    use crate::model::SourceStatus;
-
-    #[test]
-    fn one_plan_is_offered_for_all_queues() {
-        let caller = Caller { name: "ann".into(), scope: Scope::Admin };
-        let visitor = Visitor { caller, has_token: false, here: Link::home() };
-        let address = |number| QueueAddress { source: "main".into(), queue: format!("queue-{number}").into() };
-        let queues: Vec<_> = (0..7).map(address).collect();
-        let source = SourceView {
-            name: "main".into(),
-            broker: "BullMQ".into(),
-            sight: SourceStatus::Up,
-            error: None,
-            allows_replay: true,
-            findings: None,
-        };
-        let menu = replay(&visitor, &Subject::default(), &queues, &[source]).0;
-        assert!(menu.contains("Make a plan for 7 queues"));
-    }
 }

@@ -5,7 +5,7 @@
 use maud::{Markup, Render, html};
 
 use super::link::Link;
-use crate::measures::{QueueView, Replays};
+use crate::measures::{CauseView, QueueView, Replays};
 pub use crate::model::spelling::{count, counted, percent, seconds, shorten};
 use crate::model::{Inflow, Nature, Span, Time};
 
@@ -116,6 +116,24 @@ pub fn external_link(url: Option<&str>, text: impl Render) -> Markup {
         }
         _ => span title=[url] { (text) },
     } }
+}
+
+/// An error and its stack trace. The line with the number `failing_line` is marked.
+pub fn trace(error: &str, stack: &str, failing_line: Option<usize>) -> Markup {
+    html! { pre.trace {
+        @if !stack.contains(error) { span { (error) "\n" } }
+        @for (number, line) in stack.lines().enumerate() { span.failing[Some(number) == failing_line] { (line) "\n" } }
+    } }
+}
+
+/// How many of a cause's dead letters are in their queues now.
+pub fn still_dead(cause: &CauseView) -> Markup {
+    let reason = format!("dlqd cannot tell the status of {}", counted(cause.status_unknown, "dead letter"));
+    match (cause.still_dead, cause.status_unknown) {
+        (dead, 0) => html! { (count(dead)) },
+        (0, _) => unknown(&reason),
+        (dead, _) => at_least(dead, &reason),
+    }
 }
 
 /// One large figure in a `dl.figures`, with a label above it and a note below it.

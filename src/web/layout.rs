@@ -4,14 +4,15 @@ use maud::{DOCTYPE, Markup, PreEscaped, Render, html};
 
 use super::link::Link;
 use super::session::Visitor;
-use super::{assets, format};
+use super::{assets, format, letters};
 use crate::model::printable_lines;
 
 /// The entries of the top bar: each one's path and label.
-const SECTIONS: [(&str, &str); 6] = [
+const SECTIONS: [(&str, &str); 7] = [
     ("", "Overview"),
     ("alerts", "Alerts"),
     ("causes", "Causes"),
+    ("letters", "Dead letters"),
     ("throttles", "Throttles"),
     ("replays", "Replays"),
     ("silences", "Silences"),
@@ -24,6 +25,7 @@ pub struct Page<'a> {
     pub title: &'a str,
     /// The path of the top bar's entry that the page belongs under.
     pub section: &'a str,
+    /// With 0, the page does not update itself.
     pub refresh_seconds: u32,
 }
 
@@ -38,7 +40,7 @@ impl<'a> Page<'a> {
             a.skip href="#content" { "Skip to content" }
             (self.top_bar(visitor))
             p #stale role="alert" hidden {}
-            main #content data-refresh=(self.refresh_seconds) { (content) }
+            main #content data-refresh=[(self.refresh_seconds > 0).then_some(self.refresh_seconds)] { (content) }
             div #tip hidden {}
             footer.width { "dlqd " (env!("CARGO_PKG_VERSION")) " · Times are in " span #zone { "UTC" } }
         };
@@ -51,8 +53,9 @@ impl<'a> Page<'a> {
             nav aria-label="Sections" { @for (path, label) in SECTIONS {
                 a href=(Link::to(path)) aria-current=[(path == self.section).then_some("page")] { (label) }
             } }
+            (letters::search_box())
             div.tools {
-                span.live title="This page updates by itself" { "Live" }
+                @if self.refresh_seconds > 0 { span.live title="This page updates by itself" { "Live" } }
                 button #theme .quiet type="button" aria-label="Switch between light and dark" title="Light or dark" {
                     svg viewBox="0 0 16 16" aria-hidden="true" {
                         circle cx="8" cy="8" r="6.25" {}

@@ -9,10 +9,12 @@ use serde::Deserialize;
 use url::form_urlencoded;
 
 use crate::engine::{ChartQuery, Range};
-use crate::model::{Alert, CauseId, Name};
+use crate::letters::{LetterId, Selection};
+use crate::model::{Alert, CauseId, Globs, Name};
 
 /// The pages that a form may return to. Any other target becomes the overview, so no link can redirect elsewhere.
-const PAGES: [&str; 9] = ["", "alerts", "queue", "causes", "cause", "throttles", "replays", "replay", "silences"];
+const PAGES: [&str; 11] =
+    ["", "alerts", "queue", "causes", "cause", "letters", "letter", "throttles", "replays", "replay", "silences"];
 
 /// A relative address, such as `./queue?source=main&queue=billing`.
 #[derive(Clone, Debug, PartialEq)]
@@ -33,6 +35,20 @@ impl Link {
 
     pub fn cause(id: &str) -> Self {
         Self::to("cause").with("id", id)
+    }
+
+    pub fn letter(id: LetterId) -> Self {
+        Self::to("letter").with("id", &id.to_string())
+    }
+
+    /// The list of the dead letters in a masked selection.
+    pub fn letters(selection: &Selection) -> Self {
+        Self::to("letters").with_selection(selection)
+    }
+
+    /// The same dead letters as a CSV file.
+    pub fn letters_csv(selection: &Selection) -> Self {
+        Self::to("v1/letters").with_selection(selection).with("format", "csv")
     }
 
     pub fn replay(id: &str) -> Self {
@@ -62,6 +78,11 @@ impl Link {
         }
         let query_start = self.0.find('?').map_or(0, |mark| mark + 1);
         Self(form_urlencoded::Serializer::for_suffix(self.0, query_start).append_pair(key, value).finish())
+    }
+
+    /// Adds the parameters of a selection.
+    pub fn with_selection(self, selection: &Selection) -> Self {
+        selection.to_pairs().iter().fold(self, |link, (key, value)| link.with(key, value))
     }
 
     /// Adds a parameter if it has a value.
@@ -137,6 +158,17 @@ impl Subject {
             .with_optional("queue", self.queue.as_deref())
             .with_optional("job_type", self.job_type.as_deref())
             .with_optional("cause", self.cause.as_deref())
+    }
+
+    /// The dead letters of this subject.
+    pub fn selection(&self) -> Selection {
+        Selection {
+            source: self.source.clone(),
+            queue: Globs::literal(self.queue.as_deref()),
+            job_type: Globs::literal(self.job_type.as_deref()),
+            causes: self.cause.iter().cloned().collect(),
+            ..Selection::default()
+        }
     }
 
     pub fn chart_query(&self, range: Range) -> ChartQuery {

@@ -1,5 +1,5 @@
 // The page's only script. Every few seconds it fetches the page again and applies the differences. It also shows
-// times in the reader's time zone, and handles menus, tooltips and the theme. Every link and form works without it.
+// times in the reader's time zone, and handles menus, ticks, tooltips and the theme. Links and forms work without it.
 
 // How long an update may take before the page says that dlqd cannot be reached.
 const UPDATE_TIMEOUT_MS = 10_000;
@@ -86,6 +86,11 @@ async function update() {
 
 // Updates the page, shows or hides the warning that it is out of date, and schedules the next update.
 async function refresh() {
+  // New rows would push the ticked ones down the list, and then out of the form.
+  if (document.querySelector("#ticked td :checked")) {
+    document.querySelector(".live").textContent = "Paused";
+    return schedule();
+  }
   const problem = await update().catch(() => "dlqd cannot be reached.");
   const banner = document.getElementById("stale");
   const text = problem ? `${problem} The figures below are from ${FORMATS.full.format(updatedAt)}. Still trying.` : "";
@@ -143,10 +148,14 @@ document.addEventListener("visibilitychange", () => {
   if (!document.hidden && document.querySelector("[data-refresh]")) refresh();
 });
 document.addEventListener("click", (event) => closeMenus(event.target));
+document.addEventListener("change", ({ target }) => {
+  if (target.id !== "tick-all") return;
+  for (const box of target.form.querySelectorAll("td [type=checkbox]")) box.checked = target.checked;
+});
 document.addEventListener("pointerover", showTip);
 document.addEventListener("keydown", (event) => {
   if (event.key === "Escape") closeMenus(null);
-  const search = document.getElementById("find");
+  const search = document.getElementById("find") ?? document.getElementById("search");
   if (event.key === "/" && search && !event.target.closest("input, select")) {
     event.preventDefault();
     search.select();

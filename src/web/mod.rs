@@ -15,6 +15,7 @@ mod error_page;
 mod format;
 mod health;
 mod layout;
+mod letters;
 mod link;
 mod overview;
 mod paging;
@@ -59,10 +60,15 @@ pub fn routes() -> Router<App> {
         .route("/queue", get(queue::page))
         .route("/causes", get(cause_table::page))
         .route("/cause", get(cause::page))
+        .route("/letters", get(letters::page))
+        .route("/search", post(letters::search))
+        .route("/letter", get(letters::letter::page))
+        .route("/payload", post(letters::payload::show))
         .route("/resolve", post(cause::resolve))
         .route("/throttles", get(throttle_controls::page).post(throttle_controls::set))
         .route("/unthrottle", post(throttle_controls::lift))
         .route("/replays", get(replays::page).post(replays::plan))
+        .route("/replay-ticked", post(replays::plan_ticked))
         .route("/replay", get(replay::page).post(replay::steer))
         .route("/silences", get(silences::page).post(silences::add))
         .route("/unsilence", post(silences::end))

@@ -13,6 +13,7 @@ use super::cause_table::{self, RowColours};
 use super::chart::{self, BarLayer};
 use super::controls::{self, QueueAddress};
 use super::layout::{self, Page};
+use super::letters::affected;
 use super::link::{Link, Subject};
 use super::session::Visitor;
 use super::timeline::{self, QueueNames, Timeline};
@@ -20,6 +21,7 @@ use super::{format, health, queue_figures, replays, throttle_controls, throttles
 use crate::alerts::QueueInfo;
 use crate::engine::{Chart, ChartSeries, Engine, Range, SourceView};
 use crate::http::{ApiError, App, QueryParams};
+use crate::letters::Selection;
 use crate::measures::{CauseView, QueueView};
 use crate::model::{Alert, Name, OTHER, PUSH, Time, UNKNOWN};
 use crate::replay::RunView;
@@ -80,6 +82,9 @@ pub async fn page(
     let chart = app.engine.chart(page.subject.chart_query(range)).await??;
     page.causes.sort_by_cached_key(|cause| Reverse(chart.trend(&cause.cause).iter().sum::<u64>()));
 
+    // Under an alert, the card counts the dead letters since the problem began.
+    let affected = affected::load(&app, &Selection { since: onset, ..page.subject.selection() }).await?;
+
     let context =
         AlertContext { visitor: &visitor, timeline: &timeline, causes: &page.causes, throttles: &page.throttles, now };
     let (alert_cards, other_alerts) = timeline.firing.split_at(timeline.firing.len().min(MAX_ALERT_CARDS));
@@ -101,6 +106,7 @@ pub async fn page(
                         (layout::card("inflow", "Inflow", chart::range_links(range, here), inflow))
                         (page.causes_card(&chart, range, max_rows, here))
                     }
+                    (affected.card())
                     @if page.subject.job_type.is_none() { (queue_figures::job_types_card(&page.queue, max_rows, here)) }
                     (page.audit_card())
                 }
@@ -227,6 +233,7 @@ impl QueuePage {
         let is_placeholder = matches!(subject.job_type.as_deref(), Some(OTHER | UNKNOWN));
         let address = QueueAddress { source: queue.source.clone(), queue: queue.queue.clone() };
         let actions = html! {
+            a.button.wide href=(Link::letters(&subject.selection())) { "Dead letters" }
             (controls::silence(visitor, "Silence", subject, None))
             @if !is_placeholder { (throttle_controls::set_menu(visitor, &jobs)) }
             (controls::replay(visitor, subject, &[address], self.source.as_slice()))

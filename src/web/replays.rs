@@ -1,4 +1,4 @@
-//! The lists of replays, and the handler of the form that asks for a plan.
+//! The lists of replays, and the handlers of the forms that ask for a plan.
 
 use axum::Form;
 use axum::extract::State;
@@ -7,11 +7,13 @@ use maud::{Markup, html};
 use serde::Deserialize;
 
 use super::layout::{self, Page};
-use super::link::{Link, Subject};
+use super::letters::selection::SelectionParams;
+use super::link::Link;
 use super::session::{Admin, Visitor};
 use super::{format, replay};
 use crate::http::{ApiError, App, QueryParams};
-use crate::model::{Globs, Span, Time};
+use crate::letters::Selection;
+use crate::model::{Span, Time};
 use crate::replay::{Action, Request, RunView};
 
 /// The most rows on the page of replays. More would make it slow to draw and to refresh.
@@ -79,7 +81,7 @@ pub fn recent(runs: &[RunView], now: Time) -> Markup {
 pub async fn plan(
     Admin(visitor): Admin,
     State(app): State<App>,
-    QueryParams(subject): QueryParams<Subject>,
+    SelectionParams(selection): SelectionParams,
     QueryParams(parked): QueryParams<ParkedQuery>,
     Form(form): Form<PlanForm>,
 ) -> Result<Redirect, ApiError> {
@@ -89,23 +91,44 @@ pub async fn plan(
                 app.engine.call(move |engine| engine.replays().get(&id).map(|run| run.view.clone())).await??;
             Request { include_parked: true, ..earlier.request }
         }
-        None => form.request(subject)?,
+        None => form.request(selection)?,
     };
-    let run = app.engine.call(move |engine| engine.plan_replay(request, &visitor.caller.name)).await??;
+    go_to_plan(&app, request, visitor).await
+}
+
+/// Asks for a plan of the ticked rows of a list. Each `id` field of the form names one.
+pub async fn plan_ticked(
+    Admin(visitor): Admin,
+    State(app): State<App>,
+    Form(fields): Form<Vec<(String, String)>>,
+) -> Result<Redirect, ApiError> {
+    let mut request = Request::default();
+    for (name, value) in fields {
+        match (&*name, &*value) {
+            ("id", _) => request.selection.ids.push(value),
+            ("action", "dismiss") => request.action = Action::Dismiss,
+            _ => {}
+        }
+    }
+    if request.selection.ids.is_empty() {
+        return Err(ApiError::bad_request("tick at least one dead letter first"));
+    }
+    go_to_plan(&app, request, visitor).await
+}
+
+async fn go_to_plan(app: &App, request: Request, visitor: Visitor) -> Result<Redirect, ApiError> {
+    let run = app.engine.plan_replay(request, visitor.caller.name).await??;
     Ok(Link::replay(&run.id).redirect())
 }
 
 impl PlanForm {
-    fn request(&self, subject: Subject) -> Result<Request, ApiError> {
+    fn request(&self, selection: Selection) -> Result<Request, ApiError> {
         let limit = filled(&self.limit).map(str::parse).transpose();
+        let since = selection.since.max(time_ago(&self.newer_than)?);
+        let until = selection.until.into_iter().chain(time_ago(&self.older_than)?).min();
         Ok(Request {
             action: self.action,
-            job_type: Globs::literal(subject.job_type.as_deref()),
-            source: subject.source,
-            queue: subject.queue,
-            causes: subject.cause.into_iter().collect(),
-            since: time_ago(&self.newer_than)?,
-            until: time_ago(&self.older_than)?,
+            selection: Selection { since, until, ..selection },
             limit: limit.map_err(|_| ApiError::bad_request("“At most” takes a whole number"))?,
             target: filled(&self.target).map(Into::into),
             include_parked: false,

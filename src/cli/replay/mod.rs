@@ -10,10 +10,9 @@ use anyhow::bail;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::client::{DaemonClient, segment};
-use super::deploy::moment;
 use super::output::{print_json, print_line};
+use super::selection::SelectionArgs;
 use crate::http::{Approval, ReplayList};
-use crate::model::{CauseId, Globs, Name, Time};
 use crate::replay::{Action, Request, RunResult, RunState, RunView};
 
 /// How often the progress bar is brought up to date. Each time is one request to the daemon.
@@ -46,24 +45,8 @@ pub struct ReplayArgs {
 
 #[derive(clap::Args)]
 struct PlanArgs {
-    /// The dead letter queue. Without it, the plan covers every queue in which the cause occurs
-    #[arg(long)]
-    queue: Option<Name>,
-    /// Take only the queues of this source
-    #[arg(long)]
-    source: Option<Name>,
-    /// Take only this job type, given as a name or a pattern
-    #[arg(long)]
-    job_type: Vec<String>,
-    /// Take only this cause, given as an id from dlqd causes
-    #[arg(long)]
-    cause: Vec<CauseId>,
-    /// Take those that died since this time, or within this long, as in 2h
-    #[arg(long, visible_alias = "newer-than", value_parser = moment)]
-    since: Option<Time>,
-    /// Take those that died before this time, or more than this long ago
-    #[arg(long, visible_alias = "older-than", value_parser = moment)]
-    until: Option<Time>,
+    #[command(flatten)]
+    selection: SelectionArgs,
     /// Take no more than this many
     #[arg(long)]
     limit: Option<u64>,
@@ -118,12 +101,7 @@ impl PlanArgs {
     fn request(&self) -> Request {
         Request {
             action: if self.dismiss { Action::Dismiss } else { Action::Replay },
-            source: self.source.clone(),
-            queue: self.queue.clone(),
-            job_type: Globs::new(&self.job_type),
-            causes: self.cause.clone(),
-            since: self.since,
-            until: self.until,
+            selection: self.selection.selection(),
             limit: self.limit,
             target: self.target.clone(),
             include_parked: self.include_parked,
@@ -198,7 +176,7 @@ impl ReplayArgs {
     /// Shows a progress bar for as long as the replay is being planned or run.
     async fn follow(&self, mut view: RunView) -> anyhow::Result<RunView> {
         let template =
-            if view.state == RunState::Planning { "{spinner} reading the queue" } else { "{bar:30} {wide_msg}" };
+            if view.state == RunState::Planning { "{spinner} reading the broker" } else { "{bar:30} {wide_msg}" };
         let bar = ProgressBar::new(view.planned())
             .with_style(ProgressStyle::with_template(template)?)
             .with_finish(ProgressFinish::AndClear);

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::io;
 
 use crate::cli::output::{print_line, print_table};
-use crate::model::spelling::shorten;
+use crate::model::spelling::{counted, shorten};
 use crate::model::{Time, printable};
 use crate::replay::{Action, LeftOutQueue, RunState, RunView, Stage};
 
@@ -28,13 +28,8 @@ pub fn list(replays: &[RunView]) -> io::Result<()> {
 pub fn plan(view: &RunView) -> io::Result<()> {
     let Some(plan) = &view.plan else { return Ok(()) };
     let verb = if view.request.action == Action::Dismiss { "dismiss" } else { "replay" };
-    print_line(format!(
-        "Plan {}: {verb} {} dead letters of {}; {} others do not match",
-        view.id,
-        plan.count,
-        view.place(),
-        plan.unselected
-    ))?;
+    let others = if plan.unselected > 0 { format!("; {} others do not match", plan.unselected) } else { String::new() };
+    print_line(format!("Plan {}: {verb} {} of {}{others}", view.id, counted(plan.count, "dead letter"), view.place()))?;
     if view.queues.len() > 1 {
         counts("From", &view.queues.iter().map(|queue| (queue.place(), queue.count)).collect())?;
     }

@@ -6,16 +6,16 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tokio::sync::{Mutex, OwnedMutexGuard, watch};
+use tokio::sync::{Mutex, OwnedMutexGuard};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use super::OpenSource;
 use crate::engine::{Engine, EngineHandle};
+use crate::letters::LetterStatus;
 use crate::model::{Fact, Name, PUSH, Time};
 use crate::replay::{Action, PendingReplay, PlannedItem, ReplayError, Run, RunState, RunView, Step};
-use crate::sources::{Batch, Item, Pending, Replayer, SourceError};
+use crate::sources::{Batch, Delivery, Item, OpenSource, OpenSources, Pending, Replayer, SourceError};
 
 /// How often a run that is sending is asked for its next step. More often gives a smoother rate, but each is a commit.
 const BUSY_POLL_INTERVAL: Duration = Duration::from_millis(50);
@@ -27,9 +27,6 @@ const IDLE_AFTER: Duration = Duration::from_secs(2);
 const BROKER_CHECK_INTERVAL: Duration = Duration::from_millis(500);
 /// The pause after an error. A shorter one recovers sooner, but presses on a broker that is in trouble.
 const RETRY_INTERVAL: Duration = Duration::from_secs(2);
-
-/// The sources as the latest config has them, by name.
-type OpenSources = watch::Receiver<BTreeMap<Name, OpenSource>>;
 
 /// A lock for each source and queue. On some brokers a run hides the messages that it has passed over, so only one
 /// run at a time may read a queue.
@@ -154,7 +151,7 @@ impl ReplayDriver {
             }
             match self.next_step(view.state, waiting).await? {
                 Step::Send { positions, resent } => {
-                    self.send(view.request.action, positions, resent, replayer).await?;
+                    self.send(view, positions, resent, replayer).await?;
                     sent_at = Instant::now();
                 }
                 Step::Wait if sent_at.elapsed() < IDLE_AFTER => sleep(BUSY_POLL_INTERVAL).await,
@@ -188,30 +185,41 @@ impl ReplayDriver {
     /// `resent` is true when an earlier attempt may already have sent them.
     async fn send(
         &self,
-        action: Action,
+        view: &RunView,
         positions: Vec<u64>,
         resent: bool,
         replayer: &mut dyn Replayer,
     ) -> Result<(), SourceError> {
         let planned = self.planned_items(positions.clone()).await?;
         let causes: Vec<_> = positions.iter().copied().zip(planned.iter().map(|item| item.cause.clone())).collect();
-        self.edit(move |run, _| {
-            for (position, cause) in causes {
-                run.set_cause(position, cause);
-            }
-        })
-        .await?;
+        let sent_after = self
+            .edit(move |run, now| {
+                for (position, cause) in causes {
+                    run.set_cause(position, cause);
+                }
+                // An earlier attempt may have sent them at any time since the run was approved.
+                if resent { run.view.approved_at().unwrap_or(now) } else { now }
+            })
+            .await?;
         let to_item = |(position, item): (&u64, &PlannedItem)| Item {
             replay_id: Run::replay_id(&self.id, *position),
             locator: item.locator.clone(),
             resent,
         };
         let items: Vec<Item> = positions.iter().zip(&planned).map(to_item).collect();
-        let deliveries = match action {
-            Action::Replay => replayer.send(&items).await?,
-            Action::Dismiss => replayer.dismiss(&items).await?,
+        let (deliveries, status) = match view.request.action {
+            Action::Replay => (replayer.send(&items).await?, LetterStatus::Replayed),
+            Action::Dismiss => (replayer.dismiss(&items).await?, LetterStatus::Dismissed),
         };
-        self.edit(move |run, now| {
+        let RunView { id, source, queue, .. } = view.clone();
+        let record = move |engine: &mut Engine| {
+            for ((item, planned), delivery) in items.into_iter().zip(&planned).zip(&deliveries) {
+                if matches!(delivery, Delivery::Done { .. }) {
+                    engine.record_sent(&source, &queue, planned.key, status, item.replay_id, sent_after);
+                }
+            }
+            let now = engine.now();
+            let Ok(run) = engine.edit_replay(&id) else { return };
             // Items that were already in doubt stay in doubt, even if this attempt did not reach them.
             if !resent {
                 run.on_not_tried(&positions[deliveries.len()..]);
@@ -219,8 +227,8 @@ impl ReplayDriver {
             for ((position, item), delivery) in positions.into_iter().zip(planned).zip(deliveries) {
                 run.on_sent(position, item.job_type, delivery, now);
             }
-        })
-        .await
+        };
+        Ok(self.engine.call(record).await?)
     }
 
     async fn planned_items(&self, positions: Vec<u64>) -> Result<Vec<PlannedItem>, SourceError> {

@@ -36,7 +36,7 @@ pub use config::BullMqConfig;
 use discover::{Discovery, WatchedQueues};
 use replay::BullMqReplayer;
 
-use super::{Feed, Inventory, Reach, Replayer, Source, SourceConfig, SourceError};
+use super::{Feed, Inventory, Reach, Replayer, SoughtLetters, Source, SourceConfig, SourceError};
 use crate::model::{Finding, Name};
 use crate::sources::redis::{Connections, RedisServer};
 
@@ -88,6 +88,12 @@ impl Source for BullMq {
     async fn audit(&self) -> Result<Vec<Finding>, SourceError> {
         let (redis, discovery) = self.connect().await?;
         audit::audit(&redis, &discovery).await
+    }
+
+    async fn payload(&self, queue: &str, sought: &SoughtLetters, feed: &Feed) -> Result<Option<Vec<u8>>, SourceError> {
+        let (redis, discovery) = self.connect().await?;
+        let queue = replay::queue_as_watched(&discovery, queue, feed).await?;
+        replay::read_payload(&redis, feed, &queue, sought).await
     }
 
     async fn replayer(&self, queue: &str, target: Option<&str>, feed: Feed) -> Result<Box<dyn Replayer>, SourceError> {

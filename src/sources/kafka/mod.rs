@@ -17,6 +17,7 @@ mod replay;
 mod scan;
 mod shared;
 mod snapshot;
+mod sought;
 mod status;
 mod thread;
 mod timeline;
@@ -30,7 +31,7 @@ use tokio_util::sync::CancellationToken;
 pub use self::config::KafkaConfig;
 use self::connection::ClusterClient;
 use self::shared::SharedState;
-use super::{Feed, Inventory, Reach, Replayer, Source, SourceConfig, SourceError};
+use super::{Feed, Inventory, Reach, Replayer, SoughtLetters, Source, SourceConfig, SourceError};
 use crate::model::{Finding, Name};
 
 struct Kafka {
@@ -70,6 +71,13 @@ impl Source for Kafka {
         let findings = audit::audit(&client, &self.source, &self.shared).await;
         client.close().await;
         findings
+    }
+
+    async fn payload(&self, queue: &str, sought: &SoughtLetters, _: &Feed) -> Result<Option<Vec<u8>>, SourceError> {
+        let client = self.connect().await?;
+        let payload = sought::read_payload(&client, &self.source, &self.shared, queue, sought).await;
+        client.close().await;
+        payload
     }
 
     async fn replayer(&self, queue: &str, target: Option<&str>, feed: Feed) -> Result<Box<dyn Replayer>, SourceError> {

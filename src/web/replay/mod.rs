@@ -12,12 +12,13 @@ use serde::Deserialize;
 pub use progress::progress_bar;
 
 use super::layout::{self, Page, REFRESH_SECONDS};
+use super::letters::selection;
 use super::link::Link;
 use super::session::{Admin, Visitor};
 use super::{controls, format, timeline};
-use crate::engine::{CauseFilter, Engine};
+use crate::engine::Engine;
 use crate::http::{ApiError, App, QueryParams};
-use crate::model::{CauseId, Time};
+use crate::model::Time;
 use crate::replay::{Action, Command, ReplayError, RunResult, RunState, RunView};
 
 #[derive(Deserialize)]
@@ -37,14 +38,7 @@ struct ReplayPage {
     run: RunView,
     /// True while the run can change without anybody's help.
     is_active: bool,
-    causes: Vec<SelectedCause>,
     now: Time,
-}
-
-/// A cause that the request selects. It has no title if dlqd does not know it.
-struct SelectedCause {
-    id: CauseId,
-    title: Option<String>,
 }
 
 pub async fn page(
@@ -52,7 +46,8 @@ pub async fn page(
     State(app): State<App>,
     QueryParams(query): QueryParams<ReplayPageQuery>,
 ) -> Result<Markup, ApiError> {
-    let ReplayPage { run, is_active, causes, now } = app.engine.call(move |engine| gather(engine, &query.id)).await??;
+    let ReplayPage { run, is_active, now } = app.engine.call(move |engine| gather(engine, &query.id)).await??;
+    let causes = selection::cause_titles(&app, &run.request.selection).await?;
     let trail = html! { a href=(Link::to("replays")) { "Replays" } span { (run.id) } };
     let about = html! {
         span { (badge(&run)) }
@@ -122,12 +117,7 @@ pub fn badge(run: &RunView) -> Markup {
 
 fn gather(engine: &Engine, id: &str) -> Result<ReplayPage, ReplayError> {
     let run = engine.replays().get(id)?;
-    let with_title = |id: &CauseId| {
-        let found = engine.causes(&CauseFilter { cause: Some(id.clone()), ..CauseFilter::default() });
-        SelectedCause { id: id.clone(), title: found.first().map(|cause| cause.title.to_string()) }
-    };
-    let causes = run.view.request.causes.iter().map(with_title).collect();
-    Ok(ReplayPage { run: run.view.clone(), is_active: run.is_active(), causes, now: engine.now() })
+    Ok(ReplayPage { run: run.view.clone(), is_active: run.is_active(), now: engine.now() })
 }
 
 fn verb(run: &RunView) -> &'static str {

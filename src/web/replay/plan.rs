@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 
 use maud::{Markup, html};
 
-use super::{SelectedCause, command_link, title, verb};
+use super::{command_link, title, verb};
 use crate::replay::{Action, Plan, ReplayConfig, RunView};
+use crate::web::letters::selection::{self, CauseTitles};
 use crate::web::link::Link;
 use crate::web::session::Visitor;
 use crate::web::{controls, format, layout, submission};
@@ -16,7 +17,8 @@ pub fn contents_card(run: &RunView, plan: &Plan, visitor: &Visitor) -> Markup {
         dl.figures {
             (format::figure(&format!("To {}", verb(run).to_lowercase()), format::count(plan.count), "a frozen set"))
             (format::figure("Skipped", format::count(plan.skipped.values().sum()), "match, but are left out"))
-            (format::figure("Untouched", format::count(plan.unselected), "do not match"))
+            // A plan for single dead letters may not have read the others.
+            @if !run.request.selection.picks_rows() { (format::figure("Untouched", format::count(plan.unselected), "do not match")) }
         }
         @if run.queues.len() > 1 && plan.count > 0 {
             (breakdown("From", &run.queues.iter().map(|queue| (queue.place(), queue.count)).collect()))
@@ -78,21 +80,14 @@ pub fn approval_card(run: &RunView, plan: &Plan, config: &ReplayConfig, visitor:
     layout::card("approval", "Before you approve", "", content)
 }
 
-pub fn selection_card(run: &RunView, causes: &[SelectedCause]) -> Markup {
+pub fn selection_card(run: &RunView, causes: &CauseTitles) -> Markup {
     let request = &run.request;
     let content = html! { dl.terms {
-        dt { "Queue" } dd { (run.place()) }
-        dt { "Job type" } dd { @if request.job_type.is_empty() { "any" } @else { (request.job_type) } }
-        dt { "Cause" }
-        dd {
-            @if request.causes.is_empty() { "any" }
-            @for cause in causes { div { (format::cause_link(&cause.id, cause.title.as_deref())) } }
-        }
-        @if let Some(since) = request.since { dt { "Died after" } dd { (format::date_time(since)) } }
-        @if let Some(until) = request.until { dt { "Died before" } dd { (format::date_time(until)) } }
+        (selection::terms(&request.selection, causes))
         @if let Some(limit) = request.limit { dt { "At most" } dd { (format::count(limit)) } }
         @if request.include_parked { dt { "Parked" } dd { "included" } }
         @if let Some(target) = &request.target { dt { "Send to" } dd { (target) } }
     } };
-    layout::card("selection", "Selection", "", content)
+    let list = html! { a href=(Link::letters(&request.selection)) { "List them" } };
+    layout::card("selection", "Selection", list, content)
 }

@@ -102,3 +102,29 @@ async fn a_double_click_does_what_one_click_does_with_and_without_javascript() {
     fixture.fix().await;
     play("doubleClicks", &daemon.url, json!({"queue": fixture.queue()})).await;
 }
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs Chromium and Redis"]
+async fn the_affected_orders_and_the_replay_of_one_are_each_within_three_clicks() {
+    let fixture = BullFixture::new().await;
+    let config = format!(
+        "{ALL_CRITICAL}[links.Order]\nurl = \"https://admin.example.com/orders/{{fields.order}}\"\n\
+         [sources.main]\nurl = {:?}\nreplay.allow = true\nshow_payloads = true\n\
+         keep = {{ order = \"key\", customer = \"email\", currency = \"currency\" }}\n",
+        fixture.url()
+    );
+    let daemon = Daemon::start(&[], &config).await;
+    daemon.wait_for_metric("dlqd_depth", &[("queue", &fixture.queue())], 0.0).await;
+    let script = "const email = (n) => (n < 2 ? 'ann@example.com' : `customer${n % 9}@example.com`);
+                  const order = (n) => ({ key: `ORD-${1100 + n}`, email: email(n), currency: 'KRW', error: 'no price' });
+                  await addAndFail(queue('jobs'), 'charge', 65, order);";
+    fixture.app.run(script).await;
+    daemon.wait_for_metric("dlqd_dead_letters_total", &[], 65.0).await;
+    fixture.fix().await;
+
+    let orders: Vec<_> = (1100..1165).map(|number| format!("ORD-{number}")).collect();
+    play("finding", &daemon.url, json!({"orders": orders})).await;
+    assert_eq!(fixture.succeeded().await, ["ORD-1107"]);
+    daemon.wait_for_metric("dlqd_depth", &[("queue", &fixture.queue())], 62.0).await;
+    daemon.assert_nowhere("ann@example.com").await;
+}

@@ -21,7 +21,11 @@ impl PageForm {
             let action = between(form, "action=\".", "\"").replace("&amp;", "&");
             Self { action, submission_id: between(form, "name=\"submission\" value=\"", "\"").into() }
         };
-        page.split("method=\"post\"").skip(1).map(parse).collect()
+        page.split("method=\"post\"")
+            .skip(1)
+            .filter(|rest| !rest.starts_with(" action=\"./search\""))
+            .map(parse)
+            .collect()
     }
 
     /// Waits until the page at `path` has a form whose action contains `wanted`.

@@ -3,6 +3,7 @@
 mod access;
 mod browser;
 mod forms;
+mod letters;
 mod pages;
 mod unknowns;
 

@@ -3,19 +3,20 @@
 //! The queues can be too large to hold in memory. So the matcher keeps a window on each: its oldest jobs that have not
 //! been listed yet. It matches the windows with each other, lists their older part, and then reads further.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 
 use futures_util::TryStreamExt;
 
-use super::BullMqReplayer;
+use super::{BullMqReplayer, sought};
 use crate::model::{Name, Time};
-use crate::sources::SourceError;
 use crate::sources::bullmq::dead_job::DeadBullJob;
 use crate::sources::bullmq::envelope_match::{EnvelopeMatching, MatchClues, match_envelopes};
 use crate::sources::bullmq::job::{FieldNames, JobHash};
-use crate::sources::bullmq::listing::{JobLister, fetch_listed};
+use crate::sources::bullmq::listing::{JobLister, ListedJob, fetch_listed};
 use crate::sources::bullmq::queue::BullQueue;
 use crate::sources::redis::concurrently;
+use crate::sources::{SoughtLetters, SourceError};
 
 /// The windows hold about this many failed jobs, and as many envelopes, at about 400 bytes each. Larger windows would
 /// also match an envelope that was added much later than its job died, in the middle of a flood.
@@ -91,6 +92,19 @@ impl<'a> DeathMatcher<'a> {
             }
         }
         Ok(matcher)
+    }
+
+    /// Leaves the other failed jobs unread, unless there may be envelopes. An envelope is matched with the job that
+    /// fits it best, so among fewer jobs it could be given to the wrong one.
+    pub async fn narrow_to(&mut self, sought: &SoughtLetters) -> Result<(), SourceError> {
+        let BullMqReplayer { reader, feed, queue, .. } = self.replayer;
+        if self.envelopes.is_empty()
+            && let Some(window) = self.originals.get_mut(&queue.base)
+        {
+            window.add_without_clues(sought::find(reader, feed, queue, sought).await?);
+            window.has_read_all = true;
+        }
+        Ok(())
     }
 
     /// The next deaths in the replayer's queue, oldest first. Returns `None` after the last.
@@ -257,17 +271,7 @@ impl QueueWindow {
             let listed = self.lister.next_jobs(wanted).await?;
             self.has_read_all = listed.len() < wanted;
             if !needs_clues {
-                for job in listed {
-                    let stamp = job.stamp.unwrap_or_default();
-                    let clues = MatchClues::only_time(Time::from_millis(stamp));
-                    self.jobs.push(StoredJob {
-                        queue: self.queue.base.clone(),
-                        id: job.id,
-                        stamp,
-                        clues,
-                        origin: None,
-                    });
-                }
+                self.add_without_clues(listed);
                 continue;
             }
             let mut pages = fetch_listed(&replayer.reader, &self.queue, listed, FIELDS_FOR_MATCHING);
@@ -286,6 +290,15 @@ impl QueueWindow {
         }
         self.jobs.sort_by_key(|job| job.clues.at);
         Ok(())
+    }
+
+    /// Adds jobs of which only the id and the time of death are known.
+    fn add_without_clues(&mut self, listed: Vec<ListedJob>) {
+        for job in listed {
+            let stamp = job.stamp.unwrap_or_default();
+            let clues = MatchClues::only_time(Time::from_millis(stamp));
+            self.jobs.push(StoredJob { queue: self.queue.base.clone(), id: job.id, stamp, clues, origin: None });
+        }
     }
 
     fn take_until(&mut self, until: Time) -> Vec<StoredJob> {
@@ -320,6 +333,12 @@ impl MatchedDeath {
     /// death that the watcher counted.
     pub fn shown(&self) -> Option<&StoredJob> {
         self.jobs().next()
+    }
+
+    /// The id that it has in `queue`, as a failed job or as an envelope.
+    pub fn id_in(&self, queue: &BullQueue) -> Cow<'_, str> {
+        let job = self.jobs().find(|job| job.queue == queue.base);
+        job.map(|job| String::from_utf8_lossy(&job.id)).unwrap_or_default()
     }
 
     fn jobs(&self) -> impl Iterator<Item = &StoredJob> {

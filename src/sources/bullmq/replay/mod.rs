@@ -3,6 +3,7 @@
 //! A failed job goes back to its own queue, with its id. If only an envelope is left of it, a new job is made from that.
 //!
 //! - `survey` lists the dead letters for a plan. `matcher` pairs each failed job with its envelope.
+//! - `sought` finds single dead letters without listing the others.
 //! - `locator` finds a planned job again, and `scripts` moves it.
 //! - `outcome` works out how a replay ended, when the watcher cannot.
 
@@ -10,6 +11,7 @@ mod locator;
 mod matcher;
 mod outcome;
 mod scripts;
+mod sought;
 mod survey;
 
 use std::collections::BTreeMap;
@@ -23,6 +25,7 @@ use serde_json::value::{RawValue, to_raw_value};
 
 use locator::{DeathLocator, JobFinder, JobRef};
 use scripts::{JobToSend, ScriptResult};
+pub use sought::read_payload;
 
 use super::dead_job::is_failed_parent;
 use super::discover::Discovery;
@@ -74,15 +77,7 @@ impl BullMqReplayer {
         target: Option<&str>,
         feed: Feed,
     ) -> Result<Self, SourceError> {
-        let mut queue = discovery.queue(queue);
-        // For a doubtful name, the watcher has decided what the queue holds.
-        if queue.has_doubtful_name
-            && let Some(text) = feed.saved().await?.get(&QueueCursor::key(&queue.base))
-            && let Some(cursor) = QueueCursor::read(text)?
-        {
-            discovery.set_holds_envelopes(&queue.base, cursor.has_shown_envelopes);
-            queue = discovery.queue(&queue.base);
-        }
+        let queue = queue_as_watched(&discovery, queue, &feed).await?;
         let target = target.map(|name| discovery.queue(name));
         if !queue.holds_envelopes && target.as_ref().is_some_and(|target| target.base != queue.base) {
             return Err(SourceError::Refused(
@@ -251,6 +246,20 @@ impl Replayer for BullMqReplayer {
             items.iter().zip(&locators).map(|(item, locator)| self.dismiss_one(item, locator)).collect();
         concurrently(JOBS_AT_ONCE, dismissals).await
     }
+}
+
+/// The queue with this label, as the watcher understands it.
+pub async fn queue_as_watched(discovery: &Discovery, label: &str, feed: &Feed) -> Result<BullQueue, SourceError> {
+    let mut queue = discovery.queue(label);
+    // For a doubtful name, the watcher has decided what the queue holds.
+    if queue.has_doubtful_name
+        && let Some(text) = feed.saved().await?.get(&QueueCursor::key(&queue.base))
+        && let Some(cursor) = QueueCursor::read(text)?
+    {
+        discovery.set_holds_envelopes(&queue.base, cursor.has_shown_envelopes);
+        queue = discovery.queue(&queue.base);
+    }
+    Ok(queue)
 }
 
 /// The job that a replay would add for this envelope, or why there is none.

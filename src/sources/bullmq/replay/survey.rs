@@ -12,6 +12,7 @@ use super::locator::{DeathLocator, JobRef, hash_id};
 use super::matcher::{DeathMatcher, MatchedDeath, StoredJob};
 use super::scripts::CHILDREN_NOT_DONE;
 use super::{BullMqReplayer, job_in_envelope, replay_count, scripts};
+use crate::intake::DeadLetter;
 use crate::model::{Name, Time};
 use crate::sources::bullmq::dead_job::{DeadBullJob, is_failed_parent};
 use crate::sources::bullmq::envelope::JobFromEnvelope;
@@ -60,15 +61,23 @@ impl BullMqReplayer {
         let mut matcher = DeathMatcher::new(self).await?;
         let mut needs = PlanNeeds::default();
         let mut paused = BTreeSet::new();
-        while let Some(batch) = matcher.next_batch().await? {
+        let sought = selector.sought().cloned();
+        if let Some(sought) = &sought {
+            matcher.narrow_to(sought).await?;
+        }
+        while let Some(mut batch) = matcher.next_batch().await? {
+            if let Some(sought) = &sought {
+                batch.retain(|death| sought.contains(&death.id_in(&self.queue), &self.feed));
+            }
             paused.extend(self.paused_origins(&batch).await?);
             let reads: Vec<_> = batch.chunks(JOBS_PER_PAGE).map(|page| self.read_details(page)).collect();
             let mut pages = stream::iter(reads).buffered(PAGES_AHEAD);
             while let Some(page) = pages.try_next().await? {
                 for DetailedDeath { death, job, replays, obstacle, new_job } in page {
                     let is_paused = death.origin.as_ref().is_some_and(|origin| paused.contains(origin));
+                    let address = death.id_in(&self.queue);
                     let candidate = Candidate {
-                        letter: &job.as_dead_letter(&self.queue),
+                        letter: &DeadLetter { address: Some(&address), ..job.as_dead_letter(&self.queue) },
                         locator: &self.locator(death, new_job.as_ref()).encode(),
                         target: death.origin.as_deref().map_or("", label_of),
                         replays,
@@ -166,6 +175,8 @@ impl BullMqReplayer {
             };
             let mut job = DeadBullJob::read(&queue, &self.config, &mut hash, None);
             job.set_time_of_death(job.at.min(now));
+            // A plan for both a queue and its envelope queue is shown this death twice, and must take it once.
+            job.identity = Some(self.feed.identity((base, &hash.id, job.stamp)));
             details.push((index, DetailedDeath { death, job, replays: replay_count(&hash), obstacle, new_job }));
         }
         Ok(details)

@@ -105,10 +105,7 @@ impl TopicReplayer {
         let locators: Vec<_> = items.iter().map(|item| RecordLocator::parse(&item.locator, &layout.id)).collect();
         let mut ranges = OffsetRanges::new();
         for &RecordLocator { partition, offset, .. } in locators.iter().flatten() {
-            if layout.bounds.get(&partition).is_some_and(|bounds| bounds.offsets.contains(&offset)) {
-                let range = ranges.entry((self.queue.clone(), partition)).or_insert(offset..offset);
-                *range = range.start.min(offset)..range.end.max(offset + 1);
-            }
+            layout.cover(&mut ranges, &self.queue, partition, offset);
         }
         let reading = self.client()?.call(move |connection| {
             let positions: HashMap<_, _> = locators.into_iter().zip(0..).collect();

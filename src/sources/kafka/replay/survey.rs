@@ -10,6 +10,7 @@ use crate::model::{Recent, Time};
 use crate::sources::kafka::connection::ClusterListing;
 use crate::sources::kafka::letter::{DeathTime, KafkaLetter, LetterContext};
 use crate::sources::kafka::record::KafkaRecord;
+use crate::sources::kafka::sought::ranges_of;
 use crate::sources::kafka::timeline::DeathTimeline;
 use crate::sources::kafka::watch::saved_timeline;
 use crate::sources::recent_format::FormatNotes;
@@ -42,6 +43,9 @@ impl TopicReplayer {
         let mut failed_in = FailedGroups::new();
         let mut format_notes = FormatNotes::default();
         let mut any_taken = false;
+        let sought_ranges = selector.sought().and_then(|sought| ranges_of(sought, &self.queue, &layout));
+        // Resolved records are read too, or a duplicate of one would pass for a dead letter of its own.
+        let ranges = sought_ranges.unwrap_or_else(|| snapshot.ranges(|_, bounds| bounds.offsets.clone()));
         let each = |record: &KafkaRecord<'_>| {
             let letter = KafkaLetter::read(record, &layout.format);
             let identity = self.feed.identity(letter.coordinates());
@@ -74,8 +78,7 @@ impl TopicReplayer {
                 groups.insert(group.map(|name| name.into_owned()));
             }
         };
-        // Resolved records are read too, or a duplicate of one would pass for a dead letter of its own.
-        self.client()?.stream(snapshot.ranges(|_, bounds| bounds.offsets.clone()), each).await?;
+        self.client()?.stream(ranges, each).await?;
 
         let mut survey = Survey { inferred: true, ..Survey::default() };
         if any_taken {
