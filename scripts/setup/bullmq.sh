@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Debian's Redis, Redis 6.2, Valkey, the four generations of BullMQ that the tests run as real workers,
+# Debian's Redis, Redis 6.2, Valkey, the four generations of BullMQ and the two of Bull that the tests run as real workers,
 # and faketime to skew a clock.
 # shellcheck source=scripts/setup/common.sh
 source "$(dirname "$0")/common.sh"

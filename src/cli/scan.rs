@@ -24,8 +24,8 @@ use crate::sources::{Inventory, Reach};
 pub struct ScanArgs {
     #[command(flatten)]
     urls: BrokerUrls,
-    /// On RabbitMQ, also read the messages of classic queues and streams. While dlqd reads a classic queue, consumers
-    /// cannot get its messages
+    /// On RabbitMQ, also read the messages of classic queues and streams, and on SQS those of standard queues. While
+    /// dlqd reads such a queue, consumers cannot get its messages
     #[arg(long)]
     inspect: bool,
     /// How many causes to list

@@ -6,8 +6,15 @@ use crate::model::Name;
 use crate::sources::{Endpoint, SourceConfig};
 
 /// The port that a URL of each scheme has when it names none.
-const DEFAULT_PORTS: [(&str, u16); 6] =
-    [("redis", 6379), ("rediss", 6379), ("amqp", 5672), ("amqps", 5671), ("kafka", 9092), ("kafkas", 9092)];
+const DEFAULT_PORTS: [(&str, u16); 7] = [
+    ("redis", 6379),
+    ("rediss", 6379),
+    ("amqp", 5672),
+    ("amqps", 5671),
+    ("kafka", 9092),
+    ("kafkas", 9092),
+    ("postgres", 5432),
+];
 
 /// A broker's URL in one standard spelling, without credentials or options. The ledger stores it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -17,6 +24,9 @@ impl BrokerAddress {
     /// Returns `None` if the source's URL is malformed.
     pub fn of(source: &SourceConfig) -> Option<Self> {
         let mut endpoint = source.endpoint().ok()?;
+        if endpoint.scheme == "postgresql" {
+            endpoint.scheme = "postgres".into();
+        }
         let default_port = DEFAULT_PORTS.iter().find(|(scheme, _)| *scheme == endpoint.scheme).map(|(_, port)| *port);
         for (host, port) in &mut endpoint.hosts {
             host.make_ascii_lowercase();

@@ -30,6 +30,16 @@ pub struct QueueState {
     pub advice: Option<String>,
 }
 
+impl QueueState {
+    /// Adds to `advice`, after what is already there.
+    pub fn add_advice(&mut self, advice: Option<String>) {
+        let all: Vec<_> = self.advice.take().into_iter().chain(advice).collect();
+        if !all.is_empty() {
+            self.advice = Some(all.join("; "));
+        }
+    }
+}
+
 /// How far dlqd's count of a queue's new dead letters (its inflow) can be trusted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]

@@ -9,7 +9,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::format::{FieldLookups, FormatConfig};
-use super::{Lookup, SourceError, bullmq, kafka, postgres, rabbitmq, sidekiq};
+use super::{Lookup, SourceError, bullmq, kafka, postgres, rabbitmq, sidekiq, sqs};
 use crate::model::{Globs, Secret, Span};
 
 /// One `[sources.NAME]` table.
@@ -58,6 +58,8 @@ pub struct SourceConfig {
     pub sidekiq: sidekiq::SidekiqConfig,
     #[serde(default)]
     pub postgres: postgres::PostgresConfig,
+    #[serde(default)]
+    pub sqs: sqs::SqsConfig,
 }
 
 /// The PEM files for TLS. Without them, the system's roots are trusted. `?ca=PATH` in the URL also sets `ca`.

@@ -3,6 +3,8 @@
 //! Each broker implements it in a folder of its own, and the rest of dlqd knows nothing about that broker.
 
 mod awaited;
+mod aws;
+mod bull;
 mod bullmq;
 mod config;
 mod cursor;
@@ -22,6 +24,7 @@ mod redis_source;
 mod replay;
 mod settle;
 mod sidekiq;
+mod sqs;
 mod tls;
 
 use std::collections::BTreeMap;
@@ -142,8 +145,9 @@ pub fn open(name: &Name, config: &SourceConfig) -> Result<Arc<dyn Source>, Sourc
             endpoint.wanted_types(&["kafka"]).and_then(|_| kafka::open(name, config))
         }
         "postgres" | "postgresql" => postgres::open(config),
+        "sqs" => endpoint.wanted_types(&["sqs"]).and_then(|_| sqs::open(name, config)),
         scheme => Err(SourceError::Config(format!(
-            "unknown scheme {scheme}://: use redis://, amqp://, kafka:// or postgres://, or rediss://, amqps:// or kafkas:// for TLS"
+            "unknown scheme {scheme}://: use redis://, amqp://, kafka://, sqs:// or postgres://, or rediss://, amqps:// or kafkas:// for TLS"
         ))),
     }
 }

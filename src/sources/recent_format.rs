@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use super::format::{FormatReport, Reading};
-use crate::model::{Span, Time};
+use crate::model::{QueueState, Span, Time};
 
 /// How long a report is kept. In a queue with several writers, it would otherwise change with each dead letter.
 const KEEP_REPORT: Span = Span::from_mins(1);
@@ -30,6 +30,18 @@ impl RecentFormat {
             self.report = Some(reading.report());
             self.reported_at = now;
         }
+    }
+
+    /// Adds to a queue's state which fields dlqd takes from its dead letters, or how to map the error if it finds none.
+    pub fn describe(&self, state: &mut QueueState) {
+        let Some(report) = &self.report else { return };
+        if let Some(taken) = &report.taken {
+            state.sees = format!("{} ({taken})", state.sees);
+        }
+        if !report.has_error {
+            state.sees.push_str(", but it finds no error in the dead letters");
+        }
+        state.add_advice(report.advice(&state.queue));
     }
 }
 

@@ -8,13 +8,14 @@ use async_trait::async_trait;
 use futures_util::future::join_all;
 use tokio_util::sync::CancellationToken;
 
+use super::bull::Bull;
 use super::polled::{Library, PolledSource, Presence};
 use super::sidekiq::Sidekiq;
 use super::{Feed, Inventory, Reach, Replayer, Source, SourceConfig, SourceError, bullmq};
 use crate::model::{Finding, Name};
 
 /// The values of `type`.
-const TYPES: [&str; 2] = ["bullmq", "sidekiq"];
+const TYPES: [&str; 3] = ["bullmq", "bull", "sidekiq"];
 
 struct RedisSource {
     /// The first library that is wanted. It reports whether the server is up.
@@ -31,6 +32,9 @@ pub fn open(name: &Name, config: &SourceConfig) -> Result<Arc<dyn Source>, Sourc
         wanted = vec!["bullmq"];
     }
     let mut libraries: Vec<Box<dyn Library>> = Vec::new();
+    if wanted.contains(&"bull") {
+        libraries.push(Box::new(Bull::new(config)?));
+    }
     if wanted.contains(&"sidekiq") {
         libraries.push(Box::new(Sidekiq::new(config, wanted.len() > 1)?));
     }

@@ -3,6 +3,7 @@
 mod access;
 mod alerts;
 mod backtest;
+mod bull;
 mod bullmq;
 mod classify;
 mod config;
@@ -19,6 +20,7 @@ mod monitoring;
 mod names;
 mod rabbitmq;
 mod recovery;
+mod sqs;
 mod support;
 mod throttle;
 mod web;

@@ -53,9 +53,7 @@ async fn audit_queue(
     if queue.holds_envelopes {
         return Ok(findings);
     }
-    let jobs = sample_jobs(redis, queue).await?;
-    let removals = jobs.iter().filter_map(|job| check_remove_on_fail(queue, &job.options(), snapshot.depth));
-    let mut removal = removals.min_by_key(|finding| finding.advice_only);
+    let mut removal = worst_remove_on_fail(redis, queue, snapshot.depth).await?;
     if removal.is_none()
         && let Some(stream) = snapshot.stream
     {
@@ -75,7 +73,7 @@ fn finding(queue: &str, check: &str, problem: String, fix: &str) -> Finding {
 }
 
 /// Reads the options of a few jobs in each state.
-async fn sample_jobs(redis: &Connections, queue: &BullQueue) -> Result<Vec<JobHash>, SourceError> {
+pub async fn sample_jobs(redis: &Connections, queue: &BullQueue) -> Result<Vec<JobHash>, SourceError> {
     let mut commands = pipe();
     for name in ["wait", "paused", "active"] {
         commands.add_command(Collection::List(name).oldest(queue, JOBS_PER_STATE));
@@ -87,11 +85,27 @@ async fn sample_jobs(redis: &Connections, queue: &BullQueue) -> Result<Vec<JobHa
     JobHash::fetch(redis, queue, ids, &["opts"]).await
 }
 
-/// Checks one job's `removeOnFail` option. It can be `true`, a count, or an object with a count and an age.
-fn check_remove_on_fail(queue: &BullQueue, options: &Value, depth: u64) -> Option<Finding> {
+/// Checks the `removeOnFail` option of a few jobs, and returns the worst finding.
+pub async fn worst_remove_on_fail(
+    redis: &Connections,
+    queue: &BullQueue,
+    depth: u64,
+) -> Result<Option<Finding>, SourceError> {
+    let jobs = sample_jobs(redis, queue).await?;
+    let removals = jobs.iter().filter_map(|job| check_remove_on_fail(queue, &job.options(), depth));
+    Ok(removals.min_by_key(|finding| finding.advice_only))
+}
+
+/// How many failed jobs a job's `removeOnFail` keeps. It can be `true`, a count, or an object with a count and an age.
+pub fn kept_failed_jobs(options: &Value) -> Option<u64> {
     let setting = &options["removeOnFail"];
-    let kept_count = if *setting == true { Some(0) } else { setting.as_u64().or(setting["count"].as_u64()) };
-    let short_age = setting["age"].as_i64().map(Span::from_secs).filter(|&age| age < SHORTEST_RETENTION);
+    if *setting == true { Some(0) } else { setting.as_u64().or(setting["count"].as_u64()) }
+}
+
+fn check_remove_on_fail(queue: &BullQueue, options: &Value, depth: u64) -> Option<Finding> {
+    let kept_count = kept_failed_jobs(options);
+    let short_age =
+        options["removeOnFail"]["age"].as_i64().map(Span::from_secs).filter(|&age| age < SHORTEST_RETENTION);
     let mut advice_only = false;
     let effect = match (kept_count, short_age) {
         (Some(0), _) => "deletes a job the moment that it dies, so it can be neither read nor replayed".into(),

@@ -32,8 +32,12 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use tokio_util::sync::CancellationToken;
 
+pub use audit::{kept_failed_jobs, sample_jobs, worst_remove_on_fail};
 pub use config::BullMqConfig;
+pub use dead_job::DeadBullJob;
 use discover::{Discovery, WatchedQueues};
+pub use job::JobHash;
+pub use queue::{BullQueue, label_of};
 use replay::BullMqReplayer;
 
 use super::{Feed, Inventory, Reach, Replayer, SoughtLetters, Source, SourceConfig, SourceError};

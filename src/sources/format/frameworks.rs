@@ -60,6 +60,9 @@ pub enum FrameworkKind {
     SmallRyeRetry,
     ShareGroup,
     OldKarafka,
+    /// Lambda or EventBridge.
+    AwsService,
+    AmazonSns,
     #[default]
     Other,
 }

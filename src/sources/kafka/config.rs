@@ -1,6 +1,7 @@
 //! The settings of a Kafka source, and the librdkafka properties that follow from them.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use rdkafka::ClientConfig;
 use rdkafka::config::RDKafkaLogLevel;
@@ -8,6 +9,7 @@ use rdkafka::error::KafkaError;
 use rdkafka::types::RDKafkaConfRes;
 use serde::Deserialize;
 
+use super::sign_in::{self, TokenSource};
 use crate::model::{Globs, Secret, Span};
 use crate::sources::{Endpoint, SourceConfig, SourceError};
 
@@ -53,6 +55,18 @@ pub struct KafkaConfig {
     pub refresh: Span,
     /// How long a replayed record must stay out of the dead letter topics, once consumed, to count as a success.
     pub settle: Span,
+    /// The token endpoint of an OIDC issuer. The source's user and password are then the client's id and secret.
+    pub token_url: Option<String>,
+    /// The scope to ask the issuer for.
+    pub scope: Option<String>,
+    /// The audience to ask the issuer for.
+    pub audience: Option<String>,
+    /// SASL extensions to send with the token, such as Confluent Cloud's `logicalCluster` and `identityPoolId`.
+    pub extensions: BTreeMap<String, String>,
+    /// The region of an Amazon MSK cluster, to sign in with IAM.
+    pub aws_region: Option<String>,
+    /// The profile in AWS's config files from which to take the credentials for MSK.
+    pub aws_profile: Option<String>,
     /// librdkafka properties, such as "sasl.mechanism" = "SCRAM-SHA-512". In the URL, any option with a dot is one.
     pub properties: BTreeMap<String, Secret>,
 }
@@ -64,9 +78,23 @@ impl Default for KafkaConfig {
             replay_groups: Vec::new(),
             refresh: Span::from_secs(5),
             settle: Span::from_secs(30),
+            token_url: None,
+            scope: None,
+            audience: None,
+            extensions: BTreeMap::new(),
+            aws_region: None,
+            aws_profile: None,
             properties: BTreeMap::new(),
         }
     }
+}
+
+/// All that is needed to create one librdkafka client.
+#[derive(Clone)]
+pub struct ClientSettings {
+    pub properties: ClientConfig,
+    /// `None` unless the client signs in with a token.
+    pub tokens: Option<Arc<TokenSource>>,
 }
 
 /// Checks the source's config, and returns it with the URL's options moved into its `kafka` table.
@@ -91,10 +119,17 @@ pub fn resolve(source: &SourceConfig) -> Result<SourceConfig, SourceError> {
             "replay_group" | "replay_groups" => config.replay_groups.extend(value.split(',').map(str::to_owned)),
             "refresh" => config.refresh = span()?,
             "settle" => config.settle = span()?,
+            "token_url" => config.token_url = Some(value.into()),
+            "scope" => config.scope = Some(value.into()),
+            "audience" => config.audience = Some(value.into()),
+            "extensions" => config.extensions = parse_extensions(value)?,
+            "aws_region" => config.aws_region = Some(value.into()),
+            "aws_profile" => config.aws_profile = Some(value.into()),
             _ if key.contains('.') => _ = config.properties.insert(key.to_owned(), value.into()),
             _ => {
                 return wrong(format!(
-                    "unknown URL option {key}: use topics, replay_groups, refresh, settle, ca, replay or a librdkafka property"
+                    "unknown URL option {key}: use topics, replay_groups, refresh, settle, token_url, scope, audience, \
+                     extensions, aws_region, aws_profile, ca, replay or a librdkafka property"
                 ));
             }
         }
@@ -108,7 +143,14 @@ pub fn resolve(source: &SourceConfig) -> Result<SourceConfig, SourceError> {
     for (key, value) in &config.properties {
         check_property(key, value)?;
     }
+    sign_in::check(config, &endpoint).map_err(|problem| SourceError::Config(problem.into()))?;
     Ok(source)
+}
+
+fn parse_extensions(list: &str) -> Result<BTreeMap<String, String>, SourceError> {
+    let pairs = list.split(',').map(|pair| pair.split_once('=').map(|(name, value)| (name.into(), value.into())));
+    let extensions: Option<_> = pairs.collect();
+    extensions.ok_or_else(|| SourceError::Config("the URL option extensions must be NAME=VALUE,NAME=VALUE".into()))
 }
 
 /// Checks one librdkafka property. The error is dlqd's own, because librdkafka's would quote a value that may be
@@ -117,6 +159,8 @@ fn check_property(key: &str, value: &Secret) -> Result<(), SourceError> {
     // librdkafka also takes a topic's property with this prefix.
     let problem = if RESERVED.contains(&key.strip_prefix("topic.").unwrap_or(key)) {
         "is set by dlqd and cannot be changed"
+    } else if key.starts_with("sasl.oauthbearer.") && key != "sasl.oauthbearer.config" {
+        "is not used: for OIDC, set token_url, and give the client's id and secret as the user and password"
     } else {
         match ClientConfig::new().set(key, value.expose()).create_native_config() {
             Ok(_) => return Ok(()),
@@ -129,7 +173,7 @@ fn check_property(key: &str, value: &Secret) -> Result<(), SourceError> {
 
 impl KafkaConfig {
     /// The properties of a consumer that reads dead letters.
-    pub fn consumer(&self, endpoint: &Endpoint) -> ClientConfig {
+    pub fn consumer(&self, endpoint: &Endpoint) -> ClientSettings {
         // A larger fetch is faster over a slow link. But it is decompressed whole, and stack traces grow thirty times,
         // so its size sets the memory. The broker still returns a record that is larger than this, on its own.
         let tuning = [
@@ -152,14 +196,14 @@ impl KafkaConfig {
     }
 
     /// The properties of the producer that publishes replays.
-    pub fn producer(&self, endpoint: &Endpoint) -> ClientConfig {
+    pub fn producer(&self, endpoint: &Endpoint) -> ClientSettings {
         // Keys go where Java's producer would put them, and the topic alone limits a record's size.
         let tuning = [("partitioner", "murmur2_random"), ("message.max.bytes", "100000000"), ("batch.size", "16384")];
         self.client(endpoint, &tuning, &[("enable.idempotence", "true"), ("message.timeout.ms", "30000")])
     }
 
     /// The properties that every client shares. The user may override `tuning`, but not `safety`.
-    fn client(&self, endpoint: &Endpoint, tuning: &[(&str, &str)], safety: &[(&str, &str)]) -> ClientConfig {
+    fn client(&self, endpoint: &Endpoint, tuning: &[(&str, &str)], safety: &[(&str, &str)]) -> ClientSettings {
         let mut client = ClientConfig::new();
         client.set_log_level(RDKafkaLogLevel::Emerg);
         client.set("client.id", "dlqd").set("socket.keepalive.enable", "true").set("reconnect.backoff.max.ms", "2000");
@@ -178,11 +222,16 @@ impl KafkaConfig {
         if endpoint.scheme == "kafkas" {
             trust_system_certificates(&mut client, |variable| std::env::var_os(variable).is_some());
         }
-        if let Some(username) = &endpoint.username {
-            client.set("sasl.username", username);
-        }
-        if let Some(password) = &endpoint.password {
-            client.set("sasl.password", password.expose());
+        let tokens = TokenSource::new(self, endpoint).map(Arc::new);
+        if tokens.is_some() {
+            client.set("sasl.mechanism", "OAUTHBEARER");
+        } else {
+            if let Some(username) = &endpoint.username {
+                client.set("sasl.username", username);
+            }
+            if let Some(password) = &endpoint.password {
+                client.set("sasl.password", password.expose());
+            }
         }
         let sasl = ["sasl.username", "sasl.password", "sasl.mechanism"].iter().any(|key| client.get(key).is_some());
         if sasl {
@@ -197,7 +246,7 @@ impl KafkaConfig {
             client.set(key, value);
         }
         client.set("allow.auto.create.topics", "false").set("enable.metrics.push", "false");
-        client
+        ClientSettings { properties: client, tokens }
     }
 }
 
@@ -216,7 +265,7 @@ mod tests {
 
     fn consumer(url: &str) -> Result<ClientConfig, String> {
         let source = resolve(&SourceConfig::from_url(url)).map_err(|error| error.to_string())?;
-        Ok(source.kafka.consumer(&source.endpoint().unwrap()))
+        Ok(source.kafka.consumer(&source.endpoint().unwrap()).properties)
     }
 
     #[test]
@@ -265,6 +314,11 @@ mod tests {
             ("kafka://a/orders-dlt", "no path"),
             ("kafka://a?ca=ca.pem", "use kafkas://"),
             ("kafka://a?refresh=0s", "at least"),
+            ("kafka://a?token_url=https://issuer/token", "needs the client's id"),
+            ("kafka://a?sasl.oauthbearer.client.secret=hunter2", "set token_url"),
+            ("kafka://me:hunter2@a?token_url=https://issuer&sasl.mechanism=PLAIN", "remove sasl.mechanism"),
+            ("kafka://a?aws_region=eu-west-1", "needs TLS"),
+            ("kafkas://a?aws_region=on", "must be a region"),
             ("kafkax://a", "unknown scheme"),
         ] {
             let error = consumer(url).unwrap_err();

@@ -16,6 +16,7 @@ mod record;
 mod replay;
 mod scan;
 mod shared;
+mod sign_in;
 mod snapshot;
 mod sought;
 mod status;

@@ -12,7 +12,7 @@ use super::letter::{ParsedLetter, RawLetter};
 use super::peek::{self, READING};
 use super::settings::TapMode;
 use super::topology::{QueueRole, QueueType, RabbitQueue, Vhost};
-use super::watch::{DURABLE_PREFIX, TapPlanner, Visibility, add_format, depth_obstacle, peek_visibility, queue_state};
+use super::watch::{DURABLE_PREFIX, TapPlanner, Visibility, depth_obstacle, peek_visibility, queue_state};
 use super::{RabbitMq, with_permission_hint};
 use crate::intake::DeadLetter;
 use crate::model::{QueueState, Time};
@@ -130,7 +130,7 @@ async fn inspect(
         state.sees = "job types and causes of the start of the backlog".into();
         state.advice = Some("the broker does not show this stream's length yet: scan it again later".into());
     }
-    add_format(&mut state, &format);
+    format.describe(&mut state);
     Ok(state)
 }
 

@@ -20,7 +20,7 @@ macro_rules! suite {
                 watch::a_flood_after_a_deploy_pages_once_and_names_it(),
                 watch::scan_shows_the_backlog_and_changes_nothing(),
                 replay::halts_before_the_fix_and_replays_exactly_the_cause_after_it(),
-                replay::loses_nothing_to_crashes(4, $duplicates),
+                replay::loses_nothing_to_crashes(<$fixture as crate::contract::BrokerFixture>::QUICK_CRASHES, $duplicates),
                 replay::dismisses_only_what_was_selected(),
                 replay::a_failed_replay_says_so_and_parked_ones_can_be_replayed_on_purpose()
             );
@@ -48,6 +48,13 @@ pub(crate) use suite;
 /// A work queue and its dead letter queue on a real broker, with a real worker, apart from every other test.
 #[async_trait]
 pub trait BrokerFixture: Sized + Send + Sync {
+    /// False if dlqd sees only the depth while it watches. It then learns causes only from `scan --inspect`.
+    const SEES_CONTENTS: bool = true;
+    /// How many jobs the largest replay has, and how many crashes a replay gets outside the long tests.
+    /// A broker on which replay is slow takes fewer.
+    const LARGE_REPLAY: usize = 5000;
+    const QUICK_CRASHES: usize = 4;
+
     /// The dead letter queue exists, and is empty, when this returns.
     async fn new() -> Self;
 
@@ -56,6 +63,11 @@ pub trait BrokerFixture: Sized + Send + Sync {
 
     /// The `queue` label of its dead letters.
     fn queue(&self) -> String;
+
+    /// The job type under which dlqd counts such a job while it watches.
+    fn watched_job_type(&self, job_type: &str) -> String {
+        job_type.to_owned()
+    }
 
     /// Keys to add to `[sources.main]` to allow replay, with any wait for inferred outcomes cut to a few seconds.
     fn replay_config(&self) -> String;
@@ -83,7 +95,7 @@ pub struct Job {
 }
 
 /// `{n}` in the error stands for each job's number.
-fn jobs(job_type: &str, numbers: Range<usize>, error: &str) -> Vec<Job> {
+pub fn jobs(job_type: &str, numbers: Range<usize>, error: &str) -> Vec<Job> {
     let job = |n: usize| Job {
         key: format!("{job_type}-{n}"),
         job_type: job_type.into(),
@@ -102,16 +114,17 @@ async fn watch(
 ) -> Daemon {
     let config = format!("{more_config}\n[sources.main]\nurl = {:?}\n{source_config}", fixture.url());
     let daemon = Daemon::start(args, &config).await;
-    wait_for_exact_inflow(&daemon, fixture).await;
+    wait_for_inflow(&daemon, fixture).await;
     wait_for_depth(&daemon, fixture, depth).await;
     daemon
 }
 
-async fn wait_for_exact_inflow(daemon: &Daemon, fixture: &impl BrokerFixture) {
-    eventually("exact inflow", || async {
+async fn wait_for_inflow<R: BrokerFixture>(daemon: &Daemon, fixture: &R) {
+    let inflow = if R::SEES_CONTENTS { "exact" } else { "lower_bound" };
+    eventually("dlqd to count the inflow", || async {
         let status = daemon.get("/v1/status").await;
         let sees = |queue: &serde_json::Value| {
-            queue["queue"] == fixture.queue() && queue["inflow"] == "exact" && queue["sees"].is_string()
+            queue["queue"] == fixture.queue() && queue["inflow"] == inflow && queue["sees"].is_string()
         };
         if status["queues"].as_array().unwrap().iter().any(sees) { Ok(()) } else { Err(status.to_string()) }
     })

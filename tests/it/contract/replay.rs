@@ -6,19 +6,28 @@ use std::time::Duration;
 use serde_json::Value;
 
 use super::{BrokerFixture, Job, jobs, wait_for_depth, watch};
-use crate::support::{Daemon, eventually};
+use crate::support::{Daemon, Output, dlqd, eventually};
 
 const BUG: &str = "invoice {n} has no currency";
 
 /// A daemon that has watched the dead letters arrive, and the id of the bug's cause.
-async fn prepare(fixture: &impl BrokerFixture, config: &str, bugs: usize, others: usize) -> (Daemon, String, Vec<Job>) {
+async fn prepare<R: BrokerFixture>(
+    fixture: &R,
+    config: &str,
+    bugs: usize,
+    others: usize,
+) -> (Daemon, String, Vec<Job>) {
     let daemon = watch(fixture, &[], &fixture.replay_config(), config, 0).await;
     let broken = jobs("charge", 0..bugs, BUG);
     let mut all = [broken.clone(), jobs("charge", bugs..bugs + others, "card {n} was declined")].concat();
     fastrand::Rng::with_seed(1).shuffle(&mut all);
     fixture.fail(&all).await;
     daemon.wait_for_metric("dlqd_dead_letters_total", &[], all.len() as f64).await;
-    let causes = daemon.get("/v1/causes").await;
+    let causes = if R::SEES_CONTENTS {
+        daemon.get("/v1/causes").await
+    } else {
+        dlqd(&["scan", &fixture.url(), "--inspect", "--json"]).await.ok().json()
+    };
     let cause = causes["causes"]
         .as_array()
         .unwrap()
@@ -26,6 +35,13 @@ async fn prepare(fixture: &impl BrokerFixture, config: &str, bugs: usize, others
         .find(|cause| cause["title"].as_str().unwrap().contains("no currency"));
     let cause = cause.unwrap()["cause"].as_str().unwrap().to_owned();
     (daemon, cause, broken)
+}
+
+/// Runs `dlqd replay` for one cause. dlqd can find the queue by itself if it has seen the cause there.
+async fn replay_cause<R: BrokerFixture>(daemon: &Daemon, fixture: &R, cause: &str, more: &[&str]) -> Output {
+    let queue = fixture.queue();
+    let place: &[&str] = if R::SEES_CONTENTS { &[] } else { &["--queue", &queue] };
+    daemon.cli(&[&["replay", "--cause", cause], place, more].concat()).await
 }
 
 fn keys(jobs: &[Job]) -> BTreeSet<String> {
@@ -38,12 +54,18 @@ fn id(run: &Value) -> &str {
 
 pub async fn halts_before_the_fix_and_replays_exactly_the_cause_after_it<R: BrokerFixture>() {
     let fixture = R::new().await;
+    let bugs = R::LARGE_REPLAY;
+    let others = bugs * 6 / 100;
     let (daemon, cause, broken) =
-        prepare(&fixture, "replay.max_rate = 2000\nreplay.max_waiting = 5000", 5000, 300).await;
+        prepare(&fixture, "replay.max_rate = 2000\nreplay.max_waiting = 5000", bugs, others).await;
 
-    let plan = daemon.cli(&["replay", "--cause", &cause, "--json"]).await.ok().json();
-    assert_eq!([&plan["plan"]["count"], &plan["plan"]["unselected"]], [5000, 300], "{plan}");
-    assert_eq!((&plan["state"], fixture.failures().await), (&"planned".into(), 5300), "nothing moves before approval");
+    let plan = replay_cause(&daemon, &fixture, &cause, &["--json"]).await.ok().json();
+    assert_eq!([&plan["plan"]["count"], &plan["plan"]["unselected"]], [bugs, others], "{plan}");
+    assert_eq!(
+        (&plan["state"], fixture.failures().await),
+        (&"planned".into(), bugs + others),
+        "nothing moves before approval"
+    );
 
     let halted = daemon.cli(&["replay", "approve", id(&plan), "--json"]).await;
     let run = halted.json();
@@ -54,7 +76,7 @@ pub async fn halts_before_the_fix_and_replays_exactly_the_cause_after_it<R: Brok
         let progress = daemon.get(&format!("/v1/replays/{}", id(&plan))).await["progress"].take();
         let sent = progress["sent"].as_u64().unwrap() as usize;
         let failures = fixture.failures().await;
-        if progress["failed"] == sent && failures == 5300 + sent {
+        if progress["failed"] == sent && failures == bugs + others + sent {
             Ok(sent)
         } else {
             Err(format!("{progress}, {failures} failures"))
@@ -62,25 +84,27 @@ pub async fn halts_before_the_fix_and_replays_exactly_the_cause_after_it<R: Brok
     })
     .await;
     assert!((1..=20).contains(&tried), "{tried} were replayed before the halt");
-    daemon.wait_for_metric("dlqd_dead_letters_total", &[], (5300 + tried) as f64).await;
+    daemon.wait_for_metric("dlqd_dead_letters_total", &[], (bugs + others + tried) as f64).await;
 
     fixture.fix().await;
-    let run = daemon.cli(&["replay", "--cause", &cause, "--yes", "--json"]).await.ok().json();
-    assert_eq!((&run["state"], &run["progress"]["succeeded"]), (&"completed".into(), &5000.into()), "{run}");
+    let run = replay_cause(&daemon, &fixture, &cause, &["--yes", "--json"]).await.ok().json();
+    assert_eq!((&run["state"], &run["progress"]["succeeded"]), (&"completed".into(), &bugs.into()), "{run}");
     let succeeded = eventually("the worker to finish", || async {
         let succeeded = fixture.succeeded().await;
-        if succeeded.len() >= 5000 { Ok(succeeded) } else { Err(format!("{} succeeded", succeeded.len())) }
+        if succeeded.len() >= bugs { Ok(succeeded) } else { Err(format!("{} succeeded", succeeded.len())) }
     })
     .await;
-    assert_eq!((succeeded.len(), BTreeSet::from_iter(succeeded)), (5000, keys(&broken)));
-    wait_for_depth(&daemon, &fixture, 300).await;
-    for (outcome, count) in [("succeeded", 5000), ("failed", tried)] {
+    assert_eq!((succeeded.len(), BTreeSet::from_iter(succeeded)), (bugs, keys(&broken)));
+    wait_for_depth(&daemon, &fixture, others).await;
+    for (outcome, count) in [("succeeded", bugs), ("failed", tried)] {
         daemon
             .wait_for_metric("dlqd_replays_total", &[("job_type", "charge"), ("outcome", outcome)], count as f64)
             .await;
     }
-    let replays = daemon.get(&format!("/v1/causes/{cause}")).await["replays"].take();
-    assert_eq!([&replays["succeeded"], &replays["failed"]], [5000, tried], "{replays}");
+    if R::SEES_CONTENTS {
+        let replays = daemon.get(&format!("/v1/causes/{cause}")).await["replays"].take();
+        assert_eq!([&replays["succeeded"], &replays["failed"]], [bugs, tried], "{replays}");
+    }
 }
 
 pub async fn loses_nothing_to_crashes<R: BrokerFixture>(crashes: usize, duplicates_per_crash: usize) {
@@ -89,7 +113,7 @@ pub async fn loses_nothing_to_crashes<R: BrokerFixture>(crashes: usize, duplicat
     let (mut daemon, cause, broken) =
         prepare(&fixture, "replay.sample = 100\nreplay.max_rate = 800", count, count * 6 / 100).await;
     fixture.fix().await;
-    let run = daemon.cli(&["replay", "--cause", &cause, "--yes", "--detach", "--json"]).await.ok().json();
+    let run = replay_cause(&daemon, &fixture, &cause, &["--yes", "--detach", "--json"]).await.ok().json();
     let path = format!("/v1/replays/{}", id(&run));
 
     // Where success is inferred, a crash leaves outcomes unknown, and it takes a person to go on.
@@ -127,7 +151,7 @@ pub async fn loses_nothing_to_crashes<R: BrokerFixture>(crashes: usize, duplicat
 pub async fn dismisses_only_what_was_selected<R: BrokerFixture>() {
     let fixture = R::new().await;
     let (daemon, cause, _) = prepare(&fixture, "", 30, 4).await;
-    let run = daemon.cli(&["replay", "--cause", &cause, "--dismiss", "--yes", "--json"]).await.ok().json();
+    let run = replay_cause(&daemon, &fixture, &cause, &["--dismiss", "--yes", "--json"]).await.ok().json();
     assert_eq!((&run["state"], &run["progress"]["sent"]), (&"completed".into(), &30.into()), "{run}");
     wait_for_depth(&daemon, &fixture, 4).await;
     let rest = daemon.cli(&["replay", "--queue", &fixture.queue(), "--json"]).await.ok().json();
@@ -137,7 +161,7 @@ pub async fn dismisses_only_what_was_selected<R: BrokerFixture>() {
 pub async fn a_failed_replay_says_so_and_parked_ones_can_be_replayed_on_purpose<R: BrokerFixture>() {
     let fixture = R::new().await;
     let (daemon, cause, broken) = prepare(&fixture, "replay.max_replays = 1", 5, 0).await;
-    let failed = daemon.cli(&["replay", "--cause", &cause, "--yes", "--json"]).await;
+    let failed = replay_cause(&daemon, &fixture, &cause, &["--yes", "--json"]).await;
     let run = failed.json();
     assert_eq!((failed.code, &run["result"], &run["progress"]["failed"]), (1, &"failed".into(), &5.into()), "{run}");
     let page = daemon.text(&format!("/replay?id={}", id(&run))).await;
@@ -145,9 +169,9 @@ pub async fn a_failed_replay_says_so_and_parked_ones_can_be_replayed_on_purpose<
     daemon.wait_for_metric("dlqd_dead_letters_total", &[], 10.0).await;
 
     fixture.fix().await;
-    let parked = daemon.cli(&["replay", "--cause", &cause, "--yes"]).await;
+    let parked = replay_cause(&daemon, &fixture, &cause, &["--yes"]).await;
     assert!(parked.code == 2 && parked.stdout.contains("--include-parked"), "{parked:?}");
-    let run = daemon.cli(&["replay", "--cause", &cause, "--include-parked", "--yes", "--json"]).await.ok().json();
+    let run = replay_cause(&daemon, &fixture, &cause, &["--include-parked", "--yes", "--json"]).await.ok().json();
     assert_eq!(run["result"], "succeeded", "{run}");
     assert_eq!(BTreeSet::from_iter(fixture.succeeded().await), keys(&broken));
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use super::{BrokerFixture, jobs, wait_for_depth, wait_for_exact_inflow, watch};
+use super::{BrokerFixture, jobs, wait_for_depth, wait_for_inflow, watch};
 use crate::support::{Daemon, Receiver, dlqd, eventually};
 
 const EMAIL: &str = "mina.park@example.org";
@@ -41,16 +41,39 @@ pub async fn counts_equal_the_truth_across_a_crash<R: BrokerFixture>() {
     fixture.fail(&jobs("charge", 0..20, &format!("no account {{n}} for {EMAIL}"))).await;
     fixture.fail(&jobs("charge", 20..25, &format!("gateway refused Authorization: Bearer {TOKEN}"))).await;
     fixture.fail(&jobs("ship", 0..9, "parcel {n} has no address")).await;
+    wait_for_depth(&daemon, &fixture, 41).await;
+    let metrics = daemon.metrics().await;
+    assert!(metrics.sum("dlqd_oldest_message_age_seconds", &[]).is_some());
+    if R::SEES_CONTENTS {
+        expect_job_types_and_causes(&daemon, &fixture).await;
+    }
+    // The backlog is not inflow.
+    daemon.wait_for_metric("dlqd_dead_letters_total", &[], 34.0).await;
+
+    daemon.kill();
+    fixture.fail(&jobs("ship", 9..20, "parcel {n} has no address")).await;
+    daemon.restart().await;
+    wait_for_inflow(&daemon, &fixture).await;
+    fixture.fail(&jobs("charge", 25..30, "no account {n} for someone")).await;
+    if R::SEES_CONTENTS {
+        daemon.wait_for_metric("dlqd_dead_letters_total", &[("job_type", "charge")], 30.0).await;
+    }
+    wait_for_depth(&daemon, &fixture, 57).await;
+    wait_until_all_accounted_for(&daemon, 50).await;
+    for secret in [EMAIL, TOKEN] {
+        daemon.assert_nowhere(secret).await;
+    }
+}
+
+/// Checks how the first dead letters of the case above were counted.
+async fn expect_job_types_and_causes(daemon: &Daemon, fixture: &impl BrokerFixture) {
     for (job_type, count) in [("charge", 25.0), ("ship", 9.0)] {
         let labels = [("source", "main"), ("queue", &fixture.queue()), ("job_type", job_type)];
         daemon.wait_for_metric("dlqd_dead_letters_total", &labels, count).await;
         daemon.wait_for_metric("dlqd_errors_total", &labels, count).await;
     }
-    wait_for_depth(&daemon, &fixture, 41).await;
     let metrics = daemon.metrics().await;
-    assert_eq!(metrics.sum("dlqd_dead_letters_total", &[]), Some(34.0), "a backlog is not inflow");
     assert_eq!(metrics.sum("dlqd_repeat_dead_letters_total", &[]), Some(31.0));
-    assert!(metrics.sum("dlqd_oldest_message_age_seconds", &[]).is_some());
 
     let status = daemon.cli(&["status", "--json"]).await.ok().json();
     let queue = status["queues"].as_array().unwrap().iter().find(|queue| queue["queue"] == fixture.queue()).unwrap();
@@ -60,18 +83,6 @@ pub async fn counts_equal_the_truth_across_a_crash<R: BrokerFixture>() {
         ["no account", "gateway refused", "has no address"].map(|part| count_of(&causes["causes"], "title", part)),
         [20, 5, 9]
     );
-
-    daemon.kill();
-    fixture.fail(&jobs("ship", 9..20, "parcel {n} has no address")).await;
-    daemon.restart().await;
-    wait_for_exact_inflow(&daemon, &fixture).await;
-    fixture.fail(&jobs("charge", 25..30, "no account {n} for someone")).await;
-    daemon.wait_for_metric("dlqd_dead_letters_total", &[("job_type", "charge")], 30.0).await;
-    wait_for_depth(&daemon, &fixture, 57).await;
-    wait_until_all_accounted_for(&daemon, 50).await;
-    for secret in [EMAIL, TOKEN] {
-        daemon.assert_nowhere(secret).await;
-    }
 }
 
 pub async fn a_flood_after_a_deploy_pages_once_and_names_it<R: BrokerFixture>() {
@@ -79,8 +90,9 @@ pub async fn a_flood_after_a_deploy_pages_once_and_names_it<R: BrokerFixture>() 
     let hook = Receiver::start().await;
     let mut daemon = watch(&fixture, &["--webhook", &hook.url], "", "", 0).await;
     daemon.cli(&["deploy", "billing", "v42"]).await.ok();
+    let job_type = fixture.watched_job_type("charge");
     let is_page =
-        |call: &crate::support::Call| call.json["type"] == "alert.firing" && call.json["data"]["job_type"] == "charge";
+        |call: &crate::support::Call| call.json["type"] == "alert.firing" && call.json["data"]["job_type"] == job_type;
     for round in 0..60 {
         fixture
             .fail(&jobs("charge", round * 50..(round + 1) * 50, &format!("invoice {{n}} of {EMAIL} has no currency")))
@@ -93,19 +105,17 @@ pub async fn a_flood_after_a_deploy_pages_once_and_names_it<R: BrokerFixture>() 
     let alert = &page.json["data"];
     assert_eq!([&alert["rule"], &alert["service"], &alert["version"]], ["regression", "billing", "v42"]);
     assert_eq!(alert["queue"], fixture.queue());
-    assert!(
-        alert["cause_title"].as_str().unwrap().contains("has no currency") && !page.body.contains(EMAIL),
-        "{alert}"
-    );
+    let names_cause = alert["cause_title"].as_str().is_some_and(|title| title.contains("has no currency"));
+    assert!(names_cause == R::SEES_CONTENTS && !page.body.contains(EMAIL), "{alert}");
 
     daemon.restart().await;
-    wait_for_exact_inflow(&daemon, &fixture).await;
+    wait_for_inflow(&daemon, &fixture).await;
     let history = daemon.get("/v1/alerts/history").await;
     let pages = history["alerts"]
         .as_array()
         .unwrap()
         .iter()
-        .filter(|alert| alert["state"] == "firing" && alert["job_type"] == "charge");
+        .filter(|alert| alert["state"] == "firing" && alert["job_type"] == job_type);
     assert_eq!(pages.count(), 1, "{history}");
 }
 
@@ -166,7 +176,8 @@ pub async fn counts_survive_a_hundred_crashes_under_load<R: BrokerFixture>() {
     let delivered: BTreeSet<_> = hook.calls().iter().map(|call| summary(&call.json["data"])).collect();
     let raised: BTreeSet<_> =
         daemon.get("/v1/alerts/history").await["alerts"].as_array().unwrap().iter().map(summary).collect();
-    assert!(raised.len() > 20);
+    // Each job type has its own alert.
+    assert!(raised.len() > if R::SEES_CONTENTS { 20 } else { 0 });
     assert_eq!(raised, delivered);
     daemon.stop().await;
     let ledger = rusqlite::Connection::open(daemon.path("data/ledger.sqlite")).unwrap();

@@ -14,12 +14,15 @@ use rdkafka::{ClientConfig, Offset, TopicPartitionList};
 use tempfile::TempDir;
 use tokio::sync::OnceCell;
 
+use super::issuer::{AUDIENCE, SigningKey};
 use super::records::{FailOnRefusal, TestRecord, flush, produce};
 use crate::support::{Certificates, PATIENCE, Process, eventually, free_port, tool};
 
 /// The users of SASL PLAIN. Each one's password is its name and `-secret`.
 const LOGIN: &str = r#"org.apache.kafka.common.security.plain.PlainLoginModule required user_plain="plain-secret" user_watcher="watcher-secret" user_replayer="replayer-secret";"#;
 const SCRAM: &str = "org.apache.kafka.common.security.scram.ScramLoginModule required;";
+const OAUTH: &str = "org.apache.kafka.common.security.oauthbearer.OAuthBearerLoginModule required;";
+const TOKEN_VALIDATOR: &str = "org.apache.kafka.common.security.oauthbearer.OAuthBearerValidatorCallbackHandler";
 
 pub fn java(folder: &TempDir, args: &[String]) -> Process {
     let log = File::options().create(true).append(true).open(folder.path().join("log")).unwrap();
@@ -43,6 +46,8 @@ pub struct SecureListeners {
     /// Asks for a client certificate.
     pub mutual_tls: String,
     pub certificates: Certificates,
+    /// The key whose tokens the two SASL listeners accept.
+    pub signing_key: SigningKey,
 }
 
 static SHARED: OnceCell<(Broker, SecureListeners)> = OnceCell::const_new();
@@ -57,9 +62,12 @@ impl SecureListeners {
     }
 
     async fn start() -> (Broker, Self) {
+        let certificates = Certificates::new();
+        let signing_key = SigningKey::new(certificates.ca.parent().unwrap());
         let listeners =
-            Self { sasl: loopback(), sasl_tls: loopback(), mutual_tls: loopback(), certificates: Certificates::new() };
-        let Self { sasl, sasl_tls, mutual_tls, certificates: Certificates { ca, cert, key, .. } } = &listeners;
+            Self { sasl: loopback(), sasl_tls: loopback(), mutual_tls: loopback(), certificates, signing_key };
+        let Self { sasl, sasl_tls, mutual_tls, certificates: Certificates { ca, cert, key, .. }, .. } = &listeners;
+        let key_set = format!("file:{}", listeners.signing_key.key_set.display());
         let plain = free_port();
         let controller = free_port();
         let store = key.with_file_name("store.pem");
@@ -68,19 +76,27 @@ impl SecureListeners {
             "listeners=PLAINTEXT://127.0.0.1:{plain},CONTROLLER://127.0.0.1:{controller},SASL_PLAINTEXT://{sasl},SASL_SSL://{sasl_tls},SSL://{mutual_tls}
             listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,SASL_PLAINTEXT:SASL_PLAINTEXT,SASL_SSL:SASL_SSL,SSL:SSL
             authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer
-            super.users=User:ANONYMOUS;User:plain;User:scram;User:CN=localhost
-            sasl.enabled.mechanisms=PLAIN,SCRAM-SHA-256,SCRAM-SHA-512
+            super.users=User:ANONYMOUS;User:plain;User:scram;User:oidc;User:CN=localhost
+            sasl.enabled.mechanisms=PLAIN,SCRAM-SHA-256,SCRAM-SHA-512,OAUTHBEARER
+            sasl.oauthbearer.jwks.endpoint.url={key_set}\nsasl.oauthbearer.expected.audience={AUDIENCE}
             ssl.keystore.type=PEM\nssl.keystore.location={}\nssl.truststore.type=PEM\nssl.truststore.location={}
             listener.name.ssl.ssl.client.auth=required\n",
             store.display(),
             ca.display()
         );
         for listener in ["sasl_plaintext", "sasl_ssl"] {
-            for (mechanism, login) in [("plain", LOGIN), ("scram-sha-256", SCRAM), ("scram-sha-512", SCRAM)] {
+            for (mechanism, login) in
+                [("plain", LOGIN), ("scram-sha-256", SCRAM), ("scram-sha-512", SCRAM), ("oauthbearer", OAUTH)]
+            {
                 settings += &format!("listener.name.{listener}.{mechanism}.sasl.jaas.config={login}\n");
             }
+            settings +=
+                &format!("listener.name.{listener}.oauthbearer.sasl.server.callback.handler.class={TOKEN_VALIDATOR}\n");
+            // With this, the broker closes a connection whose token has expired.
+            settings += &format!("listener.name.{listener}.oauthbearer.connections.max.reauth.ms=3600000\n");
         }
-        (Broker::start(plain, controller, settings).await, listeners)
+        let allow_key_set = format!("-Dorg.apache.kafka.sasl.oauthbearer.allowed.urls={key_set}");
+        (Broker::start(vec![allow_key_set], plain, controller, settings).await, listeners)
     }
 }
 
@@ -91,18 +107,19 @@ impl Broker {
 
     /// A broker of its own, for a test that harms it or looks at the whole cluster.
     pub async fn private() -> Self {
-        Self::start(free_port(), free_port(), String::new()).await
+        Self::start(Vec::new(), free_port(), free_port(), String::new()).await
     }
 
-    async fn start(port: u16, controller: u16, settings: String) -> Self {
+    async fn start(java_options: Vec<String>, port: u16, controller: u16, settings: String) -> Self {
         let folder = TempDir::new().unwrap();
-        let args = vec![
+        let mut args = java_options;
+        args.extend([
             "Broker".into(),
             folder.path().display().to_string(),
             port.to_string(),
             controller.to_string(),
             settings,
-        ];
+        ]);
         let mut broker = Self { address: format!("127.0.0.1:{port}"), process: None, args, folder };
         broker.restart().await;
         broker

@@ -7,10 +7,12 @@ mod counts;
 mod faults;
 mod formats;
 mod frameworks;
+mod issuer;
 mod records;
 mod replay;
 mod replayer;
 mod security;
+mod tokens;
 
 use async_trait::async_trait;
 use serde_json::Value;

@@ -12,7 +12,7 @@ async fn tls_and_every_sasl_mechanism_connect() {
     let (broker, topic) = dead_letter_topic(1, &[]).await;
     let listeners = SecureListeners::shared().await;
     broker.send(&topic, deaths(0..3));
-    let SecureListeners { sasl, sasl_tls, mutual_tls, certificates } = listeners;
+    let SecureListeners { sasl, sasl_tls, mutual_tls, certificates, .. } = listeners;
     let ca = listeners.certificates.ca.display();
     for url in [
         format!("kafka://plain:plain-secret@{sasl}?"),

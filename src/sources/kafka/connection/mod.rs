@@ -11,15 +11,18 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
+use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
-use rdkafka::{ClientConfig, Offset, TopicPartitionList};
+use rdkafka::{Offset, TopicPartitionList};
 use tokio_util::sync::CancellationToken;
 
 pub use self::groups::{GroupActivity, GroupOffsets};
 #[cfg(test)]
 pub use self::topics::TopicShape;
 pub use self::topics::{ClusterListing, MissingSettings};
+use super::config::ClientSettings;
 use super::native::{AdminRequest, EventKind, NativeConsumer, NativeEvent, PartitionReport};
+use super::sign_in::TokenRenewal;
 use super::thread::BlockingThread;
 use crate::sources::SourceError;
 
@@ -47,8 +50,10 @@ pub struct ClusterConnection {
 }
 
 /// Creates a librdkafka consumer.
-pub fn handle(config: &ClientConfig) -> Result<NativeConsumer, SourceError> {
-    config.create().map(NativeConsumer::new).map_err(refused_settings)
+pub fn handle(config: &ClientSettings) -> Result<NativeConsumer, SourceError> {
+    let consumer: BaseConsumer = config.properties.create().map_err(refused_settings)?;
+    let tokens = TokenRenewal::start(config.tokens.clone(), consumer.client())?;
+    Ok(NativeConsumer::new(consumer, tokens))
 }
 
 /// The error for settings from which librdkafka cannot create a client.
@@ -74,11 +79,11 @@ pub fn unreadable(PartitionReport { topic, partition, code, .. }: &PartitionRepo
 }
 
 impl ClusterClient {
-    pub async fn connect(mut config: ClientConfig) -> Result<Self, SourceError> {
+    pub async fn connect(mut config: ClientSettings) -> Result<Self, SourceError> {
         // This client reads only records that exist already. A fetch that waited for more would delay its next request.
-        config.set("fetch.wait.max.ms", "5");
+        config.properties.set("fetch.wait.max.ms", "5");
         Self::start(move |cancel| {
-            let servers = config.get("bootstrap.servers").unwrap_or_default().to_owned();
+            let servers = config.properties.get("bootstrap.servers").unwrap_or_default().to_owned();
             Ok(ClusterConnection { handle: handle(&config)?, servers, cancel })
         })
         .await

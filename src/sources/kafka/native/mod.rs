@@ -3,30 +3,34 @@
 //!
 //! The crate cannot get topic ids, the offsets of many partitions at once, or another group's offsets. It reads only as
 //! a member of a group. It does not say which topic an error is about, and it panics on a header name that is not
-//! UTF-8.
+//! UTF-8. Its callback for tokens cannot pass SASL extensions.
 //!
 //! Two rules make the code sound. First, librdkafka copies the arguments of a call before the call returns. Second,
 //! what it returns from an event lives as long as the event, and an event cannot outlive its consumer.
 
 mod event;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ffi::CString;
 use std::ptr;
 use std::time::Duration;
 
 use rdkafka::bindings::*;
+use rdkafka::client::Client;
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::message::OwnedHeaders;
-use rdkafka::{Offset, TopicPartitionList};
+use rdkafka::{ClientContext, Offset, TopicPartitionList};
 
 pub use self::event::{ConfigEntries, EventKind, NativeEvent, PartitionReport};
+use super::sign_in::TokenRenewal;
+use crate::model::Time;
 use crate::sources::format::Header;
 
 /// A consumer that is in no group, so it cannot commit. Records, errors and answers all arrive through `poll`.
 pub struct NativeConsumer {
     queue: *mut rd_kafka_queue_t,
     fetching: HashMap<(String, i32), *mut rd_kafka_topic_t>,
+    tokens: TokenRenewal,
     pub consumer: BaseConsumer,
 }
 
@@ -71,9 +75,9 @@ pub enum LogEnd {
 }
 
 impl NativeConsumer {
-    pub fn new(consumer: BaseConsumer) -> Self {
+    pub fn new(consumer: BaseConsumer, tokens: TokenRenewal) -> Self {
         let queue = unsafe { rd_kafka_queue_get_main(consumer.client().native_ptr()) };
-        Self { queue, fetching: HashMap::new(), consumer }
+        Self { queue, fetching: HashMap::new(), tokens, consumer }
     }
 
     /// Starts to read a partition at `from`. Returns false when librdkafka refuses the topic's name or the offset.
@@ -112,6 +116,7 @@ impl NativeConsumer {
     }
 
     pub fn poll(&self, wait: Duration) -> Option<NativeEvent<'_>> {
+        self.tokens.renew_if_due(self.consumer.client());
         let event = unsafe { rd_kafka_queue_poll(self.queue, wait.as_millis() as i32) };
         (!event.is_null()).then(|| unsafe { NativeEvent::own(event) })
     }
@@ -191,6 +196,32 @@ pub fn headers(headers: &[Header<'_>]) -> OwnedHeaders {
         unsafe { rd_kafka_header_add(list, name.as_ptr().cast(), name.len() as isize, value.cast(), size as isize) };
     }
     owned
+}
+
+/// Gives a client the token with which it signs in from now on. Returns false if librdkafka refuses it.
+pub fn set_token(
+    client: &Client<impl ClientContext>,
+    token: &str,
+    expires_at: Time,
+    extensions: &BTreeMap<String, String>,
+) -> bool {
+    let extensions: Vec<_> = extensions.iter().flat_map(|(name, value)| [c_string(name), c_string(value)]).collect();
+    let mut pointers: Vec<_> = extensions.iter().map(|text| text.as_ptr()).collect();
+    let mut unread_error = [0; 256];
+    let code = unsafe {
+        rd_kafka_oauthbearer_set_token(
+            client.native_ptr(),
+            c_string(token).as_ptr(),
+            expires_at.millis(),
+            // The broker takes the user from the token, and never gets this name.
+            c"dlqd".as_ptr(),
+            pointers.as_mut_ptr(),
+            pointers.len(),
+            unread_error.as_mut_ptr(),
+            unread_error.len(),
+        )
+    };
+    code == rd_kafka_resp_err_t::RD_KAFKA_RESP_ERR_NO_ERROR
 }
 
 /// A name as a C string. No topic or group has a NUL in its name, so such a name becomes one that no broker knows.

@@ -5,13 +5,15 @@ use std::time::Duration;
 
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::producer::{BaseProducer, BaseRecord, DeliveryResult, Producer, ProducerContext};
-use rdkafka::{ClientConfig, ClientContext, Message};
+use rdkafka::{ClientContext, Message};
 use tokio_util::sync::CancellationToken;
 
 use crate::sources::SourceError;
+use crate::sources::kafka::config::ClientSettings;
 use crate::sources::kafka::connection::{denied, refused_settings};
 use crate::sources::kafka::native;
 use crate::sources::kafka::record::KafkaRecord;
+use crate::sources::kafka::sign_in::TokenRenewal;
 
 /// How long one `poll` of the producer takes. It always waits this long, so a longer time would delay each batch.
 const POLL: Duration = Duration::from_millis(2);
@@ -25,6 +27,7 @@ type DeliveryReport = (usize, PublishAttempt);
 
 pub struct CopyPublisher {
     producer: BaseProducer<Reporter>,
+    tokens: TokenRenewal,
     reports: mpsc::Receiver<DeliveryReport>,
     cancel: CancellationToken,
 }
@@ -48,9 +51,12 @@ fn code(error: &KafkaError) -> Code {
 }
 
 impl CopyPublisher {
-    pub fn new(config: &ClientConfig, cancel: CancellationToken) -> Result<Self, SourceError> {
+    pub fn new(config: &ClientSettings, cancel: CancellationToken) -> Result<Self, SourceError> {
         let (sender, reports) = mpsc::channel();
-        Ok(Self { producer: config.create_with_context(Reporter(sender)).map_err(refused_settings)?, reports, cancel })
+        let producer: BaseProducer<_> =
+            config.properties.create_with_context(Reporter(sender)).map_err(refused_settings)?;
+        let tokens = TokenRenewal::start(config.tokens.clone(), producer.client())?;
+        Ok(Self { producer, tokens, reports, cancel })
     }
 
     /// Sends each record to its `topic`, and its `partition` unless that is negative, with a fresh timestamp.
@@ -97,6 +103,7 @@ impl CopyPublisher {
             if self.cancel.is_cancelled() {
                 return Err(SourceError::Stopping);
             }
+            self.tokens.renew_if_due(self.producer.client());
             self.producer.poll(POLL);
             for (index, result) in self.reports.try_iter() {
                 results[index] = result;

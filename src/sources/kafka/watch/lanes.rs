@@ -3,9 +3,10 @@
 //! Partitions with a long backlog are read in the catch-up lane, and all others in the live lane. So a new dead letter
 //! never waits behind a backlog.
 
-use rdkafka::{ClientConfig, Offset};
+use rdkafka::Offset;
 
 use crate::sources::SourceError;
+use crate::sources::kafka::config::ClientSettings;
 use crate::sources::kafka::connection::handle;
 use crate::sources::kafka::native::NativeConsumer;
 
@@ -17,12 +18,12 @@ pub enum Lane {
 
 /// The consumer of each lane. A lane has one, with its threads and buffers, only while it has partitions to read.
 pub struct Lanes {
-    config: ClientConfig,
+    config: ClientSettings,
     handles: [Option<NativeConsumer>; 2],
 }
 
 impl Lanes {
-    pub fn new(config: ClientConfig) -> Self {
+    pub fn new(config: ClientSettings) -> Self {
         Self { config, handles: [None, None] }
     }
 

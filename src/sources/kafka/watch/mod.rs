@@ -15,7 +15,6 @@ use std::ops::Range;
 use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
-use rdkafka::ClientConfig;
 use tokio::runtime;
 use tokio::sync::watch;
 use tokio::time::sleep;
@@ -25,6 +24,7 @@ use self::lanes::Lanes;
 pub use self::partition::saved_timeline;
 use self::reader::RecordReader;
 use self::tracker::TopicTracker;
+use super::config::ClientSettings;
 use super::connection::{ClusterClient, TopicPartition};
 use super::native::LogEnd;
 use super::offsets::OffsetSet;
@@ -92,7 +92,7 @@ pub async fn watch(
 /// without moving a partition's start or end, so a snapshot does not show it.
 async fn recount(
     source: &SourceConfig,
-    config: &ClientConfig,
+    config: &ClientSettings,
     snapshots: watch::Receiver<Option<Arc<ClusterSnapshot>>>,
     updates: &mpsc::Sender<ReaderUpdate>,
 ) -> Result<Infallible, SourceError> {

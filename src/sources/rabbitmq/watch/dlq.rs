@@ -21,7 +21,6 @@ use crate::sources::rabbitmq::letter::{ParsedLetter, RawLetter};
 use crate::sources::rabbitmq::peeked::PeekedMessages;
 use crate::sources::rabbitmq::topology::{QueueType, RabbitQueue, Vhost};
 use crate::sources::rabbitmq::{RabbitMq, RabbitMqConfig};
-use crate::sources::recent_format::RecentFormat;
 use crate::sources::{Feed, ReplayEnded, SourceError};
 
 /// How long the broker's statistics may still show a depth from before dlqd first saw the queue.
@@ -275,7 +274,7 @@ impl Dlq {
             ..queue_state(plan.dlq, visibility, depth, oldest_at)
         };
         if visibility != Visibility::DepthOnly {
-            add_format(&mut state, &self.cursor.format);
+            self.cursor.format.describe(&mut state);
         }
         if self.last_reported.as_ref() != Some(&state) {
             feed.queue(state.clone());
@@ -348,21 +347,6 @@ impl DlqCursor {
             let replay_id = Some(replay_id);
             feed.replay_ended(&ReplayEnded { queue, at, job_type, id, outcome: Outcome::Failed, replay_id });
         }
-    }
-}
-
-/// Adds to a queue's state which fields dlqd takes from its dead letters, or how to map the error if it finds none.
-pub fn add_format(state: &mut QueueState, format: &RecentFormat) {
-    let Some(report) = &format.report else { return };
-    if let Some(taken) = &report.taken {
-        state.sees = format!("{} ({taken})", state.sees);
-    }
-    if !report.has_error {
-        state.sees.push_str(", but it finds no error in the dead letters");
-    }
-    let advice: Vec<_> = state.advice.take().into_iter().chain(report.advice(&state.queue)).collect();
-    if !advice.is_empty() {
-        state.advice = Some(advice.join("; "));
     }
 }
 

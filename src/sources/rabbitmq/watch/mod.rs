@@ -27,7 +27,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 pub use cursor::DlqCursor;
-pub use dlq::{add_format, queue_state};
+pub use dlq::queue_state;
 pub use peeking::{depth_obstacle, peek_visibility};
 pub use placement::{Fit, Placement};
 pub use plan::{TapPlanner, Visibility};
