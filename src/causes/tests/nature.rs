@@ -117,6 +117,8 @@ fn doubtful_wording_gives_no_nature() {
         InterfaceError: cursor already closed  =>  unknown
         Cannot enqueue Query after fatal error  =>  unknown
         TypeError: terminated  =>  unknown
+        corrupt archive: unexpected end of stream  =>  unknown
+        the first import is not complete  =>  unknown
         [object Object]  =>  unknown
         null  =>  unknown
         Rejected by the consumer  =>  unknown
