@@ -18,6 +18,7 @@ mod ledgers;
 mod limits;
 mod monitoring;
 mod names;
+mod polled;
 mod rabbitmq;
 mod recovery;
 mod sqs;

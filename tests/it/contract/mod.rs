@@ -1,5 +1,6 @@
 //! One suite that every broker must pass.
 
+pub mod polled;
 pub mod replay;
 pub mod watch;
 
