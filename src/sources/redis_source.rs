@@ -16,6 +16,8 @@ use crate::model::{Finding, Name};
 
 /// The values of `type`.
 const TYPES: [&str; 3] = ["bullmq", "bull", "sidekiq"];
+/// What the source is called when it has more than its first library.
+const SERVER: &str = "Redis";
 
 struct RedisSource {
     /// The first library that is wanted. It reports whether the server is up.
@@ -44,7 +46,8 @@ pub fn open(name: &Name, config: &SourceConfig) -> Result<Arc<dyn Source>, Sourc
     } else {
         Arc::new(PolledSource::new(libraries.remove(0), config, Presence::Required)?)
     };
-    let others = libraries.into_iter().map(|library| PolledSource::new(library, config, Presence::Optional));
+    let others =
+        libraries.into_iter().map(|library| PolledSource::new(library, config, Presence::Optional { server: SERVER }));
     Ok(Arc::new(RedisSource { main, others: others.collect::<Result<_, _>>()? }))
 }
 
@@ -59,7 +62,7 @@ impl RedisSource {
 #[async_trait]
 impl Source for RedisSource {
     fn broker(&self) -> &'static str {
-        self.main.broker()
+        if self.others.iter().any(PolledSource::was_found) { SERVER } else { self.main.broker() }
     }
 
     /// When one library fails, the others stop in good order, so that the next call starts from what they committed.

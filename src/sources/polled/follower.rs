@@ -9,6 +9,7 @@
 //! 4. A sweep lists everything. It runs when the count disagrees, and every few minutes.
 
 use std::collections::VecDeque;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -191,7 +192,7 @@ impl ListFollower {
         // Limits and retention delete the oldest entries. That needs no sweep.
         self.is_full = summary.is_full;
         let last_gone = summary.lowest.map_or(cursor, |lowest| lowest.saturating_sub(1));
-        self.remove(i64::MIN..=last_gone, |_| true);
+        self.remove(i64::MIN..=last_gone, |_| true).await?;
         self.is_out_of_step = summary.count != self.mirror.count_up_to(cursor);
         self.check_for_gap(new, &summary);
         Ok(())
@@ -281,16 +282,20 @@ impl ListFollower {
                 arrivals.push(entry);
             }
         }
-        self.remove(page.covers, |key| !listed.contains(key));
+        self.remove(page.covers, |key| !listed.contains(key)).await?;
         compared.new += self.reporter.report_arrivals(arrivals).await?;
         Ok(())
     }
 
     /// Takes the entries that have left out of the mirror, and reports them.
-    fn remove(&mut self, positions: std::ops::RangeInclusive<i64>, has_left: impl Fn(&EntryKey) -> bool) {
+    async fn remove(
+        &mut self,
+        positions: RangeInclusive<i64>,
+        has_left: impl Fn(&EntryKey) -> bool,
+    ) -> Result<(), SourceError> {
         let departed = self.mirror.remove(positions, has_left);
         let trimmed_below = if self.is_full { self.mirror.lowest().unwrap_or(i64::MAX) } else { i64::MIN };
-        self.reporter.report_departures(&departed, trimmed_below);
+        self.reporter.report_departures(&departed, trimmed_below).await
     }
 
     /// The time that the server has spent on a request which began at `started`.

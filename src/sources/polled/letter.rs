@@ -29,6 +29,11 @@ pub fn identity_of(feed: &Feed, list: &dyn DeadList, job: &JobRef) -> Identity {
     feed.identity((&list.info().key, &job.queue, &job.id, job.position))
 }
 
+/// The address of a death's row. The mirror holds no ids, so it is made from the identity.
+pub fn address_of(identity: Identity) -> String {
+    format!("{:x}", identity.0)
+}
+
 impl PolledLetter {
     /// Reads the job of each entry. Payloads are fetched only if the user has set a lookup.
     pub async fn read_all(

@@ -21,6 +21,7 @@ mod watch;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -45,6 +46,8 @@ pub struct PolledSource {
     config: Arc<SourceConfig>,
     presence: Presence,
     poll_interval: Duration,
+    /// Whether any watcher or scan has found a list.
+    was_found: AtomicBool,
 }
 
 /// Whether the user expects the library on the server.
@@ -53,7 +56,10 @@ pub enum Presence {
     /// The source is about this library. It reports the source's status, and every error counts.
     Required,
     /// dlqd looks for it beside another library. Until it is found, an error is no reason to stop watching.
-    Optional,
+    Optional {
+        /// What to call the source once it is found, since the other library may be there too.
+        server: &'static str,
+    },
 }
 
 /// Where a queue's dead jobs are.
@@ -74,7 +80,17 @@ impl PolledSource {
         if !(Span::from_millis(100)..=Span::from_mins(1)).contains(&poll_interval) {
             return Err(SourceError::Config("poll_interval must be from 100ms to 1m".into()));
         }
-        Ok(Self { library, config: Arc::new(config.clone()), presence, poll_interval: poll_interval.duration() })
+        Ok(Self {
+            library,
+            config: Arc::new(config.clone()),
+            presence,
+            poll_interval: poll_interval.duration(),
+            was_found: AtomicBool::new(false),
+        })
+    }
+
+    pub fn was_found(&self) -> bool {
+        self.was_found.load(Ordering::Relaxed)
     }
 
     /// Whether the watcher has found a queue with this label in one of the library's lists.
@@ -91,16 +107,21 @@ impl PolledSource {
     async fn find_all(&self) -> Result<(Box<dyn Finder>, Vec<Arc<dyn DeadList>>), SourceError> {
         let mut finder = self.library.connect().await?;
         let lists = match finder.find(Search::Complete).await {
-            Err(SourceError::Denied(_)) if self.presence == Presence::Optional => Vec::new(),
+            Err(SourceError::Denied(_)) if self.presence != Presence::Required => Vec::new(),
             found => found?.lists,
         };
+        self.was_found.fetch_or(!lists.is_empty(), Ordering::Relaxed);
         Ok((finder, lists))
     }
 
     /// Tells the feed which libraries the watcher has found.
     fn note_libraries<'a>(&self, names: impl Iterator<Item = &'a str>, feed: &mut Feed) {
         let names: BTreeSet<&str> = names.collect();
-        drop((feed, Vec::from_iter(names).join(", ")));
+        self.was_found.store(true, Ordering::Relaxed);
+        match self.presence {
+            Presence::Required => feed.broker(&Vec::from_iter(names).join(", ")),
+            Presence::Optional { server } => feed.broker(server),
+        }
     }
 }
 

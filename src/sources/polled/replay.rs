@@ -10,7 +10,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use tokio::time::Instant;
 
-use super::letter::{JOBS_PER_READ, PolledLetter, identity_of};
+use super::letter::{JOBS_PER_READ, PolledLetter, address_of, identity_of};
 use super::list::{DeadList, Fate, JobRef, Moved, SentJob};
 use super::pace::RequestPace;
 use super::pager::Pager;
@@ -135,10 +135,15 @@ impl Replayer for PolledReplayer {
             for chunk in page.entries.chunks(JOBS_PER_READ) {
                 let letters = PolledLetter::read_all(&*list, &self.config, chunk).await?;
                 for (entry, letter) in chunk.iter().zip(&letters).filter(|(_, letter)| !letter.has_left) {
-                    let identity = Some(identity_of(&self.feed, &*list, &entry.job));
+                    let identity = identity_of(&self.feed, &*list, &entry.job);
+                    let address = address_of(identity);
                     let failed = failed_replays.remove(&self.failed_replays_key(&entry.job));
                     selector.consider(&Candidate {
-                        letter: &DeadLetter { identity, ..letter.as_dead_letter(entry.died_at) },
+                        letter: &DeadLetter {
+                            identity: Some(identity),
+                            address: Some(&address),
+                            ..letter.as_dead_letter(entry.died_at)
+                        },
                         locator: &locator_of(&entry.job),
                         target: &letter.label,
                         replays: failed.map_or(0, |failed| failed.count),

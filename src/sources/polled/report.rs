@@ -6,12 +6,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::PolledSource;
-use super::letter::{JOBS_PER_READ, PolledLetter, identity_of};
+use super::letter::{JOBS_PER_READ, PolledLetter, address_of, identity_of};
 use super::list::{DeadList, Entry, FinishedJobs};
 use super::mirror::{EntryKey, EntryTally, Mirror, MirroredEntry};
 use super::saved::SavedList;
 use crate::intake::DeadLetter;
-use crate::model::{Name, QueueState, Recent, Span, Time};
+use crate::letters::LetterStatus;
+use crate::model::{LetterKey, Name, QueueState, Recent, Span, Time};
 use crate::sources::{Feed, Known, SourceConfig, SourceError};
 
 /// A time of death that is further than this from when the entry appeared comes from a wrong clock or time zone.
@@ -94,6 +95,7 @@ impl ListReporter {
 
     pub fn finish_catching_up(&mut self, mirror: &mut Mirror) {
         self.known = None;
+        self.report_contents(mirror);
         self.polled_at = Time::now();
         if self.saved.complete_since.is_none() {
             // Limits and retention delete the oldest entries first, so the list is complete since its oldest.
@@ -115,27 +117,53 @@ impl ListReporter {
             for (entry, letter) in chunk.iter().zip(&letters) {
                 let backlog = self.is_backlog(entry.died_at, &letter.label);
                 let at = self.time_of_death(entry.died_at, backlog);
-                let identity = Some(identity_of(&self.feed, &*self.list, &entry.job));
-                self.feed.died(&DeadLetter { identity, backlog, ..letter.as_dead_letter(at) });
+                let identity = identity_of(&self.feed, &*self.list, &entry.job);
+                let address = address_of(identity);
+                self.feed.died(&DeadLetter {
+                    identity: Some(identity),
+                    address: Some(&address),
+                    backlog,
+                    ..letter.as_dead_letter(at)
+                });
+                self.report_field_names(entry, letter).await?;
             }
-            if self.feed.pending() >= FACTS_PER_COMMIT {
-                self.feed.commit().await?;
-            }
+            self.commit_if_large().await?;
         }
         Ok(entries.len() as u64)
     }
 
+    /// Now and then, reads a payload to tell the user which fields `keep` could name.
+    async fn report_field_names(&mut self, entry: &Entry, letter: &PolledLetter) -> Result<(), SourceError> {
+        let job_type = letter.job.job_type.as_deref();
+        if self.config.keep.is_empty()
+            && self.feed.wants_field_names(&letter.label, job_type)
+            && let Some(Some(job)) = self.list.read(std::slice::from_ref(entry), true).await?.first()
+        {
+            self.feed.field_names(&letter.label, job_type, &job.payload);
+        }
+        Ok(())
+    }
+
     /// Reports entries that have left the list. Those below the position `trimmed_below` were deleted by its limit.
-    pub fn report_departures(&mut self, departed: &[(EntryKey, MirroredEntry)], trimmed_below: i64) {
-        let mut expired = BTreeMap::<&Name, u64>::new();
-        for (_, entry) in departed.iter().filter(|(key, _)| key.position < trimmed_below) {
-            *expired.entry(&entry.queue).or_default() += 1;
-        }
-        for (queue, count) in expired {
-            if let Some(label) = self.watched_label(queue) {
-                self.feed.expired(&label, count);
+    pub async fn report_departures(
+        &mut self,
+        departed: &[(EntryKey, MirroredEntry)],
+        trimmed_below: i64,
+    ) -> Result<(), SourceError> {
+        let mut expired = BTreeMap::<Name, u64>::new();
+        let now = Time::now();
+        for (key, entry) in departed {
+            let Some(label) = self.watched_label(&entry.queue) else { continue };
+            self.feed.left(&label, &address_of(key.identity), LetterStatus::Gone, now);
+            if key.position < trimmed_below {
+                *expired.entry(label).or_default() += 1;
             }
+            self.commit_if_large().await?;
         }
+        for (label, count) in expired {
+            self.feed.expired(&label, count);
+        }
+        Ok(())
     }
 
     /// Reports that deaths may have come and gone unseen. Their number and their queues cannot be known, so it counts
@@ -205,6 +233,27 @@ impl ListReporter {
         }
         if self.saved.queues.len() != queues_before {
             self.feed.save_cursor(&self.saved_key, &self.saved);
+        }
+    }
+
+    async fn commit_if_large(&mut self) -> Result<(), SourceError> {
+        if self.feed.pending() >= FACTS_PER_COMMIT { self.feed.commit().await } else { Ok(()) }
+    }
+
+    /// Says what each queue holds, so that the dead letters which left while dlqd was away are shown as gone.
+    fn report_contents(&mut self, mirror: &Mirror) {
+        if mirror.floor() != i64::MIN {
+            // The mirror does not know the entries below its floor one by one.
+            return;
+        }
+        let mut keys: BTreeMap<&Name, Vec<LetterKey>> = self.saved.queues.values().map(|it| (it, Vec::new())).collect();
+        for (key, entry) in mirror.iter() {
+            if let Some(of_queue) = keys.get_mut(&entry.queue) {
+                of_queue.push(self.feed.key_of(&address_of(key.identity)));
+            }
+        }
+        for (queue, keys) in keys {
+            self.feed.listed(&self.list.label(queue), keys);
         }
     }
 

@@ -58,7 +58,7 @@ pub async fn watch(source: &PolledSource, feed: &Feed, stop: &CancellationToken)
         let Some(Err(error)) = ending else { return Ok(()) };
 
         let has_lists = !session.followed.is_empty() || session.unfollowed.values().any(|it| !it.queues.is_empty());
-        if source.presence == Presence::Optional && !has_lists {
+        if source.presence != Presence::Required && !has_lists {
             let pause = match error {
                 SourceError::Stopping => return Err(error),
                 SourceError::Denied(_) => DENIED_PAUSE,

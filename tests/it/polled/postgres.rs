@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::tables::grant_as_documented;
 use super::{exported_deaths, item_with, manual, watch};
-use crate::support::{Certificates, Postgres, dlqd, eventually, repository};
+use crate::support::{Certificates, Daemon, Postgres, dlqd, eventually, repository};
 
 const EMAIL: &str = "mina.o'park@example.org";
 
@@ -37,7 +37,7 @@ async fn an_own_query_misses_no_late_commit_and_replays_only_what_was_planned() 
     let url = format!("postgres://dlqd@127.0.0.1:{}/postgres", server.port);
     let config =
         format!("keep.order = 'order'\nreplay = {{ allow = true, username = 'postgres' }}\n{}", documented_query());
-    let daemon = watch(&url, &config).await;
+    let mut daemon = watch(&url, &config).await;
     daemon.wait_for_metric("dlqd_depth", &[("queue", "outbox")], 0.0).await;
 
     let slow = server.client("postgres").await;
@@ -71,13 +71,30 @@ async fn an_own_query_misses_no_late_commit_and_replays_only_what_was_planned() 
     })
     .await;
     daemon.wait_for_metric("dlqd_depth", &[], 1.0).await;
+    let statuses = async |daemon: &Daemon, expected: &[&str]| {
+        eventually("the status of each dead letter", || async {
+            let page = daemon.get("/v1/letters").await;
+            let mut found: Vec<_> =
+                page["letters"].as_array().unwrap().iter().map(|it| it["status"].as_str().unwrap()).collect();
+            found.sort_unstable();
+            if found == expected { Ok(()) } else { Err(page.to_string()) }
+        })
+        .await;
+    };
+    statuses(&daemon, &["dead", "gone", "replayed", "replayed", "replayed"]).await;
     daemon.assert_nowhere("park@example.org").await;
 
     server.stop().await;
     daemon.wait_for_metric("dlqd_source_up", &[("source", "main")], 0.0).await;
     server.restart().await;
-    server.client("postgres").await.batch_execute(&insert_dead("later", "now()")).await.unwrap();
+    let client = server.client("postgres").await;
+    client.batch_execute(&insert_dead("later", "now()")).await.unwrap();
     daemon.wait_for_metric("dlqd_dead_letters_total", &[], 6.0).await;
+
+    daemon.kill();
+    client.batch_execute("DELETE FROM outbox WHERE id = 'behind'").await.unwrap();
+    daemon.restart().await;
+    statuses(&daemon, &["dead", "gone", "gone", "replayed", "replayed", "replayed"]).await;
 }
 
 #[tokio::test]
@@ -121,7 +138,8 @@ async fn tables_are_found_over_tls_and_what_hides_or_forbids_them_is_named() {
     let narrowed = dlqd(&["scan", &format!("{url}?type=good-job"), "--json"]).await.ok().json();
     assert_eq!(item_with(&narrowed["queues"], "queue", "default")["depth"], 1);
     assert_refused(&format!("{url}?sslmode=disable"), "no encryption").await;
-    assert_refused(&format!("{url}?ca={}", Certificates::new().ca.display()), "certificate").await;
+    let strangers = Certificates::new();
+    assert_refused(&format!("{url}?ca={}", strangers.ca.display()), "certificate").await;
     assert_refused(&url.replace("PASSWORD", "wrong"), "password authentication failed").await;
     client.batch_execute("ALTER TABLE good_jobs ENABLE ROW LEVEL SECURITY").await.unwrap();
     assert_refused(&url, "row security would hide rows").await;

@@ -160,7 +160,7 @@ async fn a_bad_deploy_alerts_from_the_retry_set_and_counts_no_dead_letter() {
         if audit.contains("dead_set_skipped") { Ok(()) } else { Err(audit) }
     })
     .await;
-    assert_eq!(daemon.get("/v1/status").await["sources"][0]["broker"], "Sidekiq");
+    assert_eq!(daemon.get("/v1/status").await["sources"][0]["broker"], "Redis");
 }
 
 mod long {
