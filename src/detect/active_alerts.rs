@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::alert_key::AlertKey;
 use super::clock::SteadyClock;
+use super::words;
 use crate::model::{Alert, AlertState, Cause, Evidence, Time};
 
 #[derive(Default, Serialize, Deserialize)]
@@ -39,6 +40,7 @@ impl ActiveAlerts {
     pub fn raise(&mut self, key: &AlertKey, mut alert: Alert, clock: SteadyClock) {
         alert.at = clock.to_wall(clock.now);
         alert.fired_at = alert.at;
+        alert.summary = words::for_queue(alert.summary, alert.queue.as_deref());
         if let Some(evidence) = &mut alert.evidence {
             evidence.since = clock.to_wall(evidence.since);
         }
@@ -65,7 +67,8 @@ impl ActiveAlerts {
     pub fn resolve(&mut self, key: &AlertKey, summary: impl Into<String>, clock: SteadyClock) -> Option<&mut Alert> {
         let alert = self.firing.remove(key)?;
         let at = clock.to_wall(clock.now);
-        self.changes.push(Alert { at, state: AlertState::Resolved, summary: summary.into(), ..alert });
+        let summary = words::for_queue(summary.into(), alert.queue.as_deref());
+        self.changes.push(Alert { at, state: AlertState::Resolved, summary, ..alert });
         self.changes.last_mut()
     }
 

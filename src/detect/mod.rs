@@ -206,6 +206,7 @@ impl Detector {
                     rules.critical.on_death(source, death, at, context, output);
                 }
             }
+            Fact::FirstFailure(failure) => rules.inflow.on_death(source, failure, at, context, output),
             Fact::Deploy(deploy) => {
                 facts.deploys.add(at, deploy);
                 self.review_inflow(|_| true);

@@ -91,6 +91,9 @@ pub enum Fact {
     Regrouped,
     /// The system clock was set forwards or back. This event and later ones carry the new time.
     ClockJumped { by_millis: i64 },
+    /// A job has failed for the first time, and will be tried again. It is no dead letter, and only the detector
+    /// uses it. Its queue is the name of its own with `RETRYING` at the end.
+    FirstFailure(Death),
 }
 
 /// A keyed hash of what makes a death unique, such as its queue, job id and time.

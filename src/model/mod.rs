@@ -42,3 +42,6 @@ pub const OTHER: &str = "other";
 
 /// The name of the source for events that arrive over HTTP or from a file.
 pub const PUSH: &str = "push";
+
+/// What the queue of a first failure ends with. It keeps those apart from the queue's dead letters.
+pub const RETRYING: &str = " (retrying)";

@@ -182,6 +182,12 @@ impl Feed {
         self.batch.broker = Some(name.into());
     }
 
+    /// Reports that a job has failed for the first time, and will be tried again. The caller drops duplicates.
+    pub fn failed_first(&mut self, letter: &DeadLetter<'_>) {
+        let failure = self.intake.death(letter);
+        self.batch.facts.push((letter.at, Fact::FirstFailure(failure)));
+    }
+
     /// Reports one dead letter. Its row has the status `dead` until one of the methods below changes it.
     pub fn died(&mut self, letter: &DeadLetter<'_>) {
         let death = self.intake.death(letter);

@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 use super::bull::Bull;
 use super::polled::{Library, PolledSource, Presence};
 use super::sidekiq::Sidekiq;
-use super::{Feed, Inventory, Reach, Replayer, Source, SourceConfig, SourceError, bullmq};
+use super::{Feed, Inventory, Reach, Replayer, SoughtLetters, Source, SourceConfig, SourceError, bullmq};
 use crate::model::{Finding, Name};
 
 /// The values of `type`.
@@ -57,6 +57,15 @@ impl RedisSource {
         all.extend(self.others.iter().map(|other| other as &dyn Source));
         all
     }
+
+    async fn library_of(&self, queue: &str, feed: &Feed) -> Result<&dyn Source, SourceError> {
+        for library in &self.others {
+            if library.has_queue(queue, feed).await? {
+                return Ok(library);
+            }
+        }
+        Ok(&*self.main)
+    }
 }
 
 #[async_trait]
@@ -98,12 +107,11 @@ impl Source for RedisSource {
         Ok(findings)
     }
 
+    async fn payload(&self, queue: &str, sought: &SoughtLetters, feed: &Feed) -> Result<Option<Vec<u8>>, SourceError> {
+        self.library_of(queue, feed).await?.payload(queue, sought, feed).await
+    }
+
     async fn replayer(&self, queue: &str, target: Option<&str>, feed: Feed) -> Result<Box<dyn Replayer>, SourceError> {
-        for library in &self.others {
-            if library.has_queue(queue, &feed).await? {
-                return library.replayer(queue, target, feed).await;
-            }
-        }
-        self.main.replayer(queue, target, feed).await
+        self.library_of(queue, &feed).await?.replayer(queue, target, feed).await
     }
 }

@@ -3,10 +3,11 @@
 use std::borrow::Cow;
 
 use super::list::{DeadJob, DeadList, Entry, JobRef};
+use super::pager::Pager;
 use crate::intake::DeadLetter;
 use crate::model::{Failure, Identity, Name, Time};
 use crate::sources::format::{Field, Format, Json};
-use crate::sources::{Feed, Lookup, SourceConfig, SourceError};
+use crate::sources::{Feed, Lookup, SoughtLetters, SourceConfig, SourceError};
 
 /// How many jobs one request reads. More need fewer round trips, and hold more payloads in memory.
 pub const JOBS_PER_READ: usize = 500;
@@ -32,6 +33,28 @@ pub fn identity_of(feed: &Feed, list: &dyn DeadList, job: &JobRef) -> Identity {
 /// The address of a death's row. The mirror holds no ids, so it is made from the identity.
 pub fn address_of(identity: Identity) -> String {
     format!("{:x}", identity.0)
+}
+
+pub fn is_sought(sought: &SoughtLetters, feed: &Feed, list: &dyn DeadList, entry: &Entry) -> bool {
+    sought.contains(&address_of(identity_of(feed, list, &entry.job)), feed)
+}
+
+/// Reads the payload of the sought dead letter, or returns `None` if it has left the list.
+pub async fn read_payload(
+    list: &dyn DeadList,
+    sought: &SoughtLetters,
+    feed: &Feed,
+) -> Result<Option<Vec<u8>>, SourceError> {
+    let mut pager = Pager::new(list, i64::MIN);
+    while let Some(page) = pager.next(list).await? {
+        let Some(entry) = page.entries.into_iter().find(|entry| is_sought(sought, feed, list, entry)) else { continue };
+        let payload = list.read(&[entry], true).await?.pop().flatten().map(|job| job.payload);
+        if payload.as_ref().is_some_and(Vec::is_empty) {
+            return Err(SourceError::Refused(format!("{} shows no payload for this job", list.info().library)));
+        }
+        return Ok(payload);
+    }
+    Ok(None)
 }
 
 impl PolledLetter {

@@ -35,7 +35,7 @@ pub use pace::RequestPace;
 use replay::PolledReplayer;
 use saved::SavedList;
 
-use super::{Feed, Inventory, Reach, Replayer, Source, SourceConfig, SourceError};
+use super::{Feed, Inventory, Reach, Replayer, SoughtLetters, Source, SourceConfig, SourceError};
 use crate::model::{Finding, Name, Span};
 
 /// A shorter interval notices a death sooner, and sends more requests to an idle server.
@@ -103,6 +103,15 @@ impl PolledSource {
         Ok(lists.find_map(|(list_key, mut saved)| Some(QueuePlace { list_key, queue: saved.queues.remove(label)? })))
     }
 
+    /// Connects, and returns the list that holds the queue with this label, and the library's name for the queue.
+    async fn open_queue(&self, label: &str, feed: &Feed) -> Result<(Arc<dyn DeadList>, Name), SourceError> {
+        let not_found = || SourceError::Unavailable(format!("dlqd has not found the queue {label}"));
+        let place = self.place_of(label, feed).await?.ok_or_else(not_found)?;
+        let found = self.library.connect().await?.find(Search::Only(&place.list_key)).await?;
+        let list = found.lists.into_iter().find(|list| list.info().key == place.list_key).ok_or_else(not_found)?;
+        Ok((list, place.queue))
+    }
+
     /// Connects and finds every list. An optional library that the credentials do not cover has none.
     async fn find_all(&self) -> Result<(Box<dyn Finder>, Vec<Arc<dyn DeadList>>), SourceError> {
         let mut finder = self.library.connect().await?;
@@ -152,15 +161,17 @@ impl Source for PolledSource {
         Ok(findings)
     }
 
+    async fn payload(&self, queue: &str, sought: &SoughtLetters, feed: &Feed) -> Result<Option<Vec<u8>>, SourceError> {
+        let (list, _) = self.open_queue(queue, feed).await?;
+        letter::read_payload(&*list, sought, feed).await
+    }
+
     async fn replayer(&self, queue: &str, target: Option<&str>, feed: Feed) -> Result<Box<dyn Replayer>, SourceError> {
         if target.is_some_and(|target| target != queue) {
             let name = self.library.name();
             return Err(SourceError::Refused(format!("{name} jobs go back to their own queue: leave the target out")));
         }
-        let not_found = || SourceError::Unavailable(format!("dlqd has not found the queue {queue}"));
-        let place = self.place_of(queue, &feed).await?.ok_or_else(not_found)?;
-        let found = self.library.connect().await?.find(Search::Only(&place.list_key)).await?;
-        let list = found.lists.into_iter().find(|list| list.info().key == place.list_key).ok_or_else(not_found)?;
-        Ok(Box::new(PolledReplayer::new(list, self.config.clone(), feed, place.queue)))
+        let (list, queue) = self.open_queue(queue, &feed).await?;
+        Ok(Box::new(PolledReplayer::new(list, self.config.clone(), feed, queue)))
     }
 }

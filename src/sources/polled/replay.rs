@@ -10,7 +10,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use tokio::time::Instant;
 
-use super::letter::{JOBS_PER_READ, PolledLetter, address_of, identity_of};
+use super::letter::{JOBS_PER_READ, PolledLetter, address_of, identity_of, is_sought};
 use super::list::{DeadList, Fate, JobRef, Moved, SentJob};
 use super::pace::RequestPace;
 use super::pager::Pager;
@@ -132,6 +132,9 @@ impl Replayer for PolledReplayer {
         let mut pager = Pager::new(&*list, i64::MIN);
         while let Some(mut page) = pager.next(&*list).await? {
             page.entries.retain(|entry| self.queue == entry.job.queue.as_str());
+            if let Some(sought) = selector.sought() {
+                page.entries.retain(|entry| is_sought(sought, &self.feed, &*list, entry));
+            }
             for chunk in page.entries.chunks(JOBS_PER_READ) {
                 let letters = PolledLetter::read_all(&*list, &self.config, chunk).await?;
                 for (entry, letter) in chunk.iter().zip(&letters).filter(|(_, letter)| !letter.has_left) {
@@ -151,6 +154,9 @@ impl Replayer for PolledReplayer {
                     });
                 }
             }
+        }
+        if selector.sought().is_some() {
+            failed_replays.clear();
         }
         // The records that are left belong to jobs that are not in the list.
         for (key, _) in failed_replays.into_iter().filter(|(_, it)| Time::now() - it.at > KEEP_FAILED_REPLAYS) {

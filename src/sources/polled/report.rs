@@ -12,7 +12,7 @@ use super::mirror::{EntryKey, EntryTally, Mirror, MirroredEntry};
 use super::saved::SavedList;
 use crate::intake::DeadLetter;
 use crate::letters::LetterStatus;
-use crate::model::{LetterKey, Name, QueueState, Recent, Span, Time};
+use crate::model::{LetterKey, Name, QueueState, RETRYING, Recent, Span, Time};
 use crate::sources::{Feed, Known, SourceConfig, SourceError};
 
 /// A time of death that is further than this from when the entry appeared comes from a wrong clock or time zone.
@@ -59,7 +59,7 @@ pub fn queue_state(list: &dyn DeadList, queue: &str, contents: EntryTally) -> Qu
 
 /// The name under which the detector follows a queue's first failures, apart from its deaths.
 fn retrying(label: &str) -> String {
-    format!("{label} (retrying)")
+    format!("{label}{RETRYING}")
 }
 
 impl ListReporter {
@@ -206,7 +206,7 @@ impl ListReporter {
             for (entry, letter) in chunk.iter().zip(&letters) {
                 let queue = &retrying(&letter.label);
                 let origin = Some(&*letter.label);
-                drop(DeadLetter { queue, origin, ..letter.as_dead_letter(entry.died_at.min(now)) });
+                self.feed.failed_first(&DeadLetter { queue, origin, ..letter.as_dead_letter(entry.died_at.min(now)) });
             }
             self.feed.commit().await?;
         }

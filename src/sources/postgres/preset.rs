@@ -104,6 +104,7 @@ impl Preset {
         Self {
             type_name: OWN_QUERIES.into(),
             library: "PostgreSQL".into(),
+            sees: Some(format!("each row of the query {name}")),
             table: name.into(),
             dead: statement(&query.dead),
             index: "Create an index on the column behind died_at, with the query's WHERE clause.".into(),

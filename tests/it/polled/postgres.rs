@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::tables::grant_as_documented;
 use super::{exported_deaths, item_with, manual, watch};
-use crate::support::{Certificates, Daemon, Postgres, dlqd, eventually, repository};
+use crate::support::{Certificates, Daemon, Postgres, dlqd, eventually, http, repository};
 
 const EMAIL: &str = "mina.o'park@example.org";
 
@@ -35,8 +35,10 @@ async fn an_own_query_misses_no_late_commit_and_replays_only_what_was_planned() 
     let client = server.client("postgres").await;
     client.batch_execute(OUTBOX).await.unwrap();
     let url = format!("postgres://dlqd@127.0.0.1:{}/postgres", server.port);
-    let config =
-        format!("keep.order = 'order'\nreplay = {{ allow = true, username = 'postgres' }}\n{}", documented_query());
+    let config = format!(
+        "keep.order = 'order'\nshow_payloads = true\nreplay = {{ allow = true, username = 'postgres' }}\n{}",
+        documented_query()
+    );
     let mut daemon = watch(&url, &config).await;
     daemon.wait_for_metric("dlqd_depth", &[("queue", "outbox")], 0.0).await;
 
@@ -54,6 +56,13 @@ async fn an_own_query_misses_no_late_commit_and_replays_only_what_was_planned() 
     let deaths = exported_deaths(&daemon).await;
     let quick = item_with(&deaths, "id", "quick");
     assert_eq!(json!([quick["error"], quick["attempts"], quick["fields"]]), json!(["no recipient", 3, {"order": "7"}]));
+    let letters = daemon.get("/v1/letters").await;
+    let row = item_with(&letters["letters"], "job_id", "quick")["id"].as_str().unwrap();
+    let one = daemon.cli(&["replay", "--id", row, "--json"]).await.ok().json();
+    assert_eq!(one["plan"]["count"], 1, "{one}");
+    let view = http().post(format!("{}/v1/letters/{row}/payload", daemon.url)).send().await.unwrap();
+    let view = view.text().await.unwrap();
+    assert!(view.contains("order") && view.contains("payload"), "{view}");
     // The application's schema changes never wait for dlqd.
     let open = "SELECT FROM pg_stat_activity WHERE usename = 'dlqd' AND state LIKE 'idle in transaction%'";
     assert!(client.query(open, &[]).await.unwrap().is_empty());
