@@ -35,7 +35,6 @@ async fn bull_app(major: u8, redis: &Redis) -> NodeApp {
 #[async_trait]
 impl<const MAJOR: u8> BrokerFixture for OldBullFixture<MAJOR> {
     const LARGE_REPLAY: usize = 500;
-    const QUICK_CRASHES: usize = 2;
 
     async fn new() -> Self {
         let redis = Redis::start().await;
@@ -82,12 +81,12 @@ impl<const MAJOR: u8> BrokerFixture for OldBullFixture<MAJOR> {
     }
 }
 
-crate::contract::suite!(OldBullFixture<4>, duplicates_per_crash = 0);
+crate::contract::suite!(OldBullFixture<4>, duplicates_per_crash = 0, mostly_long);
 
 mod long {
     use super::*;
 
-    crate::contract::suite!(OldBullFixture<3>, duplicates_per_crash = 0);
+    crate::contract::suite!(OldBullFixture<3>, duplicates_per_crash = 0, mostly_long);
 }
 
 /// Creates the two Redis users that a page of the manual describes.

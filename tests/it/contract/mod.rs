@@ -36,6 +36,30 @@ macro_rules! suite {
             }
         }
     };
+    // For a broker that is slow, or that shares its code with another: only three cases are outside the long tests.
+    ($fixture:ty, duplicates_per_crash = $duplicates:expr, mostly_long) => {
+        mod contract {
+            use super::*;
+
+            crate::contract::suite!(@cases $fixture:
+                watch::counts_equal_the_truth_across_a_crash(),
+                watch::a_flood_after_a_deploy_pages_once_and_names_it(),
+                replay::halts_before_the_fix_and_replays_exactly_the_cause_after_it()
+            );
+
+            mod long {
+                use super::*;
+
+                crate::contract::suite!(@cases $fixture:
+                    watch::scan_shows_the_backlog_and_changes_nothing(),
+                    watch::counts_survive_a_hundred_crashes_under_load(),
+                    replay::loses_nothing_to_crashes(20, $duplicates),
+                    replay::dismisses_only_what_was_selected(),
+                    replay::a_failed_replay_says_so_and_parked_ones_can_be_replayed_on_purpose()
+                );
+            }
+        }
+    };
     (@cases $fixture:ty: $($part:ident::$case:ident($($argument:expr),*)),*) => {$(
         #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
         #[ignore = "needs a broker"]

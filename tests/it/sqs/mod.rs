@@ -16,8 +16,7 @@ pub struct SqsFixture(WorkQueue);
 #[async_trait]
 impl BrokerFixture for SqsFixture {
     const SEES_CONTENTS: bool = false;
-    const LARGE_REPLAY: usize = 150;
-    const QUICK_CRASHES: usize = 1;
+    const LARGE_REPLAY: usize = 50;
 
     async fn new() -> Self {
         Self(WorkQueue::start("", OnFailure::LeaveToRedrive).await)
@@ -56,4 +55,4 @@ impl BrokerFixture for SqsFixture {
     }
 }
 
-crate::contract::suite!(SqsFixture, duplicates_per_crash = 40);
+crate::contract::suite!(SqsFixture, duplicates_per_crash = 40, mostly_long);

@@ -45,35 +45,6 @@ async fn a_fifo_replay_keeps_each_groups_order_and_leaves_what_came_after_the_pl
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "needs ElasticMQ"]
-async fn a_fifo_replay_halts_when_the_queue_grows_back() {
-    let queue = WorkQueue::start(".fifo", OnFailure::LeaveToRedrive).await;
-    queue.fail(&jobs("charge", 0..15, BUG)).await;
-    let daemon = watching(&queue, "", 15).await;
-    let run = daemon.cli(&["replay", "--queue", &queue.dlq, "--yes", "--json"]).await.json();
-    assert_eq!((&run["state"], &run["progress"]["unknown"]), (&"halted".into(), &10.into()), "{run}");
-    assert_eq!(queue.record().failures, 25);
-    daemon.wait_for_metric("dlqd_dead_letters_total", &[], 10.0).await;
-}
-
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-#[ignore = "needs ElasticMQ"]
-async fn a_wrapper_is_unwrapped_and_is_known_when_it_comes_back_without_its_mark() {
-    let queue = WorkQueue::start("", OnFailure::WriteWrapper).await;
-    queue.fail(&jobs("charge", 0..4, BUG)).await;
-    let daemon = watching(&queue, "", 4).await;
-    let replay = async || daemon.cli(&["replay", "--queue", &queue.dlq, "--yes", "--json"]).await.json();
-    let failed = replay().await;
-    assert_eq!(failed["progress"]["failed"], 4, "{failed}");
-    assert!(failed["plan"]["warnings"].to_string().contains("only the JSON in its field payload"), "{failed}");
-
-    wait_until_visible(&queue.server, &queue.dlq, 4).await;
-    queue.record().is_fixed = true;
-    let succeeded = replay().await;
-    assert_eq!((&succeeded["progress"]["succeeded"], queue.record().succeeded.len()), (&4.into(), 4), "{succeeded}");
-}
-
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-#[ignore = "needs ElasticMQ"]
 async fn no_message_is_received_by_default_or_where_that_could_do_harm() {
     let server = ElasticMq::shared().await;
     let stem = unique("refused") + "-";
@@ -123,6 +94,39 @@ mod long {
     use std::time::Duration;
 
     use super::*;
+
+    #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+    #[ignore = "needs ElasticMQ"]
+    async fn a_fifo_replay_halts_when_the_queue_grows_back() {
+        let queue = WorkQueue::start(".fifo", OnFailure::LeaveToRedrive).await;
+        queue.fail(&jobs("charge", 0..15, BUG)).await;
+        let daemon = watching(&queue, "", 15).await;
+        let run = daemon.cli(&["replay", "--queue", &queue.dlq, "--yes", "--json"]).await.json();
+        assert_eq!((&run["state"], &run["progress"]["unknown"]), (&"halted".into(), &10.into()), "{run}");
+        assert_eq!(queue.record().failures, 25);
+        daemon.wait_for_metric("dlqd_dead_letters_total", &[], 10.0).await;
+    }
+
+    #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+    #[ignore = "needs ElasticMQ"]
+    async fn a_wrapper_is_unwrapped_and_is_known_when_it_comes_back_without_its_mark() {
+        let queue = WorkQueue::start("", OnFailure::WriteWrapper).await;
+        queue.fail(&jobs("charge", 0..4, BUG)).await;
+        let daemon = watching(&queue, "", 4).await;
+        let replay = async || daemon.cli(&["replay", "--queue", &queue.dlq, "--yes", "--json"]).await.json();
+        let failed = replay().await;
+        assert_eq!(failed["progress"]["failed"], 4, "{failed}");
+        assert!(failed["plan"]["warnings"].to_string().contains("only the JSON in its field payload"), "{failed}");
+
+        wait_until_visible(&queue.server, &queue.dlq, 4).await;
+        queue.record().is_fixed = true;
+        let succeeded = replay().await;
+        assert_eq!(
+            (&succeeded["progress"]["succeeded"], queue.record().succeeded.len()),
+            (&4.into(), 4),
+            "{succeeded}"
+        );
+    }
 
     #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
     #[ignore = "needs ElasticMQ"]

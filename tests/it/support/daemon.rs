@@ -34,9 +34,16 @@ impl Output {
     }
 }
 
+/// The built binary. No test may let it ask a cloud's metadata service for credentials.
+fn dlqd_command() -> Command {
+    let mut command = Command::new(BINARY);
+    command.env("AWS_EC2_METADATA_DISABLED", "true");
+    command
+}
+
 /// Runs one command to its end.
 pub async fn dlqd(args: &[&str]) -> Output {
-    let mut command = Command::new(BINARY);
+    let mut command = dlqd_command();
     command.args(args).stdin(Stdio::null());
     let output = tokio::task::spawn_blocking(move || command.output().unwrap()).await.unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
@@ -71,7 +78,7 @@ impl Daemon {
     pub async fn restart(&mut self) {
         self.kill();
         let log = OpenOptions::new().create(true).append(true).open(self.path("log")).unwrap();
-        let mut command = Command::new(BINARY);
+        let mut command = dlqd_command();
         command.args(["run", "--config", "dlqd.toml", "--data-dir", "data", "--listen", &self.url["http://".len()..]]);
         command
             .args(&self.args)
