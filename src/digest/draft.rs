@@ -127,6 +127,9 @@ impl Draft {
             oldest_at: state.oldest_at,
             expires_at: state.expires_at,
         };
+        // Pushed events may be older than their source.
+        let without_backlog = queue.series().filter(|(_, _, series)| series.backlog == 0);
+        let first_watched = without_backlog.map(|(_, _, series)| series.first_seen).fold(first_watched, Time::min);
         let index = self.queues.len();
         self.indexes.insert((queue.source.clone(), queue.queue.clone()), index);
         self.fed_queues.entry(queue.origin.as_ref().unwrap_or(&queue.queue).clone()).or_default().push(index);
@@ -138,7 +141,7 @@ impl Draft {
             source_in_journal,
             first_watched,
             is_waiting,
-            causes: active_causes(queue, self.from),
+            causes: active_causes(queue, self.from, first_watched),
             bursts: Vec::new(),
         });
     }
@@ -210,7 +213,7 @@ impl Draft {
             if is_leak(&entry, &cause.spread, self.until) && !queue.has_bursts_of(&entry) {
                 digest.slow_leaks.push(entry.clone());
             }
-            if cause.spread.start_was_seen && entry.first_seen >= self.from {
+            if cause.spread.absent_for.is_some() && entry.first_seen >= self.from {
                 digest.new_causes.push(entry);
             }
         }
@@ -342,7 +345,7 @@ fn list_bursts(digest: &mut OwnerDigest, queues: &[&DraftQueue], wants: impl Fn(
 }
 
 /// The causes of a queue that have had a dead letter since `from`, by job type. Their counts are still zero.
-fn active_causes(queue: &QueueTotals, from: Time) -> BTreeMap<Name, Vec<DraftCause>> {
+fn active_causes(queue: &QueueTotals, from: Time, first_watched: Time) -> BTreeMap<Name, Vec<DraftCause>> {
     let mut causes: BTreeMap<Name, Vec<DraftCause>> = BTreeMap::new();
     if queue.inflow == Inflow::Elsewhere {
         return causes;
@@ -364,10 +367,11 @@ fn active_causes(queue: &QueueTotals, from: Time) -> BTreeMap<Name, Vec<DraftCau
             failure_share: None,
             alerted: false,
         };
+        let absent_for = (series.backlog == 0).then(|| series.first_seen - first_watched);
         causes.entry(job.job_type.clone()).or_default().push(DraftCause {
             series_id: series.id,
             entry,
-            spread: Spread { active_hours: 0, start_was_seen: series.backlog == 0 },
+            spread: Spread { active_hours: 0, absent_for },
             counted_hour: None,
             earlier: 0,
             journal: JournalCounts::default(),

@@ -14,6 +14,9 @@ const STEADY_HOURS: u32 = 6;
 const STEADY_HOURS_WHEN_YOUNG: u32 = 3;
 /// For this long after its first dead letter, a steady cause is a leak whatever its share. After that it is routine.
 const RECENT: Span = Span::from_days(7);
+/// For how long a cause must have been absent to count as recent. Without this, every everyday error would be a leak
+/// in dlqd's first week. A longer time overlooks more of the leaks that begin on its first day.
+const MIN_ABSENCE: Span = Span::from_hours(3);
 /// The share of a job type's jobs that is worth a line every day. Less would list every job type's everyday errors.
 const NOTABLE_SHARE: f64 = 0.005;
 /// How many times its usual count a cause needs in order to be growing. Traffic alone often varies by less than this.
@@ -25,8 +28,8 @@ const GROWTH_DEVIATIONS: f64 = 3.0;
 pub struct Spread {
     /// The number of different hours in the period in which it had one.
     pub active_hours: u32,
-    /// True when dlqd saw the job type without this cause, before the cause's first dead letter.
-    pub start_was_seen: bool,
+    /// For how long dlqd had watched the queue before the cause's first dead letter. `None` if the backlog had one.
+    pub absent_for: Option<Span>,
 }
 
 pub fn is_leak(cause: &DigestCause, spread: &Spread, now: Time) -> bool {
@@ -34,7 +37,7 @@ pub fn is_leak(cause: &DigestCause, spread: &Spread, now: Time) -> bool {
     let fills_half_its_life = Span::from_hours(2 * i64::from(spread.active_hours)) >= age;
     let is_steady =
         spread.active_hours >= STEADY_HOURS || (spread.active_hours >= STEADY_HOURS_WHEN_YOUNG && fills_half_its_life);
-    let is_recent = spread.start_was_seen && age < RECENT;
+    let is_recent = age < RECENT && spread.absent_for.is_some_and(|absent| absent >= MIN_ABSENCE);
     let has_notable_share = cause.failure_share.is_some_and(|share| share >= NOTABLE_SHARE);
     cause.dead_letters >= MIN_DEAD_LETTERS && is_steady && (is_recent || has_notable_share || is_growing(cause))
 }

@@ -4,7 +4,7 @@ use tracing::info;
 
 use super::{Engine, EngineHandle, setting};
 use crate::alerts::{Audience, Notice, NoticePaging};
-use crate::digest::{Draft, period_start};
+use crate::digest::{DigestBursts, Draft, period_start};
 use crate::ledger::{LedgerError, Record};
 use crate::model::{Severity, SourceStatus, Time};
 
@@ -18,6 +18,18 @@ impl Engine {
             let owner = self.outbox.routing().queue_info(&queue.queue).owner;
             let source_in_journal = self.journal_names.in_journal(&queue.source);
             draft.add_queue(queue, owner, source_in_journal, self.first_watched(&queue.source));
+        }
+        for bursts in self.detector.quiet_bursts(from) {
+            draft.add_bursts(DigestBursts {
+                source: self.journal_names.in_config(&bursts.source),
+                queue: bursts.queue,
+                job_type: bursts.job_type,
+                cause: bursts.cause.as_ref().map(|cause| cause.id.clone()),
+                title: bursts.cause.as_ref().map(|cause| cause.title.clone()),
+                bursts: bursts.bursts,
+                dead_letters: bursts.dead_letters,
+                largest: bursts.largest,
+            });
         }
         draft
     }

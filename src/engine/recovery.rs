@@ -5,10 +5,10 @@ use std::mem;
 use tracing::info;
 
 use super::{Engine, setting};
-use crate::alerts::Audience;
+use crate::alerts::{Audience, ReceiverConfig};
 use crate::incidents::{EntryKind, IncidentPlace, TimelineEntry};
 use crate::ledger::Record;
-use crate::model::{Event, Fact, Name, Outcome, SourceStatus};
+use crate::model::{Event, Fact, Inflow, Name, Outcome, SourceStatus};
 use crate::recovery::{Recoveries, ReplayControl};
 use crate::replay::{Command, PolicyOrigin, ReplayError, Request, RunView, Runs};
 
@@ -32,7 +32,12 @@ impl Engine {
             self.add_to_timeline(&news.incident, TimelineEntry::new(EntryKind::Replay, news.text));
             if let Some(mut notice) = news.notice {
                 notice.link = Some(self.incident_link(&news.incident));
-                self.send_notice(notice, Audience::Places(news.places));
+                let wants = |receiver: &ReceiverConfig| {
+                    receiver.min_severity.is_none_or(|least| least <= news.severity)
+                        && news.places.iter().any(|place| receiver.wants_place(place))
+                };
+                let receivers = config.receivers.iter().filter(|(_, receiver)| wants(receiver));
+                self.send_notice(notice, Audience::Receivers(receivers.map(|(name, _)| name.clone()).collect()));
             }
         }
     }
@@ -89,6 +94,10 @@ impl ReplayControl for Engine {
 
     fn is_source_up(&self, source: &Name) -> bool {
         self.sources.get(source).is_some_and(|source| source.status == SourceStatus::Up)
+    }
+
+    fn counts_by_depth(&self, source: &Name, queue: &Name) -> bool {
+        self.totals.find(source, queue).is_some_and(|queue| queue.inflow == Inflow::LowerBound)
     }
 
     fn plan(&mut self, request: Request, origin: PolicyOrigin) -> Result<String, ReplayError> {

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::healing::{AlertProgress, Healing};
 use super::queue::{QueueRecovery, QueueRecoveryState, ReplayControl};
 use crate::incidents::{Incident, IncidentPlace};
-use crate::model::{Death, Event, Fact, Name, PUSH, Span, Time};
+use crate::model::{Death, Event, Fact, Name, PUSH, Severity, Span, Time, UNKNOWN};
 use crate::replay::{PolicyOrigin, ReplayPolicy};
 
 /// The longest time before an incident's start from which dead letters are replayed. An incident can also be about
@@ -20,6 +20,9 @@ pub(super) struct Recovery {
     pub policy: Name,
     pub incident: Name,
     pub incident_title: String,
+    pub incident_severity: Severity,
+    /// False when the incident also has dead letters that this recovery is not for.
+    pub covers_whole_incident: bool,
     pub created_at: Time,
     /// False once dlqd has dropped the incident from memory, some time after it resolved.
     #[serde(skip)]
@@ -54,6 +57,8 @@ impl Recovery {
             policy,
             incident: incident.id.clone(),
             incident_title: String::new(),
+            incident_severity: incident.severity,
+            covers_whole_incident: false,
             created_at: now,
             is_incident_listed: true,
             queues: Vec::new(),
@@ -91,6 +96,8 @@ impl Recovery {
         self.is_incident_listed = true;
         self.incident_title.clone_from(&incident.title);
         self.since = incident.period().0.max(incident.began_at - LONGEST_LOOK_BACK);
+        self.incident_severity = incident.severity;
+        self.covers_whole_incident = incident.has_all_places && places.len() == incident.places.len();
         self.alerts = AlertProgress::of(incident);
         let mut by_queue: BTreeMap<(Name, Name), BTreeSet<IncidentPlace>> = BTreeMap::new();
         for place in places {
@@ -186,9 +193,11 @@ impl Recovery {
 /// Whether a policy is for the dead letters of a place. It is never for a place that means "every cause".
 pub(super) fn covers(policy: &ReplayPolicy, place: &IncidentPlace) -> bool {
     let Some(job_type) = &place.job_type else { return false };
+    // A job type that is not known could be any, so it takes a policy for all of them.
+    let is_for_job_type = policy.job_type.admits(if *job_type == UNKNOWN { "" } else { job_type });
     place.cause.is_some()
         && place.source != PUSH
         && policy.source.admits(&place.source)
-        && policy.job_type.admits(job_type)
+        && is_for_job_type
         && std::iter::once(&place.queue).chain(&place.origin).any(|queue| policy.queue.matches(queue))
 }

@@ -28,6 +28,8 @@ pub struct RecoveryNews {
     pub notice: Option<Notice>,
     /// The places by which the receivers are chosen.
     pub places: Vec<IncidentPlace>,
+    /// The severity by which they are chosen. It is at least the incident's, so that all who heard of that are told.
+    pub severity: Severity,
     /// Set when the recovery has ended.
     pub(super) result: Option<RecoveryResult>,
 }
@@ -39,6 +41,8 @@ pub enum RecoveryResult {
     Succeeded,
     /// All were sent and none is known to have failed, but some outcomes are unknown.
     Unconfirmed,
+    /// All were sent, but a few died of other causes than the incident's.
+    PartlyFailed,
     /// In at least one queue, the policy can do no more.
     GaveUp,
     /// A person took over in at least one queue.
@@ -60,12 +64,13 @@ struct QueueReport<'a> {
 }
 
 impl RecoveryResult {
-    pub const ALL: [Self; 4] = [Self::Succeeded, Self::Unconfirmed, Self::GaveUp, Self::TakenOver];
+    pub const ALL: [Self; 5] = [Self::Succeeded, Self::Unconfirmed, Self::PartlyFailed, Self::GaveUp, Self::TakenOver];
 
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Succeeded => "succeeded",
             Self::Unconfirmed => "unconfirmed",
+            Self::PartlyFailed => "partly_failed",
             Self::GaveUp => "gave_up",
             Self::TakenOver => "taken_over",
         }
@@ -76,6 +81,8 @@ impl RecoveryResult {
             Self::GaveUp
         } else if recovery.count_queues(QueueRecoveryState::TakenOver) > 0 {
             Self::TakenOver
+        } else if recovery.queues.iter().any(|queue| queue.died_of_other_causes() > 0) {
+            Self::PartlyFailed
         } else if recovery.queues.iter().any(|queue| queue.unknown() > 0) {
             Self::Unconfirmed
         } else {
@@ -132,7 +139,7 @@ fn report_halt(recovery: &Recovery, runs: &Runs, now: Time) -> RecoveryNews {
     let waiting = recovery.queues.iter().filter(|queue| queue.state == QueueRecoveryState::Waiting);
     let next_attempt = waiting.map(|queue| queue.not_before).min().unwrap_or(now);
     let title = format!(
-        "The replay of the policy {} has halted. It tries again in {} or later",
+        "The policy {} has halted, and tries again in {} or later",
         recovery.policy,
         (next_attempt - now).rounded()
     );
@@ -150,15 +157,19 @@ fn report_result(recovery: &mut Recovery, runs: &Runs, now: Time) -> Option<Reco
     let sum = |figure: fn(&QueueRecovery) -> u64| recovery.queues.iter().map(figure).sum::<u64>();
     let succeeded = sum(QueueRecovery::succeeded);
     let unknown = sum(QueueRecovery::unknown);
-    let letters = counted(succeeded + unknown, "dead letter");
+    let died = sum(QueueRecovery::died_of_other_causes);
+    let letters = counted(succeeded + unknown + died, "dead letter");
     let title = match result {
         // Someone else has dealt with them all, so there is nothing to tell.
         RecoveryResult::Succeeded if succeeded == 0 && !was_paging && !recovery.reported.halt => {
             return Some(news(recovery, format!("The policy {policy} found nothing left to replay.")));
         }
-        RecoveryResult::Succeeded => format!("Recovered: the policy {policy} replayed {letters}, and none is left"),
+        RecoveryResult::Succeeded => format!("Recovered: the policy {policy} replayed {letters} with success"),
         RecoveryResult::Unconfirmed => {
             format!("The policy {policy} replayed {letters}. The outcome of {} is unknown", count(unknown))
+        }
+        RecoveryResult::PartlyFailed => {
+            format!("The policy {policy} replayed {letters}, and {} died of other causes", count(died))
         }
         RecoveryResult::GaveUp => format!("The policy {policy} has halted and needs a person: {}", left(recovery)),
         RecoveryResult::TakenOver => format!("The policy {policy} has stopped, because a person took over"),
@@ -188,12 +199,15 @@ fn left(recovery: &Recovery) -> String {
 fn sections(recovery: &Recovery, runs: &Runs) -> Vec<NoticeSection> {
     let mut queues: Vec<_> = recovery.queues.iter().collect();
     queues.sort_by_key(|queue| queue.problem.is_none());
+    let mut incident = vec![recovery.incident_title.clone()];
+    if !recovery.covers_whole_incident {
+        incident.push("It also has dead letters that this policy does not cover. Its page says if they remain.".into());
+    }
     let mut sections = vec![
-        NoticeSection { heading: "Incident".into(), lines: vec![recovery.incident_title.clone()] },
+        NoticeSection { heading: "Incident".into(), lines: incident },
         NoticeSection { heading: "Queues".into(), lines: queues.iter().map(|queue| queue_line(queue)).collect() },
     ];
-    let with_problem = queues.iter().filter(|queue| queue.problem.is_some());
-    sections.extend(died_of_section(with_problem.filter_map(|queue| queue.latest_run(runs))));
+    sections.extend(died_of_section(queues.iter().filter_map(|queue| queue.latest_run(runs))));
     sections
 }
 
@@ -214,7 +228,8 @@ fn queue_line(queue: &QueueRecovery) -> String {
 
 fn news(recovery: &Recovery, text: String) -> RecoveryNews {
     let places = recovery.places().cloned().collect();
-    RecoveryNews { incident: recovery.incident.clone(), text, notice: None, places, result: None }
+    let severity = recovery.incident_severity.max(Severity::Warning);
+    RecoveryNews { incident: recovery.incident.clone(), text, notice: None, places, severity, result: None }
 }
 
 fn notice(recovery: &Recovery, kind: &str, title: &str, now: Time) -> Notice {

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::incidents::IncidentPlace;
 use crate::letters::Selection;
 use crate::model::spelling::counted;
-use crate::model::{Globs, Name, Time};
+use crate::model::{Globs, Name, Time, UNKNOWN};
 use crate::replay::{Command, PolicyOrigin, ReplayError, ReplayPolicy, Request, RunState, RunView, Runs};
 
 /// The replays, as a policy uses them. The engine implements it.
@@ -16,6 +16,8 @@ use crate::replay::{Command, PolicyOrigin, ReplayError, ReplayPolicy, Request, R
 pub trait ReplayControl {
     fn runs(&self) -> &Runs;
     fn is_source_up(&self, source: &Name) -> bool;
+    /// Whether dlqd learns of some of a queue's dead letters only from its depth.
+    fn counts_by_depth(&self, source: &Name, queue: &Name) -> bool;
     /// Starts to plan a replay, and returns its id.
     fn plan(&mut self, request: Request, origin: PolicyOrigin) -> Result<String, ReplayError>;
     fn command(&mut self, run: &str, command: Command, policy: &Name) -> Result<(), ReplayError>;
@@ -57,7 +59,7 @@ pub enum QueueRecoveryState {
     /// It waits for live jobs to succeed, or for the pause after a failed attempt to end.
     Waiting,
     Replaying,
-    /// Every dead letter was sent, and none is known to have failed.
+    /// Every dead letter was sent, and none is known to have died of the incident's causes again.
     Done,
     /// The policy can do no more, and a person must look.
     GaveUp,
@@ -108,6 +110,11 @@ impl QueueRecovery {
         self.earlier.unknown + self.latest.unknown
     }
 
+    /// How many replays died of a cause which is not the incident's.
+    pub fn died_of_other_causes(&self) -> u64 {
+        self.earlier.died_of_other_causes + self.latest.died_of_other_causes
+    }
+
     /// How many of its dead letters the policy has left in the queue, where that is known.
     pub fn left(&self) -> Option<u64> {
         Some(self.left_by_latest? + self.earlier.died_of_other_causes)
@@ -120,8 +127,14 @@ impl QueueRecovery {
 
     /// Plans the next attempt, for the dead letters since `since`. Nothing changes if the queue is busy for now.
     pub fn start_attempt(&mut self, origin: PolicyOrigin, since: Time, control: &mut impl ReplayControl, now: Time) {
-        let job_types: BTreeSet<_> = self.places.iter().filter_map(|place| place.job_type.as_deref()).collect();
-        let causes: BTreeSet<_> = self.places.iter().filter_map(|place| place.cause.clone()).collect();
+        let mut job_types: BTreeSet<_> = self.places.iter().filter_map(|place| place.job_type.as_deref()).collect();
+        let mut causes: BTreeSet<_> = self.places.iter().filter_map(|place| place.cause.clone()).collect();
+        // The plan reads the messages, and finds job types and causes that the incident never learned.
+        // Only a policy for every job type covers such a queue.
+        if job_types.contains(UNKNOWN) && control.counts_by_depth(&self.source, &self.queue) {
+            job_types.clear();
+            causes.clear();
+        }
         // There is no end time, because a replay that fails dies again after the incident.
         let selection = Selection {
             source: Some(self.source.clone()),
@@ -191,8 +204,10 @@ impl QueueRecovery {
             RunState::Cancelled if was_cancelled_by_person(run) => {
                 self.end_attempt(QueueRecoveryState::TakenOver, Some("a person cancelled the replay".into()), now);
             }
-            RunState::Completed if run.progress.failed + run.progress.left_in_queue > 0 => {
-                self.fail(format!("the replay {}", run.status()), policy, now);
+            RunState::Completed
+                if run.progress.failed + run.progress.left_in_queue > self.latest.died_of_other_causes =>
+            {
+                self.fail(format!("it has {}", run.status()), policy, now);
             }
             // A plan with nothing to send is refused too, but that is no failure.
             RunState::Completed | RunState::Refused if run.plan.is_some() => self.finish(run, policy, now),
@@ -201,12 +216,13 @@ impl QueueRecovery {
         None
     }
 
-    /// Ends an attempt in which nothing failed. Its plan may still have left some dead letters out.
+    /// Ends an attempt that left nothing to try again. Its plan may still have left some dead letters out.
     fn finish(&mut self, run: &RunView, policy: &ReplayPolicy, now: Time) {
         let skipped = run.plan.iter().flat_map(|plan| &plan.skipped);
         let mut problems: Vec<_> = skipped.map(|(reason, count)| format!("{count} skipped: {reason}")).collect();
-        if self.earlier.died_of_other_causes > 0 {
-            problems.push(format!("{} died of another cause", counted(self.earlier.died_of_other_causes, "replay")));
+        // A few replays die of everyday errors, as live jobs do. That is reported, but needs nobody at once.
+        if self.died_of_other_causes() > self.succeeded() {
+            problems.push(format!("{} died of another cause", counted(self.died_of_other_causes(), "replay")));
         }
         if problems.is_empty() {
             self.not_before = now + policy.backoff;

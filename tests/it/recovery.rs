@@ -98,7 +98,8 @@ async fn an_outage_heals_itself(length: Duration) -> Duration {
 
     let pages = shop.calls("/pager");
     let triggers = pages.iter().filter(|call| call.json["event_action"] == "trigger");
-    assert!(triggers.count() == 1, "{pages:#?}");
+    let summaries: Vec<_> = triggers.map(|call| &call.json["payload"]["summary"]).collect();
+    assert!(summaries.len() == 1, "{summaries:#?}");
     assert_eq!(shop.daemon.metrics().await.sum("dlqd_incidents_total", &[]), Some(1.0));
     for call in shop.calls("/hook").iter().filter(|call| call.json["type"].as_str().unwrap().starts_with("alert.")) {
         let alert = &call.json["data"];
@@ -146,6 +147,61 @@ async fn the_digest_goes_to_slack_and_a_webhook_at_its_time_and_on_request() {
 
 mod long {
     use super::*;
+    use crate::contract::{BrokerFixture, Job};
+    use crate::kafka::KafkaFixture;
+    use crate::rabbitmq::RabbitFixture;
+
+    /// dlqd sees no job succeed on these brokers, so the end of the incident is all that a policy has to go by.
+    async fn a_policy_replays_without_throughput(fixture: impl BrokerFixture) {
+        let job = |number: u32, error: &str| Job {
+            key: format!("job-{number}"),
+            job_type: "charge".into(),
+            error: error.into(),
+        };
+        fixture.fail(&[job(0, "the invoice has no currency")]).await;
+        let receiver = Receiver::start().await;
+        let config = format!(
+            "receivers.hook = {{ type = 'webhook', url = '{}' }}
+             detect.rules.all.resolve_after = '10s'
+             replay.policies.after-outage.queue = '*'
+             [sources.main]
+             url = '{}'
+             {}",
+            receiver.url,
+            fixture.url(),
+            fixture.replay_config()
+        );
+        let daemon = Daemon::start(&[], &config).await;
+        daemon.wait_for_metric("dlqd_depth", &[("queue", &fixture.queue())], 1.0).await;
+        eventually("exact inflow", || async {
+            let status = daemon.get("/v1/status").await;
+            if status["queues"][0]["inflow"] == "exact" { Ok(()) } else { Err(status.to_string()) }
+        })
+        .await;
+        let outage: Vec<_> = (1..=120).map(|number| job(number, "connect ECONNREFUSED 10.0.0.5:5432")).collect();
+        for part in outage.chunks(10) {
+            fixture.fail(part).await;
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+        fixture.fix().await;
+
+        let result = receiver.wait_for("the result", |call| call.json["type"] == "recovery.finished").await.json;
+        assert_eq!(result["data"]["data"]["result"], "succeeded", "{result}");
+        daemon.wait_for_metric("dlqd_depth", &[("queue", &fixture.queue())], 1.0).await;
+        assert_eq!(fixture.succeeded().await.len(), outage.len());
+    }
+
+    #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+    #[ignore = "needs Kafka"]
+    async fn a_policy_replays_on_kafka() {
+        a_policy_replays_without_throughput(KafkaFixture::new().await).await;
+    }
+
+    #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+    #[ignore = "needs RabbitMQ"]
+    async fn a_policy_replays_on_rabbitmq() {
+        a_policy_replays_without_throughput(RabbitFixture::new().await).await;
+    }
 
     #[tokio::test]
     #[ignore = "needs PostgreSQL, Redis and BullMQ"]
@@ -171,6 +227,6 @@ mod long {
         for run in replays["replays"].as_array().unwrap() {
             assert!(run["progress"]["sent"].as_u64() <= Some(10) && run["progress"]["succeeded"] == 0, "{run}");
         }
-        println!("{:#?}", shop.calls("/pager").iter().map(|call| &call.json["payload"]["summary"]).collect::<Vec<_>>());
+        assert_eq!(shop.daemon.metrics().await.sum("dlqd_incidents_total", &[]), Some(1.0));
     }
 }

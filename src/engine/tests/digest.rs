@@ -96,6 +96,26 @@ fn an_old_cause_is_a_leak_only_when_it_has_grown() {
 }
 
 #[test]
+fn bursts_that_no_longer_alert_are_listed() {
+    let mut test = TestEngine::new(with_digest);
+    // The pauses differ, so that the bursts are not taken for a scheduled batch.
+    for pause_minutes in [410, 530, 290, 610, 470, 350, 570, 440, 320, 500, 380, 590, 460, 300, 550, 420, 480] {
+        for _ in 0..8 {
+            test.fail(10, "charge", "the gateway answered 503");
+            test.pass(Span::from_secs(15));
+        }
+        for _ in 0..pause_minutes / 10 {
+            test.pass(TEN_MINUTES);
+            test.send_digest_if_due();
+        }
+    }
+    let digest = test.digests("hook").pop().unwrap();
+    let section = digest.sections().remove(0);
+    assert_eq!(section.heading, "payments · Recurring bursts", "{digest:?}");
+    assert!(section.lines[0].starts_with("charge in jobs: ") && section.lines[0].contains("503"), "{section:?}");
+}
+
+#[test]
 fn waiting_expiring_and_unknown_queues_are_listed_and_a_restart_neither_repeats_nor_skips_a_digest() {
     let mut test = TestEngine::new(with_digest);
     let now = test.now;

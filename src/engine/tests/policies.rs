@@ -4,7 +4,7 @@
 
 use super::*;
 use crate::alerts::{Notice, NoticePaging};
-use crate::model::{Globs, Outcome};
+use crate::model::{Globs, Inflow, Outcome, Severity};
 use crate::recovery::QueueRecoveryState;
 use crate::replay::{Command, Planner, ReplayPolicy, Request, Run, RunState, RunView, Step};
 use crate::sources::{Candidate, Delivery, Selector, SourceConfig, Survey};
@@ -23,6 +23,8 @@ struct Shop {
     live_jobs: LiveJobs,
     /// The error that replays die of. With `None` they succeed.
     replay_error: Option<&'static str>,
+    /// A job whose replay dies of an everyday error.
+    declined_job: Option<u64>,
     other_consumers: Vec<String>,
     /// How many replays were sent.
     sent: u64,
@@ -66,6 +68,7 @@ impl Shop {
             plans: BTreeMap::new(),
             live_jobs: LiveJobs::Succeed,
             replay_error: None,
+            declined_job: None,
             other_consumers: Vec::new(),
             sent: 0,
         };
@@ -167,10 +170,9 @@ impl Shop {
         let dead = self.dead.remove(&job).unwrap();
         let now = self.test.now;
         self.sent += 1;
+        let error = if self.declined_job == Some(job) { Some("the card was declined") } else { self.replay_error };
         self.replay(id).on_sent(position, dead.job_type.into(), Delivery::Done { receipt: String::new() }, now);
-        let death = self
-            .replay_error
-            .map(|error| self.die(job, ShopLetter { error, at: now, replays: dead.replays + 1, ..dead }));
+        let death = error.map(|error| self.die(job, ShopLetter { error, at: now, replays: dead.replays + 1, ..dead }));
         let outcome = if death.is_some() { Outcome::Failed } else { Outcome::Succeeded };
         let replay_id = Some(Run::replay_id(id, position));
         let ended =
@@ -218,7 +220,8 @@ fn an_outage_heals_itself_for_the_job_types_of_the_policy_and_through_restarts()
     assert_eq!((shop.sent, shop.left("charge"), shop.left("refund")), (100, 1, 100));
     assert_eq!(shop.test.engine().replays().views().len(), 1);
     let [result] = &shop.notices()[..] else { panic!("{:?}", shop.notice_kinds()) };
-    assert_eq!(result.title, "Recovered: the policy after-outage replayed 100 dead letters, and none is left");
+    assert_eq!(result.title, "Recovered: the policy after-outage replayed 100 dead letters with success");
+    assert!(result.sections[0].lines[1].contains("that this policy does not cover"), "{result:?}");
     assert_eq!(shop.test.metric("dlqd_recovered_dead_letters_total", POLICY), [100.0]);
 }
 
@@ -279,6 +282,33 @@ fn a_later_attempt_also_replays_the_sample_that_failed() {
     shop.run(600);
     assert_eq!(shop.left("charge"), 0);
     assert_eq!(shop.notice_kinds(), ["recovery.halted", "recovery.finished"]);
+}
+
+#[test]
+fn a_few_replays_that_die_of_an_everyday_error_are_reported_and_page_nobody() {
+    let mut shop = Shop::new(|config| config.receivers.get_mut("hook").unwrap().min_severity = Some(Severity::Warning));
+    shop.outage();
+    shop.declined_job = shop.dead.iter().rfind(|(_, dead)| dead.job_type == "charge").map(|(job, _)| *job);
+    shop.run(200);
+    let [result] = &shop.notices()[..] else { panic!("{:?}", shop.notice_kinds()) };
+    assert_eq!(result.title, "The policy after-outage replayed 100 dead letters, and 1 died of other causes");
+    assert_eq!((result.paging, &result.data["left"]), (NoticePaging::None, &1.into()));
+}
+
+#[test]
+fn a_queue_that_is_seen_only_by_its_depth_is_replayed_by_time() {
+    let mut shop = Shop::new(|config| config.replay.policies.get_mut(POLICY).unwrap().job_type = Globs::default());
+    shop.live_jobs = LiveJobs::Absent;
+    shop.test.report(QueueState { queue: "jobs".into(), inflow: Inflow::LowerBound, ..QueueState::default() });
+    for job in 0..200 {
+        let at = shop.test.now;
+        shop.die(job, ShopLetter { job_type: "charge", error: OUTAGE, at, replays: 0 });
+        let counted = shop.test.intake.death(&DeadLetter { queue: "jobs", at, ..DeadLetter::default() });
+        shop.report([Fact::DeadLetter(counted)]);
+        shop.run(u32::from(job % 10 == 0));
+    }
+    shop.run(400);
+    assert_eq!(shop.left("charge"), 0);
 }
 
 #[test]
