@@ -21,7 +21,7 @@ use crate::model::{Deploy, Fact, Globs};
 use crate::replay::ReplayPolicy;
 use crate::sources::SourceConfig;
 use producers::obey_throttles;
-use shop::{CHARGE, JOB_TYPES};
+use shop::JOB_TYPES;
 use source::SimulatedBroker;
 use story::Story;
 use terminal::narrate;
@@ -48,22 +48,19 @@ pub async fn run(args: Args, settings: Config) -> anyhow::Result<()> {
     config.ledger.data_dir = folder.path().into();
     let mut source = SourceConfig::from_url("demo://shop?replay=on");
     source.keep = serde_json::from_value(serde_json::json!({ "order": "/order", "customer": "/customer" }))?;
+    source.show_payloads = true;
     config.sources.insert(SOURCE.into(), source);
 
     let terminal = TcpListener::bind("127.0.0.1:0").await?;
     let hook = format!("http://{}/", terminal.local_addr()?);
-    config.receivers.insert("oncall".into(), ReceiverConfig::new(ReceiverKind::Webhook, &hook));
-    // The throttles of one job type show the idea. Those of the outage would fill the terminal.
-    let job_type = Globs::new([JOB_TYPES[CHARGE].name]);
-    let producers = ReceiverConfig { job_type, ..ReceiverConfig::new(ReceiverKind::ThrottleWebhook, &hook) };
-    config.receivers.insert("producers".into(), producers);
+    for (name, kind) in [("oncall", ReceiverKind::Webhook), ("producers", ReceiverKind::ThrottleWebhook)] {
+        config.receivers.insert(name.into(), ReceiverConfig::new(kind, &hook));
+    }
     tokio::spawn(axum::serve(terminal, terminal::routes()).into_future());
 
     let (engine, simulation) = history::simulate(&config).await?;
-    // The policy is added after the history, in which the shop's staff retry dead letters themselves.
-    let safe_to_repeat = JOB_TYPES.iter().filter(|job| job.database_error.is_some()).map(|job| job.name);
-    let policy = ReplayPolicy::new(Globs::new(["*"]), Globs::new(safe_to_repeat));
-    config.replay.policies.insert(POLICY.into(), policy);
+    // The policies are added after the history, in which the shop's staff retry dead letters themselves.
+    add_policies(&mut config);
     let broker = SimulatedBroker(Arc::new(Mutex::new(simulation)));
     let page = config.http.base_url();
     let source = broker.clone();
@@ -77,6 +74,16 @@ pub async fn run(args: Args, settings: Config) -> anyhow::Result<()> {
     }
     daemon.stop().await;
     Ok(())
+}
+
+/// Lets dlqd replay the job types that use the database by itself.
+/// They are exempt from throttles, which the first act shows, and which would only make the second one longer.
+fn add_policies(config: &mut Config) {
+    let job_types = Globs::new(JOB_TYPES.iter().filter(|job| job.database_error.is_some()).map(|job| job.name));
+    config.replay.policies.insert(POLICY.into(), ReplayPolicy::new(Globs::new(["*"]), job_types.clone()));
+    let exemption = config.throttle.policies.entry("exempt".into()).or_default();
+    exemption.job_type = job_types;
+    exemption.admit = Some(1.0);
 }
 
 /// A deploy event. Each of the shop's services works on the queue that has its name.

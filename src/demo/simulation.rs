@@ -81,6 +81,13 @@ pub struct Deferrals {
     pub unreported: u64,
 }
 
+/// The name and the value of each field in a job's payload. The demo's config keeps them all.
+pub fn payload_fields(job_id: u64) -> [(String, String); 2] {
+    // Squaring gives some customers more orders than others.
+    let customer = 100 + job_id * job_id % CUSTOMERS;
+    [("order".into(), format!("ORD-{job_id}")), ("customer".into(), format!("cus-{customer}"))]
+}
+
 impl DeadJob {
     /// Calls `visit` with this job as a broker would show it.
     pub fn with_letter<T>(&self, id: u64, visit: impl FnOnce(&DeadLetter<'_>) -> T) -> T {
@@ -88,9 +95,7 @@ impl DeadJob {
         let attempts = if self.error.class == "UnrecoverableError" { 1 } else { 3 };
         let retried_for = if attempts == 1 { 0 } else { self.job.retries_last.millis() * (70 + id as i64 % 60) / 100 };
         let first_failed_at = self.at - Span::from_millis(retried_for);
-        // Squaring gives some customers more orders than others.
-        let customer = 100 + id * id % CUSTOMERS;
-        let fields = [("order".into(), format!("ORD-{id}")), ("customer".into(), format!("cus-{customer}"))];
+        let fields = payload_fields(id);
         visit(&DeadLetter {
             queue: self.job.queue,
             at: self.at,

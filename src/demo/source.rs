@@ -1,15 +1,17 @@
 //! Offers the simulated shop to the daemon through the same traits as a real broker.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use async_trait::async_trait;
 use tokio_util::sync::CancellationToken;
 
-use super::simulation::{ReplayedJob, Simulation};
+use super::simulation::{ReplayedJob, Simulation, payload_fields};
 use crate::model::{Finding, Outcome, Span, Time};
 use crate::sources::{
-    Candidate, Delivery, Feed, Inventory, Item, Pending, Reach, Replayer, Selector, Source, SourceError, Survey,
+    Candidate, Delivery, Feed, Inventory, Item, Pending, Reach, Replayer, Selector, SoughtLetters, Source, SourceError,
+    Survey,
 };
 
 /// The time between steps of the simulation. It is short enough that the demo looks live.
@@ -72,6 +74,11 @@ impl Source for SimulatedBroker {
                 .into(),
             fix: "Set removeOnFail: false, and dismiss dead letters once they are dealt with.".into(),
         }])
+    }
+
+    async fn payload(&self, _: &str, sought: &SoughtLetters, feed: &Feed) -> Result<Option<Vec<u8>>, SourceError> {
+        let found = self.simulation().dead.keys().copied().find(|id| sought.contains(&id.to_string(), feed));
+        Ok(found.map(|id| serde_json::json!(BTreeMap::from(payload_fields(id))).to_string().into_bytes()))
     }
 
     async fn replayer(&self, queue: &str, target: Option<&str>, _: Feed) -> Result<Box<dyn Replayer>, SourceError> {

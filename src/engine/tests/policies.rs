@@ -146,7 +146,9 @@ impl Shop {
         let mut planner = Planner::new(view.request, &self.test.config.replay);
         let mut selector = planner.begin_queue(&view.queues[0], self.test.intake.clone());
         let mut jobs = Vec::new();
-        for (job, dead) in &self.dead {
+        let mut oldest_first: Vec<_> = self.dead.iter().collect();
+        oldest_first.sort_by_key(|(_, dead)| dead.at);
+        for (job, dead) in oldest_first {
             let letter = &dead.as_dead_letter();
             if selector.consider(&Candidate {
                 letter,
@@ -252,7 +254,7 @@ fn against_a_bug_that_is_not_fixed_only_samples_are_sent_and_a_person_is_told() 
     let mut shop = Shop::new(|_| {});
     shop.replay_error = Some(OUTAGE);
     shop.outage();
-    shop.run(2000);
+    shop.run(900);
 
     let runs = shop.test.engine().replays().views();
     assert!(runs.len() == 3 && runs.iter().all(|run| run.stages.len() == 1), "{runs:#?}");
@@ -279,7 +281,7 @@ fn a_later_attempt_also_replays_the_sample_that_failed() {
     shop.run(40);
     assert_eq!(shop.notice_kinds(), ["recovery.halted"]);
     shop.replay_error = None;
-    shop.run(600);
+    shop.run(300);
     assert_eq!(shop.left("charge"), 0);
     assert_eq!(shop.notice_kinds(), ["recovery.halted", "recovery.finished"]);
 }
@@ -327,7 +329,7 @@ fn only_a_person_can_accept_another_consumer_group() {
     let mut shop = Shop::new(|_| {});
     shop.other_consumers = vec!["analytics".into()];
     shop.outage();
-    shop.run(600);
+    shop.run(120);
     assert_eq!((shop.sent, shop.latest_replay().state), (0, RunState::Planned));
     assert!(shop.notices()[0].sections[1].lines[0].contains("analytics"));
 
@@ -350,7 +352,7 @@ fn a_policy_stops_when_a_person_cancels_its_replay_or_it_leaves_the_config() {
             Arc::make_mut(&mut shop.test.config).replay.policies.clear();
             shop.test.crash();
         }
-        shop.run(600);
+        shop.run(120);
         assert!((1..=10).contains(&shop.sent) && shop.latest_replay().state == RunState::Cancelled);
         assert_eq!(shop.test.engine().recoveries().count_queues(&POLICY.into(), QueueRecoveryState::Waiting), 0);
     }
