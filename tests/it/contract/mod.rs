@@ -21,7 +21,7 @@ macro_rules! suite {
                 watch::a_flood_after_a_deploy_pages_once_and_names_it(),
                 watch::scan_shows_the_backlog_and_changes_nothing(),
                 replay::halts_before_the_fix_and_replays_exactly_the_cause_after_it(),
-                replay::loses_nothing_to_crashes(<$fixture as crate::contract::BrokerFixture>::QUICK_CRASHES, $duplicates),
+                replay::loses_nothing_to_crashes(4, $duplicates),
                 replay::dismisses_only_what_was_selected(),
                 replay::a_failed_replay_says_so_and_parked_ones_can_be_replayed_on_purpose()
             );
@@ -75,10 +75,8 @@ pub(crate) use suite;
 pub trait BrokerFixture: Sized + Send + Sync {
     /// False if dlqd sees only the depth while it watches. It then learns causes only from `scan --inspect`.
     const SEES_CONTENTS: bool = true;
-    /// How many jobs the largest replay has, and how many crashes a replay gets outside the long tests.
-    /// A broker on which replay is slow takes fewer.
+    /// How many jobs the largest replay has. A broker on which replay is slow takes fewer.
     const LARGE_REPLAY: usize = 5000;
-    const QUICK_CRASHES: usize = 4;
 
     /// The dead letter queue exists, and is empty, when this returns.
     async fn new() -> Self;

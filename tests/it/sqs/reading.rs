@@ -97,6 +97,28 @@ mod long {
 
     #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
     #[ignore = "needs ElasticMQ"]
+    async fn a_fifo_replay_stops_at_a_message_that_it_cannot_send_and_counts_those_before_it() {
+        let queue = WorkQueue::start(".fifo", OnFailure::LeaveToRedrive).await;
+        queue.record().is_fixed = true;
+        let job =
+            |key: &str| json!({ "MessageBody": json!({ "key": key }).to_string(), "MessageDeduplicationId": key });
+        let mut entries = vec![job("a"), job("b"), job("lost"), job("c")];
+        entries[2]["MessageBody"] = json!({ "error": "boom", "queue": "deleted", "payload": {} }).to_string().into();
+        for entry in &mut entries {
+            entry["MessageGroupId"] = "only".into();
+        }
+        queue.server.call_batch("SendMessageBatch", &queue.dlq, entries).await;
+        let daemon = watching(&queue, "", 4).await;
+        let run = daemon.cli(&["replay", "--queue", &queue.dlq, "--yes", "--json"]).await.json();
+        assert!(run["reason"].as_str().unwrap().contains("its work queue no longer exists"), "{run}");
+        assert_eq!((&run["state"], &run["progress"]["sent"]), (&"halted".into(), &2.into()), "{run}");
+        wait_until_visible(&queue.server, &queue.dlq, 2).await;
+        wait_until_visible(&queue.server, &queue.name, 0).await;
+        assert_eq!(queue.record().succeeded, ["a", "b"]);
+    }
+
+    #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+    #[ignore = "needs ElasticMQ"]
     async fn a_fifo_replay_halts_when_the_queue_grows_back() {
         let queue = WorkQueue::start(".fifo", OnFailure::LeaveToRedrive).await;
         queue.fail(&jobs("charge", 0..15, BUG)).await;

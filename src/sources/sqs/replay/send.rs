@@ -62,6 +62,15 @@ struct DueCopy<'a> {
     copy: SqsCopy,
 }
 
+/// What kept the messages of one call from being sent.
+#[derive(Default)]
+struct SendObstacles {
+    /// The reason for each item that stays in the queue, by replay id.
+    reasons: BTreeMap<String, String>,
+    /// A reason for which the whole run must halt, such as a missing permission.
+    halt: Option<SourceError>,
+}
+
 impl SentLog {
     pub fn load(saved: &BTreeMap<String, String>, queue: &str) -> Result<Self, SourceError> {
         Ok(load_cursor(saved, &Self::key(queue), &format!("the last replays from {queue}"))?.unwrap_or_default())
@@ -86,10 +95,10 @@ impl SqsReplayer {
             reader.balance.open(self.describe_dlq().await?.counts.total());
         }
         let is_recovery = !self.log.0.is_empty();
-        let fetched =
+        let mut fetched =
             if is_fifo { self.fetch_fifo(reader, items).await? } else { self.fetch_standard(reader, items).await? };
 
-        let mut obstacles = BTreeMap::new();
+        let mut obstacles = SendObstacles::default();
         let copies = self.prepare(&fetched, action, &mut obstacles);
         let sent = self.send_copies(reader, copies, &mut obstacles).await;
         // What was sent before an error is noted and deleted too.
@@ -97,19 +106,22 @@ impl SqsReplayer {
         self.feed.commit_durably().await?;
         self.delete_logged(reader, &fetched).await?;
         sent?;
-        if is_fifo && let Some(obstacle) = obstacles.values().next() {
-            let name = &self.dlq.queue.name;
-            return Err(SourceError::Refused(format!("the next message of {name} cannot be replayed: {obstacle}")));
+        // A run that halts takes the call's items for unsent. So if some were sent, it halts only at the next call.
+        if self.log.0.is_empty()
+            && let Some(halt) = obstacles.halt
+        {
+            return Err(halt);
         }
-        if is_fifo && is_recovery {
-            // The search has hidden the first messages of other groups.
+        if is_fifo && (is_recovery || obstacles.halt.is_some()) {
+            fetched.truncate(self.log.0.len());
+            // What else was received would block its group.
             self.hold(&mut reader.hold).await?.release_all(&self.client).await?;
         }
 
         let deliver = |FetchedItem { item, .. }: &FetchedItem<'_>| {
             if let Some(logged) = self.log.0.get(&item.replay_id) {
                 Delivery::Done { receipt: logged.receipt.clone() }
-            } else if let Some(reason) = obstacles.remove(&item.replay_id) {
+            } else if let Some(reason) = obstacles.reasons.remove(&item.replay_id) {
                 Delivery::Left { reason }
             } else if item.resent {
                 Delivery::Unconfirmed
@@ -157,12 +169,11 @@ impl SqsReplayer {
     }
 
     /// Builds the copies that are still to be sent. A dismissed message needs none, and goes straight into the log.
-    /// `obstacles` gets the reason for each item that must stay, by replay id.
     fn prepare<'a>(
         &mut self,
         fetched: &[FetchedItem<'a>],
         action: TakeOut,
-        obstacles: &mut BTreeMap<String, String>,
+        obstacles: &mut SendObstacles,
     ) -> Vec<DueCopy<'a>> {
         let letters = LetterReader::new(&self.dlq, &self.source.settings.source);
         let mut copies = Vec::new();
@@ -186,12 +197,12 @@ impl SqsReplayer {
             });
             match due {
                 Ok(due) => copies.push(due),
-                Err(obstacle) => {
-                    obstacles.insert(replay_id.clone(), obstacle.to_owned());
-                    if self.dlq.queue.is_fifo() {
-                        break;
-                    }
+                Err(obstacle) if self.dlq.queue.is_fifo() => {
+                    let problem = format!("the next message of {} cannot be replayed: {obstacle}", self.dlq.queue.name);
+                    obstacles.halt = Some(SourceError::Refused(problem));
+                    break;
                 }
+                Err(obstacle) => _ = obstacles.reasons.insert(replay_id.clone(), obstacle.to_owned()),
             }
         }
         copies
@@ -203,7 +214,7 @@ impl SqsReplayer {
         &mut self,
         reader: &mut DlqReader,
         copies: Vec<DueCopy<'_>>,
-        obstacles: &mut BTreeMap<String, String>,
+        obstacles: &mut SendObstacles,
     ) -> Result<(), SourceError> {
         let is_fifo = self.dlq.queue.is_fifo();
         let mut failure = None;
@@ -223,14 +234,21 @@ impl SqsReplayer {
                             reader.returns.expect(*content, replay_id, self.last_sent_at, &mut self.feed);
                         }
                     }
-                    Err(refusal @ CallError::Invalid(_)) if !is_fifo => {
-                        obstacles.insert((*replay_id).to_owned(), refusal.to_string());
+                    Err(CallError::Other(error)) => failure = Some(error),
+                    Err(refusal) if is_fifo => {
+                        obstacles.halt = Some(refusal.into());
+                        return Ok(());
                     }
-                    Err(error) => failure = Some(error),
+                    Err(refusal) => {
+                        obstacles.reasons.insert((*replay_id).to_owned(), refusal.to_string());
+                        if !matches!(refusal, CallError::Invalid(_)) {
+                            obstacles.halt = Some(refusal.into());
+                        }
+                    }
                 }
             }
             if let Some(error) = failure {
-                return Err(error.into());
+                return Err(error);
             }
         }
         Ok(())
