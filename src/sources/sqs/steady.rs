@@ -31,9 +31,9 @@ struct DepthReading {
 
 /// The messages that dlqd has deleted and the watcher has not yet allowed for, by queue.
 #[derive(Default)]
-pub struct OwnDeletions(Mutex<HashMap<String, VecDeque<Deletion>>>);
+pub struct OwnDeletions(Mutex<HashMap<String, VecDeque<DeletedBatch>>>);
 
-struct Deletion {
+struct DeletedBatch {
     at: Time,
     count: u64,
 }
@@ -80,14 +80,14 @@ impl OwnDeletions {
     /// Notes that a deletion is about to be made, because the watcher may see its effect before `finish` is called.
     pub fn start(&self, queue: &str, now: Time) {
         let mut queues = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        queues.entry(queue.to_owned()).or_default().push_back(Deletion { at: now + LONGEST_DELETION, count: 0 });
+        queues.entry(queue.to_owned()).or_default().push_back(DeletedBatch { at: now + LONGEST_DELETION, count: 0 });
     }
 
     /// Notes how many messages that deletion has surely removed.
     pub fn finish(&self, queue: &str, count: u64, now: Time) {
         let mut queues = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(started) = queues.get_mut(queue).and_then(VecDeque::back_mut) {
-            *started = Deletion { at: now, count };
+            *started = DeletedBatch { at: now, count };
         }
     }
 
