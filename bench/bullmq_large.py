@@ -101,6 +101,9 @@ def replay_and_dismiss(dlqd: Daemon) -> None:
 
     with measured("plan without a limit", dlqd):
         command("cancel", command("--queue", "backlog")["id"])
+    with measured("plan for one job", dlqd):
+        # The newest job, whose row the ledger's size limit has surely kept.
+        assert command("--id", str(JOBS))["plan"]["count"] == 1
     with measured("plan with a limit", dlqd):
         plan = command("--queue", "backlog", "--limit", "1000")
     with measured("replay", dlqd):

@@ -2,7 +2,7 @@
 
 use super::staging::StageKind;
 use super::*;
-use crate::letters::Selection;
+use crate::letters::{Filter, LetterView, NamedRow, Selection};
 use crate::model::{Outcome, Span, Time};
 use crate::sources::{Delivery, Selector};
 
@@ -319,4 +319,39 @@ fn a_request_keeps_its_released_form_and_a_misspelt_filter_is_refused() {
     assert!(released.as_object().unwrap().iter().all(|(name, value)| written[name] == *value), "{written}");
     assert!(serde_json::to_value(Request::default()).unwrap()["queue"].is_null());
     assert!(serde_json::from_str::<Request>(r#"{"queue": "jobs", "jobtype": "charge"}"#).is_err());
+}
+
+#[test]
+fn a_ticked_row_takes_one_of_two_alike_messages_and_a_missing_one_is_reported() {
+    let mut intake = crate::intake::Intake::new(crate::causes::Classifier::new(&Default::default()).unwrap());
+    let letter = |id| crate::intake::DeadLetter { queue: "jobs", id: Some(id), ..Default::default() };
+    let rows = [("dl_1", "twin"), ("dl_2", "missing")].map(|(row, id)| {
+        let row = serde_json::json!({
+            "id": row, "status": "dead", "source": "main", "queue": "jobs", "job_type": "", "cause": "", "cause_title": "",
+            "nature": "unknown", "error": "", "died_at": Time::EPOCH, "seen_at": Time::EPOCH, "backlog": false, "fields": {},
+        });
+        LetterView { key: intake.death(&letter(id)).detail.key, ..serde_json::from_value(row).unwrap() }
+    });
+    let selection = Selection { ids: vec!["dl_1".into(), "dl_2".into()], ..Selection::default() };
+    let mut filter = Filter::new(selection.clone());
+    let named = |row: &LetterView| NamedRow { source: row.source.clone(), queue: row.queue.clone(), key: row.key };
+    filter.named_rows = rows.iter().map(named).collect();
+
+    let mut whole =
+        Planner::new(Request { selection, ..Request::default() }, &ReplayConfig::default()).with_filter(filter);
+    let mut planner = whole.begin_queue(&queue("jobs", 0), intake);
+    planner.expect(&Vec::from_iter(&rows));
+    let taken = ["other", "twin", "twin"].map(|id| {
+        planner.consider(&crate::sources::Candidate {
+            letter: &letter(id),
+            locator: "",
+            target: "",
+            replays: 0,
+            obstacle: None,
+        })
+    });
+    planner.end_queue(Default::default());
+    let (plan, _) = whole.finish();
+    assert_eq!((taken, plan.unselected), ([false, true, false], 2));
+    assert!(matches!(Vec::from_iter(plan.skipped)[..], [(ref reason, 1)] if reason.contains("did not find")));
 }

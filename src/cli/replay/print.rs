@@ -52,8 +52,10 @@ pub fn plan(view: &RunView) -> io::Result<()> {
     if plan.inferred {
         warn("Success cannot be seen here. It is inferred when a message does not come back.")?;
     }
-    for warning in &plan.warnings {
-        warn(warning)?;
+    if plan.count > 0 {
+        for warning in &plan.warnings {
+            warn(warning)?;
+        }
     }
     print_line("")
 }

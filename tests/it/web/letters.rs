@@ -180,11 +180,34 @@ async fn a_payload_is_shown_only_to_an_admin_and_only_where_the_source_opts_in()
     })
     .await;
     assert!(page.contains("SPRING-ONLY") && !page.contains("ann@"), "{page}");
-    assert!(daemon.log().contains("viewed by \"admin\""));
+    assert!(daemon.log().contains("viewed by \"token admin\""));
 
     daemon.write_config("");
     daemon.restart().await;
     let id = rows(&daemon, "", 1).await[0]["id"].take();
-    assert!(daemon.text(&format!("/letter?id={}", id.as_str().unwrap())).await.contains("Viewed by <b>admin</b>"));
+    assert!(
+        daemon.text(&format!("/letter?id={}", id.as_str().unwrap())).await.contains("Viewed by <b>token admin</b>")
+    );
     daemon.assert_nowhere("SPRING-ONLY").await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs Redis"]
+async fn a_job_whose_id_is_an_address_is_dismissed_alone_and_the_page_says_what_to_keep() {
+    let bull = BullFixture::new().await;
+    let script = "for (const jobId of ['ann@example.com', 'bob@example.com'])
+                    await addAndFail(queue('jobs'), 'mail', 1, { error: 'no', orderId: 7 }, { jobId })";
+    bull.app.run(script).await;
+    let daemon = Daemon::start(&[&format!("{}?replay=on", bull.url())], "").await;
+    rows(&daemon, "status=dead", 2).await;
+    eventually("the names of the payload's fields", || async {
+        let page = daemon.text("/queue?queue=jobs").await;
+        if page.contains("keep = { orderId = &quot;orderId&quot; }") { Ok(()) } else { Err(page) }
+    })
+    .await;
+
+    let run = daemon.cli(&["replay", "--id", "bob@example.com", "--dismiss", "--yes", "--json"]).await.ok().json();
+    assert_eq!([&run["progress"]["sent"], &run["plan"]["unselected"]], [1, 0], "{run}");
+    assert_eq!(bull.redis.call::<Vec<String>>("ZRANGE bull:jobs:failed 0 -1"), ["ann@example.com"]);
+    daemon.assert_nowhere("bob@example.com").await;
 }
