@@ -9,8 +9,8 @@ use async_trait::async_trait;
 use tokio_postgres::Client;
 
 use super::app::WorkerApp;
-use super::manual;
-use crate::contract::{BrokerFixture, Job, suite};
+use super::{manual, watch};
+use crate::contract::{BrokerFixture, Job, jobs, suite};
 use crate::support::{Postgres, eventually, repository, tool};
 
 pub trait TableLibrary: Send + Sync {
@@ -137,8 +137,7 @@ macro_rules! watch_cases {
         suite!(@cases Fixture:
             watch::counts_equal_the_truth_across_a_crash(),
             watch::a_flood_after_a_deploy_pages_once_and_names_it(),
-            watch::scan_shows_the_backlog_and_changes_nothing(),
-            replay::dismisses_only_what_was_selected()
+            watch::scan_shows_the_backlog_and_changes_nothing()
         );
     };
 }
@@ -149,6 +148,7 @@ macro_rules! replay_cases {
         suite!(@cases Fixture:
             replay::halts_before_the_fix_and_replays_exactly_the_cause_after_it(),
             replay::loses_nothing_to_crashes(4, 0),
+            replay::dismisses_only_what_was_selected(),
             replay::a_failed_replay_says_so_and_parked_ones_can_be_replayed_on_purpose()
         );
     };
@@ -264,5 +264,18 @@ mod long {
         library!("Laravel", queue = "default", dead = "failed_jobs", app("/usr/bin/php", "app.php"));
         watch_cases!();
         suite!(@cases Fixture: polled::counts_equal_the_truth_through_twenty_crashes());
+
+        #[tokio::test]
+        #[ignore = "needs PostgreSQL and Laravel"]
+        async fn jobs_can_be_dismissed_and_a_replay_is_left_to_artisan() {
+            let fixture = Fixture::new().await;
+            fixture.fail(&[jobs("charge", 0..3, "boom"), jobs("ship", 0..2, "boom")].concat()).await;
+            let daemon = watch(&fixture.url(), &fixture.replay_config()).await;
+            daemon.wait_for_metric("dlqd_depth", &[], 5.0).await;
+            let plan = daemon.cli(&["replay", "--queue", "default"]).await;
+            assert!(plan.code == 2 && plan.stdout.contains("php artisan queue:retry"), "{plan:?}");
+            daemon.cli(&["replay", "--queue", "default", "--job-type", "charge", "--dismiss", "--yes"]).await.ok();
+            assert_eq!(fixture.dead_jobs().await, 2);
+        }
     }
 }
