@@ -15,7 +15,7 @@ use super::Engine;
 use super::clock::JumpDetector;
 use crate::config::Config;
 use crate::ledger::{LedgerError, Reader};
-use crate::model::{Name, Time};
+use crate::model::{Identity, Name, Time};
 use crate::sources::{Batch, Known, SourceError, Store};
 
 /// How often an idle engine wakes to run its timers. A timed alert is late by at most this much.
@@ -234,17 +234,45 @@ impl Store for EngineHandle {
     }
 
     async fn known(&self, source: &Name, since: Time) -> Result<Known, SourceError> {
+        Ok(self.read_known(source, since, usize::MAX, |_| true).await?.unwrap_or_default())
+    }
+
+    async fn known_if_few(&self, source: &Name, most: usize) -> Result<Option<Known>, SourceError> {
+        self.read_known(source, Time::EPOCH, most, |_| true).await
+    }
+
+    async fn known_among(&self, source: &Name, wanted: Vec<Identity>) -> Result<Known, SourceError> {
+        let wanted: foldhash::HashSet<Identity> = wanted.into_iter().collect();
+        let is_wanted = move |identity: &Identity| wanted.contains(identity);
+        Ok(self.read_known(source, Time::EPOCH, usize::MAX, is_wanted).await?.unwrap_or_default())
+    }
+}
+
+impl EngineHandle {
+    /// The wanted identities of a source's deaths that were seen since a time. `None` if there are more than `most`.
+    async fn read_known(
+        &self,
+        source: &Name,
+        since: Time,
+        most: usize,
+        is_wanted: impl Fn(&Identity) -> bool + Send + 'static,
+    ) -> Result<Option<Known>, SourceError> {
         let source = source.clone();
         // What waits for room on the disk is taken first, so that a commit in between loses nothing.
         let name = source.clone();
         let mut identities =
             self.call(move |engine| engine.ledger.writes.identities(&name).collect::<Vec<_>>()).await?;
         let query = move |ledger: &Reader| {
+            let mut has_room = true;
             ledger.identities(Some(&source), since, |_, batch| {
-                identities.extend(batch);
-                true
+                let wanted: Vec<_> = batch.filter(&is_wanted).collect();
+                has_room = identities.len() + wanted.len() <= most;
+                if has_room {
+                    identities.extend(wanted);
+                }
+                has_room
             })?;
-            Ok(Known::new(identities, ledger.horizon()?))
+            Ok(if has_room { Some(Known::new(identities, ledger.horizon()?)) } else { None })
         };
         self.read(query).await.map_err(|error| SourceError::Unavailable(format!("cannot read the ledger: {error}")))
     }

@@ -18,6 +18,9 @@ pub const SHORTEST_CUT_VALUE: usize = MAX_NAME_BYTES - 3;
 pub(super) fn mask_value(classifier: &Classifier, key: HashKey, value: &str) -> String {
     // Masking comes first, because a secret that is cut short no longer looks like one.
     let mask = |text: &str| clip(&printable(&classifier.mask(text)), MAX_NAME_BYTES).to_owned();
+    if is_traceparent(value) {
+        return value.into();
+    }
     if let Some((text, hash)) = split_hash(value) {
         return format!("{}{hash}", mask(text));
     }
@@ -46,6 +49,12 @@ pub(super) fn letters(mut hash: u64, count: usize) -> String {
         hash /= 26;
     }
     letters
+}
+
+/// Whether a value is a W3C `traceparent`. Its random digits can look like a token or a card, but it names only a trace.
+fn is_traceparent(value: &str) -> bool {
+    let is_hex = |part: &str| part.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
+    value.len() == 55 && value.split('-').map(str::len).eq([2, 32, 16, 2]) && value.split('-').all(is_hex)
 }
 
 /// Splits a masked value into its text and its hash, which starts with the separator.

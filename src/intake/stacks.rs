@@ -91,3 +91,33 @@ impl StackCache {
 pub fn restore_message(stack: &str, message: &str) -> String {
     stack.replace(MESSAGE_MARK, message)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn mask(cache: &mut StackCache, classifier: &Classifier, message: &str, stack: &str) -> Option<Arc<SharedStack>> {
+        cache.mask(classifier, &Failure { class: None, message: Some(message), stack: Some(stack) }, Time::EPOCH)
+    }
+
+    #[test]
+    fn traces_that_differ_in_their_message_are_one_and_no_secret_is_split() {
+        let classifier = Classifier::new(&Default::default()).unwrap();
+        let cache = &mut StackCache::default();
+        let first = mask(cache, &classifier, "no order 1", "Error: no order 1\n at f (a.js:1:1)").unwrap();
+        let second = mask(cache, &classifier, "no order 2", "Error: no order 2\n at f (a.js:1:1)").unwrap();
+        assert!(Arc::ptr_eq(&first, &second));
+        assert_eq!(restore_message(&second.text, "no order 2"), "Error: no order 2\n at f (a.js:1:1)");
+
+        let split = mask(cache, &classifier, "example.com", "Error: example.com\nsent to ann@example.com").unwrap();
+        assert_eq!(restore_message(&split.text, "example.com"), "Error: example.com\nsent to <email>");
+    }
+
+    #[test]
+    fn a_flood_of_different_traces_is_thinned_out() {
+        let classifier = Classifier::new(&Default::default()).unwrap();
+        let cache = &mut StackCache::default();
+        let kept = (0..3700).filter(|number| mask(cache, &classifier, "x", &format!("at f{number}")).is_some()).count();
+        assert!((600..640).contains(&kept), "{kept}");
+    }
+}

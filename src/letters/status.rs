@@ -96,6 +96,10 @@ pub enum StatusChange {
     Listed(Vec<LetterKey>),
     /// The open dead letters with keys in these ranges now have this status. The ranges are sorted and do not overlap.
     Ranges(Vec<Range<LetterKey>>, LetterStatus),
+    /// Like `Listed`, but a listed dead letter that was gone is dead again.
+    Relisted(Vec<LetterKey>),
+    /// The dead letters in these ranges that others had replayed are dead again, because a replay group has moved back.
+    Returned(Vec<Range<LetterKey>>),
 }
 
 /// A change, and its place among the facts of a batch.

@@ -16,7 +16,7 @@ use crate::intake::DeadLetter;
 use crate::model::{Span, Time};
 
 /// The longest that an arrival takes to show in the depth. It allows for brokers that collect statistics once a minute.
-const LONGEST_LAG: Span = Span::from_mins(2);
+pub const LONGEST_LAG: Span = Span::from_mins(2);
 /// A rise in depth over a longer time than this is spread over that time, so that catching up is not a burst.
 pub const SPREAD_STEP: Span = Span::from_secs(20);
 /// The most events that one rise is spread into. It bounds the size of a commit.

@@ -21,6 +21,8 @@ use crate::model::{
 const SMALLEST_CLOCK_CHANGE: Span = Span::from_secs(5);
 /// How often the names of a job type's payload fields are read again. More often would notice a new field sooner.
 const FIELD_NAMES_INTERVAL: Span = Span::from_mins(10);
+/// The most identities that are read into memory at once, at 8 bytes each.
+const MAX_KNOWN: usize = 1 << 20;
 /// For how many job types the time of that reading is remembered.
 const REMEMBERED_JOB_TYPES: usize = 2000;
 
@@ -84,6 +86,16 @@ pub trait Store: Send + Sync {
     async fn commit(&self, source: &Name, batch: Batch) -> Result<(), SourceError>;
     async fn saved(&self, source: &Name) -> Result<BTreeMap<String, String>, SourceError>;
     async fn known(&self, source: &Name, since: Time) -> Result<Known, SourceError>;
+
+    /// Like `known` for all time, but it gives up and returns `None` if there are more than `most`.
+    async fn known_if_few(&self, source: &Name, _most: usize) -> Result<Option<Known>, SourceError> {
+        self.known(source, Time::EPOCH).await.map(Some)
+    }
+
+    /// Like `known` for all time, but it may leave out the identities that are not `wanted`.
+    async fn known_among(&self, source: &Name, _wanted: Vec<Identity>) -> Result<Known, SourceError> {
+        self.known(source, Time::EPOCH).await
+    }
 
     /// Whether the latest attempt to write the ledger succeeded.
     fn is_durable(&self) -> bool {
@@ -170,6 +182,17 @@ impl Feed {
         self.store.known(&self.source, since).await
     }
 
+    /// The identities of all this source's deaths, or `None` if they would take too much memory.
+    pub async fn known_if_few(&self) -> Result<Option<Known>, SourceError> {
+        self.store.known_if_few(&self.source, MAX_KNOWN).await
+    }
+
+    /// Those of these identities that the ledger has counted. It reads through all that the ledger has, so ask about
+    /// thousands at once.
+    pub async fn known_among(&self, identities: Vec<Identity>) -> Result<Known, SourceError> {
+        self.store.known_among(&self.source, identities).await
+    }
+
     /// Reports that the broker answers. Calling it again does nothing.
     pub fn up(&mut self) {
         if !mem::replace(&mut self.up, true) {
@@ -220,6 +243,12 @@ impl Feed {
         self.change_status(queue, StatusChange::Listed(keys));
     }
 
+    /// Like `listed`, when dead letters that were gone may be back. It costs more, since it looks at those rows too.
+    pub fn relisted(&mut self, queue: &str, mut keys: Vec<LetterKey>) {
+        keys.sort_unstable();
+        self.change_status(queue, StatusChange::Relisted(keys));
+    }
+
     /// Gives a status to every dead letter that may still be in the queue: `Gone` when the queue is empty, or `Unknown`
     /// when some have left and the source cannot tell which.
     pub fn set_status_of_all(&mut self, queue: &str, status: LetterStatus) {
@@ -227,11 +256,16 @@ impl Feed {
     }
 
     /// Like `set_status_of_all`, for the dead letters at some positions of a log. The ranges must not overlap.
-    pub fn set_status_of_ranges(&mut self, queue: &str, mut ranges: Vec<Range<LetterKey>>, status: LetterStatus) {
-        ranges.retain(|range| !range.is_empty());
-        if !ranges.is_empty() {
-            ranges.sort_unstable_by_key(|range| range.start);
+    pub fn set_status_of_ranges(&mut self, queue: &str, ranges: Vec<Range<LetterKey>>, status: LetterStatus) {
+        if let Some(ranges) = sorted_ranges(ranges) {
             self.change_status(queue, StatusChange::Ranges(ranges, status));
+        }
+    }
+
+    /// Reports that the dead letters at some positions, which were reported as `Replayed`, are in the queue again.
+    pub fn returned(&mut self, queue: &str, ranges: Vec<Range<LetterKey>>) {
+        if let Some(ranges) = sorted_ranges(ranges) {
+            self.change_status(queue, StatusChange::Returned(ranges));
         }
     }
 
@@ -364,6 +398,13 @@ impl Feed {
     fn push(&mut self, fact: Fact) {
         self.batch.facts.push((Time::now(), fact));
     }
+}
+
+/// Sorts the ranges that are not empty. `None` if there are none.
+fn sorted_ranges(mut ranges: Vec<Range<LetterKey>>) -> Option<Vec<Range<LetterKey>>> {
+    ranges.retain(|range| !range.is_empty());
+    ranges.sort_unstable_by_key(|range| range.start);
+    (!ranges.is_empty()).then_some(ranges)
 }
 
 /// Whether a text has the form of dlqd's own replay ids: the letters that name a run, a hyphen and a position. Those are not

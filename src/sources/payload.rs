@@ -4,8 +4,11 @@ use std::fmt;
 
 use serde::Deserialize;
 
+/// The lookup for the key of a Kafka record. It is held as a header of this name, which no writer uses.
+const KAFKA_KEY: &str = "kafka:key";
+
 /// A path into a JSON payload (`order.id`, or the JSON Pointer `/order/id`), a header (`header:x-job-type`), or a JSON
-/// Pointer into a header (`header:x-error#/message`).
+/// Pointer into a header (`header:x-error#/message`). In `keep`, `kafka:key` is the key of a Kafka record.
 #[derive(Clone, Debug, PartialEq, Deserialize, schemars::JsonSchema)]
 #[serde(from = "String")]
 #[schemars(with = "String")]
@@ -28,6 +31,9 @@ impl From<String> for Lookup {
                 None => Self::Header(header.to_owned()),
             };
         }
+        if text == KAFKA_KEY {
+            return Self::Header(text);
+        }
         if text == "$" {
             return Self::Pointer(String::new());
         }
@@ -43,6 +49,7 @@ impl From<String> for Lookup {
 impl fmt::Display for Lookup {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
+            Self::Header(name) if self.is_kafka_key() => out.write_str(name),
             Self::Header(name) => write!(out, "header:{name}"),
             Self::InHeader { name, pointer } => write!(out, "header:{name}#{pointer}"),
             Self::Pointer(pointer) if pointer.is_empty() => out.write_str("$"),
@@ -55,6 +62,10 @@ impl fmt::Display for Lookup {
 impl Lookup {
     pub fn is_whole_body(&self) -> bool {
         matches!(self, Self::Pointer(pointer) if pointer.is_empty())
+    }
+
+    pub fn is_kafka_key(&self) -> bool {
+        matches!(self, Self::Header(name) if name == KAFKA_KEY)
     }
 
     /// The header that it reads, if it reads one.

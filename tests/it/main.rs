@@ -15,6 +15,7 @@ mod events;
 mod install;
 mod kafka;
 mod ledgers;
+mod letters;
 mod limits;
 mod monitoring;
 mod names;

@@ -48,8 +48,11 @@ enum ChangeRule {
     Listed {
         keys: Vec<LetterKey>,
         matched: Vec<bool>,
+        /// Whether rows that are gone can be dead again.
+        reopens: bool,
     },
     Ranges(Vec<Range<LetterKey>>, LetterStatus),
+    Returned(Vec<Range<LetterKey>>),
 }
 
 /// The changes of single rows that have not found their rows yet.
@@ -115,9 +118,9 @@ impl ChangeJob {
                 _ if !singles.waiting.is_empty() => break,
                 StatusChange::All(status) => of_many = Some(ChangeRule::All(status)),
                 StatusChange::Ranges(ranges, status) => of_many = Some(ChangeRule::Ranges(ranges, status)),
-                StatusChange::Listed(keys) => {
-                    of_many = Some(ChangeRule::Listed { matched: vec![false; keys.len()], keys })
-                }
+                StatusChange::Returned(ranges) => of_many = Some(ChangeRule::Returned(ranges)),
+                StatusChange::Listed(keys) => of_many = Some(ChangeRule::listed(keys, false)),
+                StatusChange::Relisted(keys) => of_many = Some(ChangeRule::listed(keys, true)),
             }
             last_id = row.get(0)?;
             below = row.get(1)?;
@@ -177,10 +180,15 @@ impl ChangeJob {
 }
 
 impl ChangeRule {
+    fn listed(keys: Vec<LetterKey>, reopens: bool) -> Self {
+        Self::Listed { matched: vec![false; keys.len()], keys, reopens }
+    }
+
     fn may_change(&self, status: LetterStatus) -> bool {
         match self {
             Self::Singles(_) => true,
-            Self::Listed { .. } => status.is_open(),
+            Self::Returned(_) => status == LetterStatus::Replayed,
+            Self::Listed { reopens, .. } => status.is_open() || (*reopens && status == LetterStatus::Gone),
             Self::All(new) | Self::Ranges(_, new) => status.is_open() && status != *new,
         }
     }
@@ -190,12 +198,16 @@ impl ChangeRule {
             (Self::Singles(singles), _) => singles.apply(reader, head, block)?,
             (Self::All(status), _) => block.set_status(head.number, *status),
             (Self::Ranges(ranges, status), Some(key)) => {
-                if ranges.get(ranges.partition_point(|range| range.end <= key)).is_some_and(|range| range.start <= key)
-                {
+                if is_within(ranges, key) {
                     block.set_status(head.number, *status);
                 }
             }
-            (Self::Listed { keys, matched }, Some(key)) => {
+            (Self::Returned(ranges), Some(key)) => {
+                if is_within(ranges, key) && !block.was_sent(head.number) {
+                    block.set_status(head.number, LetterStatus::Dead);
+                }
+            }
+            (Self::Listed { keys, matched, .. }, Some(key)) => {
                 // Each listed key stands for one row, the newest. An older row with that key is an earlier death.
                 let same_keys = keys.partition_point(|it| *it < key)..keys.partition_point(|it| *it <= key);
                 let matched = &mut matched[same_keys];
@@ -208,10 +220,10 @@ impl ChangeRule {
                 }
             }
             // A row without a key cannot be looked for in a list.
-            (Self::Listed { keys, .. }, None) => {
+            (Self::Listed { keys, .. }, None) if head.status.is_open() => {
                 block.set_status(head.number, if keys.is_empty() { LetterStatus::Gone } else { LetterStatus::Unknown });
             }
-            (Self::Ranges(..), None) => {}
+            (Self::Listed { .. } | Self::Ranges(..) | Self::Returned(_), None) => {}
         }
         Ok(())
     }
@@ -285,6 +297,10 @@ impl SingleChange {
         }
         Ok(())
     }
+}
+
+fn is_within(sorted_ranges: &[Range<LetterKey>], key: LetterKey) -> bool {
+    sorted_ranges.get(sorted_ranges.partition_point(|range| range.end <= key)).is_some_and(|range| range.start <= key)
 }
 
 fn kind_of_departure(status: LetterStatus) -> HistoryKind {

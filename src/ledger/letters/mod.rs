@@ -21,6 +21,8 @@ mod migration;
 mod queries;
 mod rows;
 mod search;
+#[cfg(test)]
+mod tests;
 mod waiting;
 
 use rusqlite::Connection;

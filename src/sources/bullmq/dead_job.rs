@@ -9,7 +9,7 @@ use crate::intake::DeadLetter;
 use crate::model::{Failure, Identity, Name, Time};
 use crate::sources::format::Field;
 use crate::sources::redis::ReplyExt;
-use crate::sources::{Lookup, SourceConfig};
+use crate::sources::{Feed, Lookup, SourceConfig};
 
 /// The fields to read from a failed job. `opts` is first and `data` is last, so that a slice can leave them out.
 const FAILED_JOB_FIELDS: FieldNames =
@@ -41,6 +41,8 @@ pub struct DeadBullJob {
     pub attempts: Option<u32>,
     pub enqueued_at: Option<Time>,
     pub first_failed_at: Option<Time>,
+    /// The job's data, if it was read in order to list the names of its fields.
+    pub data_sample: Option<Vec<u8>>,
     /// The id to show in place of `id`, if the user has set a lookup for it.
     shown_id: Option<String>,
     error_class: Option<String>,
@@ -101,6 +103,16 @@ impl DeadBullJob {
         let was_tried_once = self.attempts == Some(1) && !self.message.as_deref().is_some_and(is_written_by_bullmq);
         self.first_failed_at = was_tried_once.then_some(at);
         self.at = at;
+    }
+
+    /// Reports the death, and the names of the payload's fields if its data was read for them.
+    pub fn report(&self, queue: &BullQueue, feed: &mut Feed) {
+        feed.died(&self.as_dead_letter(queue));
+        if let Some(data) = &self.data_sample {
+            let payload =
+                if queue.holds_envelopes { queue.format.read_envelope(None, data).payload() } else { Ok(data.into()) };
+            feed.field_names(&queue.label, self.job_type.as_deref(), &payload.unwrap_or_default());
+        }
     }
 
     pub fn as_dead_letter<'a>(&'a self, queue: &'a BullQueue) -> DeadLetter<'a> {

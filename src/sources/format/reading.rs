@@ -198,6 +198,11 @@ impl<'a> Reading<'a> {
         keep.iter().filter_map(|(name, lookup)| Some((name.clone(), self.look_up(lookup)?.into_owned()))).collect()
     }
 
+    /// The payload inside a wrapper, or else the whole body. It is where `look_up` finds a path.
+    pub fn payload_or_body(&self) -> &[u8] {
+        self.payload_bytes().unwrap_or(self.message.body.bytes())
+    }
+
     /// The headers of the message that failed, if a wrapper kept them in its body. AMQP has them among the properties.
     pub fn kept_headers(&self) -> Option<Json<'a>> {
         self.json(Field::Headers).or_else(|| self.json(Field::Properties)?.member("headers"))

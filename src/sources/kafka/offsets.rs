@@ -53,6 +53,27 @@ impl OffsetSet {
         (count, first)
     }
 
+    /// The offsets in `range` that are not in `except`, as sorted ranges without gaps inside.
+    pub fn runs_except(&self, except: &Self, range: Range<i64>) -> Vec<Range<i64>> {
+        let mut runs: Vec<Range<i64>> = Vec::new();
+        for &index in self.blocks.range(range.start / BLOCK..).map(|(index, _)| index) {
+            for (position, (own, other)) in self.words(index).iter().zip(except.words(index)).enumerate() {
+                let base = index * BLOCK + 64 * position as i64;
+                let mut word = own & !other & mask(base, &range);
+                while word != 0 {
+                    let start = base + i64::from(word.trailing_zeros());
+                    let end = start + i64::from((word >> word.trailing_zeros()).trailing_ones());
+                    word &= !mask(base, &(start..end));
+                    match runs.last_mut() {
+                        Some(last) if last.end == start => last.end = end,
+                        _ => runs.push(start..end),
+                    }
+                }
+            }
+        }
+        runs
+    }
+
     /// Removes the offsets in `range` that are not in `except`.
     pub fn remove(&mut self, except: &Self, range: Range<i64>) {
         if range.is_empty() {

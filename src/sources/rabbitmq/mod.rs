@@ -17,6 +17,7 @@ mod letter;
 mod management;
 mod peek;
 mod peeked;
+mod removals;
 mod replay;
 mod settings;
 mod topology;
@@ -33,6 +34,7 @@ pub use settings::RabbitMqConfig;
 use self::counts::ConsumerCounts;
 use self::management::Management;
 use self::peeked::ReadingTurns;
+use self::removals::OwnRemovalLog;
 use self::settings::RabbitSettings;
 use self::topology::Vhost;
 use super::awaited::AwaitedReplays;
@@ -53,6 +55,7 @@ struct RabbitMq {
     /// The replayer adds to these, and the watcher looks new dead letters up in them.
     awaited: Arc<Mutex<AwaitedReplays>>,
     turns: Arc<ReadingTurns>,
+    own_removals: Arc<OwnRemovalLog>,
 }
 
 /// Checks the settings and builds the source, without connecting.
@@ -65,6 +68,7 @@ pub fn open(_name: &Name, config: &SourceConfig) -> Result<Arc<dyn Source>, Sour
         consumer_counts: Arc::default(),
         awaited: Arc::default(),
         turns: Arc::default(),
+        own_removals: Arc::default(),
     }))
 }
 

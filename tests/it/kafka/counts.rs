@@ -11,10 +11,32 @@ use rdkafka::producer::Producer;
 use super::broker::Broker;
 use super::records::{HOUR, TestRecord, deaths, flush, now, produce};
 use super::{dead_letter_topic, events, expect_counts, millis, watching};
+use crate::letters::{rows, wait_for_dead, wait_for_statuses};
 use crate::support::{Daemon, PATIENCE, dlqd, eventually, unique};
 
 async fn oldest_hours(daemon: &Daemon) -> Option<f64> {
     daemon.metrics().await.sum("dlqd_oldest_message_age_seconds", &[]).map(|seconds| (seconds / 3600.0).round())
+}
+
+/// The ids of the records at these offsets of the first partition.
+fn ids(offsets: std::ops::Range<i64>) -> impl Iterator<Item = String> {
+    offsets.map(|offset| format!("0@{offset}"))
+}
+
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn a_key_and_a_traceparent_can_be_kept() {
+    const TRACE: &str = "00-4bf92f3577b34da6a3ce929d0e0e4736-00f067aa0ba902b7-01";
+    let (broker, topic) = dead_letter_topic(1, &[]).await;
+    let keys = [b"ORD-1150".to_vec(), vec![0, 0, 0, 255]];
+    broker.send(&topic, deaths(0..2).zip(keys).map(|(record, key)| record.keyed(key).header("traceparent", TRACE)));
+    let keep = "keep = { key = 'kafka:key', trace = 'header:traceparent' }";
+    let daemon = Daemon::start(&[], &format!("[sources.main]\nurl = '{}'\n{keep}", broker.url(&topic))).await;
+    wait_for_dead(&daemon, ids(0..2)).await;
+    for (key, id) in [("ORD-1150", "0@0"), ("000000ff", "0@1")] {
+        let found = rows(&daemon, &format!("where=key={key}")).await;
+        assert!(found.len() == 1 && found[0]["job_id"] == id && found[0]["fields"]["trace"] == TRACE, "{found:?}");
+    }
 }
 
 #[tokio::test]
@@ -105,6 +127,7 @@ async fn retention_is_loss_and_what_it_took_unread_is_missed() {
     .await;
     broker.delete_before(&topic, 4).await;
     expect_counts(&daemon, 0, 6).await;
+    wait_for_dead(&daemon, ids(4..10)).await;
     assert_eq!(oldest_hours(&daemon).await, Some(0.0));
 
     daemon.kill();
@@ -113,6 +136,8 @@ async fn retention_is_loss_and_what_it_took_unread_is_missed() {
     daemon.restart().await;
     expect_counts(&daemon, 3, 3).await;
     daemon.wait_for_metric("dlqd_missed_events_total", &[], 7.0).await;
+    wait_for_dead(&daemon, ids(17..20)).await;
+    wait_for_statuses(&daemon, &[("dead", 3), ("gone", 10)]).await;
     let expired = events(&daemon, "expired", 2).await;
     assert_eq!([&expired[0]["count"], &expired[1]["count"]], [4, 6]);
 }
@@ -130,6 +155,7 @@ async fn compaction_lowers_the_depth_but_not_the_inflow() {
     // The active segment is never compacted, and this record closes it.
     broker.send(&topic, deaths(10..11).map(|record| record.keyed("c")));
     expect_counts(&daemon, 11, 3).await;
+    wait_for_dead(&daemon, ids(8..11)).await;
 }
 
 #[tokio::test]
@@ -149,6 +175,7 @@ async fn added_partitions_and_a_recreated_topic_are_read_from_their_start() {
     broker.send(&topic, (0..20).map(|number| TestRecord::of(format!("{number}"))));
     daemon.signal("CONT");
     expect_counts(&daemon, 28, 20).await;
+    wait_for_statuses(&daemon, &[("dead", 20), ("gone", 8)]).await;
 
     broker.delete(&topic).await;
     eventually("the topic to be gone", || async {
@@ -168,6 +195,8 @@ async fn depth_and_age_follow_a_replay_group_both_ways() {
         broker.commit(&group, &topic, offset).await;
         expect_counts(&daemon, 0, 4 - offset as usize).await;
         assert_eq!(oldest_hours(&daemon).await, oldest);
+        wait_for_dead(&daemon, ids(offset..4)).await;
+        wait_for_statuses(&daemon, &[("dead", 4 - offset as u64), ("replayed", offset as u64)]).await;
     }
 }
 

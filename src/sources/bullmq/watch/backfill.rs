@@ -15,16 +15,18 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::context::{WatchContext, resume_panic};
 use super::copies::ReadBy;
+use super::counted::{CountedDeaths, FoundDeath};
 use super::deaths::{DeathEvent, DeathRegistry};
 use super::output::BackgroundCommit;
 use super::saved::QueueCursor;
+use super::statuses::{DepartureReporter, JobDeparture};
 use super::tracker::{JobHistory, JobTracker};
-use crate::model::{Identity, Span, Time};
+use crate::model::{Identity, Time};
 use crate::sources::bullmq::dead_job::DeadBullJob;
 use crate::sources::bullmq::job::plausible_time;
 use crate::sources::bullmq::listing::{JobLister, ListedJob, fetch_listed};
 use crate::sources::bullmq::stream::{JobEvent, StreamEntry, StreamId, StreamInfo};
-use crate::sources::{Feed, Known, SourceError};
+use crate::sources::{Feed, SourceError};
 
 /// How much of a long stream is searched for old deaths whose jobs are gone. More would make a first start slower.
 const MAX_BACKLOG_EVENTS: u64 = 100_000;
@@ -44,6 +46,8 @@ const SMALLEST_BACKFILL_COST: u64 = 200;
 /// a stream that keeps overflowing sooner, and load Redis more.
 const REST_FACTOR: u32 = 10;
 const SHORTEST_REST: Duration = Duration::from_millis(500);
+/// How many envelopes are looked up in a large ledger at once. More would read it less often, and take more memory.
+const ENVELOPES_PER_LOOKUP: usize = 5000;
 
 /// Limits how many backfills of one session run at once.
 pub struct BackfillLimits {
@@ -79,10 +83,7 @@ struct Backfill {
     deaths: Arc<DeathRegistry>,
     feed: Feed,
     commits: BackgroundCommit,
-    /// When the queue's previous backfill ended. An earlier reading of the ledger lacks what that one found.
-    previous_ended: Option<Instant>,
-    /// The deaths that the ledger has counted. They are read when first needed.
-    counted: Option<Arc<Known>>,
+    counted: CountedDeaths,
     /// When the oldest job in the queue died.
     oldest_death: Option<Time>,
     /// The time of the latest `failed` event whose job is no longer in the queue.
@@ -161,8 +162,7 @@ impl Backfill {
             deaths,
             feed: context.feed.fork(),
             commits: BackgroundCommit::new(&context.tasks),
-            previous_ended,
-            counted: None,
+            counted: CountedDeaths::NotRead { not_before: previous_ended },
             oldest_death: None,
             latest_departed_death: None,
         });
@@ -221,6 +221,7 @@ impl Backfill {
         let mut deleted = HashSet::default();
         while after < until {
             let mut events = Vec::new();
+            let mut departed = Vec::new();
             for entry in StreamEntry::read_page(redis, queue, &mut after, until).await? {
                 if queue.holds_envelopes {
                     if matches!(entry.event, JobEvent::Added { .. }) {
@@ -230,8 +231,12 @@ impl Backfill {
                     still_failed.clear();
                 } else if entry.event != JobEvent::Other {
                     let job = context.job_hash(queue, &entry.job_id);
-                    still_failed.remove(&job);
-                    if let Some(ended) = tracker.handle(job, &entry.event, redis.master(queue).time_of(entry.id))
+                    let was_failed = still_failed.remove(&job);
+                    let at = redis.master(queue).time_of(entry.id);
+                    if was_failed && tracker.leaves_failed_set(job, &entry.event) {
+                        departed.push(JobDeparture::new(&entry, at, events.len()));
+                    }
+                    if let Some(ended) = tracker.handle(job, &entry.event, at)
                         && matches!(entry.event, JobEvent::Failed { .. })
                     {
                         still_failed.insert(job);
@@ -249,7 +254,9 @@ impl Backfill {
                     deleted.insert(context.job_hash(queue, job.id.as_bytes()));
                 }
             }
-            self.report(jobs).await?;
+            deaths.drop_copies(&context, &mut jobs, ReadBy::Backfill).await?;
+            let in_ledger = self.look_up(&jobs).await?;
+            self.report(jobs, in_ledger, &departed).await?;
         }
         Ok(deleted.intersection(&still_failed).count() as u64)
     }
@@ -276,8 +283,8 @@ impl Backfill {
 
             let uncounted = self.drop_counted(listed).await?;
             let mut pages = fetch_listed(redis, queue, uncounted, DeadBullJob::fields(queue, &context.config));
+            let mut jobs = Vec::new();
             while let Some(page) = pages.try_next().await? {
-                let mut jobs = Vec::with_capacity(page.len());
                 for mut hash in page {
                     let stamp = hash.stamp(queue).unwrap_or_default();
                     let identity = deaths.identity(&context, &hash.id, stamp);
@@ -291,54 +298,76 @@ impl Backfill {
                     job.backlog = job.at < first_watched;
                     jobs.push(job);
                 }
-                self.report(jobs).await?;
+                let shares_lookup = queue.holds_envelopes && matches!(self.counted, CountedDeaths::TooMany);
+                if !shares_lookup || jobs.len() >= ENVELOPES_PER_LOOKUP {
+                    self.report_listed(std::mem::take(&mut jobs)).await?;
+                }
             }
+            self.report_listed(jobs).await?;
         }
         self.commits.start(self.feed.start_commit()).await?;
         self.commits.finish().await
     }
 
     /// Drops the failed jobs that are counted already, so that their hashes need not be fetched.
-    async fn drop_counted(&mut self, listed: Vec<ListedJob>) -> Result<Vec<ListedJob>, SourceError> {
-        let mut uncounted = Vec::new();
-        for job in listed {
-            if let Some(stamp) = job.stamp {
-                self.note_stamp(stamp);
-                let identity = self.deaths.identity(&self.context, &job.id, stamp);
-                if self.deaths.was_seen_as_event(identity)
-                    || self.is_in_ledger(identity, Time::from_millis(stamp)).await?
-                {
-                    continue;
-                }
-            }
-            uncounted.push(job);
+    async fn drop_counted(&mut self, mut listed: Vec<ListedJob>) -> Result<Vec<ListedJob>, SourceError> {
+        if self.deaths.queue.holds_envelopes {
+            return Ok(listed);
         }
-        Ok(uncounted)
+        let mut found = Vec::with_capacity(listed.len());
+        for job in &listed {
+            let stamp = job.stamp.unwrap_or_default();
+            self.note_stamp(stamp);
+            found.push(FoundDeath::new(self.deaths.identity(&self.context, &job.id, stamp), Time::from_millis(stamp)));
+        }
+        let in_ledger = self.counted.look_up(&self.context, &found).await?;
+        let mut counted = found
+            .iter()
+            .zip(in_ledger)
+            .map(|(death, is_in_ledger)| is_in_ledger || self.deaths.was_seen_as_event(death.identity));
+        listed.retain(|_| counted.next() == Some(false));
+        Ok(listed)
     }
 
-    async fn report(&mut self, mut jobs: Vec<DeadBullJob>) -> Result<(), SourceError> {
+    /// Reports jobs that were listed. `drop_counted` has dealt with failed jobs, but envelopes are listed without stamps.
+    async fn report_listed(&mut self, mut jobs: Vec<DeadBullJob>) -> Result<(), SourceError> {
         self.deaths.drop_copies(&self.context, &mut jobs, ReadBy::Backfill).await?;
-        for job in jobs {
-            let stamped_at = job.stamp.map_or(job.at, Time::from_millis);
-            if !self.is_in_ledger(job.identity.unwrap_or(Identity(0)), stamped_at).await? {
-                self.feed.died(&job.as_dead_letter(&self.deaths.queue));
+        let in_ledger =
+            if self.deaths.queue.holds_envelopes { self.look_up(&jobs).await? } else { vec![false; jobs.len()] };
+        self.report(jobs, in_ledger, &[]).await
+    }
+
+    /// For each job, whether the ledger has counted its death.
+    async fn look_up(&mut self, jobs: &[DeadBullJob]) -> Result<Vec<bool>, SourceError> {
+        let found = |job: &DeadBullJob| {
+            FoundDeath::new(job.identity.unwrap_or(Identity(0)), job.stamp.map_or(job.at, Time::from_millis))
+        };
+        self.counted.look_up(&self.context, &jobs.iter().map(found).collect::<Vec<_>>()).await
+    }
+
+    /// Reports the jobs that are not in the ledger, and the departures between them.
+    async fn report(
+        &mut self,
+        mut jobs: Vec<DeadBullJob>,
+        in_ledger: Vec<bool>,
+        departed: &[JobDeparture],
+    ) -> Result<(), SourceError> {
+        self.deaths.sample_data(&self.context, &self.context.bulk_redis, &mut jobs).await?;
+        let queue = &self.deaths.queue;
+        // If an earlier backfill got this far, it has reported the departures too.
+        let is_repeated = !in_ledger.is_empty() && !in_ledger.contains(&false);
+        let mut departures = DepartureReporter { queue, unreported: if is_repeated { &[] } else { departed } };
+        for (index, (job, is_in_ledger)) in jobs.iter().zip(in_ledger).enumerate() {
+            departures.report_before(index, &mut self.feed);
+            if !is_in_ledger {
+                job.report(queue, &mut self.feed);
             }
         }
+        departures.report_before(usize::MAX, &mut self.feed);
         if self.feed.pending() >= FACTS_PER_COMMIT {
             self.commits.start(self.feed.start_commit()).await?;
         }
         Ok(())
-    }
-
-    /// Whether the ledger has counted this death. One from before the ledger's oldest record is taken as counted.
-    async fn is_in_ledger(&mut self, identity: Identity, stamped_at: Time) -> Result<bool, SourceError> {
-        let counted = match &self.counted {
-            Some(counted) => counted,
-            None => self.counted.insert(self.context.counted_deaths(self.previous_ended).await?),
-        };
-        // A stamp from the future says nothing about when dlqd first saw the death.
-        let stamped_at = if stamped_at > Time::now() + Span::from_days(1) { Time::EPOCH } else { stamped_at };
-        Ok(counted.contains(identity) || stamped_at.max(self.feed.first_watched()) < counted.horizon)
     }
 
     fn note_stamp(&mut self, stamp: i64) {

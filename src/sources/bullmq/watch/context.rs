@@ -16,7 +16,7 @@ use super::deaths::REMEMBER_IDENTITIES_FOR;
 use super::output::SharedOutput;
 use super::poller::StreamPoller;
 use super::stacks::StackMemory;
-use crate::model::{Identity, Time};
+use crate::model::Identity;
 use crate::sources::bullmq::BullMq;
 use crate::sources::bullmq::discover::Discovery;
 use crate::sources::bullmq::queue::BullQueue;
@@ -25,6 +25,8 @@ use crate::sources::{Feed, Known, SourceConfig, SourceError};
 
 /// How many events all followers together may be reading. More would catch up sooner, and take more memory.
 const EVENTS_AT_ONCE: usize = 16_000;
+/// How many queues may have their ids listed at once. Each listing holds 8 bytes for each dead job.
+const LISTINGS_AT_ONCE: usize = 8;
 /// How many jobs all followers together may track, which takes about 10 MB. Other jobs cost a read of their hash.
 const MAX_TRACKED_JOBS: usize = 100_000;
 /// How long backfills may share one reading of the ledger. It must be well within the time for which followers
@@ -50,6 +52,8 @@ pub struct WatchContext {
     /// A follower takes one permit for each event that it asks for.
     pub event_permits: Semaphore,
     pub backfill_limits: BackfillLimits,
+    /// A listing of a queue's ids takes one permit.
+    pub listing_permits: Semaphore,
     /// The backfills and commits that must end before another session starts.
     pub tasks: TaskTracker,
     /// The latest depth of each queue that is followed, by `queue_hash`.
@@ -61,7 +65,8 @@ pub struct WatchContext {
 /// The deaths that the ledger had counted at one moment.
 struct LedgerReading {
     taken_at: Instant,
-    counted: Arc<Known>,
+    /// `None` when they were too many to hold.
+    counted: Option<Arc<Known>>,
 }
 
 impl WatchContext {
@@ -81,6 +86,7 @@ impl WatchContext {
             death_log: DeathLog::new(config.bullmq.polls(WAIT_FOR_OTHER_QUEUES)),
             event_permits: Semaphore::new(EVENTS_AT_ONCE),
             backfill_limits: BackfillLimits::new(),
+            listing_permits: Semaphore::new(LISTINGS_AT_ONCE),
             tasks: TaskTracker::new(),
             depths: Mutex::default(),
             tracked_jobs: AtomicUsize::new(0),
@@ -113,9 +119,9 @@ impl WatchContext {
         total > MAX_TRACKED_JOBS && after * self.depths.lock().unwrap().len() >= total
     }
 
-    /// The deaths that the ledger has counted, as of `not_before` or later.
+    /// The deaths that the ledger has counted, as of `not_before` or later. `None` when they are too many to hold.
     /// Reading them is slow, so backfills that start at about the same time share one reading.
-    pub async fn counted_deaths(&self, not_before: Option<Instant>) -> Result<Arc<Known>, SourceError> {
+    pub async fn counted_deaths(&self, not_before: Option<Instant>) -> Result<Option<Arc<Known>>, SourceError> {
         let mut shared = self.ledger_reading.lock().await;
         if let Some(reading) = shared.as_ref()
             && reading.taken_at.elapsed() < LEDGER_READING_LIFE
@@ -126,7 +132,7 @@ impl WatchContext {
         // The old reading is freed first, so that the two are not in memory together.
         *shared = None;
         let taken_at = Instant::now();
-        let counted = Arc::new(self.feed.known(Time::EPOCH).await?);
+        let counted = self.feed.known_if_few().await?.map(Arc::new);
         *shared = Some(LedgerReading { taken_at, counted: counted.clone() });
         Ok(counted)
     }

@@ -28,6 +28,10 @@ use crate::sources::redis::Connections;
 /// The identities of events stay in memory at least this long. They cover the deaths that are newer than a backfill's
 /// reading of the ledger. Longer would let backfills share a reading for longer, and take more memory.
 pub const REMEMBER_IDENTITIES_FOR: Duration = Duration::from_secs(30);
+/// Of each page of deaths, this many are looked at for a job type whose field names are due, and at most
+/// `MAX_SAMPLES_AT_ONCE` payloads are read. More would find a rare job type sooner, and slow down a flood.
+const JOBS_TO_CONSIDER: usize = 50;
+const MAX_SAMPLES_AT_ONCE: usize = 4;
 
 /// What a queue's follower and its backfill share.
 pub struct DeathRegistry {
@@ -98,6 +102,32 @@ impl DeathRegistry {
             context.stacks.fill_in(&context.config, redis, &self.queue, &mut jobs).await?;
         }
         Ok(jobs)
+    }
+
+    /// While the source keeps no field, reads the data of one job of each type now and then, for its field names.
+    pub async fn sample_data(
+        &self,
+        context: &WatchContext,
+        redis: &Connections,
+        jobs: &mut [DeadBullJob],
+    ) -> Result<(), SourceError> {
+        if jobs.is_empty() || !context.config.keep.is_empty() {
+            return Ok(());
+        }
+        let mut samples = Vec::new();
+        context.output.write(|output| {
+            let existing = jobs.iter_mut().filter(|job| !job.is_deleted).take(JOBS_TO_CONSIDER);
+            let wanted =
+                existing.filter(|job| output.feed.wants_field_names(&self.queue.label, job.job_type.as_deref()));
+            samples.extend(wanted.take(MAX_SAMPLES_AT_ONCE));
+        });
+        if !samples.is_empty() {
+            let ids = samples.iter().map(|job| job.id.clone().into_bytes()).collect();
+            for (job, hash) in samples.into_iter().zip(JobHash::fetch(redis, &self.queue, ids, &["data"]).await?) {
+                job.data_sample = Some(hash.bytes("data").to_vec());
+            }
+        }
+        Ok(())
     }
 
     /// Makes sure that a death with both a failed job and an envelope is counted once, as the failed job.

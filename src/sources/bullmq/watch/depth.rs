@@ -14,6 +14,9 @@ pub struct DepthBalance {
     pub arrivals: u64,
     /// How many jobs may have been retried or removed. It errs on the high side.
     pub departures: u64,
+    /// How many of the departures had an event that names the job.
+    #[serde(default)]
+    pub named_departures: u64,
 }
 
 #[derive(Debug, PartialEq)]
@@ -26,9 +29,14 @@ pub enum DepthCheck {
 }
 
 impl DepthBalance {
+    /// Whether the events that name their jobs account for exactly this depth.
+    pub fn predicts(&self, depth: u64) -> bool {
+        self.checked_depth.is_some_and(|before| before + self.arrivals == depth + self.named_departures)
+    }
+
     /// Checks `depth`, and starts counting again from it. Every event up to that instant must have been counted.
     pub fn check(&mut self, depth: u64) -> DepthCheck {
-        let before = std::mem::replace(self, Self { checked_depth: Some(depth), arrivals: 0, departures: 0 });
+        let before = std::mem::replace(self, Self { checked_depth: Some(depth), ..Self::default() });
         // An unknown start counts as empty, which can only make the number of deletions too low.
         let highest = before.checked_depth.unwrap_or(0) + before.arrivals;
         let lowest = highest.saturating_sub(before.departures);
@@ -51,7 +59,7 @@ mod tests {
     #[test]
     fn only_what_no_event_explains_is_reported() {
         let check = |checked_depth, arrivals, departures, depth| {
-            DepthBalance { checked_depth, arrivals, departures }.check(depth)
+            DepthBalance { checked_depth, arrivals, departures, named_departures: 0 }.check(depth)
         };
         assert_eq!(check(Some(3), 4, 2, 5), DepthCheck::Explained);
         assert_eq!(check(Some(5), 20, 1, 5), DepthCheck::Deleted(19));

@@ -8,6 +8,7 @@ use super::context::WatchContext;
 use super::deaths::DeathEvent;
 use super::names;
 use super::saved::OpenReplay;
+use super::statuses::{DepartureReporter, JobDeparture};
 use super::throughput::{ReportScope, ThroughputCounter};
 use super::tracker::{EndedJob, JobHistory, JobTracker};
 use crate::model::{Identity, Name, Outcome, Time};
@@ -31,6 +32,8 @@ pub struct PageSummary {
     pub deaths: Vec<DeathEvent>,
     /// How many jobs may have left the dead letter queue.
     pub departures: u64,
+    /// Those of them that an event names.
+    pub departed: Vec<JobDeparture>,
     successes: Vec<JobSuccess>,
     ended_replays: Vec<EndedReplay>,
 }
@@ -88,7 +91,10 @@ impl EventReader {
         let master = context.redis.master(queue);
         for (job, entry) in page {
             let at = master.time_of(entry.id);
-            summary.departures += u64::from(self.tracker.leaves_failed_set(job, &entry.event));
+            if self.tracker.leaves_failed_set(job, &entry.event) {
+                summary.departures += 1;
+                summary.departed.push(JobDeparture::new(&entry, at, summary.deaths.len()));
+            }
             let Some(ended) = self.tracker.handle(job, &entry.event, at) else { continue };
             let outcome = match entry.event {
                 JobEvent::Completed { .. } => Outcome::Succeeded,
@@ -131,16 +137,20 @@ impl EventReader {
         }
         self.report_throughput(queue, feed, ReportScope::NewDeaths);
         let first_watched = feed.first_watched();
-        for job in &mut dead_jobs {
+        let mut failed_replays = summary.ended_replays.iter().filter(|replay| replay.death_index.is_some()).peekable();
+        let mut departures = DepartureReporter { queue, unreported: &summary.departed };
+        for (index, job) in dead_jobs.iter_mut().enumerate() {
+            departures.report_before(index, feed);
             job.at = job.at.max(first_watched);
-            feed.died(&job.as_dead_letter(queue));
+            job.report(queue, feed);
+            // The detector expects the outcome of a failed replay right after its death.
+            if let Some(replay) = failed_replays.next_if(|replay| replay.death_index == Some(index)) {
+                replay.report(queue, feed, job.job_type.as_deref());
+            }
         }
-        for replay in summary.ended_replays {
-            let job_type = match replay.death_index.and_then(|index| dead_jobs.get(index)) {
-                Some(job) => job.job_type.as_deref(),
-                None if type_is_name => replay.job.history.name.as_deref(),
-                None => None,
-            };
+        departures.report_before(usize::MAX, feed);
+        for replay in summary.ended_replays.iter().filter(|replay| replay.death_index.is_none()) {
+            let job_type = if type_is_name { replay.job.history.name.as_deref() } else { None };
             replay.report(queue, feed, job_type);
         }
     }

@@ -18,9 +18,11 @@ use super::deaths::{DeathRegistry, FollowerProgress};
 use super::depth::{DepthBalance, DepthCheck};
 use super::events::{EventReader, PageSummary};
 use super::output::PendingOutput;
-use super::saved::{OpenReplay, QueueCursor};
+use super::saved::{OpenReplay, QueueCursor, StatusProgress};
 use super::schedule::{IDLE_READ_INTERVAL, ReadSchedule};
+use super::statuses::{ListingRunner, QueueListing};
 use super::throughput::{ROUTINE_REPORT_SECONDS, ReportScope};
+use crate::letters::LetterStatus;
 use crate::model::{Identity, Inflow, QueueState, Span, Time};
 use crate::sources::SourceError;
 use crate::sources::bullmq::queue::BullQueue;
@@ -40,6 +42,7 @@ pub struct Follower {
     events: EventReader,
     deaths: Arc<DeathRegistry>,
     backfills: BackfillRunner,
+    listings: ListingRunner,
     oldest: OldestJob,
     /// The state as it was last written to the output.
     written_state: Option<QueueState>,
@@ -70,6 +73,7 @@ impl Follower {
             queue,
             cursor: QueueCursor { gone_at: None, has_shown_envelopes, ..cursor },
             written_cursor: None,
+            listings: ListingRunner::default(),
             events: EventReader::default(),
             deaths,
             oldest: OldestJob::default(),
@@ -107,6 +111,7 @@ impl Follower {
     /// Reports that the queue is gone, and gives up its open replays.
     pub fn report_gone(mut self) -> GoneQueue {
         self.cursor.gone_at = Some(Time::now());
+        self.doubt_statuses();
         self.context.depths.lock().unwrap().remove(&self.context.queue_hash(&self.queue.base));
         self.context.update_tracked_jobs(self.tracked_jobs, 0);
         self.context.death_log.set_progress(&self.queue.base, false, false);
@@ -125,9 +130,11 @@ impl Follower {
             let mut new_events = self.context.poller.wait_for_events(&self.queue.base, self.cursor.stream.id);
             loop {
                 self.start_backfill_if_needed();
+                self.start_listing_if_needed();
                 tokio::select! {
                     biased;
                     result = self.backfills.finished() => self.on_backfill_finished(result?),
+                    listing = self.listings.finished() => self.on_listed(listing?),
                     Ok(()) = seconds.changed() => {
                         let second = *seconds.borrow_and_update();
                         self.on_second(second);
@@ -184,6 +191,9 @@ impl Follower {
             deaths.read_details(&context, &context.redis, std::mem::take(&mut summary.deaths)),
             self.oldest.update(&context.redis, queue, &snapshot, has_retries || gap.is_some()),
         )?;
+        deaths.sample_data(&context, &context.redis, &mut dead_jobs).await?;
+        self.listings.on_page(&context.feed, &dead_jobs, &summary.departed);
+        self.cursor.balance.named_departures += summary.departed.len() as u64;
         self.cursor.balance.arrivals += dead_jobs.len() as u64;
         self.cursor.balance.departures += summary.departures;
         self.schedule.on_read(read_at, event_count, EVENTS_PER_PAGE * context.redis.master(queue).batch_scale());
@@ -208,6 +218,9 @@ impl Follower {
         let state = snapshot.state(queue, &self.oldest, only_copies);
         self.write(|follower, output| {
             output.is_urgent |= gap.is_some();
+            if gap.is_some() {
+                output.feed.set_status_of_all(&queue.label, LetterStatus::Unknown);
+            }
             if let Some(gap) = gap
                 && gap.missed > 0
             {
@@ -216,6 +229,11 @@ impl Follower {
             follower.events.report(queue, &mut output.feed, summary, dead_jobs);
             if deleted > 0 {
                 output.feed.expired(&queue.label, deleted);
+            }
+            if snapshot.depth == 0 && follower.needs_listing() {
+                follower.listings.cancel();
+                follower.cursor.statuses = StatusProgress::UpToDate;
+                output.feed.set_status_of_all(&queue.label, LetterStatus::Gone);
             }
             follower.write_state(output, state);
         });
@@ -278,6 +296,7 @@ impl Follower {
         self.events.on_gap(gap.was_reset, resumed_at);
         // A running backfill may be waiting for the cursor to reach an event that no longer exists.
         if gap.was_reset {
+            self.cursor.statuses = StatusProgress::MayHaveReturned;
             self.backfills.cancel();
         }
         Some(gap)
@@ -285,6 +304,8 @@ impl Follower {
 
     /// Notes a time whose deaths may have been missed, so that a backfill looks for them.
     fn mark_unobserved(&mut self, since: Time, until: Time) {
+        self.listings.cancel();
+        self.doubt_statuses();
         self.cursor.unobserved_since.get_or_insert(since);
         // It always moves, so that a backfill which began earlier is not taken to cover this time.
         self.cursor.unobserved_until = until.max(self.cursor.unobserved_until + Span::from_millis(1));
@@ -292,9 +313,13 @@ impl Follower {
 
     /// Compares the depth with the events. Returns how many jobs `removeOnFail` has deleted.
     fn check_depth(&mut self, depth: u64) -> u64 {
+        if !self.cursor.balance.predicts(depth) {
+            self.doubt_statuses();
+        }
         match self.cursor.balance.check(depth) {
             DepthCheck::Deleted(count) if !self.queue.holds_envelopes => return count,
             DepthCheck::Unannounced if !self.has_watched_source => {
+                self.cursor.statuses = StatusProgress::MayHaveReturned;
                 let now = Time::now();
                 self.mark_unobserved(now - Span::from(self.context.config.bullmq.polls(IDLE_READ_INTERVAL)), now);
             }
@@ -313,6 +338,38 @@ impl Follower {
         } else {
             self.backfills.start_if_free(&self.cursor);
         }
+    }
+
+    /// Notes that jobs may have left the queue without an event.
+    fn doubt_statuses(&mut self) {
+        self.listings.on_unexplained_change();
+        if self.cursor.statuses == StatusProgress::UpToDate {
+            self.cursor.statuses = StatusProgress::MayHaveLeft;
+        }
+    }
+
+    /// A listing waits until every death has its row, and every event that could explain a departure has been read.
+    fn needs_listing(&self) -> bool {
+        let has_all_deaths = self.cursor.backlog_end.is_none() && self.cursor.unobserved_since.is_none();
+        has_all_deaths && self.schedule.has_caught_up && self.cursor.statuses != StatusProgress::UpToDate
+    }
+
+    fn start_listing_if_needed(&mut self) {
+        if self.needs_listing() && !self.has_watched_source {
+            self.listings.start_if_free(&self.context, &self.queue);
+        }
+    }
+
+    fn on_listed(&mut self, listing: QueueListing) {
+        let may_have_returned = self.cursor.statuses == StatusProgress::MayHaveReturned;
+        self.cursor.statuses = if listing.is_outdated { StatusProgress::MayHaveLeft } else { StatusProgress::UpToDate };
+        self.write(|follower, output| {
+            if may_have_returned {
+                output.feed.relisted(&follower.queue.label, listing.keys);
+            } else {
+                output.feed.listed(&follower.queue.label, listing.keys);
+            }
+        });
     }
 
     fn on_backfill_finished(&mut self, result: BackfillResult) {

@@ -7,11 +7,13 @@
 //! - The `poller` wakes a follower when its stream has new events.
 //! - A `backfill` finds the deaths whose events the follower did not see.
 //! - `copies` recognises the envelopes whose deaths are counted on another queue.
+//! - `statuses` finds out which dead jobs have left the queue.
 //! - Followers write to one shared `output`, which commits it to the ledger.
 
 mod backfill;
 mod context;
 mod copies;
+mod counted;
 mod deaths;
 mod depth;
 mod events;
@@ -23,6 +25,7 @@ mod saved;
 mod schedule;
 mod session;
 mod stacks;
+mod statuses;
 mod throughput;
 mod tracker;
 

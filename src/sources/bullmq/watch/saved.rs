@@ -41,6 +41,19 @@ pub struct QueueCursor {
     pub origins: BTreeSet<u64>,
     /// True for a queue with a doubtful name that has turned out to hold envelopes.
     pub has_shown_envelopes: bool,
+    pub statuses: StatusProgress,
+}
+
+/// Whether the statuses in the ledger are those of the jobs in the queue.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum StatusProgress {
+    /// Jobs may have left without an event, so the queue must be listed.
+    #[default]
+    MayHaveLeft,
+    /// Jobs that were gone may also be back, as after a restore from a backup.
+    MayHaveReturned,
+    UpToDate,
 }
 
 /// A replayed job that has not ended yet.

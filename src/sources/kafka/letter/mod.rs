@@ -169,6 +169,18 @@ impl<'a> KafkaLetter<'a> {
         chain.map_or(Span::ZERO, |chain| chain.clamp(Span::ZERO, MAX_CHAIN))
     }
 
+    /// The values that the source's `keep` setting names. A key that is not text is given in hexadecimal.
+    fn kept_fields(&self, source: &SourceConfig) -> Vec<(String, String)> {
+        let mut fields = self.reading.kept(&source.keep);
+        let Some(key) = self.record.key.as_deref().filter(|key| !key.is_empty()) else { return fields };
+        for (name, _) in source.keep.iter().filter(|(_, lookup)| lookup.is_kafka_key()) {
+            let text = str::from_utf8(key).ok().filter(|text| !text.contains(char::is_control));
+            let in_hex = || key.iter().map(|byte| format!("{byte:02x}")).collect();
+            fields.push((name.clone(), text.map_or_else(in_hex, String::from)));
+        }
+        fields
+    }
+
     /// Builds the dead letter, and lends it to `use_letter`.
     pub fn with_dead_letter<R>(&self, context: &LetterContext<'_>, use_letter: impl FnOnce(&DeadLetter<'_>) -> R) -> R {
         let Self { record, reading, .. } = self;
@@ -196,7 +208,7 @@ impl<'a> KafkaLetter<'a> {
             enqueued_at: before_death(published),
             first_failed_at: before_death(self.first_failure(context.first_delays)),
             version: version.as_deref(),
-            fields: &reading.kept(&source.keep),
+            fields: &self.kept_fields(source),
             backlog: context.backlog,
         })
     }

@@ -6,6 +6,7 @@
 mod lanes;
 mod partition;
 mod reader;
+mod statuses;
 mod topic;
 mod tracker;
 

@@ -126,6 +126,11 @@ impl PartitionState {
         self.cursor.next
     }
 
+    /// The committed records that have been read and are still there.
+    pub fn held(&self) -> &OffsetSet {
+        &self.held
+    }
+
     pub fn lag(&self) -> i64 {
         (self.bounds.offsets.end - self.cursor.next).max(0)
     }

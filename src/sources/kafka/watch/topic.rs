@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::lanes::Lane;
 use super::partition::PartitionState;
+use super::statuses::OffsetStatuses;
 use crate::model::{Inflow, QueueState, Span, Time};
 use crate::sources::kafka::shared::{ReplayFacts, partition_key, under};
 use crate::sources::kafka::snapshot::TopicLayout;
@@ -75,6 +76,8 @@ pub struct WatchedPartition {
     pub blocked: Option<(i64, Time)>,
     /// Its unresolved records. `None` when they must be counted again.
     pub contents: Option<UnresolvedRecords>,
+    /// The offset below which its records have been reported as gone or replayed. `None` before the first report.
+    pub settled_until: Option<i64>,
 }
 
 impl WatchedPartition {
@@ -88,6 +91,7 @@ impl WatchedPartition {
             goal: 0,
             blocked: None,
             contents: None,
+            settled_until: None,
         }
     }
 
@@ -154,7 +158,11 @@ impl WatchedTopic {
         }
         if self.memory.gone_since.is_some() {
             self.reported = None;
+            for watched_partition in self.watched.values_mut() {
+                watched_partition.settled_until = None;
+            }
         } else {
+            self.report_statuses(feed, shared);
             self.report(feed, shared, horizon);
         }
         for watched_partition in self.watched.values_mut() {
@@ -164,6 +172,17 @@ impl WatchedTopic {
             feed.save_cursor(format!("topic/{}", self.name), &self.memory);
             self.saved = Some(self.memory.clone());
         }
+    }
+
+    fn report_statuses(&mut self, feed: &mut Feed, shared: &ReplayFacts) {
+        let is_compacted = self.layout.cleanup.is_some_and(|cleanup| cleanup.compacts);
+        let mut statuses = OffsetStatuses::default();
+        for (index, WatchedPartition { partition, settled_until, .. }) in &mut self.watched {
+            if self.layout.bounds.contains_key(index) {
+                statuses.add_partition(*index, partition, shared.resolved(&partition.key), is_compacted, settled_until);
+            }
+        }
+        statuses.report(feed, &self.name);
     }
 
     fn report(&mut self, feed: &mut Feed, shared: &ReplayFacts, horizon: Time) {

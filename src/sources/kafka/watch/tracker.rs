@@ -13,7 +13,9 @@ use rdkafka::error::RDKafkaErrorCode as Code;
 
 use super::lanes::{Lane, Lanes};
 use super::partition::{PartitionState, RecordArrival};
+use super::statuses::OffsetStatuses;
 use super::topic::{SavedTopic, WatchedPartition, WatchedTopic};
+use crate::letters::LetterStatus;
 use crate::model::{Outcome, Span, Time, clip};
 use crate::sources::kafka::connection::{TopicPartition, unreadable};
 use crate::sources::kafka::letter::{KafkaLetter, LetterContext};
@@ -125,6 +127,7 @@ impl TopicTracker {
         }
         if watched_partition.partition.take_rewritten() {
             self.shared.lock().forget(&mut self.feed, &watched_partition.partition.key, record.offset..i64::MAX);
+            OffsetStatuses::report_gone(&mut self.feed, &record.topic, record.partition, Some(record.offset..i64::MAX));
         }
         let backlog = arrival == RecordArrival::Backlog;
         let identity = Some(self.feed.identity(letter.coordinates()));
@@ -132,6 +135,9 @@ impl TopicTracker {
         let context = LetterContext { source: &self.source, first_delays: &self.first_delays, died, identity, backlog };
         letter.with_dead_letter(&context, |dead| {
             self.feed.died(dead);
+            if self.source.keep.is_empty() && self.feed.wants_field_names(dead.queue, dead.job_type) {
+                self.feed.field_names(dead.queue, dead.job_type, letter.reading.payload_or_body());
+            }
             // A second publish of the failure is not a second outcome.
             if let Some(replay_id) = &replay_id
                 && !self.shared.lock().has_failed(replay_id)
@@ -195,6 +201,8 @@ impl TopicTracker {
     pub fn on_recount(&mut self, (name, index): &TopicPartition, id: &str, range: Range<i64>, left: &OffsetSet) {
         let Some(topic) = self.topics.get_mut(name).filter(|topic| topic.memory.id == id) else { return };
         let Some(watched_partition) = topic.watched.get_mut(index) else { return };
+        let compacted = watched_partition.partition.held().runs_except(left, range.clone());
+        OffsetStatuses::report_gone(&mut self.feed, name, *index, compacted);
         let lost = watched_partition.partition.drop_records(
             self.shared.lock().resolved(&watched_partition.partition.key),
             left,
@@ -253,6 +261,9 @@ impl TopicTracker {
             None => topic.memory.gone_since.is_some_and(|since| snapshot.at - since > KEEP_GONE),
         };
         for (_, topic) in self.topics.extract_if(is_over) {
+            if snapshot.topics.contains_key(&topic.name) {
+                self.feed.set_status_of_all(&topic.name, LetterStatus::Gone);
+            }
             topic.erase(&mut self.feed, &mut self.shared.lock());
         }
         for topic in self.topics.values_mut().filter(|topic| !snapshot.topics.contains_key(&topic.name)) {
@@ -306,6 +317,8 @@ impl TopicTracker {
             if may_start && !reopened && partition.next() > bounds.offsets.end {
                 expired += partition.rewind(shared.resolved(&partition.key));
                 shared.forget(&mut self.feed, &partition.key, bounds.offsets.end..i64::MAX);
+                OffsetStatuses::report_gone(&mut self.feed, name, index, Some(bounds.offsets.end..i64::MAX));
+                watched_partition.settled_until = None;
             }
             drop(shared);
 

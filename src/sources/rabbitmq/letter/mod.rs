@@ -42,6 +42,8 @@ pub struct ParsedLetter<'a> {
     dlq_label: &'a str,
     origin_label: Option<String>,
     id: Option<String>,
+    /// Its id and a hash of its content. The id alone would not do, since different messages may share one.
+    address: String,
     job_type: String,
     error_class: Option<String>,
     error: Option<String>,
@@ -82,10 +84,12 @@ impl<'a> ParsedLetter<'a> {
             _ => None,
         };
         let replays = raw.header(reading, REPLAY_COUNT).and_then(|count| count.parse().ok());
+        let id = raw.id(reading);
         Self {
             dlq_label: &raw.dlq.label,
             origin_label: origin.as_deref().map(|origin| raw.vhost.label(origin)),
-            id: raw.id(reading),
+            address: format!("{}#{:x}", id.as_deref().unwrap_or_default(), reading.fingerprint()),
+            id,
             job_type: raw.job_type(reading).unwrap_or_else(|| String::from_utf8_lossy(&routing_key).into_owned()),
             error_class: text(Field::ErrorClass),
             error: text(Field::Error).or_else(|| broker_reason.map(str::to_owned)),
@@ -108,6 +112,11 @@ impl<'a> ParsedLetter<'a> {
         self.died_at.or(self.first_failed_at).or(self.enqueued_at).unwrap_or(now).min(now)
     }
 
+    /// What names the message within its queue. Identical messages share it.
+    pub fn address(&self) -> &str {
+        &self.address
+    }
+
     /// Converts it to the form that all sources share. `at` is its time of death.
     pub fn dead_letter(&self, at: Time) -> DeadLetter<'_> {
         DeadLetter {
@@ -115,6 +124,7 @@ impl<'a> ParsedLetter<'a> {
             origin: self.origin_label.as_deref(),
             at,
             id: self.id.as_deref(),
+            address: Some(self.address()),
             job_type: Some(self.job_type.as_str()),
             failure: Failure {
                 class: self.error_class.as_deref(),

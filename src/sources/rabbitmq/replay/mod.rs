@@ -118,6 +118,16 @@ impl RabbitReplayer {
         Ok(cursor.and_then(|cursor| cursor.fully_seen))
     }
 
+    /// Takes the items out of the DLQ, and tells the watcher that the fall in depth is dlqd's own doing.
+    async fn remove(&mut self, items: &[Item], removal: Removal) -> Result<Vec<Delivery>, SourceError> {
+        let label = self.scope.dlq().label.clone();
+        self.source.own_removals.begin(&label, items.len());
+        let result = self.take_out(items, removal).await;
+        let removed = result.iter().flatten().filter(|delivery| matches!(delivery, Delivery::Done { .. })).count();
+        self.source.own_removals.end(&label, removed);
+        result.map_err(|error| self.name_permissions(error))
+    }
+
     fn name_permissions(&self, error: SourceError) -> SourceError {
         let dlq = &self.scope.dlq().name;
         let hint =
@@ -133,11 +143,11 @@ impl Replayer for RabbitReplayer {
     }
 
     async fn send(&mut self, items: &[Item]) -> Result<Vec<Delivery>, SourceError> {
-        self.take_out(items, Removal::Send).await.map_err(|error| self.name_permissions(error))
+        self.remove(items, Removal::Send).await
     }
 
     async fn dismiss(&mut self, items: &[Item]) -> Result<Vec<Delivery>, SourceError> {
-        self.take_out(items, Removal::Dismiss).await.map_err(|error| self.name_permissions(error))
+        self.remove(items, Removal::Dismiss).await
     }
 
     async fn infer(&mut self, pending: &[Pending]) -> Result<Vec<Option<Outcome>>, SourceError> {

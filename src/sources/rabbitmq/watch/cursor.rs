@@ -8,6 +8,7 @@ use crate::model::Time;
 use crate::sources::cursor::{json_cursor, load_cursor};
 use crate::sources::depth::DepthAccount;
 use crate::sources::interval::Interval;
+use crate::sources::rabbitmq::removals::RemovalDetector;
 use crate::sources::recent_format::RecentFormat;
 use crate::sources::{Cursor, SourceError};
 
@@ -38,6 +39,8 @@ pub struct DlqCursor {
     /// How a recent dead letter was read.
     #[serde(default)]
     pub format: RecentFormat,
+    #[serde(default)]
+    pub removals: RemovalDetector,
 }
 
 /// When a vhost was last polled.

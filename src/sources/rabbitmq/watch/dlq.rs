@@ -13,14 +13,15 @@ use super::plan::{TapPlan, Visibility};
 use super::steady::SteadyDepth;
 use super::tap::{self, Tap, TapLifetime, TapStart};
 use crate::intake::DeadLetter;
+use crate::letters::LetterStatus;
 use crate::model::{Outcome, QueueState, Span, Time};
 use crate::sources::depth::TapLag;
 use crate::sources::interval::Interval;
+use crate::sources::rabbitmq::RabbitMq;
 use crate::sources::rabbitmq::amqp::AmqpMessage;
 use crate::sources::rabbitmq::letter::{ParsedLetter, RawLetter};
 use crate::sources::rabbitmq::peeked::PeekedMessages;
 use crate::sources::rabbitmq::topology::{QueueType, RabbitQueue, Vhost};
-use crate::sources::rabbitmq::{RabbitMq, RabbitMqConfig};
 use crate::sources::{Feed, ReplayEnded, SourceError};
 
 /// How long the broker's statistics may still show a depth from before dlqd first saw the queue.
@@ -59,6 +60,8 @@ pub struct Dlq {
     /// The last period in which nobody read the tap.
     gap: Option<Interval>,
     copies: CountedCopies,
+    /// Whether every arrival was being seen at the previous poll, or before the restart.
+    was_followed: bool,
     last_saved: Option<DlqCursor>,
     last_reported: Option<QueueState>,
 }
@@ -98,6 +101,7 @@ impl Dlq {
     fn from_cursor(label: &str, cursor: DlqCursor, polled_at: Time) -> Self {
         Self {
             label: label.to_owned(),
+            was_followed: true,
             cursor,
             tap: None,
             tap_failure: None,
@@ -118,11 +122,14 @@ impl Dlq {
     /// Records the messages that were in the queue before dlqd watched it. They are not inflow.
     pub fn take_backlog(&mut self, depth: u64, feed: &mut Feed, now: Time) {
         self.cursor.account.take_backlog(depth, now);
+        self.cursor.removals.on_arrivals(depth, now);
         feed.backlog_read(&self.label, None);
     }
 
-    pub fn on_tap_opened(&mut self, tap: Tap, now: Time) {
+    pub fn on_tap_opened(&mut self, tap: Tap, feed: &mut Feed, now: Time) {
         if tap.start != TapStart::Resumed {
+            // While there was no tap, arrivals may have hidden removals.
+            feed.set_status_of_all(&self.label, LetterStatus::Unknown);
             self.cursor.fully_seen = None;
         }
         let last_read_at = self.cursor.fully_seen.map_or(self.counted_until, |seen| seen.until);
@@ -177,7 +184,8 @@ impl Dlq {
     }
 
     /// Counts the deaths that the depth shows and no tap did, and reports the queue's state.
-    pub fn on_poll(&mut self, vhost: &Vhost, plan: &TapPlan<'_>, config: &RabbitMqConfig, feed: &mut Feed, now: Time) {
+    pub fn on_poll(&mut self, vhost: &Vhost, plan: &TapPlan<'_>, source: &RabbitMq, feed: &mut Feed, now: Time) {
+        let config = source.settings.config();
         self.cursor.had_feeder |= !plan.dlq.feeders.is_empty();
         let visibility = match (&self.tap, self.cursor.is_peeked) {
             (Some(_), _) => plan.visibility(),
@@ -213,7 +221,33 @@ impl Dlq {
                 self.counted_until = now;
             }
         }
+        self.report_statuses(plan.dlq, depth, source, feed, now);
         self.report(plan, visibility, depth, feed, now);
+    }
+
+    /// Reports what the depth says about the dead letters that were seen. A read of the DLQ itself says more.
+    fn report_statuses(
+        &mut self,
+        queue: &RabbitQueue,
+        depth: Option<u64>,
+        source: &RabbitMq,
+        feed: &mut Feed,
+        now: Time,
+    ) {
+        let Some(depth) = depth else { return };
+        let own_removals = source.own_removals.take(&self.label);
+        let mut status = self.cursor.removals.read(depth, own_removals, queue.limit("max-length"), now);
+        // An arrival that dlqd does not see can hide a removal.
+        let is_followed = self.tap.is_some() || self.cursor.is_peeked;
+        if self.was_followed && !is_followed {
+            status = status.or(Some(LetterStatus::Unknown));
+        }
+        self.was_followed = is_followed;
+        if let Some(status) = status
+            && !self.cursor.is_peeked
+        {
+            feed.set_status_of_all(&self.label, status);
+        }
     }
 
     fn extend_fully_seen(&mut self, until: Time) {
@@ -248,6 +282,7 @@ impl Dlq {
         }
         let origin = origin.map(|origin| origin.label.as_str());
         let letter = DeadLetter { queue: &self.label, origin, ..DeadLetter::default() };
+        self.cursor.removals.on_arrivals(count, Time::now());
         self.cursor.account.count_rise(count, period, letter, feed);
     }
 
@@ -333,7 +368,11 @@ impl DlqCursor {
         let at = date(letter.died_at);
         let dead = letter.dead_letter(at);
         feed.died(&dead);
+        if source.settings.source.keep.is_empty() && feed.wants_field_names(dead.queue, dead.job_type) {
+            feed.field_names(dead.queue, dead.job_type, reading.payload_or_body());
+        }
         self.account.add_arrivals(1, at);
+        self.removals.on_arrivals(1, now);
         raw.note_format(&reading, &mut self.format, now);
 
         let mut replay_id = letter.replay_id.clone();

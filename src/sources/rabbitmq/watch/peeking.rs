@@ -11,11 +11,11 @@ use tokio::time::timeout;
 use super::dlq::Dlq;
 use super::plan::{TapPlan, Visibility};
 use super::vhost::{VhostState, VhostWatcher};
-use crate::model::{Span, Time};
+use crate::model::{LetterKey, Span, Time};
 use crate::sources::SourceError;
 use crate::sources::depth::SPREAD_STEP;
 use crate::sources::rabbitmq::amqp::{AmqpConnection, AmqpMessage};
-use crate::sources::rabbitmq::letter::RawLetter;
+use crate::sources::rabbitmq::letter::{ParsedLetter, RawLetter};
 use crate::sources::rabbitmq::peeked::{PeekedMessages, ReplayNews};
 use crate::sources::rabbitmq::topology::{QueueType, RabbitQueue};
 use crate::sources::rabbitmq::{RabbitMqConfig, peek, with_permission_hint};
@@ -46,6 +46,8 @@ pub struct PeekProgress {
     pub obstacle: Option<String>,
     /// How many messages the last read found.
     last_count: Option<u64>,
+    /// The keys of those messages, sorted.
+    last_keys: Option<Vec<LetterKey>>,
     skipped_polls: u8,
     polls_until_retry: u8,
 }
@@ -181,9 +183,11 @@ impl VhostState {
         let since = dlq.counted_until.min(started);
         let mut count = 0;
         let mut new_count = 0;
+        let mut keys = Vec::new();
         let mut visit = |message: AmqpMessage| {
             let fingerprint = message.fingerprint(*fingerprint_key, QueueType::Classic);
             count += 1;
+            keys.push(feed.key_of(ParsedLetter::read(&message, vhost, queue, &source.settings.source).address()));
             if comparison.is_new(fingerprint, message.redelivered, Time::now()) && count > already_counted {
                 new_count += 1;
                 let share = (f64::from(new_count) - 0.5) / (f64::from(new_count) + f64::from(message.behind));
@@ -195,6 +199,19 @@ impl VhostState {
         dlq.remember_peeked(comparison.finish(source.settings.config().peek as usize));
         read.map_err(|_| SourceError::Unavailable(format!("reading it took over {LONGEST_READ:?}: lower peek")))??;
         peek::release(connection).await?;
+
+        keys.sort_unstable();
+        if dlq.peek.last_keys.as_ref() != Some(&keys) || new_count > 0 {
+            // A message that another client was holding was taken for gone, and may be back now.
+            let last_keys = dlq.peek.last_keys.take();
+            let added = last_keys.map(|last| keys.iter().filter(|key| last.binary_search(key).is_err()).count());
+            if added.is_none_or(|added| added > new_count as usize) {
+                feed.relisted(&dlq.label, keys.clone());
+            } else {
+                feed.listed(&dlq.label, keys.clone());
+            }
+            dlq.peek.last_keys = Some(keys);
+        }
 
         if !dlq.cursor.is_peeked {
             dlq.cursor.fully_seen = None;
@@ -217,6 +234,7 @@ impl Dlq {
         self.cursor.is_peeked = false;
         self.peek.read_until = None;
         self.peek.last_count = None;
+        self.peek.last_keys = None;
         self.peek.obstacle = obstacle;
     }
 

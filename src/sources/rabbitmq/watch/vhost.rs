@@ -201,7 +201,7 @@ impl VhostWatcher {
         }
         for plan in &plans {
             if let Some(dlq) = dlqs.get_mut(&plan.dlq.name) {
-                dlq.on_poll(&vhost, plan, source.settings.config(), feed, now);
+                dlq.on_poll(&vhost, plan, source, feed, now);
             }
         }
         if dlqs.is_empty() {
@@ -308,7 +308,7 @@ impl VhostState {
     pub fn add_tap(&mut self, dlq_name: &str, tap: Tap) {
         if let Some(dlq) = self.dlqs.get_mut(dlq_name) {
             self.dlq_names.insert(tap.channel, dlq_name.to_owned());
-            dlq.on_tap_opened(tap, Time::now());
+            dlq.on_tap_opened(tap, &mut self.feed, Time::now());
         }
     }
 
