@@ -16,11 +16,14 @@ use crate::model::{Alert, Globs, Name, Rule, Secret, Severity, Span};
 pub struct AlertsConfig {
     /// How often Slack and webhooks are reminded of a problem that nobody has acknowledged. "0s" turns reminders off.
     pub remind_every: Span,
+    /// A name that keeps this instance's incidents apart from those of others in PagerDuty and Alertmanager.
+    /// Give both instances of a redundant pair the same one.
+    pub scope: String,
 }
 
 impl Default for AlertsConfig {
     fn default() -> Self {
-        Self { remind_every: Span::from_hours(4) }
+        Self { remind_every: Span::from_hours(4), scope: String::new() }
     }
 }
 
@@ -113,6 +116,7 @@ impl ReceiverConfig {
                 "secret must be whsec_ and then base64",
             ),
             (self.header_map().is_none(), "headers has a name or a value that HTTP does not allow"),
+            (self.ca.is_some() && self.client().is_err(), "ca is not a readable file with certificates in PEM form"),
             (self.every.is_some() && self.kind != ReceiverKind::Heartbeat, "every is only for a heartbeat"),
             (self.every.is_some_and(|every| every < Span::from_secs(1)), "every must be at least 1s"),
         ];

@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::Notice;
-use crate::incidents::title_of;
-use crate::model::spelling::counted;
+use crate::incidents::{remaining_sentence, title_of};
+use crate::letters::StatusCounts;
 use crate::model::{Alert, AlertState, Name, Severity};
 use crate::throttle::{Change, Transition};
 
@@ -84,9 +84,9 @@ pub enum IncidentChange {
 /// What is left of an incident when a receiver is told of a resolution.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Remaining {
-    /// The incident's dead letters that are still in their queues. It is `None` if dlqd cannot tell.
-    pub dead_letters: Option<u64>,
-    /// The page on which a person can plan a replay of all of them.
+    /// How many of the incident's dead letters have each status. It is `None` if dlqd cannot tell.
+    pub dead_letters: Option<StatusCounts>,
+    /// The page on which a person can plan a replay of all that are still dead.
     pub plan_link: String,
     /// Whether other alerts of the incident still fire.
     pub incident_is_open: bool,
@@ -94,18 +94,13 @@ pub struct Remaining {
 
 impl Remaining {
     pub(super) fn sentence(&self) -> String {
-        let count = match self.dead_letters {
-            None => "dlqd cannot tell how many of its dead letters remain.".into(),
-            Some(0) => "None of its dead letters remain.".into(),
-            Some(1) => "1 dead letter remains.".into(),
-            Some(count) => format!("{} remain.", counted(count, "dead letter")),
-        };
+        let count = remaining_sentence(self.dead_letters.unwrap_or_default());
         if self.incident_is_open { format!("The incident goes on elsewhere. {count}") } else { count }
     }
 
     /// The link to a plan, unless there is nothing to replay.
     pub(super) fn link(&self) -> Option<String> {
-        (self.dead_letters != Some(0)).then(|| self.plan_link.clone())
+        self.dead_letters.is_none_or(|counts| counts.dead + counts.unknown > 0).then(|| self.plan_link.clone())
     }
 }
 

@@ -213,7 +213,7 @@ fn an_incident_is_one_thread_that_escalates_and_ends_with_its_last_alert() {
     for job_type in ["a", "b", "c"] {
         fixture.announce(outage(job_type, AlertState::Firing), 0);
     }
-    assert_eq!(fixture.deliver(0..1), [(0, "firing"), (0, "updated")]);
+    assert_eq!(fixture.deliver(0..1), [(0, "firing")]);
     fixture.announce(regression("b"), 1);
     for job_type in ["a", "b"] {
         fixture.announce(outage(job_type, AlertState::Resolved), 1);
@@ -222,6 +222,21 @@ fn an_incident_is_one_thread_that_escalates_and_ends_with_its_last_alert() {
     fixture.announce(outage("c", AlertState::Resolved), 30);
     let [Notification { message: Message::Incident(end), .. }] = &fixture.outbox.waiting("r", 9)[..] else { panic!() };
     assert_eq!((end.change, end.alert_count), (IncidentChange::Resolved, 3));
+}
+
+#[test]
+fn slack_hears_of_each_further_alert_and_pagerduty_of_each_further_error() {
+    for (kind, updates) in [(ReceiverKind::Slack, 2), (ReceiverKind::Pagerduty, 1)] {
+        let mut fixture = OutboxFixture::of(kind);
+        let mut delivered = Vec::new();
+        for (job_type, error) in [("a", "x"), ("b", "x"), ("c", "y")] {
+            let root = Some(Root::new(RootKind::Error, error));
+            let alert = alert(job_type, AlertState::Firing);
+            fixture.announce(Alert { root, service: Some("api".into()), version: Some("2".into()), ..alert }, 0);
+            delivered.extend(fixture.deliver(0..1));
+        }
+        assert_eq!(delivered, [vec![(0, "firing")], vec![(0, "updated"); updates]].concat());
+    }
 }
 
 #[test]

@@ -4,7 +4,7 @@
 //! passes the receiver's filters, and resolves with the last one. So each team hears only of its own queues.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -12,7 +12,7 @@ use super::tracked_alert::{KeyedAlert, TrackedAlert};
 use super::{IncidentChange, IncidentData, ReceiverKind, Routing};
 use crate::incidents::title_of;
 use crate::ledger::{LedgerError, Reader, Record, Writes};
-use crate::model::{Alert, AlertState, Name, Severity, Span, Time};
+use crate::model::{Alert, AlertState, Name, Root, Severity, Span, Time};
 
 /// The most alerts that a notification lists. More make it hard to read, and the incident's page has the rest.
 const MAX_LISTED_ALERTS: usize = 12;
@@ -38,7 +38,16 @@ struct IncidentThread {
     title: String,
     /// The highest severity that the receiver has been told of.
     severity: Severity,
+    #[serde(default)]
+    explanation: ThreadExplanation,
     last_notified: Time,
+}
+
+/// The root errors of a thread's alerts, and the deploys that they blame.
+#[derive(Default, Serialize, Deserialize)]
+struct ThreadExplanation {
+    roots: BTreeSet<Root>,
+    blamed: BTreeSet<String>,
 }
 
 struct PendingNews {
@@ -104,11 +113,24 @@ impl IncidentThreads {
         for (id, news) in pending {
             let members = alerts_by_thread.remove(&id).unwrap_or_default();
             let changes = self.changes_to_tell(&id, &news, &members, &is_silenced);
-            if changes.is_empty() {
+            let explanation = ThreadExplanation::of(&members);
+            // A trigger reopens an incident that a person has resolved in PagerDuty, so it needs more than another queue.
+            let is_needless_trigger = changes == [IncidentChange::Updated]
+                && routing.receivers.get(&id.receiver).is_some_and(|it| it.kind == ReceiverKind::Pagerduty)
+                && self.open.get(&id).is_some_and(|thread| !explanation.is_news_after(&thread.explanation));
+            if changes.is_empty() || is_needless_trigger {
                 continue;
             }
             let data = self.describe(&id, news, members, routing);
-            self.record(&id, &data, changes.contains(&IncidentChange::Resolved), now, writes);
+            if changes.contains(&IncidentChange::Resolved) {
+                self.open.remove(&id);
+                writes.delete(Record::IncidentThread, id.record_key());
+            } else {
+                let IncidentData { key, title, severity, .. } = data.clone();
+                let thread = IncidentThread { id: id.clone(), key, title, severity, explanation, last_notified: now };
+                writes.put(Record::IncidentThread, id.record_key(), &thread);
+                self.open.insert(id.clone(), thread);
+            }
             for change in changes {
                 messages.push((id.receiver.clone(), IncidentData { change, ..data.clone() }));
             }
@@ -187,30 +209,30 @@ impl IncidentThreads {
             remaining: None,
         }
     }
-
-    /// Records what the receiver is being told.
-    fn record(&mut self, id: &ThreadId, data: &IncidentData, is_resolved: bool, now: Time, writes: &mut Writes) {
-        let record_key = format!("{} {}", id.incident, id.receiver);
-        if is_resolved {
-            self.open.remove(id);
-            writes.delete(Record::IncidentThread, record_key);
-            return;
-        }
-        let thread = IncidentThread {
-            id: id.clone(),
-            key: data.key.clone(),
-            title: data.title.clone(),
-            severity: data.severity,
-            last_notified: now,
-        };
-        writes.put(Record::IncidentThread, record_key, &thread);
-        self.open.insert(id.clone(), thread);
-    }
 }
 
 impl ThreadId {
     fn new(receiver: &Name, alert: &Alert) -> Option<Self> {
         Some(Self { incident: alert.incident.clone()?, receiver: receiver.clone() })
+    }
+
+    fn record_key(&self) -> String {
+        format!("{} {}", self.incident, self.receiver)
+    }
+}
+
+impl ThreadExplanation {
+    fn of(members: &[&KeyedAlert]) -> Self {
+        Self {
+            roots: members.iter().filter_map(|member| member.alert.root.clone()).collect(),
+            blamed: members.iter().filter_map(|member| member.alert.blamed()).collect(),
+        }
+    }
+
+    /// Whether it blames other deploys than `known`, or has a further root error.
+    fn is_news_after(&self, known: &Self) -> bool {
+        let is_further = |root: &Root| !known.roots.iter().any(|other| other.matches(root));
+        self.blamed != known.blamed || (!known.roots.is_empty() && self.roots.difference(&known.roots).any(is_further))
     }
 }
 

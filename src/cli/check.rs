@@ -3,7 +3,6 @@
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::Context;
 use serde::Serialize;
 use serde_json::json;
 
@@ -57,9 +56,6 @@ pub async fn run(args: CheckArgs, overrides: Overrides) -> anyhow::Result<ExitCo
     let config = args.receivers.add_to(Overrides { urls: args.urls.urls, ..overrides }).load()?;
     // Opening a source validates its settings, so it is done offline too.
     let sources = open_sources(&config)?;
-    for (name, receiver) in &config.receivers {
-        receiver.client().with_context(|| format!("receivers.{name}"))?;
-    }
     let mut results = vec![CheckResult::new("config".into(), Ok("valid".into()))];
     if !args.offline {
         for source in &sources {

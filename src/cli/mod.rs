@@ -12,6 +12,7 @@ mod client;
 mod deploy;
 mod digest;
 mod generate;
+mod incidents;
 mod letters;
 mod output;
 mod replay;
@@ -66,6 +67,8 @@ enum CliCommand {
     Cleanup(brokers::BrokerUrls),
     /// Show a running daemon's queues, alerts and throttles
     Status(status::StatusArgs),
+    /// List the incidents, show one, acknowledge one or add a note
+    Incidents(incidents::IncidentsArgs),
     /// List the causes, show one, or mark one as resolved
     Causes(causes::CausesArgs),
     /// Find single dead letters, show one, or count who was affected
@@ -182,6 +185,7 @@ async fn run_async(command: CliCommand, overrides: Overrides) -> anyhow::Result<
         CliCommand::Scan(args) => scan::run(args, overrides).await?,
         CliCommand::Cleanup(urls) => brokers::cleanup(urls, overrides).await?,
         CliCommand::Status(args) => status::run(args).await?,
+        CliCommand::Incidents(args) => incidents::run(args).await?,
         CliCommand::Causes(args) => causes::run(args).await?,
         CliCommand::Letters(args) => letters::run(args).await?,
         CliCommand::Deploy(args) => deploy::run(args).await?,

@@ -1,6 +1,7 @@
 //! `dlqd run`: starts the engine and the tasks around it, replaces tasks when the config is reloaded, and stops them.
 
 mod digest;
+mod impact;
 mod notifier;
 mod replayer;
 mod task;
@@ -94,6 +95,8 @@ impl RunningDaemon {
         let sources = daemon.sources.subscribe();
         daemon.services.push(Task::spawn(|stop| replayer::drive_all(engine, sources, stop)));
         daemon.services.push(Task::spawn(|stop| digest::run(daemon.engine.clone(), stop)));
+        let engine = daemon.engine.clone();
+        daemon.services.push(Task::spawn(|stop| impact::keep_final_counts(engine, stop)));
         let engine = daemon.engine.clone();
         let key = daemon.key;
         let sources = daemon.sources.subscribe();

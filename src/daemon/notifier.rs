@@ -2,18 +2,31 @@
 //!
 //! Each receiver has a task of its own, so that a slow receiver delays no other.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use tracing::{error, info, warn};
 
-use crate::alerts::{self, DeliveryFailure, Notification, Pace, ReceiverConfig, ReceiverKind};
+use crate::alerts::{self, DeliveryFailure, Notification, Pace, ReceiverConfig, ReceiverKind, Remaining};
 use crate::engine::{EngineHandle, Stopped};
 use crate::model::{Name, Span, Time};
 
 /// The default time between heartbeats. A shorter one reveals a dead dlqd sooner, but some services charge by the call.
 const HEARTBEAT_INTERVAL: Span = Span::from_mins(1);
+
+/// For how long a count of an incident's dead letters is reused. Many alerts of one incident resolve together, and
+/// counting for each would delay the notifications behind them. A longer time gives older figures.
+const COUNT_REUSED_FOR: Duration = Duration::from_secs(2);
+
+/// The latest counts of what is left of incidents, by their ids.
+type RecentCounts = BTreeMap<Name, RecentCount>;
+
+struct RecentCount {
+    at: Instant,
+    remaining: Option<Remaining>,
+}
 
 /// The task that sends to one receiver.
 pub struct Notifier {
@@ -37,13 +50,14 @@ impl Notifier {
         let mut pace = Pace::new(self.receiver.kind);
         let mut added = self.engine.notifications.clone();
         let mut idle_since = None;
+        let mut recent_counts = RecentCounts::new();
         let mut last_failure = None::<DeliveryFailure>;
         let pause = async |duration: Duration| _ = stop.run_until_cancelled(sleep(duration)).await;
         loop {
             added.mark_unchanged();
             let name = self.name.clone();
             let batch = pace.batch();
-            let notifications = self.engine.call(move |engine| engine.waiting_notifications(&name, batch)).await?;
+            let mut notifications = self.engine.call(move |engine| engine.waiting_notifications(&name, batch)).await?;
             if notifications.is_empty() {
                 idle_since.get_or_insert_with(Instant::now);
                 match stop.run_until_cancelled(added.changed()).await {
@@ -57,6 +71,7 @@ impl Notifier {
                 pause(gather_for).await;
                 continue;
             }
+            self.add_remaining(&mut notifications, &mut recent_counts).await?;
             let failure = match last_failure {
                 // The receiver has said that it is gone for good, so it is not called again.
                 Some(DeliveryFailure::Gone) => Some(DeliveryFailure::Gone),
@@ -73,6 +88,25 @@ impl Notifier {
             }
             last_failure = failure;
         }
+    }
+
+    /// Adds to each resolution what is left of its incident now.
+    async fn add_remaining(
+        &self,
+        notifications: &mut [Notification],
+        recent: &mut RecentCounts,
+    ) -> Result<(), Stopped> {
+        // A count from while the incident was open may say so wrongly by now.
+        let is_final = |count: &RecentCount| count.remaining.as_ref().is_none_or(|it| !it.incident_is_open);
+        recent.retain(|_, count| count.at.elapsed() < COUNT_REUSED_FOR && is_final(count));
+        for (incident, field) in notifications.iter_mut().filter_map(|it| it.message.resolution_mut()) {
+            if !recent.contains_key(incident) {
+                let remaining = self.engine.remaining_of(incident).await?;
+                recent.insert(incident.clone(), RecentCount { at: Instant::now(), remaining });
+            }
+            *field = recent[incident].remaining.clone();
+        }
+        Ok(())
     }
 
     /// Sends heartbeats for ever. Each is recorded by the engine, so the heartbeats stop if the engine is stuck.

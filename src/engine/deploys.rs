@@ -6,7 +6,7 @@ use utoipa::ToSchema;
 
 use super::Engine;
 use crate::ledger::{History, Record};
-use crate::model::{Death, Deploy, Name, Span, Time};
+use crate::model::{Alert, Death, Deploy, Name, Span, Time};
 
 /// Two notices of the same version within this time are one deploy. It must cover a slow rollout that each replica
 /// announces, while a later redeploy of that version should count again.
@@ -35,6 +35,13 @@ impl DeployView {
     /// Whether the deploy can affect a dead letter queue, or the queue `origin` that feeds it.
     pub fn affects(&self, queue: &str, origin: Option<&str>) -> bool {
         self.deploy.queues.admits(queue) || origin.is_some_and(|origin| self.deploy.queues.matches(origin))
+    }
+
+    /// Whether `alert` blames this deploy. A later deploy of the same version is not the one that it means.
+    pub fn is_blamed_by(&self, alert: &Alert) -> bool {
+        alert.version.as_ref() == Some(&self.deploy.version)
+            && alert.service.as_ref() == Some(&self.deploy.service)
+            && self.at <= alert.at
     }
 }
 

@@ -3,9 +3,10 @@
 use tracing::info;
 
 use super::Engine;
+use super::restore::classifier_of;
 use crate::incidents::{Acknowledgement, EntryKind, Incident, Incidents, Placement, Significance, TimelineEntry};
 use crate::ledger::{History, LedgerError};
-use crate::model::{Alert, Name, Time, printable};
+use crate::model::{Alert, Name, Time, printable, printable_lines};
 
 impl Engine {
     /// The incidents that are open, or that resolved in the last two hours.
@@ -48,6 +49,15 @@ impl Engine {
         was_open
     }
 
+    /// Adds a person's note to a timeline. Personal data in it is masked, as in everything that dlqd stores.
+    pub fn add_note(&mut self, id: &str, text: &str, by: &str) -> TimelineEntry {
+        let classifier = classifier_of(&self.config);
+        let text = printable_lines(&classifier.mask(text)).into_owned();
+        let entry = TimelineEntry::new(EntryKind::Note, text).by(printable(by)).at(self.now);
+        self.write_timeline(id, &entry);
+        entry
+    }
+
     /// Puts a changed alert into its incident, and gives it the incident's id and link. Returns the incident's key.
     pub(super) fn group_alert(&mut self, alert: &mut Alert) -> String {
         let placement = self.incidents.group(alert);
@@ -88,7 +98,7 @@ impl Engine {
         }
     }
 
-    fn write_timeline(&mut self, incident: &str, entry: &TimelineEntry) {
+    pub(super) fn write_timeline(&mut self, incident: &str, entry: &TimelineEntry) {
         self.ledger.writes.history(History::TimelineEntry, incident, entry.at, entry);
     }
 }

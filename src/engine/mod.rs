@@ -15,6 +15,8 @@ mod depths;
 mod digest;
 mod duplicates;
 mod handle;
+mod incident_replays;
+mod incident_reports;
 mod incidents;
 mod ingest;
 mod letters;
@@ -74,6 +76,8 @@ pub struct Engine {
     totals: Totals,
     detector: Detector,
     incidents: Incidents,
+    /// The time before which every change of a replay has been copied to the timelines of its incidents.
+    replays_copied_until: Time,
     outbox: Outbox,
     throttles: Controller,
     /// A number that rises whenever producers should be told something new.
@@ -132,6 +136,7 @@ mod setting {
     pub const ALIVE_AT: &str = "alive_at";
     /// The classifier's method, to notice when errors start to get other cause ids.
     pub const GROUPING: &str = "grouping";
+    pub const REPLAYS_COPIED_UNTIL: &str = "replays_copied_until";
     pub const THROTTLES: &str = "throttles";
     pub const THROTTLED_NAMES: &str = "throttled_names";
     pub const HALTED_REPLAYS: &str = "halted_replays";

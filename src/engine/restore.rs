@@ -65,6 +65,7 @@ impl Engine {
         let webhooks = config.receivers.values().filter(|receiver| receiver.kind == ReceiverKind::ThrottleWebhook);
         self.throttles.effects_mut().set_webhook_queues(webhooks.map(|webhook| webhook.queue.clone()).collect());
         self.totals.reconfigure(&config.metrics);
+        self.incidents.set_scope(&config.alerts.scope);
         self.outbox.reconfigure(config.routing());
         self.queue_mask.set_classifier(classifier_of(&config));
         self.config = config;
@@ -110,6 +111,7 @@ impl Engine {
             totals,
             detector,
             incidents,
+            replays_copied_until: reader.record(Record::Setting, setting::REPLAYS_COPIED_UNTIL)?.unwrap_or(alive_at),
             outbox,
             throttles: Controller::new(&config.throttle, &config.detect, saved_throttles, &firing),
             // This differs from any revision that a waiting producer got before the restart.
@@ -165,7 +167,7 @@ impl Engine {
     }
 }
 
-fn classifier_of(config: &Config) -> Classifier {
+pub(super) fn classifier_of(config: &Config) -> Classifier {
     Classifier::new(&config.causes).expect("the rules were validated when the config was loaded")
 }
 

@@ -78,6 +78,7 @@ impl Engine {
         self.announce(changed_alerts);
         if self.upkeep.chores.fire(self.now) {
             self.journal_depths();
+            self.copy_replays_to_timelines();
             self.replays.expire(self.now);
             let mut firing = self.detector.firing();
             self.journal_names.rename_alerts(&mut firing);

@@ -11,6 +11,7 @@ mod error;
 mod events;
 mod extract;
 mod figures;
+pub mod incidents;
 mod letters;
 mod payloads;
 mod replays;
@@ -78,6 +79,7 @@ pub fn routes() -> Router<App> {
         .merge(figures::routes())
         .merge(letters::routes())
         .merge(controls::routes())
+        .merge(incidents::routes())
         .merge(throttles::routes())
         .merge(replays::routes())
         .merge(payloads::routes())
@@ -96,6 +98,7 @@ pub fn openapi() -> utoipa::openapi::OpenApi {
         figures::FiguresApi::openapi(),
         letters::LettersApi::openapi(),
         controls::ControlsApi::openapi(),
+        incidents::IncidentsApi::openapi(),
         throttles::ThrottlesApi::openapi(),
         replays::ReplaysApi::openapi(),
         payloads::PayloadsApi::openapi(),

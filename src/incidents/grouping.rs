@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::identity::{self, ID_PERIOD};
 use super::incident::onset;
 use super::recent_places::RecentPlaces;
-use super::{Acknowledgement, Incident};
+use super::{Acknowledgement, Impact, Incident};
 use crate::ledger::{History, LedgerError, Reader, Record, Writes};
 use crate::model::{Alert, AlertState, Death, Name, Root, Span, Time};
 
@@ -25,6 +25,8 @@ const OPENED_TOTAL: &str = "incidents_opened";
 /// The incidents that are open, or that resolved in the last two hours.
 #[derive(Default)]
 pub struct Incidents {
+    /// The config's `alerts.scope`, which is a part of every key.
+    scope: String,
     by_id: BTreeMap<Name, Incident>,
     /// The number of firing alerts of each open incident, by its id.
     firing_counts: BTreeMap<Name, usize>,
@@ -38,6 +40,8 @@ pub struct Incidents {
     opened_total: u64,
     /// The ids of the incidents that have changed since the last `save`.
     changed: BTreeSet<Name>,
+    /// The incidents that the next `save` moves to the ledger's history.
+    retired: Vec<Incident>,
 }
 
 /// Where a change of an alert was put, and what it means there.
@@ -90,18 +94,22 @@ impl Incidents {
     /// Stores the incidents that have changed. `rename` gives the name under which to store a source.
     pub fn save(&mut self, writes: &mut Writes, rename: impl Fn(&Name) -> Name) {
         for id in std::mem::take(&mut self.changed) {
-            let Some(mut incident) = self.by_id.get(&id).cloned() else {
-                writes.delete(Record::Incident, id);
-                continue;
-            };
-            incident.rename_sources(&rename);
-            writes.put(Record::Incident, &id, &incident);
-            writes.put(Record::Setting, OPENED_TOTAL, &self.opened_total);
-            // An incident does not change after it has resolved, so this happens once.
-            if !incident.is_open() {
-                writes.history(History::Incident, &id, incident.resolved_at.unwrap_or_default(), &incident);
+            if let Some(mut incident) = self.by_id.get(&id).cloned() {
+                incident.rename_sources(&rename);
+                writes.put(Record::Incident, &id, &incident);
+                writes.put(Record::Setting, OPENED_TOTAL, &self.opened_total);
             }
         }
+        for mut incident in self.retired.drain(..) {
+            incident.rename_sources(&rename);
+            writes.delete(Record::Incident, &incident.id);
+            writes.history(History::Incident, &incident.id, incident.resolved_at.unwrap_or_default(), &incident);
+        }
+    }
+
+    /// Sets the scope for the keys of later incidents. Open ones keep their keys.
+    pub fn set_scope(&mut self, scope: &str) {
+        self.scope = scope.into();
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Incident> {
@@ -177,12 +185,13 @@ impl Incidents {
             }
         }
         self.recent_places.forget_old(now);
-        self.changed.extend(Self::take_old(&mut self.by_id, now));
+        self.retire_old(now);
     }
 
     /// Forgets the incidents that resolved long ago. Use it in place of `poll` and `save` where nothing is stored.
     pub fn discard_old(&mut self, now: Time) {
-        Self::take_old(&mut self.by_id, now);
+        self.retire_old(now);
+        self.retired.clear();
         self.changed.clear();
     }
 
@@ -192,6 +201,14 @@ impl Incidents {
         incident.acknowledged = Some(acknowledgement);
         self.changed.insert(incident.id.clone());
         true
+    }
+
+    /// Keeps the counts of a resolved incident, so that they outlast the rows of its dead letters.
+    pub fn keep_impact(&mut self, id: &str, impact: Impact) {
+        if let Some(incident) = self.by_id.get_mut(id) {
+            incident.impact_at_end = Some(impact);
+            self.changed.insert(incident.id.clone());
+        }
     }
 
     /// Follows a source to its new name. Its incidents keep their ids and keys.
@@ -233,7 +250,7 @@ impl Incidents {
     }
 
     fn open(&mut self, first: &Alert) -> Name {
-        let key = identity::new_key(first, |key| self.open_keys.contains(key));
+        let key = identity::new_key(&self.scope, first, |key| self.open_keys.contains(key));
         let id = identity::new_id(&key, first, |id| self.by_id.contains_key(id));
         self.open_keys.insert(key.clone());
         self.by_id.insert(id.clone(), Incident::new(id.clone(), key, first));
@@ -286,10 +303,10 @@ impl Incidents {
         }
     }
 
-    /// Removes the incidents that resolved long ago, and returns their ids.
-    fn take_old(by_id: &mut BTreeMap<Name, Incident>, now: Time) -> Vec<Name> {
+    /// Takes the incidents that resolved long ago out of memory.
+    fn retire_old(&mut self, now: Time) {
         let is_old = |incident: &Incident| incident.resolved_at.is_some_and(|at| now - at > RESOLVED_KEPT);
-        by_id.extract_if(.., |_, incident| is_old(incident)).map(|(id, _)| id).collect()
+        self.retired.extend(self.by_id.extract_if(.., |_, incident| is_old(incident)).map(|(_, incident)| incident));
     }
 }
 

@@ -14,8 +14,8 @@ use crate::model::{Alert, Name, Root, Span};
 pub(super) const ID_PERIOD: Span = Span::from_hours(1);
 
 /// The key of the incident that `first` opens. No two open incidents may have the same one.
-pub(super) fn new_key(first: &Alert, is_taken: impl Fn(&str) -> bool) -> String {
-    first_free(&subject(first), |hash| format!("dlqd-{hash:016x}"), is_taken)
+pub(super) fn new_key(scope: &str, first: &Alert, is_taken: impl Fn(&str) -> bool) -> String {
+    first_free(&format!("{scope:?} {}", subject(first)), |hash| format!("dlqd-{hash:016x}"), is_taken)
 }
 
 pub(super) fn new_id(key: &str, first: &Alert, is_taken: impl Fn(&str) -> bool) -> Name {

@@ -5,8 +5,11 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use super::Impact;
+use crate::letters::Selection;
 use crate::model::spelling::counted;
 use crate::model::{Alert, AlertState, CauseId, Name, Root, Rule, Severity, Span, Time};
+use crate::throttle::Lease;
 
 /// The most alerts that an incident lists. Further ones still belong to it. More make each stored change larger.
 const MAX_LISTED_ALERTS: usize = 200;
@@ -43,6 +46,29 @@ pub struct Incident {
     pub places: BTreeSet<IncidentPlace>,
     /// False if it has more than 1,000 places, so that some of its dead letters are left out.
     pub has_all_places: bool,
+    /// Its dead letters, as they were counted shortly after it resolved.
+    #[serde(default)]
+    pub impact_at_end: Option<Impact>,
+}
+
+/// Where an incident is in its life.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum IncidentStatus {
+    Open,
+    /// It is still open, and someone is dealing with it.
+    Acknowledged,
+    Resolved,
+}
+
+impl IncidentStatus {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Open => "open",
+            Self::Acknowledged => "acknowledged",
+            Self::Resolved => "resolved",
+        }
+    }
 }
 
 /// The record of who is dealing with an incident.
@@ -82,6 +108,7 @@ impl Incident {
             alert_count: 0,
             places: BTreeSet::new(),
             has_all_places: true,
+            impact_at_end: None,
         }
     }
 
@@ -98,10 +125,47 @@ impl Incident {
         (since, self.resolved_at)
     }
 
+    pub fn status(&self) -> IncidentStatus {
+        match (&self.resolved_at, &self.acknowledged) {
+            (Some(_), _) => IncidentStatus::Resolved,
+            (None, Some(_)) => IncidentStatus::Acknowledged,
+            (None, None) => IncidentStatus::Open,
+        }
+    }
+
+    /// The first part of its title, which says where its alerts fire.
+    pub fn headline(&self) -> String {
+        headline_of(&self.alerts.iter().collect::<Vec<_>>())
+    }
+
+    /// The selection of its dead letters.
+    pub fn selection(&self) -> Selection {
+        Selection { incident: Some(self.id.to_string()), ..Selection::default() }
+    }
+
+    /// Its places, without their causes.
+    pub fn jobs(&self) -> Vec<IncidentPlace> {
+        let mut jobs: Vec<_> = self.places.iter().map(|place| IncidentPlace { cause: None, ..place.clone() }).collect();
+        jobs.dedup();
+        jobs
+    }
+
+    /// Whether a throttle applies to any of its jobs.
+    pub fn is_slowed_by(&self, lease: &Lease) -> bool {
+        self.places.iter().any(|place| {
+            place.source == lease.source
+                && *place.origin.as_ref().unwrap_or(&place.queue) == lease.queue
+                && (place.job_type.is_none() || lease.job_type.is_none() || place.job_type == lease.job_type)
+        })
+    }
+
     /// Changes the name of every source that it mentions.
     pub fn rename_sources(&mut self, rename: impl Fn(&Name) -> Name) {
         for alert in &mut self.alerts {
             alert.source = rename(&alert.source);
+        }
+        for group in self.impact_at_end.iter_mut().flat_map(|impact| &mut impact.groups) {
+            group.source = rename(&group.source);
         }
         let places = std::mem::take(&mut self.places).into_iter();
         self.places = places.map(|place| IncidentPlace { source: rename(&place.source), ..place }).collect();
@@ -185,18 +249,22 @@ impl Incident {
     }
 }
 
-/// A line that says what some alerts of one incident have in common, and where they fire.
+/// A line that says where some alerts of one incident fire, with which error, and after which deploy.
 pub fn title_of(alerts: &[&Alert]) -> String {
-    let Some(first) = alerts.first() else { return String::new() };
+    let blamed = alerts.iter().find_map(|alert| alert.blamed()).map(|deploy| format!("after {deploy}"));
+    [Some(headline_of(alerts)), error_of(alerts), blamed].into_iter().flatten().collect::<Vec<_>>().join(" · ")
+}
+
+fn headline_of(alerts: &[&Alert]) -> String {
+    // The most severe alert may be a regression where the first is a spike.
+    let Some(worst) = alerts.iter().rev().max_by_key(|alert| alert.severity) else { return String::new() };
     let queues: BTreeSet<_> = alerts.iter().map(|alert| (&alert.source, &alert.queue)).collect();
     let job_types: BTreeSet<_> = alerts.iter().map(|alert| (&alert.source, &alert.queue, &alert.job_type)).collect();
-    let place = match (job_types.len(), queues.len(), &first.queue) {
-        (1, ..) => first.headline(),
-        (job_types, 1, Some(queue)) => format!("{job_types} job types are failing in {queue}"),
-        (job_types, queues, _) => format!("{job_types} job types are failing in {}", counted(queues as u64, "queue")),
-    };
-    let blamed = alerts.iter().find_map(|alert| alert.blamed()).map(|deploy| format!("after {deploy}"));
-    [Some(place), error_of(alerts), blamed].into_iter().flatten().collect::<Vec<_>>().join(" · ")
+    match (job_types.len(), queues.len(), &worst.queue) {
+        (1, ..) => worst.headline(),
+        (job_types, 1, Some(queue)) => format!("Failures of {job_types} job types in {queue}"),
+        (job_types, queues, _) => format!("Failures of {job_types} job types in {}", counted(queues as u64, "queue")),
+    }
 }
 
 /// The error that the alerts share, or else the number of their errors.
@@ -216,6 +284,10 @@ fn error_of(alerts: &[&Alert]) -> Option<String> {
 
 /// When the problem behind an alert began.
 pub(super) fn onset(alert: &Alert) -> Time {
+    // An alert on a critical job type is updated for each new cause, and its evidence includes the earlier ones.
+    if alert.rule == Rule::Critical && alert.state != AlertState::Firing {
+        return alert.at;
+    }
     alert.evidence.as_ref().map_or(alert.fired_at, |evidence| evidence.since.min(alert.fired_at))
 }
 

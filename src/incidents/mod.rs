@@ -6,11 +6,14 @@
 mod grouping;
 mod identity;
 mod incident;
+mod markdown;
 mod recent_places;
+mod report;
 #[cfg(test)]
 mod tests;
 mod timeline;
 
 pub use grouping::{Incidents, Placement, Significance};
-pub use incident::{Acknowledgement, Incident, IncidentPlace, title_of};
+pub use incident::{Acknowledgement, Incident, IncidentPlace, IncidentStatus, title_of};
+pub use report::{Impact, ImpactGroup, IncidentDeploy, IncidentReport, IncidentSummary, remaining_sentence};
 pub use timeline::{EntryKind, TimelineEntry};

@@ -78,7 +78,7 @@ fn one_root_in_many_queues_is_one_page_and_ends_with_its_last_alert() {
     story(&mut incidents, [last]);
     let incident = incidents.iter().next().unwrap();
     assert!(!incident.is_open());
-    assert_eq!((incident.alert_count, incident.title.as_str()), (3, "3 job types are failing in 3 queues"));
+    assert_eq!((incident.alert_count, incident.title.as_str()), (3, "Failures of 3 job types in 3 queues"));
 }
 
 #[test]
@@ -151,6 +151,14 @@ fn a_pair_agrees_whichever_alert_fires_first_and_whatever_the_source_is_named() 
             alerts.iter().rev().map(|alert| Alert { source: "renamed".into(), ..fired_at(1, alert.clone()) });
         assert_eq!(identity_of(on_the_other), identity_of(alerts.clone()));
     }
+}
+
+#[test]
+fn instances_with_different_scopes_have_different_keys() {
+    let mut scoped = Incidents::default();
+    scoped.set_scope("eu");
+    story(&mut scoped, [spike("a", bug("x"))]);
+    assert_ne!(scoped.iter().next().unwrap().key, identity_of([spike("a", bug("x"))]).1);
 }
 
 #[test]

@@ -131,6 +131,12 @@ impl Reader {
         self.bodies(&sql, params![kind.as_str(), subject, since.millis(), limit])
     }
 
+    /// The history rows of one kind up to a time, newest first.
+    pub fn history_until<T: DeserializeOwned>(&self, kind: History, until: Time, limit: u32) -> Result<Vec<T>> {
+        let sql = "SELECT body FROM history WHERE kind = ? AND at <= ? ORDER BY at DESC, seq DESC LIMIT ?";
+        self.bodies(sql, params![kind.as_str(), until.millis(), limit])
+    }
+
     /// The newest samples of a cause, newest first. Each of `source` and `queue` that is given must match.
     pub fn samples<T: DeserializeOwned>(
         &self,

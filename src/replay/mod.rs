@@ -25,4 +25,4 @@ pub use request::{Action, Request};
 pub use run::{Command, PendingReplay, PlanOrder, Run, Step};
 pub use runs::{ReplayError, Runs};
 pub use staging::Stage;
-pub use view::{PolicyOrigin, RunResult, RunState, RunView};
+pub use view::{PolicyOrigin, RunResult, RunState, RunView, StateChange};

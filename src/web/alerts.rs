@@ -1,14 +1,13 @@
 //! How the pages show alerts: as rows of a list, or as a card.
 //!
-//! The card is what an alert's link leads to. It answers four questions: what broke, why, since when, and whether a
-//! deploy did it.
+//! The card answers four questions: what broke, why, since when, and whether a deploy did it.
 
 use maud::{Markup, html};
 
 use super::link::{Link, Subject};
 use super::session::Visitor;
 use super::timeline::{self, Timeline};
-use super::{controls, format, throttle_controls};
+use super::{format, silences, throttle_controls};
 use crate::engine::AlertView;
 use crate::measures::CauseView;
 use crate::model::{Alert, AlertState, Rule, Span, Time, UNKNOWN};
@@ -43,7 +42,8 @@ pub fn firing_card(view: &AlertView, context: &AlertContext<'_>) -> Markup {
             }
             div.actions {
                 @if let Some(url) = &view.runbook { span.button { (format::external_link(Some(url), "Runbook")) } }
-                (controls::silence(context.visitor, "Silence this alert", &Subject::of_alert(alert), Some(alert.rule)))
+                (incident_button(alert))
+                (silences::alert_menu(context.visitor, "Silence this alert", alert))
                 @if let Some(link) = cause_in_queue(alert) { a.button.primary href={ (link) "#samples" } { "Stack trace" } }
             }
         }
@@ -62,7 +62,10 @@ pub fn resolved_card(alert: &Alert, context: &AlertContext<'_>) -> Markup {
                 h2 { span.badge.good { "resolved " (format::ago(alert.at, context.now)) } bdi { (alert.headline()) } }
                 p { (alert.summary) }
             }
-            @if let Some(link) = cause_in_queue(alert) { div.actions { a.button href=(link) { "Open the cause" } } }
+            div.actions {
+                (incident_button(alert))
+                @if let Some(link) = cause_in_queue(alert) { a.button href=(link) { "Open the cause" } }
+            }
         }
         (answers(alert, context))
     } }
@@ -85,7 +88,7 @@ pub fn firing_list(alerts: &[AlertView], visitor: &Visitor, now: Time) -> Markup
         @let alert = &view.alert;
         li.with-control data-key={ (alert.key()) (alert.fired_at) } {
             (row_text(alert, badges(view), alert.fired_at, now))
-            div.actions { (controls::silence(visitor, "Silence", &Subject::of_alert(alert), Some(alert.rule))) }
+            div.actions { (silences::alert_menu(visitor, "Silence", alert)) }
         }
     } } }
 }
@@ -104,16 +107,22 @@ pub fn rule_name(rule: Rule) -> String {
 }
 
 /// The link to an alert's cause, with only the samples from the alert's own queue.
-fn cause_in_queue(alert: &Alert) -> Option<Link> {
+pub fn cause_in_queue(alert: &Alert) -> Option<Link> {
     let link = Link::cause(alert.cause.as_ref()?);
     Some(link.with("source", &alert.source).with_optional("queue", alert.queue.as_deref()))
+}
+
+fn incident_button(alert: &Alert) -> Markup {
+    html! { @if let Some(id) = &alert.incident { a.button href=(Link::incident(id)) { "Open the incident" } } }
 }
 
 fn row_text(alert: &Alert, badges: Markup, at: Time, now: Time) -> Markup {
     html! { div.alert-text {
         div.line {
             (badges)
-            @if alert.queue.is_some() {
+            @if let Some(incident) = &alert.incident {
+                a.name.covers href=(Link::incident(incident)) { (alert.headline()) }
+            } @else if alert.queue.is_some() {
                 a.name.covers href=(Subject::of_alert(alert).link("queue")) { (alert.headline()) }
             } @else {
                 span.name { (alert.headline()) }
@@ -144,7 +153,7 @@ fn answers(alert: &Alert, context: &AlertContext<'_>) -> Markup {
     } }
 }
 
-fn what_broke(alert: &Alert, onset: Time) -> Markup {
+pub fn what_broke(alert: &Alert, onset: Time) -> Markup {
     let name = match &alert.job_type {
         Some(job_type) if *job_type != UNKNOWN => job_type,
         _ => alert.queue.as_ref().unwrap_or(&alert.source),
@@ -203,9 +212,9 @@ fn since_when(alert: &Alert, onset: Time, context: &AlertContext<'_>) -> Markup 
     }
 }
 
-fn which_deploy(alert: &Alert, onset: Time, timeline: &Timeline) -> Markup {
+pub fn which_deploy(alert: &Alert, onset: Time, timeline: &Timeline) -> Markup {
     let Some(version) = &alert.version else { return no_deploy_blamed(onset, timeline) };
-    let deploy = timeline.deploys.iter().find(|deploy| timeline::is_blamed(deploy, alert));
+    let deploy = timeline.deploys.iter().find(|deploy| deploy.is_blamed_by(alert));
     let name = html! { bdi { (alert.service.as_deref().unwrap_or("version")) } " " code { (version) } };
     html! {
         dd.answer { "Likely: " (format::external_link(alert.deploy_url.as_deref(), name)) }

@@ -154,7 +154,7 @@ fn heading(
     let is_unresolved = cause.resolved_at.is_none_or(|resolved_at| cause.last_seen > resolved_at);
     let actions = html! {
         @if is_unresolved { (controls::button(visitor, "Mark resolved", Link::to("resolve").with("id", &cause.cause))) }
-        (controls::silence(visitor, "Silence", subject, None))
+        (controls::silence(visitor, "Silence", subject))
         (controls::replay(visitor, subject, queues, sources))
     };
     layout::heading(trail, &cause.title, about, actions)

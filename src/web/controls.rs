@@ -10,7 +10,7 @@ use super::session::Visitor;
 use super::submission::{self, FormValues};
 use crate::engine::SourceView;
 use crate::letters::{LetterView, Selection};
-use crate::model::{Name, PUSH, Rule};
+use crate::model::{Name, PUSH};
 
 /// Each choice as it is sent, and as it is shown. The first is the default.
 const SILENCE_DURATIONS: [(&str, &str); 5] =
@@ -71,12 +71,10 @@ pub fn reason_field(values: &FormValues) -> Markup {
     } }
 }
 
-/// The menu that silences `subject`. With a `rule`, it silences only the alerts of that rule.
-pub fn silence(visitor: &Visitor, label: &str, subject: &Subject, rule: Option<Rule>) -> Markup {
-    let action = subject.link("silences").with_optional("rule", rule.map(Rule::as_str)).back_to(&visitor.here);
-    let silenced = if rule.is_some() {
-        "this alert"
-    } else if subject.cause.is_some() {
+/// The menu that silences `subject`.
+pub fn silence(visitor: &Visitor, label: &str, subject: &Subject) -> Markup {
+    let action = subject.link("silences").back_to(&visitor.here);
+    let silenced = if subject.cause.is_some() {
         "alerts that name this cause"
     } else if subject.job_type.is_some() {
         "this job type"

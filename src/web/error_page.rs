@@ -77,6 +77,7 @@ fn form_to_correct(uri: &Uri, values: &FormValues) -> Option<Markup> {
     let fields = match uri.path() {
         "/silences" => controls::silence_fields(values),
         "/replays" => html! { (controls::replay_fields(values)) button.primary { "Make a plan" } },
+        "/note" => super::incident_cards::note_fields(values),
         "/throttles" => throttle_controls::set_fields(values),
         "/unthrottle" => throttle_controls::lift_fields(values),
         _ => return None,

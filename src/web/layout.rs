@@ -8,8 +8,9 @@ use super::{assets, format, letters};
 use crate::model::printable_lines;
 
 /// The entries of the top bar: each one's path and label.
-const SECTIONS: [(&str, &str); 7] = [
+const SECTIONS: [(&str, &str); 8] = [
     ("", "Overview"),
+    ("incidents", "Incidents"),
     ("alerts", "Alerts"),
     ("causes", "Causes"),
     ("letters", "Dead letters"),

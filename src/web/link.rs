@@ -13,8 +13,21 @@ use crate::letters::{LetterId, Selection};
 use crate::model::{Alert, CauseId, Globs, Name};
 
 /// The pages that a form may return to. Any other target becomes the overview, so no link can redirect elsewhere.
-const PAGES: [&str; 11] =
-    ["", "alerts", "queue", "causes", "cause", "letters", "letter", "throttles", "replays", "replay", "silences"];
+const PAGES: [&str; 13] = [
+    "",
+    "incidents",
+    "incident",
+    "alerts",
+    "queue",
+    "causes",
+    "cause",
+    "letters",
+    "letter",
+    "throttles",
+    "replays",
+    "replay",
+    "silences",
+];
 
 /// A relative address, such as `./queue?source=main&queue=billing`.
 #[derive(Clone, Debug, PartialEq)]
@@ -49,6 +62,10 @@ impl Link {
     /// The same dead letters as a CSV file.
     pub fn letters_csv(selection: &Selection) -> Self {
         Self::to("v1/letters").with_selection(selection).with("format", "csv")
+    }
+
+    pub fn incident(id: &str) -> Self {
+        Self::to("incident").with("id", id)
     }
 
     pub fn replay(id: &str) -> Self {

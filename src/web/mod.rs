@@ -14,6 +14,9 @@ mod controls;
 mod error_page;
 mod format;
 mod health;
+mod incident;
+mod incident_cards;
+mod incident_list;
 mod layout;
 mod letters;
 mod link;
@@ -56,6 +59,11 @@ const DEFAULT_HEADERS: [(HeaderName, &str); 4] = [
 pub fn routes() -> Router<App> {
     Router::new()
         .route("/", get(overview::page))
+        .route("/incidents", get(incident_list::page))
+        .route("/incident", get(incident::page))
+        .route("/incident.md", get(incident::export))
+        .route("/acknowledge", post(incident::acknowledge))
+        .route("/note", post(incident::add_note))
         .route("/alerts", get(alerts_page::page))
         .route("/queue", get(queue::page))
         .route("/causes", get(cause_table::page))

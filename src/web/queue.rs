@@ -1,4 +1,4 @@
-//! The page of one queue, or of one job type in it. An alert's link leads here.
+//! The page of one queue, or of one job type in it.
 //!
 //! It shows the alerts, the chart of inflow and the causes. `queue_figures.rs` adds the cards with figures.
 
@@ -234,7 +234,7 @@ impl QueuePage {
         let address = QueueAddress { source: queue.source.clone(), queue: queue.queue.clone() };
         let actions = html! {
             a.button.wide href=(Link::letters(&subject.selection())) { "Dead letters" }
-            (controls::silence(visitor, "Silence", subject, None))
+            (controls::silence(visitor, "Silence", subject))
             @if !is_placeholder { (throttle_controls::set_menu(visitor, &jobs)) }
             (controls::replay(visitor, subject, &[address], self.source.as_slice()))
         };

@@ -1,4 +1,4 @@
-//! The page that lists the silences, and the handlers that add and end one.
+//! The page that lists the silences, the menus that silence one alert or incident, and the handlers of those forms.
 
 use std::collections::BTreeMap;
 
@@ -11,11 +11,12 @@ use serde::Deserialize;
 use super::layout::{self, Page};
 use super::link::{Link, Subject};
 use super::session::{Admin, Visitor};
+use super::submission::FormValues;
 use super::{controls, format};
-use crate::alerts::{Matcher, Silence};
+use crate::alerts::{Matcher, NO_CAUSE, Silence};
 use crate::engine::EndedSilence;
 use crate::http::{ApiError, App, NewSilence, QueryParams, Silences};
-use crate::model::{CauseId, Globs, Rule, Span, Time};
+use crate::model::{Alert, CauseId, Globs, Name, Rule, Severity, Span, Time};
 
 #[derive(Deserialize)]
 pub struct SilenceForm {
@@ -24,10 +25,12 @@ pub struct SilenceForm {
     reason: String,
 }
 
+/// What narrows a silence to one alert or one incident.
 #[derive(Deserialize)]
-pub struct SilencedRule {
-    /// Given when the form is on one alert.
+pub struct SilencedProblem {
     rule: Option<Rule>,
+    max_severity: Option<Severity>,
+    incident: Option<Name>,
 }
 
 #[derive(Deserialize)]
@@ -62,20 +65,21 @@ pub async fn add(
     Admin(visitor): Admin,
     State(app): State<App>,
     QueryParams(subject): QueryParams<Subject>,
-    QueryParams(SilencedRule { rule }): QueryParams<SilencedRule>,
+    QueryParams(SilencedProblem { rule, max_severity, incident }): QueryParams<SilencedProblem>,
     Form(SilenceForm { duration, reason }): Form<SilenceForm>,
 ) -> Result<Redirect, ApiError> {
+    // A silenced alert or incident gets a badge where it is. Any other silence shows only on the page of silences.
+    let next_page = if rule.is_some() || incident.is_some() { visitor.here } else { Link::to("silences") };
     let matcher = Matcher {
         source: Globs::literal(subject.source.as_deref()),
         queue: Globs::literal(subject.queue.as_deref()),
         job_type: Globs::literal(subject.job_type.as_deref()),
         cause: subject.cause,
         rule,
-        ..Matcher::default()
+        incident,
+        max_severity,
     };
     NewSilence { matcher, duration, reason }.add(&app, visitor.caller.name).await?;
-    // A silenced alert gets a badge where it is. Any other silence can be seen only on the page of silences.
-    let next_page = if rule.is_some() { visitor.here } else { Link::to("silences") };
     Ok(next_page.redirect())
 }
 
@@ -88,6 +92,29 @@ pub async fn end(
     let by = visitor.caller.name;
     app.engine.call(move |engine| engine.unsilence(&id, &by)).await?;
     Ok(visitor.here.redirect())
+}
+
+/// The menu that silences an alert as it is now: with its cause, its rule and its severity.
+pub fn alert_menu(visitor: &Visitor, label: &str, alert: &Alert) -> Markup {
+    let subject = Subject { cause: Some(alert.cause.clone().unwrap_or(NO_CAUSE.into())), ..Subject::of_alert(alert) };
+    let action =
+        subject.link("silences").with("rule", alert.rule.as_str()).with("max_severity", alert.severity.as_str());
+    problem_menu(
+        visitor,
+        label,
+        action,
+        "Nothing is sent for this alert. Another cause or a higher severity is still sent.",
+    )
+}
+
+pub fn incident_menu(visitor: &Visitor, id: &str) -> Markup {
+    let action = Link::to("silences").with("incident", id);
+    problem_menu(visitor, "Silence", action, "Nothing is sent for this incident, unless its severity rises.")
+}
+
+fn problem_menu(visitor: &Visitor, label: &str, action: Link, hint: &str) -> Markup {
+    let fields = html! { p.hint { (hint) } (controls::silence_fields(&FormValues::default())) };
+    controls::menu(visitor, label, controls::form(&action.back_to(&visitor.here), fields))
 }
 
 fn active_row(silence: &Silence, cause_titles: &BTreeMap<CauseId, String>, visitor: &Visitor, now: Time) -> Markup {
@@ -108,7 +135,9 @@ fn ended_row(ended: &EndedSilence, cause_titles: &BTreeMap<CauseId, String>, now
 }
 
 fn what_is_silenced(matcher: &Matcher, cause_titles: &BTreeMap<CauseId, String>) -> Markup {
-    let Some(cause) = &matcher.cause else { return html! { span.name.sentence { (matcher) } } };
+    let Some(cause) = matcher.cause.as_ref().filter(|cause| **cause != NO_CAUSE) else {
+        return html! { span.name.sentence { (matcher) } };
+    };
     let other_conditions = Matcher { cause: None, ..matcher.clone() }.to_string();
     html! { span.name {
         "Cause " (format::cause_link(cause, cause_titles.get(cause).map(String::as_str)))

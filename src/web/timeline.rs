@@ -78,7 +78,7 @@ impl Timeline {
 
     /// Whether any alert blames this deploy.
     pub fn blames(&self, deploy: &DeployView) -> bool {
-        self.alert_changes.iter().any(|alert| is_blamed(deploy, alert))
+        self.alert_changes.iter().any(|alert| deploy.is_blamed_by(alert))
     }
 
     /// The last deploy at or before a time.
@@ -107,13 +107,6 @@ impl Timeline {
     fn resolved(&self) -> impl Iterator<Item = &Alert> {
         self.alert_changes.iter().filter(|alert| alert.state == AlertState::Resolved)
     }
-}
-
-/// Whether `alert` blames this deploy. A later deploy of the same version is not the one that it means.
-pub fn is_blamed(view: &DeployView, alert: &Alert) -> bool {
-    alert.version.as_ref() == Some(&view.deploy.version)
-        && alert.service.as_ref() == Some(&view.deploy.service)
-        && view.at <= alert.at
 }
 
 /// When the problem began, which is earlier than when its alert fired.

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use crate::support::{Daemon, free_port, repository};
+use crate::support::{Daemon, Receiver, free_port, repository};
 
 fn fixtures() -> PathBuf {
     repository().join("tests/fixtures/ledgers")
@@ -15,13 +15,18 @@ fn fixtures() -> PathBuf {
 
 /// Starts the daemon on the ledger in a fixture's folder. Its brokers and receivers are unreachable.
 async fn start_on(folder: &Path) -> Daemon {
+    start_with_config(folder, |config| config.replace("UNREACHABLE", &format!("127.0.0.1:{}", free_port()))).await
+}
+
+/// Like `start_on`, with the fixture's config as `adjust` changes it.
+async fn start_with_config(folder: &Path, adjust: impl FnOnce(String) -> String) -> Daemon {
     let read = |name| fs::read_to_string(folder.join(name)).unwrap();
     let mut daemon = Daemon::start(&[], "").await;
     daemon.stop().await;
     fs::remove_dir_all(daemon.path("data")).unwrap();
     fs::create_dir(daemon.path("data")).unwrap();
     rusqlite::Connection::open(daemon.path("data/ledger.sqlite")).unwrap().execute_batch(&read("ledger.sql")).unwrap();
-    daemon.write_config(&read("dlqd.toml").replace("UNREACHABLE", &format!("127.0.0.1:{}", free_port())));
+    daemon.write_config(&adjust(read("dlqd.toml")));
     daemon.restart().await;
     daemon
 }
@@ -87,4 +92,30 @@ async fn an_upgrade_keeps_what_was_learned_from_events_that_retention_has_delete
     daemon.push([json!({ "type": "dead_letter", "queue": "mail", "job_type": "welcome", "error": error })]).await;
     let alerts = daemon.get("/v1/alerts").await;
     assert!(contains(&alerts, &json!({ "alerts": [{ "rule": "regression", "cause_title": error }] })), "{alerts:#}");
+}
+
+#[tokio::test]
+async fn alerts_from_before_an_upgrade_resolve_under_their_old_keys() {
+    let receiver = Receiver::start().await;
+    let rules_off = "[detect.rules.all]\nqueue = '*'\noff = ['spike', 'critical']\n";
+    let adjust = |config: String| config.replace("http://UNREACHABLE", &receiver.url) + rules_off;
+    let daemon = start_with_config(&fixtures().join("1-open-alerts"), adjust).await;
+
+    // These are the keys and labels that the released binary sent. The first alert was delivered, and the second waited.
+    let spike = ("dlqd-YjZuVZXGlugc3n-SFXiyxpswo3fKEkn-6riE3QvI9xA", "DlqInflow", "warning", "charge");
+    let critical = ("dlqd-2XtehS34wjX9AsWSS3fpQC6bAKt8YGtMUmB4uoy2p0w", "DlqCritical", "critical", "refund");
+    for (key, name, severity, job_type) in [spike, critical] {
+        receiver
+            .wait_for(key, |call| contains(&call.json, &json!({ "dedup_key": key, "event_action": "resolve" })))
+            .await;
+        let labels = json!({ "alertname": name, "severity": severity, "source": "push", "queue": "billing", "job_type": job_type });
+        let is_its_end = |alert: &Value| alert["labels"] == labels && alert["annotations"]["remaining"].is_string();
+        receiver.wait_for(name, |call| call.json.as_array().is_some_and(|alerts| alerts.iter().any(is_its_end))).await;
+    }
+    daemon.wait_for_metric("dlqd_outbox_waiting", &[], 0.0).await;
+    let calls = receiver.calls();
+    let triggers = calls.iter().filter(|call| call.json["event_action"] == "trigger");
+    assert_eq!(triggers.map(|call| &call.json["dedup_key"]).collect::<Vec<_>>(), [critical.0]);
+    assert!(calls.iter().any(|call| call.path == "/slack" && call.body.contains("refund")));
+    assert_eq!(daemon.get("/v1/incidents").await["incidents"][0]["status"], "resolved");
 }

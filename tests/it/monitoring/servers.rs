@@ -68,10 +68,10 @@ impl Demo {
     }
 }
 
-/// Passes each change of an alert on to `webhook` at once.
+/// Passes each change of an incident on to `webhook` at once.
 pub async fn alertmanager(webhook: &str) -> Server {
     let config = json!({
-        "route": {"receiver": "test", "group_by": ["..."], "group_wait": "0s", "group_interval": "1s"},
+        "route": {"receiver": "test", "group_by": ["incident_key"], "group_wait": "0s", "group_interval": "1s"},
         "receivers": [{"name": "test", "webhook_configs": [{"url": webhook, "send_resolved": true}]}],
     });
     let arguments = ["--storage.path=data", "--cluster.listen-address="];

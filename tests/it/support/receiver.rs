@@ -5,9 +5,11 @@ use std::sync::{Arc, Mutex};
 
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, Uri};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use serde_json::Value;
 
-use super::eventually;
+use super::{Certificates, eventually};
 
 /// Stands in for Slack, a webhook or PagerDuty, and records what it is sent.
 #[derive(Clone)]
@@ -38,6 +40,27 @@ impl Receiver {
             axum::serve(listener, axum::Router::new().fallback(record).with_state(receiver.clone())).into_future(),
         );
         receiver
+    }
+
+    /// Also serves it over TLS. Returns the port.
+    pub async fn behind_tls(&self, certificates: &Certificates) -> u16 {
+        // Building a client chooses the cryptography for this process.
+        _ = super::http();
+        let chain = vec![CertificateDer::from_pem_file(&certificates.cert).unwrap()];
+        let key = PrivateKeyDer::from_pem_file(&certificates.key).unwrap();
+        let config = rustls::ServerConfig::builder().with_no_client_auth().with_single_cert(chain, key).unwrap();
+        let acceptor = tokio_rustls::TlsAcceptor::from(Arc::new(config));
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let port = listener.local_addr().unwrap().port();
+        let plain_address = self.url.trim_start_matches("http://").to_owned();
+        tokio::spawn(async move {
+            while let Ok((stream, _)) = listener.accept().await {
+                let Ok(mut client) = acceptor.accept(stream).await else { continue };
+                let mut server = tokio::net::TcpStream::connect(&plain_address).await.unwrap();
+                tokio::spawn(async move { tokio::io::copy_bidirectional(&mut client, &mut server).await });
+            }
+        });
+        port
     }
 
     /// The statuses of the next calls. After them the answer is 200.

@@ -7,8 +7,11 @@ use super::{ADMIN, PRODUCER, READ, client, death, post_form, tokens};
 use crate::support::Daemon;
 
 /// Every page and every form, each with the status that an admin gets. `CAUSE` stands for the id of a real cause.
-const PAGES: [(&str, u16); 9] = [
+const PAGES: [(&str, u16); 12] = [
     ("/", 200),
+    ("/incidents", 200),
+    ("/incident?id=absent", 404),
+    ("/incident.md?id=absent", 404),
     ("/alerts", 200),
     ("/throttles", 200),
     ("/queue?source=push&queue=billing", 200),
@@ -18,11 +21,13 @@ const PAGES: [(&str, u16); 9] = [
     ("/replay?id=absent", 404),
     ("/silences", 200),
 ];
-const FORMS: [(&str, u16); 7] = [
+const FORMS: [(&str, u16); 9] = [
     ("/throttles?source=push&queue=billing", 303),
     ("/unthrottle?source=push&queue=billing", 303),
     ("/resolve?id=CAUSE", 303),
     ("/silences?queue=billing", 303),
+    ("/acknowledge?id=absent", 404),
+    ("/note?id=absent", 404),
     ("/unsilence?id=absent", 303),
     ("/replays?source=push&queue=billing", 400),
     ("/replay?id=absent&command=approve", 404),
@@ -66,7 +71,7 @@ impl TestSite {
 
     fn routes(&self) -> Vec<GuardedRoute> {
         let page = |(path, status)| GuardedRoute { path, request: self.get(path), is_form: false, status };
-        let values = "duration=1h&percent=50";
+        let values = "duration=1h&percent=50&text=note";
         let form = |(path, status)| GuardedRoute { path, request: self.post(path, values), is_form: true, status };
         PAGES.map(page).into_iter().chain(FORMS.map(form)).collect()
     }

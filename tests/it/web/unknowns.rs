@@ -90,7 +90,12 @@ async fn an_alert_past_every_cap_on_labels_has_its_page_its_chart_and_its_sample
     }
     daemon.push(events).await;
     for alert in wait_for_alerts(&daemon, 9).await {
-        let page = daemon.text(alert["link"].as_str().unwrap().strip_prefix(&daemon.url).unwrap()).await;
+        let [queue, job_type] = ["queue", "job_type"].map(|field| alert[field].as_str().unwrap());
+        let incident = daemon.text(alert["link"].as_str().unwrap().strip_prefix(&daemon.url).unwrap()).await;
+        assert!(incident.contains("aria-label=\"3 dead letters in the last"), "{alert}: {incident}");
+        let path = format!("/queue?source=push&queue={queue}&job_type={job_type}");
+        assert!(incident.contains(&path.replace('&', "&amp;")), "{alert}: {incident}");
+        let page = daemon.text(&path).await;
         assert!(page.contains("aria-label=\"1 dead letter in the last"), "{alert}: {page}");
         assert!(daemon.text(&stack_trace_link(&page)).await.contains("<pre class=\"trace\">"), "{alert}");
     }

@@ -1,12 +1,14 @@
 //! Delivery to each kind of receiver.
 
+mod incidents;
+
 use std::time::Duration;
 
 use base64::Engine;
 use hmac::{Hmac, KeyInit, Mac};
 
 use crate::events::dead_letters;
-use crate::support::{Daemon, Receiver, dlqd, eventually};
+use crate::support::{Certificates, Daemon, Receiver, dlqd, eventually};
 
 const CRITICAL: &str = "[detect.rules.money]\njob_type = 'charge'\ncritical = true\n";
 
@@ -70,7 +72,7 @@ async fn fifty_job_types_make_a_few_slack_messages() {
     let job_types: Vec<String> = (0..50).map(|number| format!("job.{number}")).collect();
     flood(&daemon, &job_types.iter().map(String::as_str).collect::<Vec<_>>(), 50).await;
     let message = slack
-        .wait_for("a grouped message", |call| call.body.contains("50 job types are failing in billing"))
+        .wait_for("a grouped message", |call| call.body.contains("Failures of 50 job types in billing"))
         .await
         .body;
     assert!(
@@ -97,7 +99,8 @@ async fn a_permanent_refusal_is_reported_loudly() {
     daemon
         .push([dead_letters("charge.card", "no currency", 1), dead_letters("charge.bank", "no currency", 1)].concat())
         .await;
-    daemon.wait_for_metric("dlqd_delivery_failures_total", &[("kind", "refused")], 4.0).await;
+    // The webhook loses two alerts, and Slack the one incident that they form.
+    daemon.wait_for_metric("dlqd_delivery_failures_total", &[("kind", "refused")], 3.0).await;
     assert!(
         daemon
             .log()
@@ -151,4 +154,40 @@ async fn pagerduty_is_triggered_and_resolved_under_one_key_and_the_heartbeat_bea
         ["summary", "source", "severity"].map(|key| &trigger["payload"][key]),
         ["Spike: dlqd-test", "dlqd check", "info"]
     );
+}
+
+#[tokio::test]
+async fn a_receiver_takes_extra_headers_and_filters_on_the_source() {
+    let [ours, theirs] = [Receiver::start().await, Receiver::start().await];
+    let config = [
+        CRITICAL,
+        &receiver("ours", "webhook", &ours),
+        "source = 'push'\nheaders = { X-Scope-OrgID = 't3nant' }\n",
+        &receiver("theirs", "webhook", &theirs),
+        "source = 'eu-*'\n",
+    ];
+    let daemon = Daemon::start(&[], &config.concat()).await;
+    daemon.push(dead_letters("charge", "no currency", 1)).await;
+    assert_eq!(ours.wait_for("the alert", |_| true).await.headers["x-scope-orgid"], "t3nant");
+    daemon.wait_for_metric("dlqd_outbox_waiting", &[], 0.0).await;
+    assert!(theirs.calls().is_empty());
+    daemon.assert_nowhere("t3nant").await;
+}
+
+#[tokio::test]
+async fn a_receiver_with_a_private_certificate_needs_its_ca() {
+    let certificates = Certificates::new();
+    let hook = Receiver::start().await;
+    let port = hook.behind_tls(&certificates).await;
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let check = async |extra: &str| {
+        std::fs::write(&file, format!("[receivers.hook]\ntype = 'webhook'\nurl = 'https://localhost:{port}'\n{extra}"))
+            .unwrap();
+        dlqd(&["check", "--send-test-alert", "--config", file.path().to_str().unwrap()]).await
+    };
+    assert_ne!(check("").await.code, 0);
+    assert!(check("ca = '/absent.pem'").await.stderr.contains("ca is not a readable file"));
+    assert!(hook.calls().is_empty());
+    check(&format!("ca = {:?}", certificates.ca)).await.ok();
+    assert_eq!(hook.calls().len(), 2);
 }

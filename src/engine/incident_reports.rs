@@ -1,0 +1,195 @@
+//! Lists incidents and puts together the report of one. The ledger is read on another thread than the engine's.
+
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
+
+use super::{DeployView, Engine, EngineHandle, LettersError, Stopped};
+use crate::alerts::Remaining;
+use crate::incidents::{
+    EntryKind, Impact, ImpactGroup, Incident, IncidentDeploy, IncidentReport, IncidentSummary, TimelineEntry,
+};
+use crate::ledger::{History, LedgerError, Reader};
+use crate::letters::{BreakdownRequest, LetterStatus, StatusCounts};
+use crate::model::spelling::percent;
+use crate::model::{Name, Span, Time};
+use crate::throttle::{Change, Transition};
+
+/// The most history rows of one kind that a report reads. More make the page of a long incident slow.
+const MAX_ROWS: u32 = 2000;
+/// The most groups of dead letters in a report, and the most values of each kept field. Both are stored with it.
+const MAX_GROUPS: usize = 200;
+const MAX_VALUES: usize = 5;
+/// The most dead letters whose fields are counted. An open page counts them every few seconds.
+const MAX_LETTERS: u64 = 100_000;
+/// A deploy this long before an incident is shown with it. A longer time shows more that have nothing to do with it.
+const RECENT_DEPLOY: Span = Span::from_hours(1);
+/// How long after an incident its throttles may still be lifted.
+const THROTTLE_AFTERMATH: Span = Span::from_hours(1);
+
+/// What the ledger's history has about an incident.
+struct IncidentHistory {
+    deploys: Vec<IncidentDeploy>,
+    timeline: Vec<TimelineEntry>,
+}
+
+impl EngineHandle {
+    /// Up to `limit` incidents. The open ones come first, the most severe first. The others follow, the latest first.
+    pub async fn incident_list(&self, limit: u32) -> Result<Vec<IncidentSummary>, LettersError> {
+        let in_memory = |engine: &mut Engine| engine.incidents.iter().map(IncidentSummary::from).collect::<Vec<_>>();
+        let mut list = self.call(in_memory).await?;
+        let older: Vec<Incident> =
+            self.read(move |ledger| ledger.history(History::Incident, None, Time::EPOCH, limit)).await?;
+        // One may have moved to the history between the two reads.
+        let known: BTreeSet<Name> = list.iter().map(|incident| incident.id.clone()).collect();
+        list.extend(older.iter().filter(|incident| !known.contains(&incident.id)).map(IncidentSummary::from));
+        list.sort_by_key(|it| Reverse((it.resolved_at.unwrap_or(Time::MAX), it.severity, it.opened_at)));
+        list.truncate(limit as usize);
+        Ok(list)
+    }
+
+    /// The report of an incident, or `None` if there is no such incident.
+    pub async fn incident_report(&self, id: &Name) -> Result<Option<IncidentReport>, LettersError> {
+        let id = id.clone();
+        let read = move |engine: &mut Engine| (engine.incident(&id), engine.incident_link(&id), engine.now);
+        let (found, link, at) = self.call(read).await?;
+        let Some(incident) = found? else { return Ok(None) };
+
+        let mut impact = self.count_impact(&incident, at).await?;
+        let mut impact_is_current = true;
+        if let Some(at_end) = &incident.impact_at_end
+            && at_end.statuses.total() > impact.statuses.total()
+        {
+            impact = at_end.clone();
+            impact_is_current = false;
+        }
+        let subject = incident.clone();
+        let IncidentHistory { deploys, timeline } = self.read(move |ledger| read_history(ledger, &subject, at)).await?;
+        let status = incident.status();
+        Ok(Some(IncidentReport { incident, status, link, at, impact, impact_is_current, deploys, timeline }))
+    }
+
+    /// What is left of an incident. It is `None` for one that is not about dead letters.
+    pub async fn remaining_of(&self, id: &Name) -> Result<Option<Remaining>, Stopped> {
+        let id = id.clone();
+        let (found, link) = self.call(move |engine| (engine.incident(&id), engine.incident_link(&id))).await?;
+        let Some(incident) = found.ok().flatten().filter(|incident| !incident.places.is_empty()) else {
+            return Ok(None);
+        };
+        // A ledger that cannot be read must not hold up a notification.
+        let dead_letters = self.count_letters(&incident.selection()).await.ok().filter(|counts| counts.total() > 0);
+        Ok(Some(Remaining {
+            dead_letters,
+            plan_link: format!("{link}#remaining"),
+            incident_is_open: incident.is_open(),
+        }))
+    }
+
+    /// Counts the dead letters of one resolved incident that lacks its final counts, and stores them with it.
+    /// Returns false if there is no such incident.
+    pub async fn keep_next_impact(&self) -> Result<bool, LettersError> {
+        let find = |engine: &mut Engine| {
+            let uncounted = engine.incidents.iter().find(|it| !it.is_open() && it.impact_at_end.is_none());
+            (uncounted.cloned(), engine.now)
+        };
+        let (Some(incident), now) = self.call(find).await? else { return Ok(false) };
+        let impact = self.count_impact(&incident, now).await?;
+        self.call(move |engine| engine.incidents.keep_impact(&incident.id, impact)).await?;
+        Ok(true)
+    }
+
+    async fn count_impact(&self, incident: &Incident, now: Time) -> Result<Impact, LettersError> {
+        let selection = incident.selection();
+        let request = BreakdownRequest { fields: Vec::new(), top: MAX_VALUES, max_letters: MAX_LETTERS };
+        let affected = self.breakdown(&selection, request).await?;
+        let mut statuses = StatusCounts::default();
+        let mut groups = Vec::new();
+        for (group, counts) in self.count_letters_by_group(&selection).await? {
+            for status in LetterStatus::ALL {
+                statuses.add(status, counts.of(status));
+            }
+            groups.push(ImpactGroup {
+                source: group.source,
+                queue: group.queue,
+                job_type: group.job_type,
+                cause: group.cause.id.clone(),
+                cause_title: group.cause.title.clone(),
+                statuses: counts,
+            });
+        }
+        groups.sort_by_key(|group| Reverse(group.statuses.total()));
+        groups.truncate(MAX_GROUPS);
+        Ok(Impact { counted_at: now, statuses, groups, affected })
+    }
+}
+
+fn read_history(ledger: &Reader, incident: &Incident, now: Time) -> Result<IncidentHistory, LedgerError> {
+    let end = incident.resolved_at.unwrap_or(now);
+    let deploys = related_deploys(incident, ledger.history_until(History::Deploy, end, MAX_ROWS)?);
+    let throttle_changes = ledger.history_until(History::Throttle, end + THROTTLE_AFTERMATH, MAX_ROWS)?;
+    let stored: Vec<TimelineEntry> =
+        ledger.history(History::TimelineEntry, Some(&incident.id), Time::EPOCH, MAX_ROWS)?;
+
+    let is_shown = |deploy: &&IncidentDeploy| deploy.blamed || incident.began_at - deploy.at <= RECENT_DEPLOY;
+    let mut timeline: Vec<_> = deploys.iter().rev().filter(is_shown).map(|it| deploy_entry(incident, it)).collect();
+    timeline.push(TimelineEntry::new(EntryKind::Incident, "The problem began.").at(incident.began_at));
+    timeline.extend(stored.into_iter().rev());
+    timeline.extend(throttle_entries(incident, end, throttle_changes));
+    if let Some(at) = incident.resolved_at {
+        timeline.push(TimelineEntry::new(EntryKind::Incident, "The incident resolved.").at(at));
+    }
+    timeline.sort_by_key(|entry| entry.at);
+    Ok(IncidentHistory { deploys, timeline })
+}
+
+/// Picks the deploys for `IncidentReport::deploys` from `all`, which are sorted newest first.
+fn related_deploys(incident: &Incident, all: Vec<DeployView>) -> Vec<IncidentDeploy> {
+    let mut related: Vec<IncidentDeploy> = Vec::new();
+    for view in all {
+        let blamed = incident.alerts.iter().any(|alert| view.is_blamed_by(alert));
+        let affects = incident.places.iter().any(|place| view.affects(&place.queue, place.origin.as_deref()));
+        let has_earlier = related.last().is_some_and(|last| last.at <= incident.began_at);
+        let is_wanted = affects && (incident.began_at - view.at <= RECENT_DEPLOY || !has_earlier);
+        // An earlier deploy of the same version is not the one that is blamed.
+        let is_first_blamed = blamed && !related.iter().any(|it| it.blamed && it.deploy.service == view.deploy.service);
+        if is_wanted || is_first_blamed {
+            related.push(IncidentDeploy { at: view.at, deploy: view.deploy, blamed: is_first_blamed });
+        }
+    }
+    related
+}
+
+fn deploy_entry(incident: &Incident, IncidentDeploy { at, deploy, blamed }: &IncidentDeploy) -> TimelineEntry {
+    let verdict = if *blamed {
+        " It is blamed."
+    } else if *at <= incident.began_at {
+        " It is not blamed."
+    } else {
+        ""
+    };
+    TimelineEntry::new(EntryKind::Deploy, format!("{} {} was deployed.{verdict}", deploy.service, deploy.version))
+        .at(*at)
+}
+
+/// The changes of the throttles on an incident's jobs. `changes` are sorted newest first.
+fn throttle_entries(incident: &Incident, end: Time, changes: Vec<Change>) -> Vec<TimelineEntry> {
+    let mut in_force = BTreeSet::new();
+    let mut entries = Vec::new();
+    for Change { at, transition, report_only, lease, .. } in changes.into_iter().rev() {
+        // After the end, only the lifting of its own throttles belongs to it.
+        if at < incident.began_at || !incident.is_slowed_by(&lease) || (at > end && !in_force.contains(&lease.scope()))
+        {
+            continue;
+        }
+        let jobs = format!("{} in {}", lease.job_type.as_deref().unwrap_or("every job type"), lease.queue);
+        let text = if transition == Transition::Released {
+            in_force.remove(&lease.scope());
+            format!("The throttle on {jobs} was lifted.")
+        } else {
+            in_force.insert(lease.scope());
+            format!("Producers of {jobs} were throttled to {}.", percent(lease.admit))
+        };
+        let mode = if report_only { " This was only reported." } else { "" };
+        entries.push(TimelineEntry::new(EntryKind::Throttle, format!("{text}{mode}")).at(at));
+    }
+    entries
+}
