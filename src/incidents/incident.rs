@@ -8,7 +8,7 @@ use utoipa::ToSchema;
 use super::Impact;
 use crate::letters::Selection;
 use crate::model::spelling::counted;
-use crate::model::{Alert, AlertState, CauseId, Name, Root, Rule, Severity, Span, Time};
+use crate::model::{Alert, AlertState, CauseId, Name, RETRYING, Root, Rule, Severity, Span, Time};
 use crate::throttle::Lease;
 
 /// The most alerts that an incident lists. Further ones still belong to it. More make each stored change larger.
@@ -293,6 +293,8 @@ pub(super) fn onset(alert: &Alert) -> Time {
 
 fn places_of(alert: &Alert) -> Vec<IncidentPlace> {
     let Some(queue) = &alert.queue else { return Vec::new() };
+    // Jobs that are being retried are not dead yet. Those that die do so in their own queue.
+    let queue = queue.strip_suffix(RETRYING).map_or_else(|| queue.clone(), Name::from);
     let place = |cause: Option<&CauseId>| IncidentPlace {
         source: alert.source.clone(),
         queue: queue.clone(),

@@ -10,7 +10,7 @@ use super::timeline::{self, Timeline};
 use super::{format, silences, throttle_controls};
 use crate::engine::AlertView;
 use crate::measures::CauseView;
-use crate::model::{Alert, AlertState, Rule, Span, Time, UNKNOWN};
+use crate::model::{Alert, AlertState, RETRYING, Rule, Span, Time, UNKNOWN};
 use crate::throttle::Throttle;
 
 /// How many alerts a page lists before it links to the page of all alerts. More would push its chart out of sight.
@@ -108,8 +108,25 @@ pub fn rule_name(rule: Rule) -> String {
 
 /// The link to an alert's cause, with only the samples from the alert's own queue.
 pub fn cause_in_queue(alert: &Alert) -> Option<Link> {
+    if is_about_retries(alert) {
+        return None;
+    }
     let link = Link::cause(alert.cause.as_ref()?);
     Some(link.with("source", &alert.source).with_optional("queue", alert.queue.as_deref()))
+}
+
+/// The link to the page of an alert's queue or job type. An alert on a whole source has none.
+pub fn queue_link(alert: &Alert) -> Option<Link> {
+    let queue = alert.queue.as_ref()?;
+    Some(match queue.strip_suffix(RETRYING) {
+        Some(own_queue) => Link::queue(&alert.source, own_queue),
+        None => Subject::of_alert(alert).link("queue"),
+    })
+}
+
+/// Whether an alert is about jobs that are still being retried. dlqd has no figures or samples of those.
+fn is_about_retries(alert: &Alert) -> bool {
+    alert.queue.as_ref().is_some_and(|queue| queue.ends_with(RETRYING))
 }
 
 fn incident_button(alert: &Alert) -> Markup {
@@ -120,10 +137,8 @@ fn row_text(alert: &Alert, badges: Markup, at: Time, now: Time) -> Markup {
     html! { div.alert-text {
         div.line {
             (badges)
-            @if let Some(incident) = &alert.incident {
-                a.name.covers href=(Link::incident(incident)) { (alert.headline()) }
-            } @else if alert.queue.is_some() {
-                a.name.covers href=(Subject::of_alert(alert).link("queue")) { (alert.headline()) }
+            @if let Some(link) = alert.incident.as_deref().map(Link::incident).or_else(|| queue_link(alert)) {
+                a.name.covers href=(link) { (alert.headline()) }
             } @else {
                 span.name { (alert.headline()) }
             }

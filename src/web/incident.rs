@@ -210,8 +210,8 @@ fn what_broke(report: &IncidentReport, lead: &Alert) -> Markup {
 fn why(report: &IncidentReport, lead: &Alert) -> Markup {
     let causes = report.impact.causes();
     html! {
-        @if let (Some(link), Some(title)) = (alerts::cause_in_queue(lead), &lead.cause_title) {
-            dd.answer { a href=(link) { (title) } }
+        @if let Some(title) = &lead.cause_title {
+            dd.answer { @if let Some(link) = alerts::cause_in_queue(lead) { a href=(link) { (title) } } @else { (title) } }
             dd {
                 @if let Some(nature) = lead.nature { (format::nature(nature)) " " (nature.meaning()) }
                 @if causes.len() > 1 { " " a href="#failed" { (format::counted(causes.len() as u64, "cause")) " in all" } "." }

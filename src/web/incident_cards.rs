@@ -2,8 +2,9 @@
 
 use maud::{Markup, html};
 
+use super::alerts::queue_link;
 use super::letters::affected::Affected;
-use super::link::{Link, Subject};
+use super::link::Link;
 use super::session::Visitor;
 use super::submission::FormValues;
 use super::{controls, format, layout, timeline};
@@ -62,8 +63,8 @@ pub fn alerts(report: &IncidentReport, firing: &[AlertView]) -> Markup {
     let content = html! {
         ul.rows { @for alert in incident.alerts.iter().take(MAX_ROWS) { li data-key=(alert.id) {
             div {
-                @if alert.queue.is_some() {
-                    a.name.covers href=(Subject::of_alert(alert).link("queue")) { (alert.headline()) }
+                @if let Some(link) = queue_link(alert) {
+                    a.name.covers href=(link) { (alert.headline()) }
                 } @else {
                     span.name { (alert.headline()) }
                 }
