@@ -13,21 +13,27 @@ use super::ongoing::Anomaly;
 use super::series::InflowSeries;
 use super::traffic;
 use crate::detect::inflow::baseline::forecast::MIN_RATIO;
-use crate::detect::inflow::baseline::history::{SLOT, slot_at, slot_start};
-use crate::detect::inflow::baseline::tail::{LARGEST_BURSTS, LONGEST_WINDOW_SLOTS, Tail, WINDOW_SLOTS};
+use crate::detect::inflow::baseline::history::{HISTORY_LENGTH, SLOT, slot_at, slot_start};
+use crate::detect::inflow::baseline::tail::{LONGEST_WINDOW_SLOTS, Peaks, WINDOW_SLOTS};
 use crate::detect::inflow::context::SeriesContext;
 use crate::detect::inflow::counts::{CLUMPS, DEATHS};
 use crate::model::{Span, Time};
 
-/// How far each window may exceed the typical peak. The peaks of short windows vary most.
-const SIZE_MARGINS: [f64; 4] = [2.0, 2.0, 2.0, 1.1];
-/// The longest window may also exceed it by this many standard deviations of a Poisson count.
-const CHANCE_DEVIATIONS: f64 = 3.0;
-/// How many times as long as the longest bursts an anomaly may last, and the most that it may ever last.
-const LENGTH_MARGIN: f64 = 2.0;
-const MAX_LENGTH: Span = Span::from_hours(2);
-/// An anomaly is still going on if its last third has this surprise. Its end is confirmed only some time later.
+/// The fewest past bursts that make bursts usual. It can be low, because a few large ones barely raise the limits.
+const MIN_BURSTS: usize = 2;
+/// A window may hold this many times the typical peak, but never clearly more than the record.
+const SIZE_MARGIN: f64 = 2.0;
+/// An anomaly may last this many times as long as the longest bursts, within these bounds.
+const LENGTH_MARGIN: f64 = 4.0;
+const MIN_LENGTH: Span = Span::from_mins(20);
+const MAX_LENGTH: Span = Span::from_hours(6);
+/// An anomaly has lasted if each of its last two thirds has this surprise. Otherwise it has paused or ended.
 const STILL_FAILING_SURPRISE: f64 = 4.0;
+/// A gradual rise must hold this many times the typical peak, plus this many standard deviations of a Poisson count.
+const RISE_MARGIN: f64 = 1.1;
+const RISE_DEVIATIONS: f64 = 3.0;
+/// A short history has lower peaks. They are taken to grow with this power of the history's length.
+const PEAK_GROWTH: f64 = 0.15;
 /// If this share of jobs still fails after this long, the anomaly alerts whatever its size.
 const HIGH_FAILURE_SHARE: f64 = 0.25;
 const HIGH_FAILURE_TIME: Span = Span::from_mins(5);
@@ -65,19 +71,20 @@ impl UsualBursts {
         job_type: Option<&InflowSeries>,
         context: &SeriesContext<'_>,
     ) -> Option<Self> {
-        if series.history.len() <= LARGEST_BURSTS {
+        if series.history.len() <= MIN_BURSTS {
             return None;
         }
         let tail = series.tail(job_type, onset - SLOT, MIN_HISTORY_FOR_BURSTS)?;
-        (tail.bursts >= LARGEST_BURSTS).then(|| Self::of(&tail, context))
-    }
-
-    fn of(tail: &Tail, context: &SeriesContext<'_>) -> Self {
+        if tail.bursts < MIN_BURSTS {
+            return None;
+        }
         let factor = context.settings.threshold_factor();
-        let mut max_deaths: [f64; 4] = std::array::from_fn(|window| factor * SIZE_MARGINS[window] * tail.peaks[window]);
-        max_deaths[3] += CHANCE_DEVIATIONS * tail.peaks[3].sqrt();
-        let length = Span::from_millis((factor * LENGTH_MARGIN * tail.longest.millis() as f64) as i64);
-        Self { max_deaths, max_length: length.min(MAX_LENGTH) }
+        let max_deaths = |peaks: Peaks| (SIZE_MARGIN * peaks.typical()).min(peaks.record() + peaks.record().sqrt());
+        let max_length = Span::from_millis((factor * LENGTH_MARGIN * tail.longest.millis() as f64) as i64);
+        Some(Self {
+            max_deaths: tail.peaks.map(|peaks| factor * max_deaths(peaks)),
+            max_length: max_length.clamp(MIN_LENGTH, MAX_LENGTH),
+        })
     }
 }
 
@@ -93,15 +100,17 @@ pub fn judge(series: &InflowSeries, anomaly: &Anomaly, context: &SeriesContext<'
         return BurstVerdict::Larger;
     }
     let length = series.last_death_at - anomaly.onset;
-    let is_still_failing = || {
-        let from = series.last_death_at - Span::from_millis(length.millis() / 3);
-        let forecast = anomaly.forecast(series.baseline.as_deref(), from, series.last_death_at, context);
-        forecast.excess_surprise(series.recent.between(from, series.last_death_at)) >= STILL_FAILING_SURPRISE
+    let is_failing_in = |thirds_ago: i64| {
+        let third = length.millis() / 3;
+        let until = series.last_death_at - Span::from_millis(thirds_ago * third);
+        let from = until - Span::from_millis(third);
+        let forecast = anomaly.forecast(series.baseline.as_deref(), from, until, context);
+        forecast.excess_surprise(series.recent.between(from, until)) >= STILL_FAILING_SURPRISE
     };
     let has_high_share = || context.failure_share(anomaly.onset).is_some_and(|share| share >= HIGH_FAILURE_SHARE);
     if length >= HIGH_FAILURE_TIME && has_high_share() {
         BurstVerdict::HighFailureShare
-    } else if length > usual.max_length && is_still_failing() {
+    } else if length > usual.max_length && is_failing_in(0) && is_failing_in(1) {
         BurstVerdict::Longer
     } else {
         BurstVerdict::Usual
@@ -128,8 +137,11 @@ pub fn find_gradual_rise(
         return false;
     }
     let Some(tail) = series.tail(job_type, from, MIN_HISTORY_FOR_RISE) else { return false };
+    let [.., peaks] = tail.peaks;
+    let growth = (HISTORY_LENGTH.seconds() / baseline.period.length().seconds()).powf(PEAK_GROWTH);
+    let margin = context.settings.threshold_factor() * RISE_MARGIN * growth;
     let batches = series.batch_finder(baseline, job_type, from);
-    if counts[DEATHS] <= UsualBursts::of(&tail, context).max_deaths[3]
+    if counts[DEATHS] <= margin * peaks.typical() + RISE_DEVIATIONS * peaks.typical().sqrt()
         || counts[DEATHS] < MIN_RATIO * traffic::usual_deaths(series, from, until, context).unwrap_or_default()
         || series.recent.groups.iter().any(|group| group.in_batch)
         || batches.expected_batch(from, until, baseline.observed_rate()).is_some()

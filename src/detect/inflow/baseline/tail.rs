@@ -6,11 +6,11 @@
 //! The constants here trade alerts on ordinary bursts against late alerts on real problems. They were chosen on real
 //! count series, and docs/detection.md has the measured effect.
 
-use super::batches::BatchFinder;
+use super::batches::{BatchFinder, is_oversized_batch};
 use super::forecast::{Forecast, MIN_RATIO};
 use super::history::{HISTORY_LENGTH, SLOT, SlotHistory, first_slot_from, slot_at, slot_start};
 use super::model::Baseline;
-use crate::detect::inflow::counts::{Counts, DEATHS, add};
+use crate::detect::inflow::counts::{CLUMP, Counts, DEATHS, add};
 use crate::detect::periods::Periods;
 use crate::model::{Span, Time};
 
@@ -18,23 +18,29 @@ use crate::model::{Span, Time};
 pub const WINDOW_SLOTS: [u32; 4] = [1, 3, 9, LONGEST_WINDOW_SLOTS];
 pub const LONGEST_WINDOW_SLOTS: u32 = 24;
 /// How many of the largest bursts are averaged. More give a steadier and lower result, which alerts more often.
-pub const LARGEST_BURSTS: usize = 5;
+const LARGEST_BURSTS: usize = 5;
 /// In that average, no burst counts as more than this many times the smallest of them. So a few real outages do not
 /// hide the next one. A lower cap alerts more often on a series whose bursts differ widely in size.
 const MAX_BURST_RATIO: f64 = 3.0;
 /// The surprise, against the baseline, that makes some slots a burst. With less, a well-behaved series would seem to
 /// have bursts, and its alerts would come later.
 const BURST_SURPRISE: f64 = 9.0;
+/// The most drift to allow for in that surprise. A series that drifts more than this owes it to its bursts.
+const MAX_DRIFT: f64 = 0.2;
 
 /// The tail of one series.
 pub struct Tail {
-    /// For each of `WINDOW_SLOTS`, the typical number of dead letters in the fullest windows.
-    pub peaks: [f64; 4],
-    /// How many bursts there were. Bursts within the longest window of each other count once.
+    /// The dead letters in the fullest windows, for each of `WINDOW_SLOTS`.
+    pub peaks: [Peaks; 4],
+    /// How many bursts there were, up to `LARGEST_BURSTS`. Bursts within the longest window of each other count once.
     pub bursts: usize,
     /// The typical length of the longest bursts.
     pub longest: Span,
 }
+
+/// The highest values of one measure, highest first.
+#[derive(Clone, Copy)]
+pub struct Peaks([f64; LARGEST_BURSTS]);
 
 /// What a tail is learned from.
 pub struct TailSource<'a> {
@@ -70,15 +76,14 @@ impl TailSource<'_> {
             if self.is_left_out(run) {
                 deaths[positions].fill(0.0);
             } else {
-                // A burst covers only a part of its first and last slots.
-                lengths[positions.start] = (positions.len() - 1).max(1) as f64;
+                lengths[positions.start] = self.length_of(run).millis() as f64;
             }
         }
-        let longest = separate_peaks(lengths);
+        let longest = Peaks::of(lengths);
         Tail {
-            peaks: WINDOW_SLOTS.map(|length| typical(separate_peaks(moving_sums(&deaths, length as usize)))),
-            bursts: longest.iter().filter(|length| **length > 0.0).count(),
-            longest: Span::from_millis((typical(longest) * SLOT.millis() as f64) as i64),
+            peaks: WINDOW_SLOTS.map(|length| Peaks::of(moving_sums(&deaths, length as usize))),
+            bursts: longest.0.iter().filter(|length| **length > 0.0).count(),
+            longest: Span::from_millis(longest.typical() as i64),
         }
     }
 
@@ -100,14 +105,24 @@ impl TailSource<'_> {
     }
 
     fn is_burst(&self, run: &RaisedRun) -> bool {
-        let forecast = Forecast::of_slots(self.baseline, self.baseline.usual_in_slots(run.first, run.end));
+        let mut forecast = Forecast::of_slots(self.baseline, self.baseline.usual_in_slots(run.first, run.end));
+        forecast.uncertainty = forecast.uncertainty.map(|uncertainty| uncertainty.min(MAX_DRIFT));
         run.touches(self.past_anomalies) || forecast.excess_surprise(run.counts) >= BURST_SURPRISE
     }
 
     fn is_left_out(&self, run: &RaisedRun) -> bool {
         let rate = self.baseline.observed_rate();
+        let batch = self.batches.expected_batch(slot_start(run.first), slot_start(run.end), rate);
         run.touches(self.fixed_anomalies)
-            || self.batches.expected_batch(slot_start(run.first), slot_start(run.end), rate).is_some()
+            || batch.is_some_and(|size| !is_oversized_batch(run.counts[DEATHS], size, 0.0))
+    }
+
+    /// The length of the run, or of the anomaly that it was part of.
+    fn length_of(&self, run: &RaisedRun) -> Span {
+        // A burst covers only a part of its first and last slots.
+        let own = Span::from_millis(i64::from(run.end - run.first - 1) * SLOT.millis()).max(CLUMP);
+        let anomalies = self.past_anomalies.touching(slot_start(run.first), slot_start(run.end));
+        anomalies.map(|anomaly| anomaly.length()).fold(own, Span::max)
     }
 }
 
@@ -131,21 +146,27 @@ fn moving_sums(values: &[f64], length: usize) -> Vec<f64> {
     sums
 }
 
-/// The highest values that are at least the longest window apart, highest first.
-fn separate_peaks(mut values: Vec<f64>) -> [f64; LARGEST_BURSTS] {
-    let distance = LONGEST_WINDOW_SLOTS as usize;
-    let mut peaks = [0.0; LARGEST_BURSTS];
-    for peak in &mut peaks {
-        let Some(position) = (0..values.len()).max_by(|a, b| values[*a].total_cmp(&values[*b])) else { break };
-        *peak = values[position];
-        let nearby = position.saturating_sub(distance)..values.len().min(position + distance);
-        values[nearby].fill(0.0);
+impl Peaks {
+    /// Finds the highest values that are at least the longest window apart. There is one value for each slot.
+    fn of(mut values: Vec<f64>) -> Self {
+        let distance = LONGEST_WINDOW_SLOTS as usize;
+        let mut peaks = [0.0; LARGEST_BURSTS];
+        for peak in &mut peaks {
+            let Some(position) = (0..values.len()).max_by(|a, b| values[*a].total_cmp(&values[*b])) else { break };
+            *peak = values[position];
+            let nearby = position.saturating_sub(distance)..values.len().min(position + distance);
+            values[nearby].fill(0.0);
+        }
+        Self(peaks)
     }
-    peaks
-}
 
-/// The mean of the peaks, with the highest ones capped.
-fn typical(peaks: [f64; LARGEST_BURSTS]) -> f64 {
-    let cap = MAX_BURST_RATIO * peaks[LARGEST_BURSTS - 1];
-    peaks.iter().map(|peak| peak.min(cap)).sum::<f64>() / LARGEST_BURSTS as f64
+    pub fn record(self) -> f64 {
+        self.0[0]
+    }
+
+    /// The mean of the peaks, with the highest ones capped.
+    pub fn typical(self) -> f64 {
+        let cap = MAX_BURST_RATIO * self.0[LARGEST_BURSTS - 1];
+        self.0.iter().map(|peak| peak.min(cap)).sum::<f64>() / LARGEST_BURSTS as f64
+    }
 }
