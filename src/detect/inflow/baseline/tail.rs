@@ -27,6 +27,8 @@ const MAX_BURST_RATIO: f64 = 3.0;
 const BURST_SURPRISE: f64 = 9.0;
 /// The most drift to allow for in that surprise. A series that drifts more than this owes it to its bursts.
 const MAX_DRIFT: f64 = 0.2;
+/// A slot with no more dead letters than this does not lengthen a burst. With fewer, everyday dead letters would.
+const MAX_STRAY_DEATHS: u32 = 2;
 
 /// The tail of one series.
 pub struct Tail {
@@ -117,12 +119,17 @@ impl TailSource<'_> {
             || batch.is_some_and(|size| !is_oversized_batch(run.counts[DEATHS], size, 0.0))
     }
 
-    /// The length of the run, or of the anomaly that it was part of.
+    /// For how long the run kept failing, together with any anomaly that it was part of.
     fn length_of(&self, run: &RaisedRun) -> Span {
+        let mut first = run.first;
+        let mut end = run.end;
+        for anomaly in self.past_anomalies.touching(slot_start(run.first), slot_start(run.end)) {
+            first = first.min(slot_at(anomaly.start));
+            end = end.max(slot_at(anomaly.end) + 1);
+        }
+        let slots = self.history.range(first, end).iter().filter(|slot| slot.deaths > MAX_STRAY_DEATHS).count();
         // A burst covers only a part of its first and last slots.
-        let own = Span::from_millis(i64::from(run.end - run.first - 1) * SLOT.millis()).max(CLUMP);
-        let anomalies = self.past_anomalies.touching(slot_start(run.first), slot_start(run.end));
-        anomalies.map(|anomaly| anomaly.length()).fold(own, Span::max)
+        Span::from_millis(slots.saturating_sub(1) as i64 * SLOT.millis()).max(CLUMP)
     }
 }
 
