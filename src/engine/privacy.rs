@@ -106,6 +106,8 @@ impl Engine {
     /// Masks the names of known queues that today's rules mask and earlier ones did not. The queues keep their totals.
     pub(super) fn mask_known_queues(&mut self) {
         for (source, old_name) in self.totals.rename_queues(|name| self.queue_mask.name(name)) {
+            let new_name = self.queue_mask.name(&old_name);
+            self.ledger.writes.rename_queue_in_rows(self.journal_names.in_journal(&source), old_name.clone(), new_name);
             // This ends the alerts under the old name. The source reports the queue again under the masked one.
             self.note(&source, Fact::QueueGone { queue: old_name });
         }

@@ -59,18 +59,18 @@ impl QueueMask {
     /// The name under which dlqd stores and shows a queue. It is the real name, unless that has something to mask.
     /// A name that is already masked stays as it is, so people may give either form.
     pub fn name(&self, real_name: &str) -> Name {
-        let masked = self.classifier.mask(real_name);
-        let masked = printable(&masked);
-        if masked == real_name || self.real_names().contains_key(real_name) {
-            return real_name.into();
-        }
-        let name = Name::from(format!("{masked}{HASH_SEPARATOR}{}", self.hash_letters(real_name)));
+        let Some((name, masked)) = self.mask_name(real_name) else { return real_name.into() };
         let mut real_names = self.real_names();
         if real_names.len() < MAX_REAL_NAMES {
             let hidden_part = differing_part(real_name, &masked).to_owned();
             real_names.insert(name.clone(), RealName { whole: real_name.to_owned(), hidden_part });
         }
         name
+    }
+
+    /// Like `name`, for a name that someone searches for. It is not remembered, so searches cannot fill the memory.
+    pub fn searched_name(&self, name: &str) -> Name {
+        self.mask_name(name).map_or_else(|| name.into(), |(name, _)| name)
     }
 
     /// The reverse of `name`. It returns `None` for a masked name that has not been seen since dlqd started.
@@ -109,6 +109,16 @@ impl QueueMask {
     /// Whether `text` holds personal data, such as the name of a queue that has not been seen yet.
     pub fn finds_personal_data(&self, text: &str) -> bool {
         self.classifier.mask(text) != text
+    }
+
+    /// The masked name with and without its hash. `None` if there is nothing to mask, or it is masked already.
+    fn mask_name(&self, real_name: &str) -> Option<(Name, String)> {
+        let masked = self.classifier.mask(real_name);
+        let masked = printable(&masked);
+        if masked == real_name || self.real_names().contains_key(real_name) {
+            return None;
+        }
+        Some((format!("{masked}{HASH_SEPARATOR}{}", self.hash_letters(real_name)).into(), masked.into_owned()))
     }
 
     fn hash_letters(&self, real_name: &str) -> String {

@@ -51,8 +51,8 @@ pub struct StoredDeath<'a> {
 
 /// Goes through the deaths of one row without copying their text, and tells where each starts.
 pub struct StoredDeaths<'a> {
-    names: Vec<&'a str>,
-    causes: Vec<Cause>,
+    names: Vec<Name>,
+    causes: Vec<Arc<Cause>>,
     seen_at: Time,
     row_length: usize,
     unread: &'a [u8],
@@ -63,6 +63,7 @@ impl<'a> StoredDeaths<'a> {
         // These are the first fields of a `StoredBatch`, and the number of its entries.
         let ((names, causes, _), unread): ((Vec<&str>, Vec<&str>, usize), _) = take(bytes)?;
         let causes = causes.into_iter().map(serde_json::from_str).collect::<Result<_, _>>()?;
+        let names = names.into_iter().map(Name::from).collect();
         Ok(Self { names, causes, seen_at, row_length: bytes.len(), unread })
     }
 
@@ -79,11 +80,11 @@ impl<'a> StoredDeaths<'a> {
         Ok(None)
     }
 
-    pub fn name(&self, index: u32) -> Result<&'a str, LedgerError> {
-        self.names.get(index as usize).copied().ok_or(LedgerError::Journal)
+    pub fn name(&self, index: u32) -> Result<&Name, LedgerError> {
+        self.names.get(index as usize).ok_or(LedgerError::Journal)
     }
 
-    pub fn cause(&self, index: u32) -> Result<&Cause, LedgerError> {
+    pub fn cause(&self, index: u32) -> Result<&Arc<Cause>, LedgerError> {
         self.causes.get(index as usize).ok_or(LedgerError::Journal)
     }
 }

@@ -135,6 +135,7 @@ pub struct Writes {
     history: VecDeque<HistoryRow>,
     /// The old and the new name of each source to rename in the history.
     renamed_sources: Vec<(Name, Name)>,
+    renamed_queues: Vec<RenamedQueue>,
     replay_items: Vec<ReplayItemRow>,
     pub(super) has_ended_replay: bool,
 }
@@ -152,6 +153,12 @@ struct InflowKey {
     queue: i64,
     start: Time,
     series: i64,
+}
+
+struct RenamedQueue {
+    source: Name,
+    old: Name,
+    new: Name,
 }
 
 struct HistoryRow {
@@ -250,6 +257,11 @@ impl Writes {
     /// Gives a source its new name in the stored alerts, throttle changes and samples.
     pub fn rename_source_in_history(&mut self, old: &Name, new: &Name) {
         self.renamed_sources.push((old.clone(), new.clone()));
+    }
+
+    /// Gives a queue its new name in the rows of its dead letters. `source` is the name that it has in the journal.
+    pub fn rename_queue_in_rows(&mut self, source: Name, old: Name, new: Name) {
+        self.renamed_queues.push(RenamedQueue { source, old, new });
     }
 
     /// Stores one of the dead letters in a replay's plan.
@@ -354,6 +366,12 @@ impl Writes {
         for (old, new) in &self.renamed_sources {
             let sql = "UPDATE history SET body = json_set(body, '$.source', ?2) WHERE body ->> 'source' = ?1";
             run(sql, params![&**old, &**new])?;
+        }
+        for RenamedQueue { source, old, new } in &self.renamed_queues {
+            run(
+                "UPDATE letter_groups SET queue = ? WHERE source = ? AND queue = ?",
+                params![&**new, &**source, &**old],
+            )?;
         }
         for ReplayItemRow { replay, position, body } in &self.replay_items {
             run("REPLACE INTO replay_items VALUES (?, ?, ?)", params![replay, position, body])?;

@@ -90,7 +90,7 @@ impl Filter {
             let is_one_value = is_masked_value(search) && !search.contains(' ');
             let text = if is_masked_value(search) { search.rsplit_once('~').unwrap_or_default().0 } else { search };
             if !is_one_value {
-                filter.search_terms = words::split(text).map(words::term).collect();
+                filter.search_terms = words::terms(text).collect();
             }
             if is_masked_value(search) && text.len() >= SHORTEST_CUT_VALUE {
                 // The cut may have split the last word.
@@ -235,7 +235,7 @@ impl Filter {
         }
         let has_term = |term: &u64| {
             let texts = [text.error].into_iter().chain(text.error_class).chain(values());
-            texts.flat_map(words::split).any(|word| words::term(word) == *term)
+            texts.flat_map(words::terms).any(|found| found == *term)
         };
         !self.search_terms.is_empty() && self.search_terms.iter().all(has_term)
     }

@@ -114,7 +114,7 @@ impl Selection {
     pub fn masked(&self, mask: &QueueMask) -> Self {
         let masked_field = |it: &FieldValue| FieldValue { field: it.field.clone(), value: mask.value(&it.value) };
         Self {
-            queue: self.queue.map_text(|pattern| mask.name(pattern)),
+            queue: self.queue.map_text(|pattern| mask.searched_name(pattern)),
             ids: self.ids.iter().map(|id| mask.value(id)).collect(),
             fields: self.fields.iter().map(masked_field).collect(),
             search: self.search.as_deref().map(|search| mask.value(search.trim())),

@@ -7,21 +7,33 @@ use crate::intake::comparable_value;
 /// From here on come the scripts of East Asia, which put no spaces between words. Each character counts as a word.
 const FIRST_UNSPACED: char = '\u{2e80}';
 
-/// The runs of letters and digits in `text`.
-pub fn split(text: &str) -> impl Iterator<Item = &str> {
+/// The terms of the words in `text`. A word is a run of letters and digits.
+pub fn terms(text: &str) -> impl Iterator<Item = u64> {
+    let is_ascii = text.is_ascii();
     let mut rest = text;
     std::iter::from_fn(move || {
-        rest = rest.trim_start_matches(|letter: char| !letter.is_alphanumeric());
-        let first = rest.chars().next()?;
-        let length = if first >= FIRST_UNSPACED {
-            first.len_utf8()
-        } else {
-            rest.find(|letter: char| !letter.is_alphanumeric() || letter >= FIRST_UNSPACED).unwrap_or(rest.len())
-        };
-        let (word, after) = rest.split_at(length);
+        let (word, after) = if is_ascii { split_ascii_word(rest)? } else { split_word(rest)? };
         rest = after;
-        Some(word)
+        Some(term(word))
     })
+}
+
+/// The first word of a text, and what follows it.
+fn split_word(text: &str) -> Option<(&str, &str)> {
+    let text = text.trim_start_matches(|letter: char| !letter.is_alphanumeric());
+    let first = text.chars().next()?;
+    let length = if first >= FIRST_UNSPACED {
+        first.len_utf8()
+    } else {
+        text.find(|letter: char| !letter.is_alphanumeric() || letter >= FIRST_UNSPACED).unwrap_or(text.len())
+    };
+    Some(text.split_at(length))
+}
+
+/// The same as `split_word`, but faster. Nearly every error is ASCII, and each is split for the index.
+fn split_ascii_word(text: &str) -> Option<(&str, &str)> {
+    let text = &text[text.bytes().position(|byte| byte.is_ascii_alphanumeric())?..];
+    Some(text.split_at(text.bytes().position(|byte| !byte.is_ascii_alphanumeric()).unwrap_or(text.len())))
 }
 
 /// The term of a word. Upper and lower case give the same one.

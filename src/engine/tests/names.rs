@@ -18,6 +18,8 @@ fn a_queue_that_was_stored_under_its_real_name_is_masked_and_keeps_its_totals() 
     let queue = test.queue();
     assert_eq!(queue.queue, test.engine().queue_mask().name(ADDRESS));
     assert_eq!((queue.dead_letters, queue.gone), (1, false));
+    let rows = test.engine().ledger.read().letters(&Default::default(), None, 10).unwrap().letters;
+    assert!(rows.len() == 1 && rows[0].queue == queue.queue, "{rows:?}");
     for leak in [ADDRESS, "\u{1b}"] {
         assert!(test.metric("dlqd_dead_letters_total", leak).is_empty());
     }

@@ -7,11 +7,11 @@ use rusqlite::{Connection, params};
 
 use super::block::{Block, BlockWriter};
 use super::rows::PartEntry;
-use super::{BLOCK_ROWS, Extent, Result, groups};
+use super::{BLOCK_ROWS, Extent, Result};
 use crate::ledger::LedgerError;
 use crate::ledger::journal::{StoredDeath, StoredDeaths};
-use crate::letters::LetterStatus;
-use crate::model::{LetterKey, SharedStack, Time};
+use crate::letters::{LetterGroup, LetterStatus};
+use crate::model::{LetterKey, Name, SharedStack, Time};
 
 /// What a new row needs beyond its death in the journal.
 pub(super) struct NewRow<'a> {
@@ -58,6 +58,7 @@ impl<'a> RowAppender<'a> {
         bytes: &[u8],
         mut row_for: impl FnMut(&StoredDeath<'_>, &str) -> Option<NewRow<'d>>,
     ) -> Result<()> {
+        let source = Name::from(source);
         let mut deaths = StoredDeaths::open(bytes, seen_at)?;
         // By the indexes of the queue, the job type and the cause in the journal row.
         let mut group_ids: HashMap<[u32; 3], i64> = HashMap::default();
@@ -69,10 +70,12 @@ impl<'a> RowAppender<'a> {
             let Some(row) = row_for(&death, job_type) else { continue };
             let group = match group_ids.entry([death.queue, death.job_type, death.cause]) {
                 Entry::Occupied(known) => *known.get(),
-                Entry::Vacant(new) => {
-                    let queue = deaths.name(death.queue)?;
-                    *new.insert(groups::register(self.connection, source, queue, job_type, deaths.cause(death.cause)?)?)
-                }
+                Entry::Vacant(new) => *new.insert(self.blocks.register(LetterGroup {
+                    source: source.clone(),
+                    queue: deaths.name(death.queue)?.clone(),
+                    job_type: job_type.clone(),
+                    cause: deaths.cause(death.cause)?.clone(),
+                })),
             };
             if let Some(stack) = row.stack
                 && stacks.insert(stack.id)

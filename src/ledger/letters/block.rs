@@ -7,8 +7,8 @@ use std::collections::BTreeMap;
 use foldhash::HashMap;
 use rusqlite::{Connection, OptionalExtension, params};
 
-use super::{BLOCK_ROWS, SEGMENT_BLOCKS, bit_of};
-use crate::letters::LetterStatus;
+use super::{BLOCK_ROWS, SEGMENT_BLOCKS, bit_of, groups};
+use crate::letters::{LetterGroup, LetterStatus};
 use crate::model::Time;
 
 /// A row's state is one byte. These bits hold the position of its status in `LetterStatus::ALL`, or `DELETED`.
@@ -95,6 +95,7 @@ fn position(row: i64) -> usize {
 pub(super) struct BlockWriter<'a> {
     connection: &'a Connection,
     counts: HashMap<CountKey, CountChange>,
+    groups_with_new_rows: HashMap<i64, LetterGroup>,
 }
 
 /// The primary key of the `letter_counts` table.
@@ -122,7 +123,14 @@ struct BeforeAndAfter {
 
 impl<'a> BlockWriter<'a> {
     pub fn new(connection: &'a Connection) -> Self {
-        Self { connection, counts: HashMap::default() }
+        Self { connection, counts: HashMap::default(), groups_with_new_rows: HashMap::default() }
+    }
+
+    /// Returns the id of a group that is getting new rows. `finish` stores the group if it is new.
+    pub fn register(&mut self, group: LetterGroup) -> i64 {
+        let id = groups::id_of(&group);
+        self.groups_with_new_rows.insert(id, group);
+        id
     }
 
     /// Stores `new` in place of `old`, which is the same block as the ledger has it.
@@ -130,7 +138,8 @@ impl<'a> BlockWriter<'a> {
         if old == new {
             return Ok(());
         }
-        let mut members: HashMap<(i64, LetterStatus), BeforeAndAfter> = HashMap::default();
+        let mut members: HashMap<(i64, LetterStatus), BeforeAndAfter> =
+            HashMap::with_capacity_and_hasher(new.states.len(), Default::default());
         for member in old.members() {
             members.entry(member).or_default().before += 1;
         }
@@ -156,7 +165,7 @@ impl<'a> BlockWriter<'a> {
         Ok(())
     }
 
-    /// Writes the counts, and deletes the groups that have no rows left.
+    /// Writes the counts and the groups.
     pub fn finish(self) -> rusqlite::Result<()> {
         let run = |sql: &str, values: &[&dyn rusqlite::ToSql]| self.connection.prepare_cached(sql)?.execute(values);
         let mut by_group: BTreeMap<i64, [i64; LetterStatus::ALL.len()]> = BTreeMap::new();
@@ -180,16 +189,7 @@ impl<'a> BlockWriter<'a> {
             by_group.entry(*group).or_default()[usize::from(*status)] += change.added;
         }
         for (group, added) in by_group {
-            let [dead, replayed, dismissed, gone, unknown] = added;
-            run(
-                "UPDATE letter_groups SET dead = dead + ?, replayed = replayed + ?, dismissed = dismissed + ?,
-                 gone = gone + ?, unknown = unknown + ? WHERE id = ?",
-                params![dead, replayed, dismissed, gone, unknown, group],
-            )?;
-            if added.iter().sum::<i64>() < 0 {
-                let sql = "DELETE FROM letter_groups WHERE id = ? AND dead + replayed + dismissed + gone + unknown = 0";
-                run(sql, params![group])?;
-            }
+            groups::add_counts(self.connection, group, added, self.groups_with_new_rows.get(&group))?;
         }
         Ok(())
     }

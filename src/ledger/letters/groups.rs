@@ -1,9 +1,10 @@
 //! Groups: the combinations of source, queue, job type and cause that rows have, and where their rows are.
 
+use std::hash::Hasher;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use rusqlite::{Connection, Params, Row, params};
+use rusqlite::{Connection, Params, Row, ToSql, params};
 use siphasher::sip::SipHasher13;
 
 use super::Result;
@@ -34,23 +35,64 @@ pub(super) fn tag_of(group: i64) -> u16 {
     (group & ((1 << TAG_BITS) - 1)) as u16
 }
 
-/// Stores a group if it is new, and returns its id. A rule may have changed the title or the nature of a known cause.
-pub(super) fn register(
+/// The id of a group: a hash of its names, and then its tag.
+pub(super) fn id_of(group: &LetterGroup) -> i64 {
+    let mut hasher = SipHasher13::new();
+    for name in [&group.source, &group.queue, &group.job_type, &group.cause.id] {
+        hasher.write(name.as_bytes());
+        hasher.write(b"\n");
+    }
+    let tag = words::hash(group.cause.id.bytes()) >> (u64::BITS - TAG_BITS);
+    (hasher.finish() << TAG_BITS | tag) as i64
+}
+
+/// Adds to a group's counts, which are in the order of `LetterStatus::ALL`. It deletes a group that has no rows left.
+///
+/// `described` is given when the group got new rows. It may be new, or a rule may have changed its title or nature.
+pub(super) fn add_counts(
     connection: &Connection,
-    source: &str,
-    queue: &str,
-    job_type: &str,
-    cause: &Cause,
-) -> Result<i64> {
-    let names = [source, queue, job_type, &cause.id].join("\n");
-    let tag = words::hash(cause.id.bytes()) >> (u64::BITS - TAG_BITS);
-    let id = (SipHasher13::new().hash(names.as_bytes()) << TAG_BITS | tag) as i64;
-    let sql = "INSERT INTO letter_groups (id, source, queue, job_type, cause, title, nature, class)
-               VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8)
-               ON CONFLICT DO UPDATE SET title = ?6, nature = ?7 WHERE title != ?6 OR nature != ?7";
-    let values = params![id, source, queue, job_type, &*cause.id, cause.title, cause.nature.as_str(), cause.class];
-    connection.prepare_cached(sql)?.execute(values)?;
-    Ok(id)
+    id: i64,
+    added: [i64; LetterStatus::ALL.len()],
+    described: Option<&LetterGroup>,
+) -> rusqlite::Result<()> {
+    let run = |sql: &str, values: &[&dyn ToSql]| connection.prepare_cached(sql)?.execute(values);
+    let [dead, replayed, dismissed, gone, unknown] = added;
+    let title = described.map(|group| &group.cause.title);
+    let nature = described.map(|group| group.cause.nature.as_str());
+    let updated = run(
+        "UPDATE letter_groups SET title = coalesce(?, title), nature = coalesce(?, nature), dead = dead + ?,
+         replayed = replayed + ?, dismissed = dismissed + ?, gone = gone + ?, unknown = unknown + ? WHERE id = ?",
+        params![title, nature, dead, replayed, dismissed, gone, unknown, id],
+    )?;
+    if updated == 0
+        && let Some(LetterGroup { source, queue, job_type, cause }) = described
+    {
+        run(
+            "INSERT INTO letter_groups VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            params![
+                id,
+                &**source,
+                &**queue,
+                &**job_type,
+                &*cause.id,
+                title,
+                nature,
+                cause.class,
+                dead,
+                replayed,
+                dismissed,
+                gone,
+                unknown
+            ],
+        )?;
+    }
+    if added.iter().sum::<i64>() < 0 {
+        run(
+            "DELETE FROM letter_groups WHERE id = ? AND dead + replayed + dismissed + gone + unknown = 0",
+            params![id],
+        )?;
+    }
+    Ok(())
 }
 
 /// Visits the groups that meet an SQL condition.

@@ -117,7 +117,7 @@ impl IndexBuilder {
             let mut add = |term: u64| _ = entries.insert(term >> 24 << 24 | place << 8);
             if groups.insert(head.group) {
                 let group = reader.group(head.group)?;
-                words::split(group.cause.class.as_deref().unwrap_or_default()).map(words::term).for_each(&mut add);
+                words::terms(group.cause.class.as_deref().unwrap_or_default()).for_each(&mut add);
             }
             if let Some(key) = head.entry.key {
                 add(key_term(key));
@@ -128,9 +128,9 @@ impl IndexBuilder {
             }
             for (_, value) in &death.fields {
                 add(words::value_term(value));
-                words::split(value).map(words::term).for_each(&mut add);
+                words::terms(value).for_each(&mut add);
             }
-            words::split(death.error).map(words::term).for_each(&mut add);
+            words::terms(death.error).for_each(&mut add);
         }
         self.entries.extend(entries);
         self.blocks_done += 1;

@@ -52,7 +52,7 @@ impl Ledger {
 /// Gives rows to the deaths in some journal rows after `done`. Returns the last journal row that it has dealt with.
 fn add_rows_after(connection: &Connection, done: i64, last: i64, key: HashKey) -> Result<i64> {
     let mut rows = RowAppender::new(connection)?;
-    let sql = "SELECT seq, source, seen_at, events FROM journal WHERE seq > ? AND seq <= ? ORDER BY seq";
+    let sql = "SELECT seq, source, seen_at, events, length(identities) > 0 FROM journal WHERE seq > ? AND seq <= ? ORDER BY seq";
     let mut statement = connection.prepare_cached(sql)?;
     let mut journal = statement.query([done, last])?;
     let mut bytes_read = 0;
@@ -60,12 +60,14 @@ fn add_rows_after(connection: &Connection, done: i64, last: i64, key: HashKey) -
     while let Some(row) = journal.next()? {
         let seq = row.get(0)?;
         let source: String = row.get(1)?;
+        // Deaths without identities are RabbitMQ's. Their ids may be shared, so a key would need the content too.
+        let has_keys: bool = row.get(4)?;
         let bytes = row.get_ref(3)?.as_blob().map_err(|_| LedgerError::Journal)?;
         rows.append(seq, &source, Time::from_millis(row.get(2)?), bytes, |death, job_type| {
             if is_count_only(&source, death, job_type) {
                 return None;
             }
-            let key = death.id.filter(|id| names_one_job(id)).map(|id| key.letter_key(id));
+            let key = death.id.filter(|id| has_keys && names_one_job(id)).map(|id| key.letter_key(id));
             Some(NewRow { status: LetterStatus::Unknown, key, stack: None })
         })?;
         bytes_read += bytes.len();

@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde_json::Value;
 
 use super::{BrokerFixture, Job, jobs, wait_for_depth, watch};
+use crate::letters::wait_for_statuses;
 use crate::support::{Daemon, Output, dlqd, eventually};
 
 const BUG: &str = "invoice {n} has no currency";
@@ -154,6 +155,8 @@ pub async fn dismisses_only_what_was_selected<R: BrokerFixture>() {
     let run = replay_cause(&daemon, &fixture, &cause, &["--dismiss", "--yes", "--json"]).await.ok().json();
     assert_eq!((&run["state"], &run["progress"]["sent"]), (&"completed".into(), &30.into()), "{run}");
     wait_for_depth(&daemon, &fixture, 4).await;
+    let rows: &[_] = if R::SEES_CONTENTS { &[("dead", 4), ("dismissed", 30)] } else { &[] };
+    wait_for_statuses(&daemon, rows).await;
     let rest = daemon.cli(&["replay", "--queue", &fixture.queue(), "--json"]).await.ok().json();
     assert_eq!((&rest["plan"]["count"], fixture.failures().await), (&4.into(), 34), "{rest}");
 }

@@ -3,9 +3,10 @@
 
 use serde_json::{Value, json};
 
-use super::{wait_for_dead, wait_for_history, wait_for_statuses};
+use super::{texts, wait_for_dead, wait_for_history, wait_for_statuses};
 use crate::bullmq::{NodeApp, Redis};
 use crate::contract::{BrokerFixture, Job};
+use crate::kafka::KafkaFixture;
 use crate::rabbitmq::{RabbitFixture, Release, TestVhost};
 use crate::support::{Daemon, eventually};
 
@@ -72,6 +73,27 @@ async fn bullmq_rows_follow_the_failed_set() {
     wait_for_statuses(&daemon, &[("unknown", 5), ("replayed", 2), ("gone", 8)]).await;
     let cause = first_cause(&daemon).await;
     assert_eq!([&cause["still_dead"], &cause["status_unknown"]], [0, 5], "{cause}");
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs Kafka"]
+async fn a_kafka_history_follows_a_record_to_its_next_offset() {
+    let fixture = KafkaFixture::new().await;
+    fixture.fail(&[Job { key: "order-1".into(), job_type: "charge".into(), error: "no currency".into() }]).await;
+    let daemon =
+        Daemon::start(&[], &format!("[sources.main]\nurl = '{}'\n{}", fixture.url(), fixture.replay_config())).await;
+    wait_for_statuses(&daemon, &[("dead", 1)]).await;
+    assert_eq!(daemon.cli(&["replay", "--id", "dl_0", "--yes"]).await.code, 1);
+    wait_for_statuses(&daemon, &[("replayed", 1), ("dead", 1)]).await;
+    daemon.cli(&["replay", "--id", "dl_1", "--dismiss", "--yes"]).await.ok();
+    wait_for_statuses(&daemon, &[("replayed", 1), ("dismissed", 1)]).await;
+    for row in ["dl_0", "dl_1"] {
+        let detail = daemon.get(&format!("/v1/letters/{row}")).await;
+        let mut history = texts(detail["history"].as_array().unwrap(), "what");
+        // The clocks of Kafka and dlqd decide the order of entries that are milliseconds apart.
+        history.sort();
+        assert_eq!(history, ["died", "died", "dismissed", "replay_failed", "replayed"], "{detail}");
+    }
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

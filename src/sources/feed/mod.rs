@@ -2,9 +2,10 @@
 //!
 //! A feed masks each dead letter, collects facts and cursors in a batch, and commits the batch to the ledger.
 
+mod rows;
+
 use std::collections::BTreeMap;
 use std::mem;
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -12,18 +13,14 @@ use async_trait::async_trait;
 
 use super::{Cursor, SourceError, cursor};
 use crate::intake::{DeadLetter, HashKey, Intake};
-use crate::letters::{LetterStatus, LetterTarget, PlacedChange, RowUpdate, StatusChange};
-use crate::model::{
-    CauseId, Fact, Failure, Identity, LetterKey, Name, Outcome, QueueState, Recent, SourceStatus, Span, Time,
-};
+use crate::letters::PlacedChange;
+use crate::model::{CauseId, Fact, Failure, Identity, Name, Outcome, QueueState, Recent, SourceStatus, Span, Time};
 
 /// A clock that seems to have moved by less than this was only read at a slightly different moment.
 const SMALLEST_CLOCK_CHANGE: Span = Span::from_secs(5);
-/// How often the names of a job type's payload fields are read again. More often would notice a new field sooner.
-const FIELD_NAMES_INTERVAL: Span = Span::from_mins(10);
 /// The most identities that are read into memory at once, at 8 bytes each.
 const MAX_KNOWN: usize = 1 << 20;
-/// For how many job types the time of that reading is remembered.
+/// For how many job types a feed remembers when it last read their field names.
 const REMEMBERED_JOB_TYPES: usize = 2000;
 
 /// What a source has reported since its last commit. It is stored together or not at all.
@@ -211,7 +208,7 @@ impl Feed {
         self.batch.facts.push((letter.at, Fact::FirstFailure(failure)));
     }
 
-    /// Reports one dead letter. Its row has the status `dead` until one of the methods below changes it.
+    /// Reports one dead letter. Its row has the status `dead` until one of the methods in `rows` changes it.
     pub fn died(&mut self, letter: &DeadLetter<'_>) {
         let death = self.intake.death(letter);
         self.batch.facts.push((letter.at, Fact::DeadLetter(death)));
@@ -223,72 +220,6 @@ impl Feed {
         death.count = count;
         death.detail.is_count_only = true;
         self.batch.facts.push((letter.at, Fact::DeadLetter(death)));
-    }
-
-    /// The key of the dead letter that was reported with this `address`, or with this id and no address.
-    pub fn key_of(&self, address: &str) -> LetterKey {
-        self.key.letter_key(address)
-    }
-
-    /// Reports that a dead letter has left its queue, as `Replayed` or as `Gone`. Like every change of status, it
-    /// concerns only deaths that were reported before. The engine itself notes what dlqd replays or dismisses.
-    pub fn left(&mut self, queue: &str, address: &str, status: LetterStatus, at: Time) {
-        let target = LetterTarget::Key(self.key_of(address));
-        self.change_status(queue, StatusChange::One { target, update: RowUpdate::Left(status), at });
-    }
-
-    /// Reports that a queue holds exactly these dead letters. Every other one that may still have been there is gone.
-    pub fn listed(&mut self, queue: &str, mut keys: Vec<LetterKey>) {
-        keys.sort_unstable();
-        self.change_status(queue, StatusChange::Listed(keys));
-    }
-
-    /// Like `listed`, when dead letters that were gone may be back. It costs more, since it looks at those rows too.
-    pub fn relisted(&mut self, queue: &str, mut keys: Vec<LetterKey>) {
-        keys.sort_unstable();
-        self.change_status(queue, StatusChange::Relisted(keys));
-    }
-
-    /// Gives a status to every dead letter that may still be in the queue: `Gone` when the queue is empty, or `Unknown`
-    /// when some have left and the source cannot tell which.
-    pub fn set_status_of_all(&mut self, queue: &str, status: LetterStatus) {
-        self.change_status(queue, StatusChange::All(status));
-    }
-
-    /// Like `set_status_of_all`, for the dead letters at some positions of a log. The ranges must not overlap.
-    pub fn set_status_of_ranges(&mut self, queue: &str, ranges: Vec<Range<LetterKey>>, status: LetterStatus) {
-        if let Some(ranges) = sorted_ranges(ranges) {
-            self.change_status(queue, StatusChange::Ranges(ranges, status));
-        }
-    }
-
-    /// Reports that the dead letters at some positions, which were reported as `Replayed`, are in the queue again.
-    pub fn returned(&mut self, queue: &str, ranges: Vec<Range<LetterKey>>) {
-        if let Some(ranges) = sorted_ranges(ranges) {
-            self.change_status(queue, StatusChange::Returned(ranges));
-        }
-    }
-
-    /// Whether to call `field_names` with a payload of this job type. It says yes once in a while for each.
-    pub fn wants_field_names(&mut self, queue: &str, job_type: Option<&str>) -> bool {
-        let now = Time::now();
-        let key = self.key.identity((queue, job_type)).0;
-        let is_due = self.field_names_read.get(key).is_none_or(|read_at| now - *read_at >= FIELD_NAMES_INTERVAL);
-        if is_due {
-            self.field_names_read.insert(key, now);
-        }
-        is_due
-    }
-
-    /// Reports the names of the fields in a dead letter's JSON payload, for a source whose `keep` setting is empty.
-    /// No value is stored.
-    pub fn field_names(&mut self, queue: &str, job_type: Option<&str>, payload: &[u8]) {
-        let names = self.intake.field_names(payload);
-        if !names.is_empty() {
-            let queue = self.intake.queue_name(queue);
-            let job_type = self.intake.job_type(job_type);
-            self.batch.field_names.push(PayloadNames { queue, job_type, names });
-        }
     }
 
     /// Reports that the dead letters which were in a queue before dlqd watched it have all been read. Call it once for
@@ -385,26 +316,9 @@ impl Feed {
         async move { if batch.is_empty() { Ok(()) } else { store.commit(&source, batch).await } }
     }
 
-    fn change_status(&mut self, queue: &str, change: StatusChange) {
-        let queue = self.intake.queue_name(queue);
-        self.batch.changes.push(PlacedChange {
-            position: self.batch.facts.len(),
-            source: self.source.clone(),
-            queue,
-            change,
-        });
-    }
-
     fn push(&mut self, fact: Fact) {
         self.batch.facts.push((Time::now(), fact));
     }
-}
-
-/// Sorts the ranges that are not empty. `None` if there are none.
-fn sorted_ranges(mut ranges: Vec<Range<LetterKey>>) -> Option<Vec<Range<LetterKey>>> {
-    ranges.retain(|range| !range.is_empty());
-    ranges.sort_unstable_by_key(|range| range.start);
-    (!ranges.is_empty()).then_some(ranges)
 }
 
 /// Whether a text has the form of dlqd's own replay ids: the letters that name a run, a hyphen and a position. Those are not
