@@ -162,7 +162,7 @@ async fn breakdown(_: CanRead, State(app): State<App>, params: LetterParams) -> 
 }
 
 /// Answers with up to `limit` selected dead letters as a CSV file. It is sent in pieces, so its size does not matter.
-pub async fn letters_as_csv(
+async fn letters_as_csv(
     engine: EngineHandle,
     selection: Selection,
     before: Option<LetterId>,

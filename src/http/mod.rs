@@ -36,7 +36,7 @@ pub use error::ApiError;
 pub use events::PushReply;
 pub use extract::{JsonBody, MAX_BODY_BYTES, QueryParams, explain_rejection};
 pub use figures::{CauseDetail, Causes, SampleFilter};
-pub use letters::{MAX_LETTERS_PER_PAGE, letters_as_csv};
+pub use letters::MAX_LETTERS_PER_PAGE;
 pub use payloads::MaskedPayload;
 pub use replays::{Approval, ReplayList};
 pub use server::serve;
