@@ -16,7 +16,7 @@ use super::{BullConnections, BullSettings};
 use crate::model::{Finding, Name};
 use crate::sources::SourceError;
 use crate::sources::bullmq::{BullQueue, label_of, sample_jobs};
-use crate::sources::polled::{DeadList, Finder, FoundLists, Search};
+use crate::sources::polled::{DeadList, Finder, FoundLists, ListSearch};
 use crate::sources::redis::{
     Connections, KeyWalk, ReplyExt, Topology, check_eviction, command, concurrently, explain, refused_command,
 };
@@ -171,7 +171,7 @@ impl BullFinder {
 
 #[async_trait]
 impl Finder for BullFinder {
-    async fn find(&mut self, search: Search<'_>) -> Result<FoundLists, SourceError> {
+    async fn find(&mut self, search: ListSearch<'_>) -> Result<FoundLists, SourceError> {
         // A master that was replaced can go on answering as if nothing had happened.
         if !matches!(self.topology, Topology::Single(_))
             && self.redis.settings.server.topology().await.is_ok_and(|topology| topology != self.topology)
@@ -180,12 +180,12 @@ impl Finder for BullFinder {
         }
         self.searches += 1;
         let names = match search {
-            Search::Only(base) => BTreeSet::from([base.to_owned()]),
-            Search::Routine => self.walk_on(STEPS_PER_SEARCH).await?,
-            Search::Complete => self.walk_on(usize::MAX).await?,
+            ListSearch::Only(base) => BTreeSet::from([base.to_owned()]),
+            ListSearch::Routine => self.walk_on(STEPS_PER_SEARCH).await?,
+            ListSearch::Complete => self.walk_on(usize::MAX).await?,
         };
-        self.check(names, matches!(search, Search::Only(_))).await?;
-        let is_complete = self.has_walked_once || search != Search::Routine;
+        self.check(names, matches!(search, ListSearch::Only(_))).await?;
+        let is_complete = self.has_walked_once || search != ListSearch::Routine;
         if let Some(reason) = &self.denial
             && is_complete
             && self.found.is_empty()

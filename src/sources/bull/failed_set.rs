@@ -13,7 +13,7 @@ use crate::model::{Finding, Name, Span, Time};
 use crate::sources::SourceError;
 use crate::sources::bullmq::{BullQueue, DeadBullJob, JobHash, kept_failed_jobs, worst_remove_on_fail};
 use crate::sources::polled::{
-    DeadJob, DeadList, Entry, Fate, JobRef, ListInfo, ListOrder, ListSummary, Moved, SentJob,
+    DeadList, DeathRef, Entry, Fate, ListInfo, ListOrder, ListSummary, ListedJob, Moved, SentJob,
 };
 use crate::sources::redis::{ReplyExt, command};
 
@@ -60,11 +60,11 @@ impl FailedSet {
         command("ZRANGEBYSCORE", self.queue.key("failed"), (from, "+inf", "WITHSCORES", "LIMIT", 0, limit))
     }
 
-    fn details(&self, mut hash: JobHash) -> DeadJob {
+    fn details(&self, mut hash: JobHash) -> ListedJob {
         let payload = hash.take("data").into_bytes().unwrap_or_default();
         let job = DeadBullJob::read(&self.queue, &self.redis.settings.config, &mut hash, None);
         let name = job.name.filter(|name| name != NO_NAME);
-        DeadJob {
+        ListedJob {
             // Jobs without a name all go to the queue's one handler.
             job_type: Some(name.unwrap_or_else(|| self.queue.label.to_string())),
             message: job.message,
@@ -72,7 +72,7 @@ impl FailedSet {
             attempts: job.attempts,
             enqueued_at: job.enqueued_at,
             payload,
-            ..DeadJob::default()
+            ..ListedJob::default()
         }
     }
 }
@@ -97,7 +97,7 @@ impl DeadList for FailedSet {
             let bytes = pair[0].bytes().unwrap_or_default().to_vec();
             let position = pair[1].number().unwrap_or_default();
             let id = String::from_utf8_lossy(&bytes).into_owned();
-            let job = JobRef { queue: self.queue.label.to_string(), id, position };
+            let job = DeathRef { queue: self.queue.label.to_string(), id, position };
             Entry { job, died_at: Time::from_millis(position), bytes }
         };
         Ok(reply.items().chunks_exact(2).map(entry).collect())
@@ -117,7 +117,7 @@ impl DeadList for FailedSet {
         })
     }
 
-    async fn read(&self, entries: &[Entry], with_payload: bool) -> Result<Vec<Option<DeadJob>>, SourceError> {
+    async fn read(&self, entries: &[Entry], with_payload: bool) -> Result<Vec<Option<ListedJob>>, SourceError> {
         let fields = if with_payload { JOB_FIELDS } else { &JOB_FIELDS[..JOB_FIELDS.len() - 1] };
         let ids = entries.iter().map(|entry| entry.bytes.clone()).collect();
         let hashes = JobHash::fetch(&self.redis.reader, &self.queue, ids, fields).await?;

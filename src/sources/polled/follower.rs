@@ -22,10 +22,10 @@ use super::list::{DeadList, ListOrder, ListSummary};
 use super::mirror::{EntryKey, Mirror};
 use super::pace::RequestPace;
 use super::pager::Pager;
-use super::report::ListReporter;
+use super::report::{CountedBefore, ListReporter};
 use super::saved::SavedList;
 use crate::model::Time;
-use crate::sources::{Feed, Known, SourceError};
+use crate::sources::{Feed, SourceError};
 
 /// How far back the overlap reaches. A death that is committed later than this waits for the next count.
 const OVERLAP: Duration = Duration::from_secs(60);
@@ -101,10 +101,9 @@ impl ListFollower {
         }
     }
 
-    /// Reads the whole list, and then follows it. `known` holds the deaths that were counted before.
-    /// It returns only with an error.
-    pub async fn run(mut self, known: Arc<Known>) -> Result<(), SourceError> {
-        self.catch_up(known).await?;
+    /// Reads the whole list, and then follows it. It returns only with an error.
+    pub async fn run(mut self, counted: CountedBefore) -> Result<(), SourceError> {
+        self.catch_up(counted).await?;
         loop {
             self.step().await?;
             if self.sweep.is_none() {
@@ -113,8 +112,8 @@ impl ListFollower {
         }
     }
 
-    async fn catch_up(&mut self, known: Arc<Known>) -> Result<(), SourceError> {
-        let was_watched = self.reporter.start_catching_up(known, &mut self.mirror);
+    async fn catch_up(&mut self, counted: CountedBefore) -> Result<(), SourceError> {
+        let was_watched = self.reporter.start_catching_up(counted, &mut self.mirror);
         let mut pager = Pager::new(&*self.list, i64::MIN);
         let mut compared = Compared::default();
         while !pager.is_done() {

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use super::list::{DeadJob, DeadList, Entry, JobRef};
+use super::list::{DeadList, DeathRef, Entry, ListedJob};
 use super::pager::Pager;
 use crate::intake::DeadLetter;
 use crate::model::{Failure, Identity, Name, Time};
@@ -16,7 +16,7 @@ pub const JOBS_PER_READ: usize = 500;
 pub struct PolledLetter {
     /// The queue's name as users see it.
     pub label: Name,
-    pub job: DeadJob,
+    pub job: ListedJob,
     /// True when the job left the list before it could be read, so that `job` is empty.
     pub has_left: bool,
     id: String,
@@ -26,7 +26,7 @@ pub struct PolledLetter {
 }
 
 /// The keyed hash that names this death.
-pub fn identity_of(feed: &Feed, list: &dyn DeadList, job: &JobRef) -> Identity {
+pub fn identity_of(feed: &Feed, list: &dyn DeadList, job: &DeathRef) -> Identity {
     feed.identity((&list.info().key, &job.queue, &job.id, job.position))
 }
 

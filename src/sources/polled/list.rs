@@ -27,7 +27,7 @@ pub trait Library: Send + Sync {
 pub trait Finder: Send {
     /// Returns every list that is known to exist now, also those of earlier calls.
     /// It fails when the connection is no longer the right one, as after a failover.
-    async fn find(&mut self, search: Search<'_>) -> Result<FoundLists, SourceError>;
+    async fn find(&mut self, search: ListSearch<'_>) -> Result<FoundLists, SourceError>;
 
     /// Finds the settings of the server itself that can lose dead jobs. It is called only if there is a list.
     async fn audit(&mut self) -> Result<Vec<Finding>, SourceError> {
@@ -37,7 +37,7 @@ pub trait Finder: Send {
 
 /// How much work one call of `Finder::find` should do.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Search<'a> {
+pub enum ListSearch<'a> {
     /// One cheap step. A watcher repeats it every few seconds.
     Routine,
     /// The whole search, however long it takes.
@@ -73,7 +73,7 @@ pub trait DeadList: Send + Sync {
 
     /// Reads the job of each entry. `None` means that it has left the list since it was listed.
     /// The payload may be left out unless `with_payload` is true.
-    async fn read(&self, entries: &[Entry], with_payload: bool) -> Result<Vec<Option<DeadJob>>, SourceError>;
+    async fn read(&self, entries: &[Entry], with_payload: bool) -> Result<Vec<Option<ListedJob>>, SourceError>;
 
     /// How many jobs ended, well or badly, since the previous call. The first call only starts the count.
     async fn finished(&self) -> Result<Vec<FinishedJobs>, SourceError> {
@@ -143,7 +143,7 @@ pub enum ListOrder {
 
 /// Names one death of a job. It holds a user's id, so it is stored only in encrypted form.
 #[derive(Clone, PartialEq, Eq, Hash, Deserialize)]
-pub struct JobRef {
+pub struct DeathRef {
     /// The queue, as the library names it.
     pub queue: String,
     /// The job's id. It stays the same when the job dies again.
@@ -154,7 +154,7 @@ pub struct JobRef {
 
 /// One dead job as a listing shows it.
 pub struct Entry {
-    pub job: JobRef,
+    pub job: DeathRef,
     pub died_at: Time,
     /// Whatever else the listing returned that `DeadList::read` needs. It may be empty.
     pub bytes: Vec<u8>,
@@ -170,7 +170,7 @@ pub struct ListSummary {
 
 /// The details of a dead job. They are not masked, so never store or log them.
 #[derive(Default)]
-pub struct DeadJob {
+pub struct ListedJob {
     pub job_type: Option<String>,
     pub error_class: Option<String>,
     pub message: Option<String>,
@@ -193,7 +193,7 @@ pub struct FinishedJobs {
 
 /// A job that a replay or a dismissal deals with.
 pub struct SentJob {
-    pub job: JobRef,
+    pub job: DeathRef,
     /// A unique id of letters, digits and hyphens.
     pub replay_id: String,
 }

@@ -28,8 +28,8 @@ use async_trait::async_trait;
 use tokio_util::sync::CancellationToken;
 
 pub use list::{
-    DeadJob, DeadList, Entry, Fate, Finder, FinishedJobs, FoundLists, JobRef, Library, ListInfo, ListOrder,
-    ListSummary, Moved, Search, SentJob,
+    DeadList, DeathRef, Entry, Fate, Finder, FinishedJobs, FoundLists, Library, ListInfo, ListOrder, ListSearch,
+    ListSummary, ListedJob, Moved, SentJob,
 };
 pub use pace::RequestPace;
 use replay::PolledReplayer;
@@ -107,7 +107,7 @@ impl PolledSource {
     async fn open_queue(&self, label: &str, feed: &Feed) -> Result<(Arc<dyn DeadList>, Name), SourceError> {
         let not_found = || SourceError::Unavailable(format!("dlqd has not found the queue {label}"));
         let place = self.place_of(label, feed).await?.ok_or_else(not_found)?;
-        let found = self.library.connect().await?.find(Search::Only(&place.list_key)).await?;
+        let found = self.library.connect().await?.find(ListSearch::Only(&place.list_key)).await?;
         let list = found.lists.into_iter().find(|list| list.info().key == place.list_key).ok_or_else(not_found)?;
         Ok((list, place.queue))
     }
@@ -115,7 +115,7 @@ impl PolledSource {
     /// Connects and finds every list. An optional library that the credentials do not cover has none.
     async fn find_all(&self) -> Result<(Box<dyn Finder>, Vec<Arc<dyn DeadList>>), SourceError> {
         let mut finder = self.library.connect().await?;
-        let lists = match finder.find(Search::Complete).await {
+        let lists = match finder.find(ListSearch::Complete).await {
             Err(SourceError::Denied(_)) if self.presence != Presence::Required => Vec::new(),
             found => found?.lists,
         };

@@ -11,7 +11,7 @@ use async_trait::async_trait;
 use tokio::time::Instant;
 
 use super::letter::{JOBS_PER_READ, PolledLetter, address_of, identity_of, is_sought};
-use super::list::{DeadList, Fate, JobRef, Moved, SentJob};
+use super::list::{DeadList, DeathRef, Fate, Moved, SentJob};
 use super::pace::RequestPace;
 use super::pager::Pager;
 use super::saved::FailedReplays;
@@ -39,7 +39,7 @@ pub struct PolledReplayer {
 }
 
 /// A job's locator, which is also its receipt. It holds the job's id, so it asks to be encrypted.
-fn locator_of(job: &JobRef) -> String {
+fn locator_of(job: &DeathRef) -> String {
     format!("{PRIVATE}{}", serde_json::json!([job.queue, job.id, job.position]))
 }
 
@@ -74,7 +74,7 @@ impl PolledReplayer {
         format!("failed-replays/{:x}/", self.feed.identity((&self.list.info().key, &*self.queue)).0)
     }
 
-    fn failed_replays_key(&self, job: &JobRef) -> String {
+    fn failed_replays_key(&self, job: &DeathRef) -> String {
         format!("{}{:x}", self.failed_replays_prefix(), self.feed.identity(&job.id).0)
     }
 

@@ -27,14 +27,22 @@ const REMEMBERED_FIRST_FAILURES: usize = 100_000;
 const SLOW_ADVICE: &str =
     "the server is slow to list dead jobs, so dlqd asks less often. dlqd audit says if an index would help";
 
+/// The deaths that the ledger had counted before this start.
+#[derive(Clone)]
+pub enum CountedBefore {
+    All(Arc<Known>),
+    /// They would take too much memory, so the ledger is asked about each page.
+    TooMany,
+}
+
 pub struct ListReporter {
     pub feed: Feed,
     list: Arc<dyn DeadList>,
     config: Arc<SourceConfig>,
     saved_key: String,
     saved: SavedList,
-    /// The deaths that were counted before this start. It is set only until the whole list has been read once.
-    known: Option<Arc<Known>>,
+    /// It is set only until the whole list has been read once.
+    counted_before: Option<CountedBefore>,
     /// When the latest poll ended. What the next one finds has died since about then.
     polled_at: Time,
     /// The latest state that was reported for each queue, by the library's name for it.
@@ -70,7 +78,7 @@ impl ListReporter {
             saved_key: SavedList::key(source.library.name(), &list.info().key),
             list,
             saved,
-            known: None,
+            counted_before: None,
             polled_at: Time::now(),
             reported: BTreeMap::new(),
             first_failures: None,
@@ -78,8 +86,8 @@ impl ListReporter {
     }
 
     /// Prepares for the first reading of the whole list. Returns true if its backlog was read before this start.
-    pub fn start_catching_up(&mut self, known: Arc<Known>, mirror: &mut Mirror) -> bool {
-        self.known = Some(known);
+    pub fn start_catching_up(&mut self, counted: CountedBefore, mirror: &mut Mirror) -> bool {
+        self.counted_before = Some(counted);
         let is_outdated =
             |label: &Name, queue: &mut Name| self.list.label(queue) != *label || !self.config.watches(label);
         for (label, _) in self.saved.queues.extract_if(.., is_outdated) {
@@ -94,7 +102,7 @@ impl ListReporter {
     }
 
     pub fn finish_catching_up(&mut self, mirror: &mut Mirror) {
-        self.known = None;
+        self.counted_before = None;
         self.report_contents(mirror);
         self.polled_at = Time::now();
         if self.saved.complete_since.is_none() {
@@ -111,7 +119,8 @@ impl ListReporter {
 
     /// Reports the deaths among entries that are new to the mirror, and returns how many were not known.
     pub async fn report_arrivals(&mut self, mut entries: Vec<Entry>) -> Result<u64, SourceError> {
-        entries.retain(|entry| self.config.watches(&self.list.label(&entry.job.queue)) && !self.was_counted(entry));
+        entries.retain(|entry| self.config.watches(&self.list.label(&entry.job.queue)));
+        self.drop_counted(&mut entries).await?;
         for chunk in entries.chunks(JOBS_PER_READ) {
             let letters = PolledLetter::read_all(&*self.list, &self.config, chunk).await?;
             for (entry, letter) in chunk.iter().zip(&letters) {
@@ -261,22 +270,33 @@ impl ListReporter {
         Some(self.list.label(queue)).filter(|label| self.config.watches(label))
     }
 
-    fn was_counted(&self, entry: &Entry) -> bool {
-        let Some(known) = &self.known else { return false };
-        let may_be_forgotten = self.saved.complete_since.is_some() && entry.died_at < known.horizon;
-        may_be_forgotten || known.contains(identity_of(&self.feed, &*self.list, &entry.job))
+    /// Leaves out the entries whose deaths were counted before this start.
+    async fn drop_counted(&self, entries: &mut Vec<Entry>) -> Result<(), SourceError> {
+        let identity = |entry: &Entry| identity_of(&self.feed, &*self.list, &entry.job);
+        let known = match &self.counted_before {
+            None => return Ok(()),
+            Some(CountedBefore::All(known)) => known.clone(),
+            Some(CountedBefore::TooMany) => {
+                let wanted = entries.iter().map(identity).collect();
+                Arc::new(self.feed.known_among(wanted).await?)
+            }
+        };
+        // Retention has deleted the identities of older deaths.
+        let horizon = if self.saved.complete_since.is_some() { known.horizon } else { Time::EPOCH };
+        entries.retain(|entry| entry.died_at >= horizon && !known.contains(identity(entry)));
+        Ok(())
     }
 
     /// Only the first reading of a queue can find backlog. After that, a new entry is new whatever its clock says.
     fn is_backlog(&self, died_at: Time, label: &Name) -> bool {
-        let is_first_reading = self.known.is_some() && !self.saved.queues.contains_key(label);
+        let is_first_reading = self.counted_before.is_some() && !self.saved.queues.contains_key(label);
         is_first_reading && (died_at < self.feed.first_watched() || died_at > Time::now() + CLOCK_SLACK)
     }
 
     /// When an entry with this recorded time died, by dlqd's clock.
     fn time_of_death(&self, recorded: Time, is_backlog: bool) -> Time {
         let now = Time::now();
-        let earliest = match &self.known {
+        let earliest = match &self.counted_before {
             _ if is_backlog => Time::EPOCH,
             Some(_) => self.feed.first_watched(),
             None => self.polled_at,

@@ -10,11 +10,11 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
 use super::follower::ListFollower;
-use super::list::{DeadList, Search};
+use super::list::{DeadList, ListSearch};
+use super::report::CountedBefore;
 use super::saved::SavedList;
 use super::{PolledSource, Presence};
-use crate::model::Time;
-use crate::sources::{Feed, Known, SourceError};
+use crate::sources::{Feed, SourceError};
 
 /// How many poll intervals pass between two searches for lists. Fewer find a new one sooner, and cost more requests.
 const SEARCH_INTERVAL: u32 = 8;
@@ -76,7 +76,7 @@ impl PolledSession<'_> {
     async fn run(&mut self) -> Result<(), SourceError> {
         let mut finder = self.source.library.connect().await?;
         loop {
-            let found = finder.find(Search::Routine).await?;
+            let found = finder.find(ListSearch::Routine).await?;
             self.follow(&found.lists).await?;
             if found.is_complete {
                 self.drop_missing(&found.lists).await?;
@@ -114,15 +114,17 @@ impl PolledSession<'_> {
         }
 
         // Reading the ledger is slow, so the followers share one reading.
-        let mut known = None::<Arc<Known>>;
+        let mut counted = None;
         for list in new_lists {
             let info = list.info();
             let saved = self.unfollowed.remove(&info.key);
-            if saved.is_some() && known.is_none() {
-                known = Some(Arc::new(self.feed.known(Time::EPOCH).await?));
+            if saved.is_some() && counted.is_none() {
+                let known = self.feed.known_if_few().await?;
+                counted = Some(known.map_or(CountedBefore::TooMany, |known| CountedBefore::All(Arc::new(known))));
             }
             let follower = ListFollower::new(self.source, list.clone(), self.feed.fork(), saved.unwrap_or_default());
-            let task = self.followers.spawn(follower.run(known.clone().unwrap_or_default()));
+            let task =
+                self.followers.spawn(follower.run(counted.clone().unwrap_or(CountedBefore::All(Arc::default()))));
             let followed = FollowedList { naming: info.naming.clone(), library: info.library.clone(), task };
             self.followed.insert(info.key.clone(), followed);
             self.source.note_libraries(self.followed.values().map(|list| list.library.as_str()), &mut self.feed);

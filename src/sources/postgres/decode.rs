@@ -8,7 +8,7 @@ use serde::Deserialize;
 
 use crate::model::Time;
 use crate::sources::format::Json;
-use crate::sources::polled::DeadJob;
+use crate::sources::polled::ListedJob;
 
 #[derive(Clone, Copy, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -31,7 +31,7 @@ impl Decoder {
         matches!(self, Self::Laravel | Self::SolidQueue)
     }
 
-    pub fn apply(self, job: &mut DeadJob) {
+    pub fn apply(self, job: &mut ListedJob) {
         let payload = Json::new(&job.payload);
         match self {
             Self::Plain => {}

@@ -11,7 +11,7 @@ use super::DatabaseSession;
 use super::sql::{identifier, literals};
 use super::table::{JobTable, TablePlace};
 use crate::sources::SourceError;
-use crate::sources::polled::{DeadList, Finder, FoundLists, RequestPace, Search};
+use crate::sources::polled::{DeadList, Finder, FoundLists, ListSearch, RequestPace};
 
 /// The pause after reading the catalog is this many times its cost. New tables are rare.
 const CATALOG_REST_FACTOR: u32 = 2000;
@@ -81,7 +81,7 @@ fn label_prefix(place: &TablePlace, all: &[TablePlace]) -> String {
 
 #[async_trait]
 impl Finder for TableFinder {
-    async fn find(&mut self, _search: Search<'_>) -> Result<FoundLists, SourceError> {
+    async fn find(&mut self, _search: ListSearch<'_>) -> Result<FoundLists, SourceError> {
         if self.searches.is_due() {
             let started = Instant::now();
             let places = self.places().await?;

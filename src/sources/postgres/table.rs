@@ -16,7 +16,7 @@ use super::{DatabaseSession, audit, replay};
 use crate::model::{Finding, Name, Span, Time};
 use crate::sources::SourceError;
 use crate::sources::polled::{
-    DeadJob, DeadList, Entry, Fate, FinishedJobs, JobRef, ListInfo, ListOrder, ListSummary, Moved, SentJob,
+    DeadList, DeathRef, Entry, Fate, FinishedJobs, ListInfo, ListOrder, ListSummary, ListedJob, Moved, SentJob,
 };
 
 /// A listing has only a few short columns. Where no index helps, each page reads the whole table, so pages are large.
@@ -147,8 +147,8 @@ impl JobTable {
         format!("{}, d.id, {}", self.queue(), self.preset.mark.select(self.mark()))
     }
 
-    fn job_in(&self, row: &SimpleQueryRow) -> Option<JobRef> {
-        Some(JobRef {
+    fn job_in(&self, row: &SimpleQueryRow) -> Option<DeathRef> {
+        Some(DeathRef {
             queue: row.get(0)?.to_owned(),
             // A row without an id is still a death.
             id: row.get(1).unwrap_or_default().to_owned(),
@@ -168,11 +168,11 @@ impl JobTable {
         format!("{texts}, {}, {}, {payload}", time("created_at"), time("first_failed_at"))
     }
 
-    fn details_in(&self, row: &SimpleQueryRow) -> DeadJob {
+    fn details_in(&self, row: &SimpleQueryRow) -> ListedJob {
         let text = |index: usize| row.get(index).filter(|text| !text.is_empty()).map(String::from);
         // A timestamp without a zone is in UTC.
         let time = |index: usize| time_in(row, index).or_else(|| format!("{}Z", row.get(index)?).parse().ok());
-        let mut job = DeadJob {
+        let mut job = ListedJob {
             job_type: text(3),
             error_class: text(4),
             message: text(5),
@@ -237,7 +237,7 @@ impl DeadList for JobTable {
         })
     }
 
-    async fn read(&self, entries: &[Entry], with_payload: bool) -> Result<Vec<Option<DeadJob>>, SourceError> {
+    async fn read(&self, entries: &[Entry], with_payload: bool) -> Result<Vec<Option<ListedJob>>, SourceError> {
         let (Some(first), Some(last)) = (entries.first(), entries.last()) else { return Ok(Vec::new()) };
         let ids = literals(entries.iter().map(|entry| entry.job.id.as_str()).filter(|id| !id.is_empty()));
         let has_row_without_id = entries.iter().any(|entry| entry.job.id.is_empty());
@@ -252,7 +252,7 @@ impl DeadList for JobTable {
             if has_row_without_id { String::new() } else { format!("AND d.id IN ({ids})") },
         );
         let found = self.select(&statement).await?;
-        let rows: HashMap<JobRef, &SimpleQueryRow> =
+        let rows: HashMap<DeathRef, &SimpleQueryRow> =
             found.rows.iter().filter_map(|row| Some((self.job_in(row)?, row))).collect();
         Ok(entries.iter().map(|entry| rows.get(&entry.job).map(|row| self.details_in(row))).collect())
     }

@@ -15,7 +15,7 @@ use super::{SidekiqSettings, audit, replay};
 use crate::model::{Finding, Name, Time};
 use crate::sources::SourceError;
 use crate::sources::polled::{
-    DeadJob, DeadList, Entry, Fate, JobRef, ListInfo, ListOrder, ListSummary, Moved, SentJob,
+    DeadList, DeathRef, Entry, Fate, ListInfo, ListOrder, ListSummary, ListedJob, Moved, SentJob,
 };
 use crate::sources::redis::ReplyExt;
 
@@ -71,7 +71,7 @@ impl DeadSet {
 fn entry(member: ScoredMember) -> Entry {
     let job = SidekiqJob::parse(&member.bytes);
     Entry {
-        job: JobRef { queue: job.queue(), id: job.id(), position: position_of(member.score) },
+        job: DeathRef { queue: job.queue(), id: job.id(), position: position_of(member.score) },
         died_at: Time::from_millis((member.score * 1000.0) as i64),
         bytes: member.bytes,
     }
@@ -112,7 +112,7 @@ impl DeadList for DeadSet {
         })
     }
 
-    async fn read(&self, entries: &[Entry], with_payload: bool) -> Result<Vec<Option<DeadJob>>, SourceError> {
+    async fn read(&self, entries: &[Entry], with_payload: bool) -> Result<Vec<Option<ListedJob>>, SourceError> {
         Ok(entries.iter().map(|entry| Some(SidekiqJob::parse(&entry.bytes).details(with_payload))).collect())
     }
 

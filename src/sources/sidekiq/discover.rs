@@ -14,7 +14,7 @@ use super::job::SidekiqJob;
 use super::keys::SidekiqKeys;
 use crate::model::Finding;
 use crate::sources::SourceError;
-use crate::sources::polled::{DeadList, Finder, FoundLists, Search};
+use crate::sources::polled::{DeadList, Finder, FoundLists, ListSearch};
 use crate::sources::redis::{Connections, KeyWalk, ReplyExt, Topology, check_eviction};
 
 /// It matches both `:queues` and `:dead`, since a namespace can have either key without the other.
@@ -86,14 +86,14 @@ impl SidekiqFinder {
         Ok(namespaces)
     }
 
-    async fn candidates(&mut self, search: Search<'_>) -> Result<BTreeSet<String>, SourceError> {
+    async fn candidates(&mut self, search: ListSearch<'_>) -> Result<BTreeSet<String>, SourceError> {
         let listed = &self.settings.config.namespaces;
         let steps = match search {
             _ if matches!(self.topology, Topology::Cluster(_)) => return Ok(BTreeSet::new()),
-            Search::Only(key) => return Ok(BTreeSet::from([namespace_in_key(key).to_owned()])),
+            ListSearch::Only(key) => return Ok(BTreeSet::from([namespace_in_key(key).to_owned()])),
             _ if !listed.is_empty() => return Ok(listed.iter().cloned().collect()),
-            Search::Routine => STEPS_PER_SEARCH,
-            Search::Complete => usize::MAX,
+            ListSearch::Routine => STEPS_PER_SEARCH,
+            ListSearch::Complete => usize::MAX,
         };
         let mut namespaces = self.walk_on(steps).await?;
         namespaces.insert(String::new());
@@ -147,7 +147,7 @@ impl SidekiqFinder {
 
 #[async_trait]
 impl Finder for SidekiqFinder {
-    async fn find(&mut self, search: Search<'_>) -> Result<FoundLists, SourceError> {
+    async fn find(&mut self, search: ListSearch<'_>) -> Result<FoundLists, SourceError> {
         // A master that was replaced can go on answering as if nothing had happened.
         if matches!(self.topology, Topology::SentinelMaster(_))
             && self.settings.server.topology().await.is_ok_and(|topology| topology != self.topology)
@@ -165,7 +165,7 @@ impl Finder for SidekiqFinder {
                 self.try_namespace(namespace).await?;
             }
         }
-        let is_complete = self.has_walked_once || search != Search::Routine;
+        let is_complete = self.has_walked_once || search != ListSearch::Routine;
         if let Some(reason) = self.denied.values().next()
             && is_complete
             && self.found.is_empty()

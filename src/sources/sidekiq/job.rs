@@ -11,7 +11,7 @@ use serde::de::IgnoredAny;
 use crate::intake::HashKey;
 use crate::model::{Time, UNKNOWN};
 use crate::sources::format::Json;
-use crate::sources::polled::DeadJob;
+use crate::sources::polled::ListedJob;
 
 /// The field in which a replayed job carries its replay id. Sidekiq keeps fields that it does not know.
 pub const REPLAY_FIELD: &str = "dlqd_replay";
@@ -119,10 +119,10 @@ impl<'a> SidekiqJob<'a> {
         Some(class)
     }
 
-    pub fn details(&self, with_payload: bool) -> DeadJob {
+    pub fn details(&self, with_payload: bool) -> ListedJob {
         let is_job = self.is_job();
         let unreadable = (!is_job).then(|| "Sidekiq could not read the job's JSON".to_owned());
-        DeadJob {
+        ListedJob {
             job_type: self.job_type(),
             error_class: text(self.error_class),
             message: text(self.error_message).or(unreadable),

@@ -10,7 +10,7 @@ use super::job::SidekiqJob;
 use super::keys::SidekiqKeys;
 use crate::model::Time;
 use crate::sources::SourceError;
-use crate::sources::polled::{Entry, JobRef, RequestPace};
+use crate::sources::polled::{DeathRef, Entry, RequestPace};
 
 /// How far ahead the frequent reading looks, in seconds. It leaves room for a worker's clock to be a little fast.
 const SOON: f64 = 40.0;
@@ -51,7 +51,7 @@ impl RetrySetReader {
                 min = member.score.next_up();
                 let job = SidekiqJob::parse(&member.bytes);
                 if let Some(failed_at) = job.only_failure() {
-                    let job = JobRef { queue: job.queue(), id: job.id(), position: failed_at.millis() };
+                    let job = DeathRef { queue: job.queue(), id: job.id(), position: failed_at.millis() };
                     entries.push(Entry { job, died_at: failed_at, bytes: member.bytes });
                 }
             }
