@@ -29,20 +29,20 @@ pub(super) struct Healing {
 /// How far an incident's alerts have resolved.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(super) enum AlertProgress {
-    NoneResolved,
-    SomeResolved,
-    AllResolved,
+pub(super) enum IncidentProgress {
+    Firing,
+    PartlyResolved,
+    Resolved,
 }
 
-impl AlertProgress {
+impl IncidentProgress {
     pub fn of(incident: &Incident) -> Self {
         if !incident.is_open() {
-            Self::AllResolved
+            Self::Resolved
         } else if incident.alerts.iter().any(|alert| alert.state == AlertState::Resolved) {
-            Self::SomeResolved
+            Self::PartlyResolved
         } else {
-            Self::NoneResolved
+            Self::Firing
         }
     }
 }
@@ -69,14 +69,14 @@ impl Healing {
         self.successes = self.successes.saturating_add_unsigned(count);
     }
 
-    pub fn is_healed(&self, alerts: AlertProgress, now: Time) -> bool {
+    pub fn is_healed(&self, alerts: IncidentProgress, now: Time) -> bool {
         let quiet = now - self.last_death_at;
         let jobs_succeed = self.successes > 0;
         match alerts {
-            AlertProgress::NoneResolved => false,
-            AlertProgress::SomeResolved => jobs_succeed && quiet >= QUIET_WHILE_OPEN,
+            IncidentProgress::Firing => false,
+            IncidentProgress::PartlyResolved => jobs_succeed && quiet >= QUIET_WHILE_OPEN,
             // Alerts also resolve when the producers have stopped, which they often do in an outage.
-            AlertProgress::AllResolved => jobs_succeed || !self.sees_jobs || quiet >= LONGEST_IDLE,
+            IncidentProgress::Resolved => jobs_succeed || !self.sees_jobs || quiet >= LONGEST_IDLE,
         }
     }
 }

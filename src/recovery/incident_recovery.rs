@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::healing::{AlertProgress, Healing};
+use super::healing::{Healing, IncidentProgress};
 use super::queue::{QueueRecovery, QueueRecoveryState, ReplayControl};
 use crate::incidents::{Incident, IncidentPlace};
 use crate::model::{Death, Event, Fact, Name, PUSH, Severity, Span, Time, UNKNOWN};
@@ -30,10 +30,10 @@ pub(super) struct Recovery {
     pub queues: Vec<QueueRecovery>,
     /// The time from which dead letters belong to the incident.
     since: Time,
-    alerts: AlertProgress,
+    alerts: IncidentProgress,
     /// The alerts of a later incident about the same dead letters. Failed replays can open one, and so can a relapse.
     #[serde(skip)]
-    pub later_alerts: Option<AlertProgress>,
+    pub later_alerts: Option<IncidentProgress>,
     healing: Healing,
     pub reported: Reported,
 }
@@ -63,7 +63,7 @@ impl Recovery {
             is_incident_listed: true,
             queues: Vec::new(),
             since: now,
-            alerts: AlertProgress::NoneResolved,
+            alerts: IncidentProgress::Firing,
             later_alerts: None,
             healing: Healing::new(now),
             reported: Reported::default(),
@@ -88,7 +88,7 @@ impl Recovery {
     }
 
     pub fn is_incident_open(&self) -> bool {
-        self.alerts != AlertProgress::AllResolved
+        self.alerts != IncidentProgress::Resolved
     }
 
     /// Takes in the incident's latest state. `places` are those of its places that this recovery is for.
@@ -98,7 +98,7 @@ impl Recovery {
         self.since = incident.period().0.max(incident.began_at - LONGEST_LOOK_BACK);
         self.incident_severity = incident.severity;
         self.covers_whole_incident = incident.has_all_places && places.len() == incident.places.len();
-        self.alerts = AlertProgress::of(incident);
+        self.alerts = IncidentProgress::of(incident);
         let mut by_queue: BTreeMap<(Name, Name), BTreeSet<IncidentPlace>> = BTreeMap::new();
         for place in places {
             by_queue.entry((place.source.clone(), place.queue.clone())).or_default().insert(place.clone());
@@ -117,7 +117,7 @@ impl Recovery {
     pub fn reset_incidents(&mut self) {
         self.is_incident_listed = false;
         self.later_alerts = None;
-        self.alerts = AlertProgress::AllResolved;
+        self.alerts = IncidentProgress::Resolved;
     }
 
     pub fn handle(&mut self, event: &Event) {
@@ -163,7 +163,7 @@ impl Recovery {
         let mut started = 0;
         for queue in &mut self.queues {
             // An alert that still fires may be right, so it costs a queue no more than one attempt.
-            let may_try = alerts == AlertProgress::AllResolved || queue.failed_attempts == 0;
+            let may_try = alerts == IncidentProgress::Resolved || queue.failed_attempts == 0;
             let is_due = queue.state == QueueRecoveryState::Waiting && now >= queue.not_before;
             if is_due && may_try && started < room && control.is_source_up(&queue.source) {
                 let origin = PolicyOrigin { name: self.policy.clone(), incident: Some(self.incident.to_string()) };

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::healing::AlertProgress;
+use super::healing::IncidentProgress;
 use super::incident_recovery::{Recovery, covers};
 use super::notices::{self, RecoveryNews, RecoveryResult};
 use super::queue::{QueueRecovery, QueueRecoveryState, ReplayControl};
@@ -196,7 +196,7 @@ fn leave_to_older(older: &mut [Recovery], place: &IncidentPlace, incident: &Inci
     for recovery in older {
         let Some(queue) = recovery.queues.iter().find(|queue| queue.places.contains(place)) else { continue };
         if !queue.state.has_ended() {
-            let progress = AlertProgress::of(incident);
+            let progress = IncidentProgress::of(incident);
             recovery.later_alerts = Some(recovery.later_alerts.map_or(progress, |known| known.min(progress)));
             return true;
         }

@@ -96,10 +96,18 @@ async fn an_outage_heals_itself(length: Duration) -> Duration {
     assert_eq!(result["data"]["queues"].as_array().unwrap().len(), QUEUES.len());
     shop.receiver.wait_for("the result in Slack", |call| call.path == "/chat" && call.body.contains("Recovered")).await;
 
-    let pages = shop.calls("/pager");
-    let triggers = pages.iter().filter(|call| call.json["event_action"] == "trigger");
-    let summaries: Vec<_> = triggers.map(|call| &call.json["payload"]["summary"]).collect();
-    assert!(summaries.len() == 1, "{summaries:#?}");
+    // PagerDuty pages once for each key. A later call with that key only updates what it shows.
+    let calls = shop.calls("/pager");
+    for call in &calls {
+        assert_eq!(call.json["dedup_key"], calls[0].json["dedup_key"]);
+        assert!(
+            call.json["event_action"] == "resolve" || call.json["payload"]["severity"] == "warning",
+            "{}",
+            call.body
+        );
+    }
+    let triggers = calls.iter().filter(|call| call.json["event_action"] == "trigger").count();
+    println!("PagerDuty had {triggers} triggers with one key");
     assert_eq!(shop.daemon.metrics().await.sum("dlqd_incidents_total", &[]), Some(1.0));
     for call in shop.calls("/hook").iter().filter(|call| call.json["type"].as_str().unwrap().starts_with("alert.")) {
         let alert = &call.json["data"];

@@ -9,7 +9,7 @@ use std::process::{Command, Stdio};
 use tempfile::TempDir;
 use tokio_postgres::{Client, NoTls};
 
-use super::{Process, eventually, free_port, tool, unique};
+use super::{Process, eventually, free_port, tool};
 
 /// The settings of every test server. With `mmap`, a server that is killed leaves no shared memory behind.
 const SETTINGS: &str = "
@@ -65,7 +65,7 @@ impl Postgres {
         self.process = Some(Process::spawn(self.command("postgres").stderr(Stdio::null())));
         let url = self.url("postgres");
         eventually("PostgreSQL to accept connections", || async {
-            tokio_postgres::connect(&url, NoTls).await.map_err(|error| error.to_string())
+            tokio_postgres::connect(&url, NoTls).await.map(drop).map_err(|error| error.to_string())
         })
         .await;
     }
@@ -88,13 +88,6 @@ impl Postgres {
         let (client, connection) = tokio_postgres::connect(&self.url(database), NoTls).await.unwrap();
         tokio::spawn(connection);
         client
-    }
-
-    /// Creates an empty database, and returns its name.
-    pub async fn create_database(&self) -> String {
-        let name = unique("app");
-        self.client("postgres").await.batch_execute(&format!("CREATE DATABASE {name}")).await.unwrap();
-        name
     }
 
     fn command(&self, program: &str) -> Command {
