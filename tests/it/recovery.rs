@@ -161,7 +161,7 @@ mod long {
 
     /// dlqd sees no job succeed on these brokers, so the end of the incident is all that a policy has to go by.
     async fn a_policy_replays_without_throughput(fixture: impl BrokerFixture) {
-        let job = |number: u32, error: &str| Job {
+        let job = |number: usize, error: &str| Job {
             key: format!("job-{number}"),
             job_type: "charge".into(),
             error: error.into(),
@@ -186,17 +186,21 @@ mod long {
             if status["queues"][0]["inflow"] == "exact" { Ok(()) } else { Err(status.to_string()) }
         })
         .await;
-        let outage: Vec<_> = (1..=120).map(|number| job(number, "connect ECONNREFUSED 10.0.0.5:5432")).collect();
-        for part in outage.chunks(10) {
-            fixture.fail(part).await;
-            tokio::time::sleep(Duration::from_secs(1)).await;
+        // At a first start, failures that come at once are taken for a flow that was already running.
+        tokio::time::sleep(Duration::from_secs(20)).await;
+        let mut failed = 0;
+        while daemon.metrics().await.sum("dlqd_incidents_total", &[]) == Some(0.0) {
+            assert!(failed < 1000, "no incident has opened");
+            let numbers = failed + 1..=failed + 50;
+            fixture.fail(&numbers.map(|it| job(it, "connect ECONNREFUSED 10.0.0.5:5432")).collect::<Vec<_>>()).await;
+            failed += 50;
         }
         fixture.fix().await;
 
         let result = receiver.wait_for("the result", |call| call.json["type"] == "recovery.finished").await.json;
         assert_eq!(result["data"]["data"]["result"], "succeeded", "{result}");
         daemon.wait_for_metric("dlqd_depth", &[("queue", &fixture.queue())], 1.0).await;
-        assert_eq!(fixture.succeeded().await.len(), outage.len());
+        assert_eq!(fixture.succeeded().await.len(), failed);
     }
 
     #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
