@@ -59,7 +59,7 @@ pub fn open(config: &SourceConfig) -> Result<Arc<dyn Source>, SourceError> {
     let own_queries = config.postgres.queries.iter().map(|(name, query)| Preset::of_query(name, query));
     let settings = PostgresSettings {
         config: config.postgres.clone(),
-        presets: PRESETS.iter().cloned().filter(is_wanted).map(Arc::new).collect(),
+        presets: PRESETS.iter().filter(|preset| is_wanted(preset)).cloned().map(Arc::new).collect(),
         own_queries: own_queries.filter(is_wanted).map(Arc::new).collect(),
         server: PostgresServer::new(&endpoint)?,
         replay_server: PostgresServer::new(&config.replay_endpoint()?)?,
