@@ -110,7 +110,7 @@ pub async fn halts_before_the_fix_and_replays_exactly_the_cause_after_it<R: Brok
 
 pub async fn loses_nothing_to_crashes<R: BrokerFixture>(crashes: usize, duplicates_per_crash: usize) {
     let fixture = R::new().await;
-    let count = (crashes * 170).min(5000);
+    let count = (crashes * 170).min(R::LARGE_REPLAY.max(500));
     let (mut daemon, cause, broken) =
         prepare(&fixture, "replay.sample = 100\nreplay.max_rate = 800", count, count * 6 / 100).await;
     fixture.fix().await;
