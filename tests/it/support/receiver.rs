@@ -48,7 +48,9 @@ impl Receiver {
         _ = super::http();
         let chain = vec![CertificateDer::from_pem_file(&certificates.cert).unwrap()];
         let key = PrivateKeyDer::from_pem_file(&certificates.key).unwrap();
-        let config = rustls::ServerConfig::builder().with_no_client_auth().with_single_cert(chain, key).unwrap();
+        let provider = rustls::crypto::CryptoProvider::get_default().unwrap().clone();
+        let builder = rustls::ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
+        let config = builder.unwrap().with_no_client_auth().with_single_cert(chain, key).unwrap();
         let acceptor = tokio_rustls::TlsAcceptor::from(Arc::new(config));
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
         let port = listener.local_addr().unwrap().port();
