@@ -150,7 +150,7 @@ fn heading(report: &IncidentReport, around: &IncidentSurroundings, visitor: &Vis
             (controls::button(visitor, "Acknowledge", Link::to("acknowledge").with("id", &incident.id)))
         }
         @if incident.is_open() { (silences::incident_menu(visitor, &incident.id)) }
-        a.button href=(Link::to("incident.md").with("id", &incident.id)) { "Export as Markdown" }
+        a.button href=(Link::to("incident.md").with("id", &incident.id)) title="Export as Markdown" { "Export" }
     };
     layout::heading(trail, incident.headline(), about, actions)
 }

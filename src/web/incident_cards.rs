@@ -86,8 +86,11 @@ pub fn alerts(report: &IncidentReport, firing: &[AlertView]) -> Markup {
 pub fn timeline(report: &IncidentReport, visitor: &Visitor) -> Markup {
     let action = Link::to("note").with("id", &report.incident.id).back_to(&visitor.here);
     let add_note = controls::menu(visitor, "Add a note", controls::form(&action, note_fields(&FormValues::default())));
-    let entries = html! { ol.timeline { @for entry in &report.timeline { (timeline_entry(entry)) } } };
-    layout::card("timeline", "Timeline", html! { div.actions { (add_note) } }, entries)
+    let content = html! {
+        ol.timeline { @for entry in &report.timeline { (timeline_entry(entry)) } }
+        div.inset { div.actions { (add_note) } }
+    };
+    layout::card("timeline", "Timeline", "", content)
 }
 
 pub fn note_fields(values: &FormValues) -> Markup {
