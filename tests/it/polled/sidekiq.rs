@@ -138,28 +138,35 @@ async fn members_of_every_version_are_read_beside_bullmq_and_nothing_is_written(
 #[ignore = "needs Redis and Sidekiq"]
 async fn a_bad_deploy_alerts_from_the_retry_set_and_counts_no_dead_letter() {
     let fixture = SidekiqFixture::new().await;
-    let hook = Receiver::start().await;
-    let config = format!("[sources.main]\nurl = '{}'", fixture.url());
-    let daemon = Daemon::start(&["--webhook", &hook.url], &config).await;
-    daemon.wait_for_metric("dlqd_depth", &[("queue", "jobs")], 0.0).await;
-    daemon.cli(&["deploy", "billing", "v42"]).await.ok();
-    fixture.app.fail(&jobs("retried", 0..200, "invoice {n} has no currency")).await;
-    let page = hook.wait_for("a page", |call| call.json["type"] == "alert.firing").await;
-    let alert = &page.json["data"];
-    assert_eq!([&alert["queue"], &alert["job_type"], &alert["version"]], ["jobs (retrying)", "retried", "v42"]);
-    assert!(!alert["summary"].as_str().unwrap().contains("dead letter"), "{alert}");
-    assert_eq!(daemon.metrics().await.sum("dlqd_dead_letters_total", &[]).unwrap_or(0.0), 0.0);
-
     fixture.app.fail(&jobs("unkept", 0..1, "boom")).await;
-    fixture.fail(&jobs("active", 0..1, "no currency")).await;
-    daemon.wait_for_metric("dlqd_dead_letters_total", &[("job_type", "InvoiceJob")], 1.0).await;
-    let causes = daemon.get("/v1/causes").await;
-    assert!(causes.to_string().contains("charge"), "the backtrace names the function: {causes}");
     eventually("the audit to find dead: false", || async {
         let audit = dlqd(&["audit", &fixture.url(), "--json"]).await.stdout;
         if audit.contains("dead_set_skipped") { Ok(()) } else { Err(audit) }
     })
     .await;
+
+    let hook = Receiver::start().await;
+    let config = format!("[sources.main]\nurl = '{}'", fixture.url());
+    let daemon = Daemon::start(&["--webhook", &hook.url], &config).await;
+    daemon.wait_for_metric("dlqd_depth", &[("queue", "jobs")], 0.0).await;
+    daemon.cli(&["deploy", "billing", "v42"]).await.ok();
+    // The failures go on until the page comes, as they do after a bad deploy.
+    let page = eventually("a page that names the deploy", || async {
+        fixture.app.fail(&jobs("retried", 0..50, "invoice {n} has no currency")).await;
+        let calls = hook.calls();
+        let page = calls.iter().find(|call| call.json["data"]["version"] == "v42").cloned();
+        page.ok_or_else(|| format!("{calls:?}"))
+    })
+    .await;
+    let alert = &page.json["data"];
+    assert_eq!([&alert["queue"], &alert["job_type"], &alert["version"]], ["jobs (retrying)", "retried", "v42"]);
+    assert!(!alert["summary"].as_str().unwrap().contains("dead letter"), "{alert}");
+    assert_eq!(daemon.metrics().await.sum("dlqd_dead_letters_total", &[]).unwrap_or(0.0), 0.0);
+
+    fixture.fail(&jobs("active", 0..1, "no currency")).await;
+    daemon.wait_for_metric("dlqd_dead_letters_total", &[("job_type", "InvoiceJob")], 1.0).await;
+    let causes = daemon.get("/v1/causes").await;
+    assert!(causes.to_string().contains("charge"), "the backtrace names the function: {causes}");
     assert_eq!(daemon.get("/v1/status").await["sources"][0]["broker"], "Redis");
 }
 
