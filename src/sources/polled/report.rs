@@ -21,6 +21,8 @@ const CLOCK_SLACK: Span = Span::from_mins(1);
 const FACTS_PER_COMMIT: usize = 2000;
 /// A first failure that is found later than this is of no use for an alert.
 const OLDEST_FIRST_FAILURE: Span = Span::from_mins(5);
+/// A job waits at least this long for its first retry, by Sidekiq's default. So if none waits, none has failed since.
+const SHORTEST_FIRST_RETRY: Span = Span::from_secs(15);
 /// How many first failures are remembered, so that each is reported once. It is above what one reading can return.
 const REMEMBERED_FIRST_FAILURES: usize = 100_000;
 
@@ -49,6 +51,8 @@ pub struct ListReporter {
     reported: BTreeMap<Name, QueueState>,
     /// The first failures that have been seen. It is `None` before the first reading.
     first_failures: Option<Recent<()>>,
+    /// The time since which every first failure is known. It is `None` if some were waiting at the first reading.
+    first_failures_complete_since: Option<Time>,
 }
 
 /// The state of a queue of `list` that holds these entries.
@@ -82,6 +86,7 @@ impl ListReporter {
             polled_at: Time::now(),
             reported: BTreeMap::new(),
             first_failures: None,
+            first_failures_complete_since: None,
         }
     }
 
@@ -202,6 +207,9 @@ impl ListReporter {
         let mut entries = self.list.first_failures().await?;
         // What the first reading finds may have been reported before a restart.
         let is_first_reading = self.first_failures.is_none();
+        if is_first_reading && entries.is_empty() {
+            self.first_failures_complete_since = Some(Time::now() - SHORTEST_FIRST_RETRY);
+        }
         let seen = self.first_failures.get_or_insert_with(|| Recent::new(REMEMBERED_FIRST_FAILURES));
         let now = Time::now();
         entries.retain(|entry| {
@@ -234,7 +242,7 @@ impl ListReporter {
             if self.saved.queues.insert(state.queue.clone(), queue.clone()).is_none() {
                 self.feed.backlog_read(&state.queue, self.saved.complete_since);
                 if self.list.info().shows_first_failures {
-                    self.feed.backlog_read(&retrying(&state.queue), None);
+                    self.feed.backlog_read(&retrying(&state.queue), self.first_failures_complete_since);
                 }
             }
             self.feed.queue(state.clone());

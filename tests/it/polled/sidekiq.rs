@@ -138,13 +138,6 @@ async fn members_of_every_version_are_read_beside_bullmq_and_nothing_is_written(
 #[ignore = "needs Redis and Sidekiq"]
 async fn a_bad_deploy_alerts_from_the_retry_set_and_counts_no_dead_letter() {
     let fixture = SidekiqFixture::new().await;
-    fixture.app.fail(&jobs("unkept", 0..1, "boom")).await;
-    eventually("the audit to find dead: false", || async {
-        let audit = dlqd(&["audit", &fixture.url(), "--json"]).await.stdout;
-        if audit.contains("dead_set_skipped") { Ok(()) } else { Err(audit) }
-    })
-    .await;
-
     let hook = Receiver::start().await;
     let config = format!("[sources.main]\nurl = '{}'", fixture.url());
     let daemon = Daemon::start(&["--webhook", &hook.url], &config).await;
@@ -167,6 +160,14 @@ async fn a_bad_deploy_alerts_from_the_retry_set_and_counts_no_dead_letter() {
     daemon.wait_for_metric("dlqd_dead_letters_total", &[("job_type", "InvoiceJob")], 1.0).await;
     let causes = daemon.get("/v1/causes").await;
     assert!(causes.to_string().contains("charge"), "the backtrace names the function: {causes}");
+
+    fixture.redis.call::<()>("DEL retry");
+    fixture.app.fail(&jobs("unkept", 0..1, "boom")).await;
+    eventually("the audit to find dead: false", || async {
+        let audit = dlqd(&["audit", &fixture.url(), "--json"]).await.stdout;
+        if audit.contains("dead_set_skipped") { Ok(()) } else { Err(audit) }
+    })
+    .await;
     assert_eq!(daemon.get("/v1/status").await["sources"][0]["broker"], "Redis");
 }
 

@@ -52,6 +52,9 @@ impl<L: TableLibrary> TableFixture<L> {
 
 #[async_trait]
 impl<L: TableLibrary> BrokerFixture for TableFixture<L> {
+    /// Some of the workers take one job at a time.
+    const LARGE_REPLAY: usize = 1000;
+
     async fn new() -> Self {
         let server = Postgres::start().await;
         let app = WorkerApp::start(L::command().arg(server.url("postgres"))).await;
