@@ -204,8 +204,8 @@ mod tests {
 
     #[tokio::test]
     async fn the_token_for_msk_is_the_one_that_awss_own_signer_makes() {
-        let cases = include_str!("../../../tests/fixtures/kafka/msk_tokens.json");
-        let cases: Vec<BTreeMap<String, String>> = serde_json::from_str(cases).unwrap();
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/kafka/msk_tokens.json");
+        let cases: Vec<BTreeMap<String, String>> = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
         assert!(!cases.is_empty());
         for case in cases {
             let region = Region::parse(&case["region"]).unwrap();
