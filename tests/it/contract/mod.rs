@@ -20,7 +20,7 @@ macro_rules! suite {
                 watch::counts_equal_the_truth_across_a_crash(),
                 watch::a_flood_after_a_deploy_pages_once_and_names_it(),
                 watch::scan_shows_the_backlog_and_changes_nothing(),
-                replay::halts_before_the_fix_and_replays_exactly_the_cause_after_it(),
+                replay::halts_before_the_fix_and_replays_exactly_the_cause_after_it(500),
                 replay::loses_nothing_to_crashes(4, $duplicates),
                 replay::dismisses_only_what_was_selected(),
                 replay::a_failed_replay_says_so_and_parked_ones_can_be_replayed_on_purpose()
@@ -31,6 +31,7 @@ macro_rules! suite {
 
                 crate::contract::suite!(@cases $fixture:
                     watch::counts_survive_a_hundred_crashes_under_load(),
+                    replay::halts_before_the_fix_and_replays_exactly_the_cause_after_it(5000),
                     replay::loses_nothing_to_crashes(30, $duplicates)
                 );
             }
@@ -44,7 +45,7 @@ macro_rules! suite {
             crate::contract::suite!(@cases $fixture:
                 watch::counts_equal_the_truth_across_a_crash(),
                 watch::a_flood_after_a_deploy_pages_once_and_names_it(),
-                replay::halts_before_the_fix_and_replays_exactly_the_cause_after_it()
+                replay::halts_before_the_fix_and_replays_exactly_the_cause_after_it(500)
             );
 
             mod long {

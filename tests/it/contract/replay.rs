@@ -53,9 +53,10 @@ fn id(run: &Value) -> &str {
     run["id"].as_str().unwrap()
 }
 
-pub async fn halts_before_the_fix_and_replays_exactly_the_cause_after_it<R: BrokerFixture>() {
+/// `jobs` is the size of the replay, on a broker that is fast enough for it.
+pub async fn halts_before_the_fix_and_replays_exactly_the_cause_after_it<R: BrokerFixture>(jobs: usize) {
     let fixture = R::new().await;
-    let bugs = R::LARGE_REPLAY;
+    let bugs = jobs.min(R::LARGE_REPLAY);
     let others = bugs * 6 / 100;
     let (daemon, cause, broken) =
         prepare(&fixture, "replay.max_rate = 2000\nreplay.max_waiting = 5000", bugs, others).await;

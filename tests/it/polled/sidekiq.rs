@@ -177,7 +177,7 @@ mod long {
     suite!(@cases SidekiqFixture:
         watch::a_flood_after_a_deploy_pages_once_and_names_it(),
         watch::scan_shows_the_backlog_and_changes_nothing(),
-        replay::halts_before_the_fix_and_replays_exactly_the_cause_after_it(),
+        replay::halts_before_the_fix_and_replays_exactly_the_cause_after_it(5000),
         replay::loses_nothing_to_crashes(4, 0),
         replay::dismisses_only_what_was_selected(),
         replay::a_failed_replay_says_so_and_parked_ones_can_be_replayed_on_purpose(),

@@ -149,7 +149,7 @@ macro_rules! watch_cases {
 macro_rules! replay_cases {
     () => {
         suite!(@cases Fixture:
-            replay::halts_before_the_fix_and_replays_exactly_the_cause_after_it(),
+            replay::halts_before_the_fix_and_replays_exactly_the_cause_after_it(5000),
             replay::loses_nothing_to_crashes(4, 0),
             replay::dismisses_only_what_was_selected(),
             replay::a_failed_replay_says_so_and_parked_ones_can_be_replayed_on_purpose()
