@@ -83,9 +83,9 @@ impl<S: Sync> FromRequest<S> for LetterParams {
 }
 
 /// Describes the parameters of a selection in the OpenAPI document.
-struct SelectionParams;
+struct SelectionParamsDoc;
 
-impl utoipa::IntoParams for SelectionParams {
+impl utoipa::IntoParams for SelectionParamsDoc {
     fn into_params(_: impl Fn() -> Option<ParameterIn>) -> Vec<Parameter> {
         let describe = |name| {
             let text = ObjectBuilder::new().schema_type(Type::String).build();
@@ -99,7 +99,7 @@ impl utoipa::IntoParams for SelectionParams {
 #[utoipa::path(
     get, path = "/v1/letters",
     params(
-        SelectionParams,
+        SelectionParamsDoc,
         ("before" = Option<String>, Query, description = "The value of `next` in the previous page"),
         ("limit" = Option<usize>, Query, description = "For JSON 50 by default and at most 1,000. For CSV all by default"),
         ("format" = Option<String>, Query, description = "json or csv"),
@@ -140,7 +140,7 @@ impl App {
 #[utoipa::path(
     get, path = "/v1/letters/breakdown",
     params(
-        SelectionParams,
+        SelectionParamsDoc,
         ("by" = Option<String>, Query, description = "A kept field. Without it, all are counted"),
         ("limit" = Option<usize>, Query, description = "How many values of each field. For JSON 10 by default, for CSV all"),
         ("format" = Option<String>, Query, description = "json or csv"),

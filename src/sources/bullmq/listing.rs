@@ -35,7 +35,7 @@ pub const PRIORITIZED: Collection = Collection::SortedSet("prioritized");
 const FAILED: Collection = Collection::SortedSet("failed");
 const ENVELOPE_COLLECTIONS: [Collection; 5] = [WAIT, PAUSED, PRIORITIZED, Collection::SortedSet("delayed"), FAILED];
 
-pub struct ListedJob {
+pub struct CollectionMember {
     pub id: Vec<u8>,
     /// A failed job's time of death, which is its score in the failed set. `None` for an envelope.
     pub stamp: Option<i64>,
@@ -66,7 +66,7 @@ struct IdPage {
     length: usize,
     /// How many of the first entries were listed before.
     repeated: usize,
-    new_jobs: Vec<ListedJob>,
+    new_jobs: Vec<CollectionMember>,
 }
 
 /// A query for the failed jobs that died from `from` to `to`, both included.
@@ -114,7 +114,7 @@ impl JobLister {
     }
 
     /// Lists at least `count` more jobs, and at most a page beyond that. It returns fewer only at the end.
-    pub async fn next_jobs(&mut self, count: usize) -> Result<Vec<ListedJob>, SourceError> {
+    pub async fn next_jobs(&mut self, count: usize) -> Result<Vec<CollectionMember>, SourceError> {
         let mut jobs = Vec::new();
         while let Some(&collection) = self.collections.first()
             && jobs.len() < count
@@ -148,7 +148,7 @@ impl JobLister {
         let length = ids.len();
         let repeated = ids.iter().rposition(|id| self.last_page_of_list.contains(id)).map_or(0, |index| index + 1);
         let new_ids = ids[repeated..].iter().filter(|id| !is_marker(id));
-        let new_jobs = new_ids.map(|id| ListedJob { id: id.clone(), stamp: None }).collect();
+        let new_jobs = new_ids.map(|id| CollectionMember { id: id.clone(), stamp: None }).collect();
         let is_used = repeated > 0 || start == 0;
         if is_used && repeated < length {
             self.last_page_of_list = ids.into_iter().collect();
@@ -167,8 +167,10 @@ impl JobLister {
             self.last_in_set = Some((score, id.to_vec()));
         }
         let has_stamps = !self.queue.holds_envelopes;
-        let listed =
-            |&(score, id): &(f64, &[u8])| ListedJob { id: id.to_vec(), stamp: has_stamps.then_some(score as i64) };
+        let listed = |&(score, id): &(f64, &[u8])| CollectionMember {
+            id: id.to_vec(),
+            stamp: has_stamps.then_some(score as i64),
+        };
         let mut new_jobs: Vec<_> = members[repeated..].iter().map(listed).collect();
         // Redis orders the jobs of one millisecond as text, which puts id 10 before id 9.
         new_jobs.sort_by_key(|job| (job.stamp, job.id.len()));
@@ -186,7 +188,7 @@ pub async fn failed_within(
     redis: &Connections,
     queue: &BullQueue,
     ranges: &[StampRange],
-) -> Result<Vec<Vec<ListedJob>>, SourceError> {
+) -> Result<Vec<Vec<CollectionMember>>, SourceError> {
     let queries = |name: &str, by_score: Option<&str>| {
         let mut commands = pipe();
         for range in ranges {
@@ -202,7 +204,7 @@ pub async fn failed_within(
         replies => replies,
     };
     let replies = replies.map_err(|error| explain(&error, &format!("queue {}", queue.label)))?;
-    let listed = |(score, id): (f64, &[u8])| ListedJob { id: id.to_vec(), stamp: Some(score as i64) };
+    let listed = |(score, id): (f64, &[u8])| CollectionMember { id: id.to_vec(), stamp: Some(score as i64) };
     Ok(replies.iter().map(|reply| scored_members(reply).into_iter().map(listed).collect()).collect())
 }
 
@@ -216,18 +218,23 @@ pub fn fetch_all(redis: &Connections, queue: &BullQueue, fields: FieldNames) -> 
 }
 
 /// Fetches `fields` of the listed jobs. Jobs that have left the queue since they were listed are left out.
-pub fn fetch_listed(redis: &Connections, queue: &BullQueue, jobs: Vec<ListedJob>, fields: FieldNames) -> JobPages {
+pub fn fetch_listed(
+    redis: &Connections,
+    queue: &BullQueue,
+    jobs: Vec<CollectionMember>,
+    fields: FieldNames,
+) -> JobPages {
     fetch_pages(redis, queue, pages_of(jobs), fields)
 }
 
-fn pages_of(jobs: Vec<ListedJob>) -> BoxStream<'static, Result<Vec<ListedJob>, SourceError>> {
+fn pages_of(jobs: Vec<CollectionMember>) -> BoxStream<'static, Result<Vec<CollectionMember>, SourceError>> {
     stream::iter(jobs).chunks(JOBS_PER_PAGE).map(Ok).boxed()
 }
 
 fn fetch_pages(
     redis: &Connections,
     queue: &BullQueue,
-    pages: impl Stream<Item = Result<Vec<ListedJob>, SourceError>> + Send + 'static,
+    pages: impl Stream<Item = Result<Vec<CollectionMember>, SourceError>> + Send + 'static,
     fields: FieldNames,
 ) -> JobPages {
     let redis = redis.clone();
@@ -238,7 +245,7 @@ fn fetch_pages(
 async fn fetch_page(
     redis: Connections,
     queue: BullQueue,
-    page: Vec<ListedJob>,
+    page: Vec<CollectionMember>,
     fields: FieldNames,
 ) -> Result<Vec<JobHash>, SourceError> {
     let (ids, stamps): (Vec<_>, Vec<_>) = page.into_iter().map(|job| (job.id, job.stamp)).unzip();

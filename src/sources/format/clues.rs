@@ -4,7 +4,7 @@
 
 use bstr::ByteSlice;
 
-use super::message::{FieldValue, Located, Location, MAX_MEMBERS, RawMessage, USUAL_MEMBERS};
+use super::message::{Located, Location, MAX_MEMBERS, MessageValue, RawMessage, USUAL_MEMBERS};
 use super::vocabulary::{FieldRole, NameMeaning};
 
 /// How many fields are listed in all. It bounds the work that one message can cause.
@@ -63,12 +63,12 @@ pub fn collect<'a>(message: &RawMessage<'a>) -> Vec<Clue<'a>> {
         if let Some(value) = header.value.as_deref()
             && !BROKER_HEADERS.iter().any(|prefix| header.name.contains_str(prefix))
         {
-            let found = Located { value: FieldValue::Bytes(value), location: Location::HEADERS.then(&header.name) };
+            let found = Located { value: MessageValue::Bytes(value), location: Location::HEADERS.then(&header.name) };
             add(&mut clues, Clue { name: &header.name, meaning: header_meaning(&header.name), found, depth: 0 });
         }
     }
     for member in message.members() {
-        let found = Located { value: FieldValue::Json(member.value), location: Location::BODY.then(member.name) };
+        let found = Located { value: MessageValue::Json(member.value), location: Location::BODY.then(member.name) };
         add(&mut clues, Clue { name: member.name, meaning: NameMeaning::of(member.name), found, depth: 0 });
     }
     clues
@@ -106,7 +106,7 @@ fn add<'a>(clues: &mut Vec<Clue<'a>>, clue: Clue<'a>) {
         json = last;
         location = location.then(b"-");
         if json.is_string() {
-            let found = Located { value: FieldValue::Json(json), location };
+            let found = Located { value: MessageValue::Json(json), location };
             clues.push(Clue { found, depth: clue.depth + 1, ..clue });
         }
     }
@@ -119,7 +119,7 @@ fn add<'a>(clues: &mut Vec<Clue<'a>>, clue: Clue<'a>) {
         } else {
             meaning.says_original |= clue.meaning.says_original || matches!(clue.name, b"source" | b"origin");
         }
-        let found = Located { value: FieldValue::Json(member.value), location: location.then(member.name) };
+        let found = Located { value: MessageValue::Json(member.value), location: location.then(member.name) };
         add(clues, Clue { name: member.name, meaning, found, depth: clue.depth + 1 });
     }
 }

@@ -50,7 +50,7 @@ pub struct RawMessage<'a> {
 
 /// A value in a message.
 #[derive(Clone, Copy)]
-pub enum FieldValue<'a> {
+pub enum MessageValue<'a> {
     /// A header's bytes.
     Bytes(&'a [u8]),
     Json(Json<'a>),
@@ -59,7 +59,7 @@ pub enum FieldValue<'a> {
 /// A value, and where it was found.
 #[derive(Clone, Copy)]
 pub struct Located<'a> {
-    pub value: FieldValue<'a>,
+    pub value: MessageValue<'a>,
     pub location: Location<'a>,
 }
 
@@ -88,14 +88,14 @@ impl<'a> RawMessage<'a> {
     }
 
     /// The value at a lookup. A header with a null value gives empty bytes.
-    pub fn find(&self, lookup: &Lookup, occurrence: Occurrence) -> Option<FieldValue<'a>> {
+    pub fn find(&self, lookup: &Lookup, occurrence: Occurrence) -> Option<MessageValue<'a>> {
         match lookup {
-            Lookup::Header(name) => self.header(name, occurrence).map(FieldValue::Bytes),
+            Lookup::Header(name) => self.header(name, occurrence).map(MessageValue::Bytes),
             Lookup::InHeader { name, pointer } => {
                 let json = Json::new(self.header(name, occurrence)?);
-                json.at(pointer).map(FieldValue::Json)
+                json.at(pointer).map(MessageValue::Json)
             }
-            Lookup::Pointer(pointer) => self.in_body(pointer).map(FieldValue::Json),
+            Lookup::Pointer(pointer) => self.in_body(pointer).map(MessageValue::Json),
         }
     }
 
@@ -122,7 +122,7 @@ pub fn split_first_step(pointer: &str) -> (Cow<'_, str>, &str) {
     (unescape_step(name), rest)
 }
 
-impl<'a> FieldValue<'a> {
+impl<'a> MessageValue<'a> {
     /// The value as JSON. A header's bytes are taken as JSON text.
     pub fn json(self) -> Json<'a> {
         match self {

@@ -13,7 +13,7 @@ use super::clues::header_meaning;
 use super::frameworks::{Framework, FrameworkKind};
 use super::guess::is_job_type;
 use super::json::Json;
-use super::message::{FieldValue, Header, Location, MAX_MEMBERS, Occurrence, RawMessage};
+use super::message::{Header, Location, MAX_MEMBERS, MessageValue, Occurrence, RawMessage};
 use super::original::{self, OriginalKey, OriginalMessage, PayloadEncoding, Unwrapped};
 use super::unread::UNREADABLE_WRAPPER;
 use super::vocabulary::{FieldRole, NameMeaning};
@@ -183,7 +183,7 @@ impl<'a> Reading<'a> {
 
     /// The value at a user's lookup. It is looked for in the dead letter, and then in the message that a wrapper holds.
     pub fn look_up(&self, lookup: &Lookup) -> Option<Cow<'_, str>> {
-        if let Some(value) = self.message.find(lookup, Occurrence::Last).and_then(FieldValue::scalar) {
+        if let Some(value) = self.message.find(lookup, Occurrence::Last).and_then(MessageValue::scalar) {
             return Some(value).filter(|value| !value.is_empty());
         }
         match lookup {
@@ -245,8 +245,8 @@ impl<'a> Reading<'a> {
         let key = match self.values[Field::Key].map(|key| key.value) {
             None => OriginalKey::NotRecorded,
             Some(key) if key.is_blank() => OriginalKey::Absent,
-            Some(FieldValue::Bytes(bytes)) => OriginalKey::Present(bytes.into()),
-            Some(FieldValue::Json(json)) => {
+            Some(MessageValue::Bytes(bytes)) => OriginalKey::Present(bytes.into()),
+            Some(MessageValue::Json(json)) => {
                 original::decode_small(json, encoding).map_or(OriginalKey::NotRecorded, OriginalKey::Present)
             }
         };
@@ -343,10 +343,10 @@ impl<'a> Reading<'a> {
             (BodyKind::Message | BodyKind::Merged, _) => Ok(None),
             (BodyKind::Unclear, _) => Err(original::UNCLEAR_BODY),
             (BodyKind::ReportOnly, _) | (BodyKind::Wrapper, None) => Err(original::NO_PAYLOAD),
-            (BodyKind::Wrapper, Some(FieldValue::Json(json))) => {
+            (BodyKind::Wrapper, Some(MessageValue::Json(json))) => {
                 Unwrapped::decode(json, self.payload_encoding).map(Some)
             }
-            (BodyKind::Wrapper, Some(FieldValue::Bytes(bytes))) => {
+            (BodyKind::Wrapper, Some(MessageValue::Bytes(bytes))) => {
                 Ok(Some(Unwrapped { bytes: bytes.into(), encoding: PayloadEncoding::Text }))
             }
         }

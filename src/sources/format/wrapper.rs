@@ -6,7 +6,7 @@
 use super::clues::Clue;
 use super::guess::BodySigns;
 use super::json::Json;
-use super::message::{FieldValue, Located, MAX_MEMBERS};
+use super::message::{Located, MAX_MEMBERS, MessageValue};
 use super::vocabulary::FieldRole::*;
 use super::{Field, FieldValues};
 
@@ -163,7 +163,7 @@ impl<'c, 'a> BodyFacts<'c, 'a> {
                 && (field == Field::Payload || values[field].is_none())
             {
                 let location = payload.found.location.then(name.as_bytes());
-                values[field] = Some(Located { value: FieldValue::Json(value), location });
+                values[field] = Some(Located { value: MessageValue::Json(value), location });
             }
         }
     }

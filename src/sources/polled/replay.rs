@@ -14,7 +14,7 @@ use super::letter::{JOBS_PER_READ, PolledLetter, address_of, identity_of, is_sou
 use super::list::{DeadList, DeathRef, Fate, Moved, SentJob};
 use super::pace::RequestPace;
 use super::pager::Pager;
-use super::saved::FailedReplays;
+use super::saved::ReplayFailureCount;
 use crate::intake::DeadLetter;
 use crate::model::{Name, Outcome, Span, Time};
 use crate::sources::cursor::load_cursor;
@@ -79,7 +79,7 @@ impl PolledReplayer {
     }
 
     /// The saved failed replays of this queue's jobs, by their keys in the ledger.
-    async fn failed_replays(&self) -> Result<BTreeMap<String, FailedReplays>, SourceError> {
+    async fn failed_replays(&self) -> Result<BTreeMap<String, ReplayFailureCount>, SourceError> {
         let saved = self.feed.saved().await?;
         let prefix = self.failed_replays_prefix();
         let mut found = BTreeMap::new();
@@ -102,7 +102,7 @@ impl PolledReplayer {
                 Some(failed) => failed.count.saturating_add(1),
                 None => 1,
             };
-            self.feed.save_cursor(key, &FailedReplays { count, replay_id: replay_id.clone(), at: Time::now() });
+            self.feed.save_cursor(key, &ReplayFailureCount { count, replay_id: replay_id.clone(), at: Time::now() });
         }
         self.feed.commit().await
     }

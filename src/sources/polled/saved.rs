@@ -23,13 +23,13 @@ json_cursor!(SavedList);
 
 /// How often dlqd's replays of one job have failed.
 #[derive(Serialize, Deserialize)]
-pub struct FailedReplays {
+pub struct ReplayFailureCount {
     pub count: u32,
     /// The latest of them, so that a crash does not make it count twice.
     pub replay_id: String,
     pub at: Time,
 }
-json_cursor!(FailedReplays);
+json_cursor!(ReplayFailureCount);
 
 impl SavedList {
     /// The ledger's key for a list of the library with this name.

@@ -13,7 +13,7 @@ use crate::model::{Name, Time};
 use crate::sources::bullmq::dead_job::DeadBullJob;
 use crate::sources::bullmq::envelope_match::{EnvelopeMatching, MatchClues, match_envelopes};
 use crate::sources::bullmq::job::{FieldNames, JobHash};
-use crate::sources::bullmq::listing::{JobLister, ListedJob, fetch_listed};
+use crate::sources::bullmq::listing::{CollectionMember, JobLister, fetch_listed};
 use crate::sources::bullmq::queue::BullQueue;
 use crate::sources::redis::concurrently;
 use crate::sources::{SoughtLetters, SourceError};
@@ -293,7 +293,7 @@ impl QueueWindow {
     }
 
     /// Adds jobs of which only the id and the time of death are known.
-    fn add_without_clues(&mut self, listed: Vec<ListedJob>) {
+    fn add_without_clues(&mut self, listed: Vec<CollectionMember>) {
         for job in listed {
             let stamp = job.stamp.unwrap_or_default();
             let clues = MatchClues::only_time(Time::from_millis(stamp));

@@ -2,7 +2,7 @@
 
 use super::locator::{JobFinder, JobRef, hash_id};
 use crate::sources::bullmq::job::JobHash;
-use crate::sources::bullmq::listing::{IDS_PER_PAGE, JobLister, ListedJob};
+use crate::sources::bullmq::listing::{CollectionMember, IDS_PER_PAGE, JobLister};
 use crate::sources::bullmq::queue::BullQueue;
 use crate::sources::redis::Connections;
 use crate::sources::{Feed, SoughtLetters, SourceError};
@@ -31,7 +31,7 @@ pub async fn find(
     feed: &Feed,
     queue: &BullQueue,
     sought: &SoughtLetters,
-) -> Result<Vec<ListedJob>, SourceError> {
+) -> Result<Vec<CollectionMember>, SourceError> {
     if !queue.holds_envelopes
         && let Some(ids) = sought.addresses(feed)
     {
@@ -62,7 +62,7 @@ async fn find_failed_by_id(
     feed: &Feed,
     queue: &BullQueue,
     ids: Vec<Vec<u8>>,
-) -> Result<Vec<ListedJob>, SourceError> {
+) -> Result<Vec<CollectionMember>, SourceError> {
     let hashes = JobHash::fetch(redis, queue, ids, &["finishedOn"]).await?;
     let reference = |hash: &JobHash| {
         Some(JobRef { queue: queue.base.clone(), id_hash: hash_id(feed, &hash.id), stamp: hash.stamp(queue)? })
@@ -73,6 +73,6 @@ async fn find_failed_by_id(
     finder.search(redis, feed, queue, &Vec::from_iter(&finished)).await?;
     Ok(finished
         .iter()
-        .filter_map(|job| Some(ListedJob { id: finder.id_of(job)?.clone(), stamp: Some(job.stamp) }))
+        .filter_map(|job| Some(CollectionMember { id: finder.id_of(job)?.clone(), stamp: Some(job.stamp) }))
         .collect())
 }

@@ -24,7 +24,7 @@ use super::tracker::{JobHistory, JobTracker};
 use crate::model::{Identity, Time};
 use crate::sources::bullmq::dead_job::DeadBullJob;
 use crate::sources::bullmq::job::plausible_time;
-use crate::sources::bullmq::listing::{JobLister, ListedJob, fetch_listed};
+use crate::sources::bullmq::listing::{CollectionMember, JobLister, fetch_listed};
 use crate::sources::bullmq::stream::{JobEvent, StreamEntry, StreamId, StreamInfo};
 use crate::sources::{Feed, SourceError};
 
@@ -310,7 +310,7 @@ impl Backfill {
     }
 
     /// Drops the failed jobs that are counted already, so that their hashes need not be fetched.
-    async fn drop_counted(&mut self, mut listed: Vec<ListedJob>) -> Result<Vec<ListedJob>, SourceError> {
+    async fn drop_counted(&mut self, mut listed: Vec<CollectionMember>) -> Result<Vec<CollectionMember>, SourceError> {
         if self.deaths.queue.holds_envelopes {
             return Ok(listed);
         }

@@ -17,7 +17,7 @@ const MAX_JOB_TYPES: usize = 1000;
 
 #[derive(Default)]
 pub struct ThroughputCounter {
-    job_types: HashMap<Option<Name>, FinishedJobs>,
+    job_types: HashMap<Option<Name>, UnreportedThroughput>,
     /// Reports that are complete, and wait to be taken.
     ready: Vec<ThroughputReport>,
 }
@@ -32,7 +32,7 @@ pub struct ThroughputReport {
 
 /// The jobs of one type that have finished since its last report.
 #[derive(Default)]
-struct FinishedJobs {
+struct UnreportedThroughput {
     count: u64,
     first_at: Time,
     last_at: Time,
@@ -62,7 +62,7 @@ impl ThroughputCounter {
     }
 
     pub fn take_reports(&mut self, scope: ReportScope, now: Time) -> Vec<ThroughputReport> {
-        let has_recent_death = |jobs: &FinishedJobs| now - jobs.last_death_at < RECENT_DEATH;
+        let has_recent_death = |jobs: &UnreportedThroughput| now - jobs.last_death_at < RECENT_DEATH;
         for (job_type, jobs) in &mut self.job_types {
             let is_due = match scope {
                 ReportScope::NewDeaths => jobs.has_unreported_death,
@@ -77,7 +77,7 @@ impl ThroughputCounter {
         std::mem::take(&mut self.ready)
     }
 
-    fn add(&mut self, job_type: Option<Name>, at: Time) -> &mut FinishedJobs {
+    fn add(&mut self, job_type: Option<Name>, at: Time) -> &mut UnreportedThroughput {
         let has_room = self.job_types.len() < MAX_JOB_TYPES || self.job_types.contains_key(&job_type);
         let job_type = if has_room { job_type } else { None };
         let jobs = self.job_types.entry(job_type.clone()).or_default();
@@ -94,7 +94,7 @@ impl ThroughputCounter {
     }
 }
 
-impl FinishedJobs {
+impl UnreportedThroughput {
     fn take_report(&mut self, job_type: &Option<Name>) -> Option<ThroughputReport> {
         self.has_unreported_death = false;
         let count = std::mem::take(&mut self.count);

@@ -12,7 +12,7 @@ mod work;
 use serde_json::json;
 
 use super::topology::{BrokerVersion, QueueRole, QueueType, RabbitQueue, Vhost};
-use super::watch::{DURABLE_PREFIX, Fit, Placement, is_lasting_tap, watched_queue};
+use super::watch::{DURABLE_PREFIX, Fit, TapPlacement, is_lasting_tap, watched_queue};
 use crate::model::Finding;
 use crate::sources::SourceConfig;
 use crate::sources::format::queue_names::{self, NameVerdict};
@@ -115,7 +115,7 @@ impl QueueAudit<'_> {
         let fix = "Start the dlqd that made it, with taps on, so that it replaces or removes the tap. \
                    Or stop that dlqd and run dlqd cleanup.";
         if let Some(dlq) = self.vhost.queues.get(watched_queue(tap))
-            && Placement::for_dlq(self.vhost, dlq).is_ok_and(|place| place.fit(self.vhost, dlq, tap) == Fit::Unsafe)
+            && TapPlacement::for_dlq(self.vhost, dlq).is_ok_and(|place| place.fit(self.vhost, dlq, tap) == Fit::Unsafe)
         {
             let problem = format!(
                 "This tap can be down while {} is up. Publishers and at-least-once dead letters then wait for the tap.",

@@ -29,7 +29,7 @@ use tokio_util::sync::CancellationToken;
 pub use cursor::DlqCursor;
 pub use dlq::queue_state;
 pub use peeking::{depth_obstacle, peek_visibility};
-pub use placement::{Fit, Placement};
+pub use placement::{Fit, TapPlacement};
 pub use plan::{TapPlanner, Visibility};
 pub use tap::{DURABLE_PREFIX, is_lasting_tap, watched_queue};
 pub use vhost::BODY_LIMIT;

@@ -11,7 +11,7 @@ use foldhash::HashMap;
 use futures_util::{StreamExt, stream};
 use serde_json::Value;
 
-use super::placement::{Fit, Placement};
+use super::placement::{Fit, TapPlacement};
 use super::plan::{TapPlan, WantedTap};
 use super::tap::{self, Tap, TapLifetime, TapStart};
 use super::vhost::VhostWatcher;
@@ -144,7 +144,7 @@ impl VhostWatcher {
                 let is_uncounted = self.state.dlqs.get(&dlq.name).is_some_and(|dlq| dlq.cursor.tap_is_uncounted);
                 opening.resume(existing, is_uncounted);
                 openings.push(opening);
-            } else if wanted.placement == Placement::SingleNode {
+            } else if wanted.placement == TapPlacement::SingleNode {
                 let arguments = tap::arguments(vhost, &dlq.name, wanted.placement, wanted.lifetime);
                 let is_durable = wanted.lifetime.outlives_connection();
                 opening.preparation.push(methods::declare_queue(&name, is_durable, &arguments));
@@ -318,14 +318,14 @@ fn unopened_tap(
 fn obstacle(
     vhost: &Vhost,
     existing: Option<&RabbitQueue>,
-    placement: Placement<'_>,
+    placement: TapPlacement<'_>,
     departures: &Departures,
 ) -> Option<String> {
     match existing {
         Some(tap) if departures.unwanted.contains(&tap.name) => Some("its old tap could not be removed yet".into()),
         Some(tap) if !tap.is_running() => Some("its tap is down, or is electing a leader".into()),
         Some(_) => None,
-        None if placement == Placement::SingleNode => None,
+        None if placement == TapPlacement::SingleNode => None,
         // A tap that is made now would start with a replica missing, or could not be made at all.
         None => {
             let stopped = vhost.nodes.iter().find(|node| !node.running)?;
@@ -339,7 +339,7 @@ async fn declare_in_cluster<'a>(
     management: &Management,
     vhost: &Vhost,
     opening: Opening<'a>,
-    placement: Placement<'_>,
+    placement: TapPlacement<'_>,
 ) -> (Opening<'a>, Result<Fit, SourceError>) {
     let arguments = tap::arguments(vhost, &opening.dlq.name, placement, opening.tap.lifetime);
     let node = placement.node().unwrap_or_default();

@@ -12,7 +12,7 @@ const NODES_FOR_A_QUORUM: usize = 3;
 
 /// Where a tap lives.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Placement<'a> {
+pub enum TapPlacement<'a> {
     /// A classic queue on a broker that has only one node.
     SingleNode,
     /// A classic queue on the node of a classic DLQ. The two go down and come back together.
@@ -32,7 +32,7 @@ pub enum Fit {
     Unsafe,
 }
 
-impl<'a> Placement<'a> {
+impl<'a> TapPlacement<'a> {
     /// Returns the placement for a tap on `dlq`, or why there is no safe one.
     pub fn for_dlq(vhost: &Vhost, dlq: &'a RabbitQueue) -> Result<Self, String> {
         match vhost.nodes.len() {
@@ -140,7 +140,7 @@ mod tests {
         ] {
             let vhost = cluster(nodes);
             let [dlq, tap] = [dlq, tap].map(|queue| serde_json::from_value::<RabbitQueue>(queue).unwrap());
-            let fit = Placement::for_dlq(&vhost, &dlq).ok().map(|placement| placement.fit(&vhost, &dlq, &tap));
+            let fit = TapPlacement::for_dlq(&vhost, &dlq).ok().map(|placement| placement.fit(&vhost, &dlq, &tap));
             assert_eq!(fit, expected, "{case}");
         }
     }

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use super::placement::Placement;
+use super::placement::TapPlacement;
 use super::tap::TapLifetime;
 use crate::model::Inflow;
 use crate::sources::rabbitmq::settings::TapMode;
@@ -32,7 +32,7 @@ pub struct TapPlan<'a> {
 pub struct WantedTap<'a> {
     /// The DLQ's bindings that the tap may copy. There is at least one.
     pub bindings: Vec<Binding>,
-    pub placement: Placement<'a>,
+    pub placement: TapPlacement<'a>,
     pub lifetime: TapLifetime,
 }
 
@@ -99,7 +99,7 @@ impl<'a> TapPlanner<'a> {
         if self.mode == TapMode::Off {
             return Err("add ?tap=on to the URL for job types, causes and exact inflow".into());
         }
-        let placement = Placement::for_dlq(self.vhost, dlq)?;
+        let placement = TapPlacement::for_dlq(self.vhost, dlq)?;
         let lifetime = TapLifetime::new(self.mode, self.vhost);
         let queue_type = placement.queue_type();
         let refuse = |policy: &BrokerPolicy, harm: &str| {

@@ -3,7 +3,7 @@
 
 use serde_json::{Value, json};
 
-use super::placement::Placement;
+use super::placement::TapPlacement;
 use crate::model::{Span, Time};
 use crate::sources::Feed;
 use crate::sources::rabbitmq::amqp::Channel;
@@ -132,7 +132,7 @@ pub fn watched_queue(tap: &RabbitQueue) -> &str {
 ///
 /// A full tap drops its own oldest copies, and dead-letters them nowhere. So it never holds up the DLQ, and never
 /// sends a copy back to it.
-pub fn arguments(vhost: &Vhost, watched: &str, placement: Placement<'_>, lifetime: TapLifetime) -> Value {
+pub fn arguments(vhost: &Vhost, watched: &str, placement: TapPlacement<'_>, lifetime: TapLifetime) -> Value {
     let mut arguments = json!({
         "x-queue-type": "classic",
         "x-overflow": "drop-head",
@@ -144,12 +144,12 @@ pub fn arguments(vhost: &Vhost, watched: &str, placement: Placement<'_>, lifetim
     });
     // `client-local` means the node from which the queue is declared.
     match placement {
-        Placement::SingleNode => {}
-        Placement::OnNode(_) if vhost.version < BrokerVersion(4, 0) => {
+        TapPlacement::SingleNode => {}
+        TapPlacement::OnNode(_) if vhost.version < BrokerVersion(4, 0) => {
             arguments["x-queue-master-locator"] = "client-local".into();
         }
-        Placement::OnNode(_) => arguments["x-queue-leader-locator"] = "client-local".into(),
-        Placement::Replicated { .. } => {
+        TapPlacement::OnNode(_) => arguments["x-queue-leader-locator"] = "client-local".into(),
+        TapPlacement::Replicated { .. } => {
             arguments["x-queue-type"] = "quorum".into();
             arguments["x-queue-leader-locator"] = "client-local".into();
             arguments["x-quorum-initial-group-size"] = vhost.nodes.len().into();
