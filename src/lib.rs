@@ -33,6 +33,7 @@ pub use cli::main;
 pub mod testing {
     pub use crate::causes::Classifier;
     pub use crate::cli::Cli;
+    pub use crate::daemon::describe_routes;
     pub use crate::http::openapi;
     pub use crate::intake::{HashKey, Intake};
     pub use crate::model::{Name, Rule, Span, Time};

@@ -2,7 +2,10 @@
 
 use std::error::Error;
 use std::net::IpAddr;
+use std::path::Path;
 use std::time::Duration;
+
+use anyhow::{Context, ensure};
 
 /// Chooses the cryptography for TLS, and must run before any TLS connection.
 /// It is ring, because the alternative needs CMake to build.
@@ -33,7 +36,16 @@ pub fn client_for(url: &str) -> reqwest::ClientBuilder {
     builder
 }
 
-fn is_loopback(host: &str) -> bool {
+/// Makes a client trust only the certificates in the PEM file `ca`, if one is given.
+pub fn trusting(builder: reqwest::ClientBuilder, ca: Option<&Path>) -> anyhow::Result<reqwest::ClientBuilder> {
+    let Some(path) = ca else { return Ok(builder) };
+    let pem = std::fs::read(path).with_context(|| format!("cannot read the certificates in {}", path.display()))?;
+    let certificates = reqwest::Certificate::from_pem_bundle(&pem).unwrap_or_default();
+    ensure!(!certificates.is_empty(), "{} holds no certificate in PEM form", path.display());
+    Ok(builder.tls_certs_only(certificates))
+}
+
+pub fn is_loopback(host: &str) -> bool {
     host == "localhost" || host.trim_matches(['[', ']']).parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
 }
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Chromium, and Playwright to drive it.
+# Chromium, Playwright to drive it, and an OpenID Connect provider to sign in with.
 # shellcheck source=scripts/setup/common.sh
 source "$(dirname "$0")/common.sh"
 

@@ -158,9 +158,13 @@ impl ReceiverConfig {
 
     /// Whether a place passes the receiver's filters. One that covers every job type passes any `job_type`.
     pub fn wants_place(&self, place: &IncidentPlace) -> bool {
-        self.source.admits(&place.source)
-            && self.wants_queue([Some(&place.queue), place.origin.as_ref()])
+        self.wants_queue_of(&place.source, &place.queue, place.origin.as_ref())
             && place.job_type.as_ref().is_none_or(|job_type| self.job_type.admits(job_type))
+    }
+
+    /// Whether a dead letter queue, or the queue that feeds it, passes the receiver's filters.
+    pub fn wants_queue_of(&self, source: &str, queue: &Name, origin: Option<&Name>) -> bool {
+        self.source.admits(source) && self.wants_queue([Some(queue), origin])
     }
 
     fn wants_queue(&self, names: [Option<&Name>; 2]) -> bool {

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::model::{Alert, CauseId, Globs, Name, Rule, Severity, Time};
+use crate::model::{Alert, CauseId, Globs, Name, QueuePattern, QueuePatterns, Rule, Severity, Time, without_retrying};
 
 /// The `cause` of a matcher that selects the alerts which name no cause.
 pub const NO_CAUSE: &str = "none";
@@ -14,6 +14,9 @@ pub struct Silence {
     pub id: String,
     #[serde(flatten)]
     pub matcher: Matcher,
+    /// The queues of whoever added it, if their rights were limited. It holds back no alert outside them.
+    #[serde(default, skip_serializing_if = "QueuePatterns::is_all")]
+    pub limited_to: QueuePatterns,
     /// When it was added. Null if that is not known.
     #[serde(default)]
     pub since: Option<Time>,
@@ -44,7 +47,13 @@ impl Silence {
     pub fn covers(&self, alert: &Alert, now: Time) -> bool {
         // Whoever silenced one problem did not mean its return after it was marked as resolved.
         let is_later_return = self.matcher.names_a_problem() && alert.returned_at > self.since;
-        self.until > now && self.matcher.matches(alert) && !is_later_return
+        self.until > now && self.matcher.matches(alert) && !is_later_return && alert.is_within(&self.limited_to)
+    }
+
+    /// Queues that are certain to include all those that it applies to.
+    pub fn queues(&self) -> QueuePatterns {
+        let named = self.matcher.queues();
+        if self.limited_to.contains(&named) { named } else { self.limited_to.clone() }
     }
 }
 
@@ -52,6 +61,12 @@ impl Matcher {
     /// Whether it selects one known problem, and not whatever happens in a place.
     pub fn names_a_problem(&self) -> bool {
         self.cause.is_some() || self.incident.is_some()
+    }
+
+    /// The queues that its patterns name.
+    pub fn queues(&self) -> QueuePatterns {
+        let queue = self.queue.map_text(|pattern| without_retrying(pattern).to_owned());
+        QueuePattern { source: self.source.clone(), queue }.into()
     }
 
     pub fn matches(&self, alert: &Alert) -> bool {
@@ -63,6 +78,18 @@ impl Matcher {
             && self.rule.is_none_or(|rule| rule == alert.rule)
             && (self.incident.is_none() || self.incident == alert.incident)
             && self.max_severity.is_none_or(|highest| alert.severity <= highest)
+    }
+}
+
+impl std::fmt::Display for Silence {
+    /// Says what is silenced.
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let conditions = self.matcher.to_string();
+        if self.limited_to.contains(&self.matcher.queues()) {
+            return out.write_str(&conditions);
+        }
+        let comma = if conditions.is_empty() { "" } else { ", " };
+        write!(out, "{conditions}{comma}only in {}", self.limited_to)
     }
 }
 

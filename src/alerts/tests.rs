@@ -79,6 +79,7 @@ impl OutboxFixture {
         let matcher = Matcher { job_type: Globs::new(["char*"]), ..Matcher::default() };
         self.outbox.silence(
             Silence {
+                limited_to: Default::default(),
                 id: "s".into(),
                 matcher,
                 since: Some(minute(0)),
@@ -278,6 +279,7 @@ fn a_silence_of_one_problem_lets_any_other_through() {
     let matcher =
         Matcher { cause: silenced.cause.clone(), max_severity: Some(Severity::Warning), ..Matcher::default() };
     let silence = |matcher| Silence {
+        limited_to: Default::default(),
         id: "s".into(),
         matcher,
         since: Some(minute(5)),

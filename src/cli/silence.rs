@@ -87,11 +87,7 @@ impl From<AddSilenceArgs> for NewSilence {
 
 pub async fn run(SilenceArgs { command, json, server }: SilenceArgs) -> anyhow::Result<()> {
     let report = |silence: &Silence, change: &str| {
-        if json {
-            print_json(silence)
-        } else {
-            print_line(format!("Silence {} of {} {change}.", silence.id, silence.matcher))
-        }
+        if json { print_json(silence) } else { print_line(format!("Silence {} of {silence} {change}.", silence.id)) }
     };
     match command.unwrap_or(SilenceSubcommand::List) {
         SilenceSubcommand::List => {
@@ -120,8 +116,8 @@ fn print_silences(found: &Silences) -> io::Result<()> {
     let matches = |silence: &Silence| {
         let title = silence.matcher.cause.as_ref().and_then(|cause| found.cause_titles.get(cause));
         match title {
-            Some(title) => format!("{} ({title})", silence.matcher),
-            None => silence.matcher.to_string(),
+            Some(title) => format!("{silence} ({title})"),
+            None => silence.to_string(),
         }
     };
     let active_row = |silence: &Silence| {

@@ -6,6 +6,7 @@ mod address;
 mod http;
 mod links;
 mod load;
+mod oidc;
 
 use std::collections::BTreeMap;
 
@@ -13,9 +14,10 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 pub use address::BrokerAddress;
-pub use http::{HttpConfig, Scope, Token};
+pub use http::{Grant, HttpConfig, Scope, Token};
 pub use links::{LinkTemplate, LinkValues};
 pub use load::Overrides;
+pub use oidc::OidcConfig;
 
 use crate::alerts::{QueueInfo, ReceiverConfig, Routing};
 use crate::model::{Deploy, Globs, Name};

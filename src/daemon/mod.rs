@@ -66,6 +66,16 @@ pub async fn run(overrides: Overrides) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// Every route that the daemon serves.
+fn routes() -> axum::Router<App> {
+    http::routes().merge(web::routes())
+}
+
+/// The router's own account of its routes. A test uses it to make sure that it tries them all.
+pub fn describe_routes() -> String {
+    format!("{:?}", routes())
+}
+
 /// Binds the HTTP address. If the config has port 0, this writes the port that the system chose into it.
 pub async fn bind(config: &mut Config) -> anyhow::Result<TcpListener> {
     let address = config.http.listen;
@@ -102,7 +112,7 @@ impl RunningDaemon {
         let sources = daemon.sources.subscribe();
         daemon.services.push(Task::spawn(|stop| {
             let app = App::new(engine, sources, key, stop.clone());
-            http::serve(listener, http::routes().merge(web::routes()).with_state(app), stop)
+            http::serve(listener, routes().with_state(app), stop)
         }));
         Ok(daemon)
     }

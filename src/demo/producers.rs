@@ -16,7 +16,12 @@ pub async fn obey_throttles(engine: &EngineHandle, broker: &SimulatedBroker) -> 
     let mut revision = engine.throttle_revision.clone();
     loop {
         let id = producer.clone();
-        let leases = engine.call(|engine| engine.poll_leases(Some(id))).await?;
+        let leases = engine
+            .call(|engine| {
+                engine.on_lease_poll(Some(id));
+                engine.leases_for_producers(|_| true)
+            })
+            .await?;
         let mut report = ProducerReport { producer: producer.clone(), throttles: Vec::new(), deferred: Vec::new() };
         for (index, job) in JOB_TYPES.iter().enumerate() {
             let matching = leases.iter().filter(|lease| {
@@ -38,7 +43,7 @@ pub async fn obey_throttles(engine: &EngineHandle, broker: &SimulatedBroker) -> 
                 jobs: deferrals.waiting,
             });
         }
-        engine.call(move |engine| engine.record_producer_report(&report)).await?;
+        engine.call(move |engine| engine.record_producer_report(report, |_| true)).await?;
         if let Ok(Err(_)) = tokio::time::timeout(REPORT_INTERVAL, revision.changed()).await {
             return Ok(());
         }

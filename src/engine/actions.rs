@@ -2,29 +2,15 @@
 //!
 //! A person or a producer may name a queue by its real name. It is masked here, before it is compared or stored.
 
-use serde::{Deserialize, Serialize};
-use tracing::info;
+use serde::Serialize;
 
 use super::Engine;
-use crate::ledger::{History, LedgerError, Record};
-use crate::letters::LetterId;
+use crate::ledger::{LedgerError, Record};
 use crate::measures::QueueTotals;
-use crate::model::{CauseId, Fact, Name, PUSH, Span, Time, printable};
-use crate::throttle::{Lease, ManualThrottle, ProducerReport, Throttle, ThrottleSelection, TooManyThrottles};
-
-/// The record of who marked a cause as resolved.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct ResolvedMark {
-    pub at: Time,
-    pub by: String,
-}
-
-/// The record of who viewed a dead letter's payload.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct PayloadView {
-    pub at: Time,
-    pub by: String,
-}
+use crate::model::{CauseId, Fact, Name, PUSH, Span, printable};
+use crate::throttle::{
+    Lease, ManualThrottle, ProducerReport, Throttle, ThrottleScope, ThrottleSelection, TooManyThrottles,
+};
 
 impl Engine {
     /// Stores a sign-in to the page, so that it outlasts a restart.
@@ -37,7 +23,7 @@ impl Engine {
     }
 
     /// Marks a cause as fixed, so that its return is a regression. Returns false when no such cause is known.
-    pub fn resolve_cause(&mut self, cause: CauseId, by: &str) -> bool {
+    pub fn resolve_cause(&mut self, cause: CauseId) -> bool {
         let all_series = self.totals.queues(self.now).flat_map(QueueTotals::series);
         let known: foldhash::HashSet<&CauseId> = all_series.map(|(_, _, series)| &series.cause.id).collect();
         // Dropping the marks of causes that no longer exist keeps their number bounded.
@@ -46,18 +32,9 @@ impl Engine {
         }
         let is_known = known.contains(&cause);
         if is_known {
-            info!("cause {cause} marked as resolved by {by:?}");
-            let mark = ResolvedMark { at: self.now, by: printable(by).into() };
-            self.ledger.writes.history(History::ResolvedMark, &cause, self.now, &mark);
             self.note(&PUSH.into(), Fact::CauseResolved { cause });
         }
         is_known
-    }
-
-    pub fn record_payload_view(&mut self, letter: LetterId, by: &str) {
-        info!("the payload of {letter} was viewed by {by:?}");
-        let view = PayloadView { at: self.now, by: printable(by).into() };
-        self.ledger.writes.history(History::PayloadView, &letter.to_string(), self.now, &view);
     }
 
     /// Sets a throttle by hand. Its queue must already be masked.
@@ -70,6 +47,7 @@ impl Engine {
     }
 
     /// Lifts the selected throttles. No automatic throttle takes their place during `hold_off`.
+    /// Their queue must already be masked.
     pub fn clear_throttles(
         &mut self,
         which: &ThrottleSelection,
@@ -77,35 +55,33 @@ impl Engine {
         by: &str,
         reason: &str,
     ) -> Vec<Throttle> {
-        let which = ThrottleSelection { queue: self.queue_mask.name(&which.queue), ..which.clone() };
-        self.throttles.clear(&which, hold_off, by, &printable(reason), self.now)
+        self.throttles.clear(which, hold_off, by, &printable(reason), self.now)
     }
 
-    /// Returns `leases_for_producers`, and notes that a producer asked for them.
-    pub fn poll_leases(&mut self, producer: Option<Name>) -> Vec<Lease> {
+    /// Notes that a producer has asked for the leases.
+    pub fn on_lease_poll(&mut self, producer: Option<Name>) {
         self.throttles.effects_mut().on_poll(producer, self.now);
-        self.leases_for_producers()
     }
 
-    /// The leases in force, with the real names of their queues, by which producers recognise them.
-    pub fn leases_for_producers(&self) -> Vec<Lease> {
+    /// The wanted leases, with the real names of their queues, by which producers recognise them.
+    pub fn leases_for_producers(&self, is_wanted: impl Fn(&Lease) -> bool) -> Vec<Lease> {
         let mut leases = self.throttles.leases(self.now);
+        leases.retain(is_wanted);
         for lease in &mut leases {
             self.unmask_lease(lease);
         }
         leases
     }
 
-    /// Records which jobs a producer has held back.
-    pub fn record_producer_report(&mut self, report: &ProducerReport) {
-        let mut report = report.clone();
+    /// Records which jobs a producer has held back under the throttles that pass `is_allowed`.
+    pub fn record_producer_report(&mut self, mut report: ProducerReport, is_allowed: impl Fn(&ThrottleScope) -> bool) {
         for throttle in &mut report.throttles {
             throttle.scope.queue = self.queue_mask.name(&throttle.scope.queue);
         }
         for deferred in &mut report.deferred {
             deferred.queue = self.queue_mask.name(&deferred.queue);
         }
-        self.throttles.effects_mut().on_report(&report, self.now);
+        self.throttles.effects_mut().on_report(&report, is_allowed, self.now);
     }
 
     /// Records why the latest reload was refused, or `None` if it was accepted.

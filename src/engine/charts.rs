@@ -10,7 +10,7 @@ use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-use super::{Engine, EngineHandle, Stopped};
+use super::Engine;
 use crate::ledger::{LedgerError, Reader, STEPS};
 use crate::measures::{CauseView, Gap, JobTypeTotals, QueueTotals, Series};
 use crate::model::{CauseId, Name, OTHER, Span, Time};
@@ -152,7 +152,7 @@ impl Chart {
 }
 
 /// A chart that still lacks its counts, with what is needed to read them from the ledger.
-struct ChartPlan {
+pub struct ChartPlan {
     chart: Chart,
     layout: RangeLayout,
     /// The id of each queue to read, with the time from which to read it.
@@ -233,7 +233,7 @@ impl ChartPlan {
         TableRows { job_type: self.job_types.row_of(job_type), cause: self.causes.row_of(cause) }
     }
 
-    fn read_counts(mut self, ledger: &Reader) -> Result<Chart, LedgerError> {
+    pub fn read_counts(mut self, ledger: &Reader) -> Result<Chart, LedgerError> {
         let mut chart = self.chart;
         for (queue_id, from) in self.queues {
             ledger.inflow(self.layout.stored_step, queue_id, from, |bucket| {
@@ -260,15 +260,25 @@ impl ChartPlan {
 }
 
 impl Engine {
-    /// Every cause that `query` selects, including those with no dead letter in its range.
-    pub fn charted_causes(&self, query: &ChartQuery) -> Vec<CauseView> {
-        let queues = self.totals.queues(self.now).filter(|queue| query.selects_queue(queue));
+    /// Every cause in `queues` that `query` selects, including those with no dead letter in its range.
+    pub fn charted_causes<'a>(
+        &self,
+        queues: impl Iterator<Item = &'a QueueTotals>,
+        query: &ChartQuery,
+    ) -> Vec<CauseView> {
+        let queues = queues.filter(|queue| query.selects_queue(queue));
         let series = queues.flat_map(QueueTotals::series).filter(|(_, job, series)| query.selects_series(job, series));
         self.with_resolved_times(CauseView::list(series, None, usize::MAX, self.now))
     }
 
-    fn plan_chart(&self, query: &ChartQuery) -> ChartPlan {
-        let queues: Vec<_> = self.totals.queues(self.now).filter(|queue| query.selects_queue(queue)).collect();
+    /// Starts a chart of what `query` selects in `queues`. It shows the gaps of the sources that pass `has_source`.
+    pub fn plan_chart<'a>(
+        &self,
+        queues: impl Iterator<Item = &'a QueueTotals>,
+        has_source: impl Fn(&Name) -> bool,
+        query: &ChartQuery,
+    ) -> ChartPlan {
+        let queues: Vec<_> = queues.filter(|queue| query.selects_queue(queue)).collect();
         let mut plan = ChartPlan::new(query, &queues, self.now);
         let chart = &mut plan.chart;
         if let [queue] = queues[..]
@@ -283,7 +293,8 @@ impl Engine {
                 start = end;
             }
         }
-        chart.unobserved = self.gaps_of(|source| concerns_source(query, &queues, source), chart.from);
+        chart.unobserved =
+            self.gaps_of(|source| has_source(source) && concerns_source(query, &queues, source), chart.from);
         plan
     }
 }
@@ -297,13 +308,5 @@ fn concerns_source(query: &ChartQuery, queues: &[&QueueTotals], source: &Name) -
         its_queues.flat_map(|queue| queue.series()).any(|(_, job, series)| query.selects_series(job, series))
     } else {
         matches(&query.source, source)
-    }
-}
-
-impl EngineHandle {
-    /// Makes a chart. The outer error means that dlqd is stopping, and the inner one that the ledger cannot be read.
-    pub async fn chart(&self, query: ChartQuery) -> Result<Result<Chart, LedgerError>, Stopped> {
-        let plan = self.call(move |engine| engine.plan_chart(&query)).await?;
-        Ok(self.read(move |ledger| plan.read_counts(ledger)).await)
     }
 }

@@ -69,5 +69,5 @@ fn entry_for(run: &RunView, change: &StateChange) -> Option<TimelineEntry> {
     };
     let reason = change.reason.as_ref().map(|reason| format!(" Reason: {reason}")).unwrap_or_default();
     let entry = TimelineEntry::new(EntryKind::Replay, format!("{name} {} {what}{reason}", run.id));
-    Some(TimelineEntry { by: change.by.clone(), ..entry.with_replay(&run.id).at(change.at) })
+    Some(TimelineEntry { by: change.by.clone(), ..entry.with_replay(&run.id).about(run.named_queues()).at(change.at) })
 }

@@ -9,15 +9,14 @@ use crate::incidents::{
     EntryKind, Impact, ImpactGroup, Incident, IncidentDeploy, IncidentReport, IncidentSummary, TimelineEntry,
 };
 use crate::ledger::{History, LedgerError, Reader};
-use crate::letters::{BreakdownRequest, LetterStatus, StatusCounts};
+use crate::letters::{BreakdownRequest, StatusCounts};
 use crate::model::spelling::percent;
-use crate::model::{Name, Span, Time};
+use crate::model::{Name, QueuePatterns, Span, Time};
 use crate::throttle::{Change, Transition};
 
 /// The most history rows of one kind that a report reads. More make the page of a long incident slow.
 const MAX_ROWS: u32 = 2000;
-/// The most groups of dead letters in a report, and the most values of each kept field. Both are stored with it.
-const MAX_GROUPS: usize = 200;
+/// The most values of each kept field in a report. They are stored with it.
 const MAX_VALUES: usize = 5;
 /// The most dead letters whose fields are counted. An open page counts them every few seconds.
 const MAX_LETTERS: u64 = 100_000;
@@ -33,12 +32,17 @@ struct IncidentHistory {
 }
 
 impl EngineHandle {
-    /// Up to `limit` incidents. The open ones come first, the most severe first. The others follow, the latest first.
-    pub async fn incident_list(&self, limit: u32) -> Result<Vec<IncidentSummary>, LettersError> {
-        let in_memory = |engine: &mut Engine| engine.incidents.iter().map(IncidentSummary::from).collect::<Vec<_>>();
-        let mut list = self.call(in_memory).await?;
-        let older: Vec<Incident> =
-            self.read(move |ledger| ledger.history(History::Incident, None, Time::EPOCH, limit)).await?;
+    /// Up to `limit` incidents, as far as `select` lets them through. The open ones come first, the most severe first.
+    /// The others follow, the latest first.
+    pub async fn incident_list(
+        &self,
+        limit: u32,
+        select: impl Fn(Incident) -> Option<Incident> + Clone + Send + 'static,
+    ) -> Result<Vec<IncidentSummary>, LettersError> {
+        let recent: Vec<Incident> = self.call(|engine| engine.incidents.iter().cloned().collect()).await?;
+        let mut list: Vec<_> = recent.into_iter().filter_map(&select).map(|it| IncidentSummary::from(&it)).collect();
+        let read = move |ledger: &Reader| ledger.history_where(History::Incident, None, Time::ALL, limit, select);
+        let older = self.read(read).await?;
         // One may have moved to the history between the two reads.
         let known: BTreeSet<Name> = list.iter().map(|incident| incident.id.clone()).collect();
         list.extend(older.iter().filter(|incident| !known.contains(&incident.id)).map(IncidentSummary::from));
@@ -47,14 +51,15 @@ impl EngineHandle {
         Ok(list)
     }
 
-    /// The report of an incident, or `None` if there is no such incident.
-    pub async fn incident_report(&self, id: &Name) -> Result<Option<IncidentReport>, LettersError> {
-        let id = id.clone();
-        let read = move |engine: &mut Engine| (engine.incident(&id), engine.incident_link(&id), engine.now);
-        let (found, link, at) = self.call(read).await?;
-        let Some(incident) = found? else { return Ok(None) };
-
-        let mut impact = self.count_impact(&incident, at).await?;
+    /// The report of an incident. It counts the dead letters in `queues`.
+    pub async fn incident_report(
+        &self,
+        incident: Incident,
+        queues: &QueuePatterns,
+    ) -> Result<IncidentReport, LettersError> {
+        let id = incident.id.clone();
+        let (link, at) = self.call(move |engine| (engine.incident_link(&id), engine.now)).await?;
+        let mut impact = self.count_impact(&incident, queues, at).await?;
         let mut impact_is_current = true;
         if let Some(at_end) = &incident.impact_at_end
             && at_end.statuses.total() > impact.statuses.total()
@@ -65,7 +70,7 @@ impl EngineHandle {
         let subject = incident.clone();
         let IncidentHistory { deploys, timeline } = self.read(move |ledger| read_history(ledger, &subject, at)).await?;
         let status = incident.status();
-        Ok(Some(IncidentReport { incident, status, link, at, impact, impact_is_current, deploys, timeline }))
+        Ok(IncidentReport { incident, status, link, at, impact, impact_is_current, deploys, timeline })
     }
 
     /// What is left of an incident. It is `None` for one that is not about dead letters.
@@ -76,7 +81,7 @@ impl EngineHandle {
             return Ok(None);
         };
         // A ledger that cannot be read must not hold up a notification.
-        let dead_letters = self.count_letters(&incident.selection()).await.ok().filter(|counts| counts.total() > 0);
+        let dead_letters = self.count_letters_of(&incident).await.ok().filter(|counts| counts.total() > 0);
         Ok(Some(Remaining {
             dead_letters,
             plan_link: format!("{link}#remaining"),
@@ -92,33 +97,35 @@ impl EngineHandle {
             (uncounted.cloned(), engine.now)
         };
         let (Some(incident), now) = self.call(find).await? else { return Ok(false) };
-        let impact = self.count_impact(&incident, now).await?;
+        let impact = self.count_impact(&incident, &QueuePatterns::all(), now).await?;
         self.call(move |engine| engine.incidents.keep_impact(&incident.id, impact)).await?;
         Ok(true)
     }
 
-    async fn count_impact(&self, incident: &Incident, now: Time) -> Result<Impact, LettersError> {
-        let selection = incident.selection();
+    async fn count_letters_of(&self, incident: &Incident) -> Result<StatusCounts, LettersError> {
+        let filter = self.letter_filter(&incident.selection(), &QueuePatterns::all()).await?;
+        Ok(self.read(move |ledger| ledger.count_letters(&filter)).await?)
+    }
+
+    async fn count_impact(
+        &self,
+        incident: &Incident,
+        queues: &QueuePatterns,
+        now: Time,
+    ) -> Result<Impact, LettersError> {
+        let filter = self.letter_filter(&incident.selection(), queues).await?;
         let request = BreakdownRequest { fields: Vec::new(), top: MAX_VALUES, max_letters: MAX_LETTERS };
-        let affected = self.breakdown(&selection, request).await?;
-        let mut statuses = StatusCounts::default();
-        let mut groups = Vec::new();
-        for (group, counts) in self.count_letters_by_group(&selection).await? {
-            for status in LetterStatus::ALL {
-                statuses.add(status, counts.of(status));
-            }
-            groups.push(ImpactGroup {
-                source: group.source,
-                queue: group.queue,
-                job_type: group.job_type,
-                cause: group.cause.id.clone(),
-                cause_title: group.cause.title.clone(),
-                statuses: counts,
-            });
-        }
-        groups.sort_by_key(|group| Reverse(group.statuses.total()));
-        groups.truncate(MAX_GROUPS);
-        Ok(Impact { counted_at: now, statuses, groups, affected })
+        let affected = self.breakdown(filter.clone(), request).await?;
+        let counted = self.read(move |ledger| ledger.count_letters_by_group(&filter)).await?;
+        let groups = counted.into_iter().map(|(group, statuses)| ImpactGroup {
+            source: group.source,
+            queue: group.queue,
+            job_type: group.job_type,
+            cause: group.cause.id.clone(),
+            cause_title: group.cause.title.clone(),
+            statuses,
+        });
+        Ok(Impact::new(groups.collect(), affected, now))
     }
 }
 

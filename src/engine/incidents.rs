@@ -6,7 +6,7 @@ use super::Engine;
 use super::restore::classifier_of;
 use crate::incidents::{Acknowledgement, EntryKind, Incident, Incidents, Placement, Significance, TimelineEntry};
 use crate::ledger::{History, LedgerError};
-use crate::model::{Alert, Name, Time, printable, printable_lines};
+use crate::model::{Alert, Name, QueuePatterns, Time, printable, printable_lines};
 
 impl Engine {
     /// The incidents that are open, or that resolved in the last two hours.
@@ -42,7 +42,6 @@ impl Engine {
         let by = printable(by).into_owned();
         let was_open = self.incidents.acknowledge(id, Acknowledgement { at: self.now, by: by.clone() });
         if was_open {
-            info!("incident {id} acknowledged by {by:?}");
             self.outbox.on_acknowledged(id, &by, self.now, &mut self.ledger.writes);
             self.add_to_timeline(id, TimelineEntry::new(EntryKind::Incident, "Acknowledged.").by(by));
         }
@@ -50,10 +49,10 @@ impl Engine {
     }
 
     /// Adds a person's note to a timeline. Personal data in it is masked, as in everything that dlqd stores.
-    pub fn add_note(&mut self, id: &str, text: &str, by: &str) -> TimelineEntry {
+    pub fn add_note(&mut self, id: &str, text: &str, by: &str, queues: QueuePatterns) -> TimelineEntry {
         let classifier = classifier_of(&self.config);
         let text = printable_lines(&classifier.mask(text)).into_owned();
-        let entry = TimelineEntry::new(EntryKind::Note, text).by(printable(by)).at(self.now);
+        let entry = TimelineEntry::new(EntryKind::Note, text).about(queues).by(printable(by)).at(self.now);
         self.write_timeline(id, &entry);
         entry
     }
@@ -84,7 +83,7 @@ impl Engine {
         let id = &placement.incident;
         if let Some(former) = &placement.moved_from {
             let text = format!("{} is another problem, and continues in incident {id}.", alert.headline());
-            self.write_timeline(former, &TimelineEntry::new(EntryKind::Alert, text).at(alert.at));
+            self.write_timeline(former, &TimelineEntry::new(EntryKind::Alert, text).about(alert.queues()).at(alert.at));
         }
         // The timeline of a very large incident tells only of the alerts that it lists, and of each escalation.
         let is_listed = self.incidents.get(id).is_some_and(|it| it.alerts.iter().any(|listed| listed.id == alert.id));

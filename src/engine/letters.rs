@@ -3,7 +3,7 @@
 //! The engine's thread only turns a selection into a `Filter`. The rows are read on another thread, so that no search
 //! holds up the counting.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use super::{Engine, EngineHandle, SampleView, Stopped};
 use crate::ledger::LedgerError;
@@ -12,10 +12,12 @@ use crate::letters::{
     LetterStatus, LetterTarget, PayloadFields, RowUpdate, Selection, SelectionError, StatusChange, StatusCounts,
 };
 use crate::measures::{CauseView, Place};
-use crate::model::{LetterKey, Name, OTHER, SourceStatus, Span, Time};
+use crate::model::{LetterKey, Name, OTHER, QueuePatterns, SourceStatus, Span, Time};
 
 /// The most names of payload fields that are shown for one source.
 const MAX_FIELD_NAMES: usize = 60;
+/// How many samples are searched for the stack trace of a row that has none.
+const MAX_STACK_SAMPLES: u32 = 5;
 
 /// Why a query on dead letters failed.
 #[derive(Debug, thiserror::Error)]
@@ -29,48 +31,34 @@ pub enum LettersError {
 }
 
 impl EngineHandle {
-    /// Masks a selection, and looks up the incident and the rows that it names. A replay's plan uses the result.
-    pub async fn letter_filter(&self, selection: &Selection) -> Result<Filter, LettersError> {
-        let mut filter = self.filter_for_rows(selection).await?;
-        let with_rows = self.read(move |ledger| {
-            filter.named_rows = ledger.named_rows(&filter)?;
-            Ok(filter)
-        });
-        Ok(with_rows.await?)
+    /// Checks and masks a selection, and looks up its incident. The filter admits no queue outside `allowed`.
+    pub async fn letter_filter(&self, selection: &Selection, allowed: &QueuePatterns) -> Result<Filter, LettersError> {
+        selection.validate()?;
+        let selection = selection.clone();
+        let allowed = allowed.clone();
+        self.call(move |engine| engine.filter_for_rows(&selection, allowed)).await?
     }
 
-    /// Up to `limit` selected dead letters that dlqd saw before the row `before`, newest first.
+    /// Up to `limit` matching dead letters that dlqd saw before the row `before`, newest first.
     pub async fn letters(
         &self,
-        selection: &Selection,
+        filter: Filter,
         before: Option<LetterId>,
         limit: usize,
-    ) -> Result<LetterPage, LettersError> {
-        let filter = self.filter_for_rows(selection).await?;
-        Ok(self.read(move |ledger| ledger.letters(&filter, before, limit)).await?)
+    ) -> Result<LetterPage, LedgerError> {
+        self.read(move |ledger| ledger.letters(&filter, before, limit)).await
     }
 
-    /// The names of the kept fields among the dead letters that `letters` would list.
-    pub async fn kept_fields(
-        &self,
-        selection: &Selection,
-        before: Option<LetterId>,
-        limit: usize,
-    ) -> Result<BTreeSet<String>, LettersError> {
-        let filter = self.filter_for_rows(selection).await?;
-        Ok(self.read(move |ledger| ledger.kept_fields(&filter, before, limit)).await?)
-    }
-
-    /// One dead letter in full. `None` if there is no such row, or retention has deleted it.
-    pub async fn letter(&self, id: LetterId) -> Result<Option<LetterDetail>, LettersError> {
-        let sources = self.filter_for_rows(&Selection::default()).await?;
+    /// One dead letter in full. `None` if `allowed` has no such row, or retention has deleted it.
+    pub async fn letter(&self, id: LetterId, allowed: &QueuePatterns) -> Result<Option<LetterDetail>, LettersError> {
+        let sources = self.letter_filter(&Selection::default(), allowed).await?;
         let detail = self.read(move |ledger| {
             let Some(mut detail) = ledger.letter(id, &sources)? else { return Ok(None) };
             if detail.stack.is_none() {
                 let letter = &detail.letter;
-                let mut samples: Vec<SampleView> =
-                    ledger.samples(&letter.cause, Some(&letter.source), Some(&letter.queue), 5)?;
-                samples.retain(|sample| sample.stack.is_some());
+                let is_useful =
+                    |it: &SampleView| it.source == letter.source && it.queue == letter.queue && it.stack.is_some();
+                let samples = ledger.samples(&letter.cause, MAX_STACK_SAMPLES, is_useful)?;
                 let own = samples.iter().find(|sample| sample.id == letter.job_id && sample.at == letter.died_at);
                 detail.stack_is_example = own.is_none() && !samples.is_empty();
                 detail.stack = own.or(samples.first()).and_then(|sample| sample.stack.clone());
@@ -80,40 +68,19 @@ impl EngineHandle {
         Ok(detail.await?)
     }
 
-    /// How many selected dead letters have each status.
-    pub async fn count_letters(&self, selection: &Selection) -> Result<StatusCounts, LettersError> {
-        let filter = self.filter_for_rows(selection).await?;
-        Ok(self.read(move |ledger| ledger.count_letters(&filter)).await?)
-    }
-
-    /// Like `count_letters`, for each combination of source, queue, job type and cause.
-    pub async fn count_letters_by_group(
-        &self,
-        selection: &Selection,
-    ) -> Result<Vec<(LetterGroup, StatusCounts)>, LettersError> {
-        let filter = self.filter_for_rows(selection).await?;
-        Ok(self.read(move |ledger| ledger.count_letters_by_group(&filter)).await?)
-    }
-
-    /// Who was affected: the values of the kept fields among the selected dead letters.
-    pub async fn breakdown(&self, selection: &Selection, request: BreakdownRequest) -> Result<Breakdown, LettersError> {
-        let filter = self.filter_for_rows(selection).await?;
+    /// Who was affected: the values of the kept fields among the matching dead letters.
+    pub async fn breakdown(&self, filter: Filter, request: BreakdownRequest) -> Result<Breakdown, LettersError> {
         let (payload_fields, filter) = self.call(move |engine| (engine.payload_fields(&filter), filter)).await?;
         let breakdown = self.read(move |ledger| ledger.breakdown(&filter, request)).await?;
         Ok(Breakdown { payload_fields, ..breakdown })
-    }
-
-    async fn filter_for_rows(&self, selection: &Selection) -> Result<Filter, LettersError> {
-        selection.validate()?;
-        let selection = selection.clone();
-        self.call(move |engine| engine.filter_for_rows(&selection)).await?
     }
 }
 
 impl Engine {
     /// Masks a selection, and looks up its incident. The result has no `named_rows`, which only a plan needs.
-    pub fn filter_for_rows(&self, selection: &Selection) -> Result<Filter, LettersError> {
+    pub fn filter_for_rows(&self, selection: &Selection, allowed: QueuePatterns) -> Result<Filter, LettersError> {
         let mut filter = Filter::new(selection.masked(&self.queue_mask));
+        filter.allowed = allowed;
         if let Some(id) = &selection.incident {
             let unknown = || SelectionError("there is no such incident: dlqd incidents lists them".into());
             filter.incident = Some(self.incident_scope(id)?.ok_or_else(unknown)?);

@@ -8,6 +8,7 @@
 
 mod actions;
 mod announce;
+mod audit_trail;
 mod charts;
 mod clock;
 mod deploys;
@@ -37,8 +38,8 @@ mod upkeep;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-pub use actions::{PayloadView, ResolvedMark};
-pub use charts::{Chart, ChartQuery, ChartSeries, Range};
+pub use audit_trail::{TrailAction, TrailEntry};
+pub use charts::{Chart, ChartPlan, ChartQuery, ChartSeries, Range};
 pub use deploys::DeployView;
 pub use handle::{EngineHandle, Stopped};
 pub use ingest::{Pushed, Receipt};

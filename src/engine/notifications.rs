@@ -1,13 +1,12 @@
 //! The engine's side of delivery: silences, notices, and the notifications that the notifiers take and settle.
 
 use serde::{Deserialize, Serialize};
-use tracing::info;
 use utoipa::ToSchema;
 
 use super::Engine;
 use crate::alerts::{Audience, DeliveryFailure, Matcher, Message, Notice, Notification, ReceiverKind, Silence};
 use crate::ledger::History;
-use crate::model::{AlertState, Name, Span, Time, printable};
+use crate::model::{AlertState, Name, QueuePatterns, Span, Time, printable};
 
 /// The record of a silence that someone ended before its time.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -19,23 +18,29 @@ pub struct EndedSilence {
 }
 
 impl Engine {
-    /// Keeps the matching alerts from being sent for a time.
-    pub fn silence(&mut self, mut matcher: Matcher, duration: Span, by: String, reason: String) -> Silence {
-        matcher.queue = matcher.queue.map_text(|pattern| self.queue_mask.name(pattern));
+    /// Keeps the matching alerts from being sent for a time. The matcher's queues must already be masked.
+    pub fn silence(
+        &mut self,
+        mut matcher: Matcher,
+        limited_to: QueuePatterns,
+        duration: Span,
+        by: String,
+        reason: String,
+    ) -> Silence {
         // Whoever silences one problem does not mean a worse form of it.
         if matcher.names_a_problem() && matcher.max_severity.is_none() {
-            let matching = self.outbox.firing().filter(|alert| matcher.matches(alert));
+            let matching = self.outbox.firing().filter(|alert| matcher.matches(alert) && alert.is_within(&limited_to));
             matcher.max_severity = matching.map(|alert| alert.severity).max();
         }
         let silence = Silence {
             id: format!("{:08x}", fastrand::u32(..)),
             matcher,
+            limited_to,
             since: Some(self.now),
             until: self.now + duration,
             by: printable(&by).into(),
             reason: printable(&reason).into(),
         };
-        info!("silence {} by {:?} until {}: {:?}", silence.id, silence.by, silence.until, silence.reason);
         self.outbox.silence(silence.clone(), &mut self.ledger.writes);
         silence
     }
@@ -43,7 +48,6 @@ impl Engine {
     /// Ends a silence early, and records who did so. Returns `None` if there is no such silence.
     pub fn unsilence(&mut self, id: &str, by: &str) -> Option<Silence> {
         let silence = self.outbox.unsilence(id, &mut self.ledger.writes)?;
-        info!("silence {id} ended by {by:?}");
         let ended = EndedSilence { silence: silence.clone(), ended_at: self.now, ended_by: printable(by).into() };
         self.ledger.writes.history(History::EndedSilence, id, self.now, &ended);
         Some(silence)

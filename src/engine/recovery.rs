@@ -8,7 +8,7 @@ use super::{Engine, setting};
 use crate::alerts::{Audience, ReceiverConfig};
 use crate::incidents::{EntryKind, IncidentPlace, TimelineEntry};
 use crate::ledger::Record;
-use crate::model::{Event, Fact, Inflow, Name, Outcome, SourceStatus};
+use crate::model::{Event, Fact, Inflow, Name, Outcome, QueuePatterns, SourceStatus};
 use crate::recovery::{Recoveries, ReplayControl};
 use crate::replay::{Command, PolicyOrigin, ReplayError, Request, RunView, Runs};
 
@@ -29,7 +29,8 @@ impl Engine {
         self.recoveries = recoveries;
         for news in all_news {
             info!("incident {}: {:?}", news.incident, news.text);
-            self.add_to_timeline(&news.incident, TimelineEntry::new(EntryKind::Replay, news.text));
+            let queues = QueuePatterns::exactly(news.places.iter().map(|place| (&*place.source, &*place.queue)));
+            self.add_to_timeline(&news.incident, TimelineEntry::new(EntryKind::Replay, news.text).about(queues));
             if let Some(mut notice) = news.notice {
                 notice.link = Some(self.incident_link(&news.incident));
                 let wants = |receiver: &ReceiverConfig| {

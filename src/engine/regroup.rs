@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 
 use tracing::info;
 
-use super::{CauseFilter, Engine, ResolvedMark, SampleView};
+use super::{CauseFilter, Engine, SampleView, TrailAction, TrailEntry};
 use crate::alerts::{Matcher, Silence};
 use crate::causes::Classifier;
 use crate::ledger::{History, LedgerError};
@@ -23,7 +23,8 @@ impl Engine {
     pub(super) fn carry_over_to_new_causes(&mut self) -> Result<(), LedgerError> {
         // The rules were checked when the config was loaded.
         let Ok(mut classifier) = Classifier::new(&self.config.causes) else { return Ok(()) };
-        let causes = self.causes(&CauseFilter { limit: Some(usize::MAX), ..CauseFilter::default() });
+        let causes = self
+            .causes(self.totals.queues(self.now), &CauseFilter { limit: Some(usize::MAX), ..CauseFilter::default() });
         self.carry_over_silences(&causes, &mut classifier)?;
         self.carry_over_resolved_marks(&causes, &mut classifier)
     }
@@ -34,8 +35,18 @@ impl Engine {
             let Some(cause) = causes.iter().find(|it| old.matcher.cause.as_ref() == Some(&it.cause)) else { continue };
             for new_id in self.current_ids(cause, MAX_SAMPLES, classifier)? {
                 let matcher = Matcher { cause: Some(new_id), ..old.matcher.clone() };
-                if !self.outbox.silences().any(|it| it.matcher == matcher && it.until >= old.until) {
-                    self.silence(matcher, old.until - self.now, old.by.clone(), old.reason.clone());
+                if !self
+                    .outbox
+                    .silences()
+                    .any(|it| it.matcher == matcher && it.limited_to == old.limited_to && it.until >= old.until)
+                {
+                    self.silence(
+                        matcher,
+                        old.limited_to.clone(),
+                        old.until - self.now,
+                        old.by.clone(),
+                        old.reason.clone(),
+                    );
                 }
             }
         }
@@ -67,10 +78,11 @@ impl Engine {
                 continue;
             }
             info!("the resolved cause {} is now {new_id}, which is marked as resolved too", old.cause);
-            let marks: Vec<ResolvedMark> =
-                self.ledger.read().history(History::ResolvedMark, Some(&old.cause), Time::EPOCH, 1)?;
-            if let Some(mark) = marks.first() {
-                self.ledger.writes.history(History::ResolvedMark, &new_id, self.now, mark);
+            let marks: Vec<TrailEntry> =
+                self.ledger.read().history(History::Action, Some(&old.cause), Time::EPOCH, 1)?;
+            if let Some(mark) = marks.into_iter().next() {
+                let text = format!("Had marked the cause {} as resolved. Its id is now {new_id}.", old.cause);
+                self.record_action(&mark.by, TrailAction::Resolve, &new_id, &text, mark.queues);
             }
             self.note(&PUSH.into(), Fact::CauseResolved { cause: new_id });
         }
@@ -84,7 +96,7 @@ impl Engine {
         limit: u32,
         classifier: &mut Classifier,
     ) -> Result<BTreeSet<CauseId>, LedgerError> {
-        let samples: Vec<SampleView> = self.ledger.read().samples(&cause.cause, None, None, limit)?;
+        let samples: Vec<SampleView> = self.ledger.read().samples(&cause.cause, limit, |_| true)?;
         let current_id = |sample: &SampleView| {
             let class = cause.class.as_deref();
             let failure = Failure { class, message: Some(&sample.error), stack: sample.stack.as_deref() };

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::{Engine, EngineHandle, LettersError};
 use crate::letters::{Filter, LetterGroup, LetterStatus, LetterView, Selection};
 use crate::measures::QueueTotals;
-use crate::model::{Name, OTHER, PUSH};
+use crate::model::{Name, OTHER, PUSH, QueuePatterns};
 use crate::replay::{
     Command, PlanOrder, PlannedItem, PolicyOrigin, ReplayError, Request, Run, RunQueue, RunState, RunView,
 };
@@ -19,63 +19,87 @@ const MAX_SOUGHT: usize = 10_000;
 type QueueSet = BTreeSet<(Name, Name)>;
 
 impl EngineHandle {
-    /// Starts to plan a replay or a dismissal. Nothing moves until the plan is approved.
+    /// Starts to plan a replay or a dismissal within `allowed`. Nothing moves until the plan is approved.
     pub async fn plan_replay(
         &self,
         request: Request,
+        allowed: QueuePatterns,
         by: String,
     ) -> Result<Result<RunView, ReplayError>, LettersError> {
-        let Some(rows) = self.picked_rows(&request.selection).await? else {
-            return Ok(self.call(move |engine| engine.plan_replay(request, &by)).await?);
-        };
-        let with_rows = rows.into_iter().map(|row| (row.source, row.queue)).collect();
-        let start = move |engine: &mut Engine| {
-            let order = engine.plan_order(request, Some(with_rows), by)?;
-            engine.replays.start(order, engine.now)
-        };
-        Ok(self.call(start).await?)
+        let rows = self.picked_rows(&request.selection, &allowed).await?;
+        let with_rows = rows.map(|rows| rows.into_iter().map(|row| (row.source, row.queue)).collect());
+        Ok(self.call(move |engine| engine.plan_replay(request, allowed, with_rows, by)).await?)
+    }
+
+    /// The filter with which a plan chooses dead letters. It knows where the brokers have the rows that are named.
+    pub async fn plan_filter(&self, selection: &Selection, queues: &QueuePatterns) -> Result<Filter, LettersError> {
+        let mut filter = self.letter_filter(selection, queues).await?;
+        let with_rows = self.read(move |ledger| {
+            filter.named_rows = ledger.named_rows(&filter)?;
+            Ok(filter)
+        });
+        Ok(with_rows.await?)
     }
 
     /// The open rows that a selection picks by id, value or words. It is `None` for any other selection, and when
     /// there are too many.
-    pub async fn picked_rows(&self, selection: &Selection) -> Result<Option<Vec<LetterView>>, LettersError> {
+    pub async fn picked_rows(
+        &self,
+        selection: &Selection,
+        queues: &QueuePatterns,
+    ) -> Result<Option<Vec<LetterView>>, LettersError> {
         selection.validate()?;
         if !selection.picks_rows() {
             return Ok(None);
         }
         let open = Selection { status: vec![LetterStatus::Dead, LetterStatus::Unknown], ..selection.clone() };
-        let page = self.letters(&open, None, MAX_SOUGHT).await?;
+        let page = self.letters(self.letter_filter(&open, queues).await?, None, MAX_SOUGHT).await?;
         Ok(page.next.is_none().then_some(page.letters))
     }
 }
 
 impl Engine {
-    /// Starts to plan for a person, in every queue whose totals fit the request.
-    pub fn plan_replay(&mut self, request: Request, by: &str) -> Result<RunView, ReplayError> {
-        let order = self.plan_order(request, None, by.into())?;
-        self.replays.start(order, self.now)
+    /// Starts to plan for a person. `with_rows` are the queues of the rows that the request picks, if those are known.
+    pub(super) fn plan_replay(
+        &mut self,
+        request: Request,
+        allowed: QueuePatterns,
+        with_rows: Option<QueueSet>,
+        by: String,
+    ) -> Result<RunView, ReplayError> {
+        let order = self.plan_order(request, allowed, with_rows, by.clone())?;
+        let run = self.replays.start(order, self.now)?;
+        self.record_replay_action(&run, None, &by);
+        Ok(run)
     }
 
     /// Starts to plan on behalf of a replay policy.
     pub fn plan_replay_for_policy(&mut self, request: Request, policy: PolicyOrigin) -> Result<RunView, ReplayError> {
-        let order = self.plan_order(request, None, format!("policy {}", policy.name))?;
+        let order = self.plan_order(request, QueuePatterns::all(), None, format!("policy {}", policy.name))?;
         self.replays.start(PlanOrder { policy: Some(policy), ..order }, self.now)
     }
 
-    /// Masks a request, and finds its queues. `with_rows` are the queues of the rows that it picks, if those are known.
+    /// Masks a request, and finds its queues.
     fn plan_order(
         &self,
         mut request: Request,
+        allowed: QueuePatterns,
         with_rows: Option<QueueSet>,
         by: String,
     ) -> Result<PlanOrder, ReplayError> {
         request.selection.check_plannable().map_err(|problem| ReplayError::Selection(problem.into()))?;
-        let filter =
-            self.filter_for_rows(&request.selection).map_err(|error| ReplayError::Selection(error.to_string()))?;
+        let filter = self
+            .filter_for_rows(&request.selection, allowed)
+            .map_err(|error| ReplayError::Selection(error.to_string()))?;
         request.selection = filter.selection.clone();
         request.target = request.target.map(|target| self.queue_mask.name(&target).to_string());
         let queues = self.queues_to_replay(&filter, with_rows.as_ref()).map_err(ReplayError::Selection)?;
         self.check_some_allow_replay(&queues)?;
+        if let Some(target) = &request.target
+            && !queues.iter().all(|queue| filter.allowed.has_queue(&queue.source, target))
+        {
+            return Err(ReplayError::TargetNotAllowed(target.clone()));
+        }
         Ok(PlanOrder { queues, request, by, policy: None })
     }
 
@@ -136,7 +160,9 @@ impl Engine {
         by: &str,
         groups: &[String],
     ) -> Result<RunView, ReplayError> {
-        self.replays.command(id, command, by, groups, self.now)
+        let run = self.replays.command(id, command, by, groups, self.now)?;
+        self.record_replay_action(&run, Some(command), by);
+        Ok(run)
     }
 
     /// Gives access to a replay in order to change it. The change is stored with the next commit.

@@ -102,13 +102,8 @@ impl Engine {
         self.sources.get(source).map_or(self.now, |source| source.first_watched)
     }
 
-    /// The periods since `from` in which one source, or any source, was not observed.
-    pub fn unobserved_since(&self, source: Option<&str>, from: Time) -> Vec<Gap> {
-        self.gaps_of(|name| source.is_none_or(|wanted| wanted == &**name), from)
-    }
-
     /// The gaps since `from` of the sources that `is_wanted` selects, oldest first.
-    pub(super) fn gaps_of(&self, is_wanted: impl Fn(&Name) -> bool, from: Time) -> Vec<Gap> {
+    pub fn gaps_of(&self, is_wanted: impl Fn(&Name) -> bool, from: Time) -> Vec<Gap> {
         let sources: Vec<_> = self.shown_sources().filter(|source| is_wanted(&source.name)).collect();
         let oldest_source = sources.iter().min_by_key(|source| source.first_watched).map(|source| &source.name);
         let mut gaps: Vec<_> = sources.iter().flat_map(|it| it.gaps.since(&it.name, from, self.now)).collect();

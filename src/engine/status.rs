@@ -80,28 +80,20 @@ pub struct CauseFilter {
     pub limit: Option<usize>,
 }
 
-impl Engine {
-    pub fn status(&self) -> Status {
-        let sources = self.sources();
-        let queues = QueueView::list(self.totals.queues(self.now), self.now);
-        let mut totals = Overall::new(&queues);
+impl Status {
+    /// The totals of some queues, which are all that dlqd knows on `sources`.
+    pub fn totals_of(queues: &[QueueView], sources: &[SourceView]) -> Overall {
+        let mut totals = Overall::new(queues);
         // A source that dlqd cannot reach may have queues that it has never seen.
         if sources.iter().any(|source| source.sight != SourceStatus::Up) {
             totals.depth_complete = false;
             totals.last_hour_complete = false;
         }
-        Status {
-            at: self.now,
-            version: env!("CARGO_PKG_VERSION").into(),
-            sources,
-            totals,
-            queues,
-            alerts: self.alerts(),
-            throttles: self.throttles.leases(self.now),
-            health: self.health(),
-        }
+        totals
     }
+}
 
+impl Engine {
     /// The firing alerts, the most severe first and then the newest.
     pub fn alerts(&self) -> Vec<AlertView> {
         let view = |alert: &Alert| {
@@ -123,14 +115,14 @@ impl Engine {
         }
     }
 
-    /// The causes that match `filter`, busiest first.
-    pub fn causes(&self, filter: &CauseFilter) -> Vec<CauseView> {
+    /// The causes in `queues` that match `filter`, busiest first.
+    pub fn causes<'a>(&self, queues: impl Iterator<Item = &'a QueueTotals>, filter: &CauseFilter) -> Vec<CauseView> {
         let queue_names = Globs::new(&filter.queue);
         let job_types = Globs::new(&filter.job_type);
         let is_selected = |queue: &&QueueTotals| {
             filter.source.as_ref().is_none_or(|source| queue.source == *source) && queue_names.admits(&queue.queue)
         };
-        let all_series = self.totals.queues(self.now).filter(is_selected).flat_map(QueueTotals::series);
+        let all_series = queues.filter(is_selected).flat_map(QueueTotals::series);
         let series = all_series.filter(|(_, job, _)| job_types.admits(&job.job_type));
         let limit = filter.limit.unwrap_or(DEFAULT_CAUSE_LIMIT);
         self.with_resolved_times(CauseView::list(series, filter.cause.as_ref(), limit, self.now))

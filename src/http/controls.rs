@@ -2,24 +2,21 @@
 
 use std::collections::BTreeMap;
 
-use axum::extract::{Path, State};
+use axum::extract::Path;
 use axum::http::StatusCode;
 use axum::routing::{delete, get, post};
 use axum::{Json, Router};
 use serde::{Deserialize, Serialize};
 use utoipa::{OpenApi, ToSchema};
 
-use super::access::{CanAdmin, CanRead};
+use super::access::{Caller, Can, CanAdmin, CanRead, View};
 use super::{ApiError, App, JsonBody};
 use crate::alerts::{Matcher, Silence};
-use crate::engine::{EndedSilence, Engine};
-use crate::ledger::{History, Reader};
-use crate::model::{CauseId, Span, Time};
+use crate::engine::EndedSilence;
+use crate::model::{CauseId, Span};
 
 /// A longer silence would probably be forgotten, and then hide a real problem.
 const LONGEST_SILENCE: Span = Span::from_days(90);
-/// Every alert is compared with every silence, so their number has a limit.
-const MAX_SILENCES: usize = 1000;
 /// How many of the silences that were ended early are listed.
 const MAX_ENDED_LISTED: u32 = 20;
 
@@ -46,27 +43,16 @@ pub struct Silences {
 }
 
 impl Silences {
-    pub async fn load(app: &App) -> Result<Self, ApiError> {
-        let read = |ledger: &Reader| ledger.history(History::EndedSilence, None, Time::EPOCH, MAX_ENDED_LISTED);
-        let ended: Vec<EndedSilence> = app.engine.read(read).await?;
-        let complete = move |engine: &mut Engine| {
-            let silences: Vec<_> = engine.outbox().silences().cloned().collect();
+    pub async fn load(caller: &Caller) -> Result<Self, ApiError> {
+        let ended = caller.ended_silences(MAX_ENDED_LISTED).await?;
+        let complete = move |view: &View<'_>| {
+            let silences = view.silences();
             let all = silences.iter().chain(ended.iter().map(|ended| &ended.silence));
-            let cause_titles = cause_titles(engine, all.filter_map(|silence| silence.matcher.cause.as_ref()).collect());
+            let cause_titles = view.cause_titles(all.filter_map(|silence| silence.matcher.cause.as_ref()));
             Self { silences, ended, cause_titles }
         };
-        Ok(app.engine.call(complete).await?)
+        caller.read(complete).await
     }
-}
-
-fn cause_titles(engine: &Engine, wanted: foldhash::HashSet<&CauseId>) -> BTreeMap<CauseId, String> {
-    let mut titles = BTreeMap::new();
-    for (_, _, series) in engine.totals().queues(engine.now()).flat_map(|queue| queue.series()) {
-        if wanted.contains(&series.cause.id) {
-            titles.insert(series.cause.id.clone(), series.cause.title.clone());
-        }
-    }
-    titles
 }
 
 /// A silence to add. Unknown keys are refused, because a misspelt one would silence more than was meant.
@@ -82,40 +68,30 @@ pub struct NewSilence {
 }
 
 impl NewSilence {
-    /// Checks the silence and adds it. `by` is the name to record.
-    pub async fn add(self, app: &App, by: String) -> Result<Silence, ApiError> {
+    /// Checks the silence and adds it.
+    pub async fn add(self, caller: &Caller) -> Result<Silence, ApiError> {
         if self.matcher == Matcher::default() {
             return Err(ApiError::bad_request("say what to silence; the source * stands for everything"));
         }
         if self.duration == Span::ZERO || self.duration > LONGEST_SILENCE {
             return Err(ApiError::bad_request("a silence must last more than 0s, and at most 90d"));
         }
-        let add = move |engine: &mut Engine| {
-            if engine.outbox().silences().count() >= MAX_SILENCES {
-                return Err(ApiError::new(StatusCode::CONFLICT, format!("there are {MAX_SILENCES} silences already")));
-            }
-            Ok(engine.silence(self.matcher, self.duration, by, self.reason))
-        };
-        app.engine.call(add).await?
+        caller.silence(self.matcher, self.duration, self.reason).await
     }
 }
 
 /// List the silences. Scope: read.
 #[utoipa::path(get, path = "/v1/silences", responses((status = 200, body = Silences)))]
-async fn silences(_: CanRead, State(app): State<App>) -> Result<Json<Silences>, ApiError> {
-    Silences::load(&app).await.map(Json)
+async fn silences(Can(caller): CanRead) -> Result<Json<Silences>, ApiError> {
+    Silences::load(&caller).await.map(Json)
 }
 
 /// Add a silence. Scope: admin.
 #[utoipa::path(
     post, path = "/v1/silences", request_body = NewSilence, responses((status = 200, body = Silence), (status = 400)),
 )]
-async fn silence(
-    admin: CanAdmin,
-    State(app): State<App>,
-    JsonBody(new): JsonBody<NewSilence>,
-) -> Result<Json<Silence>, ApiError> {
-    new.add(&app, admin.0.name).await.map(Json)
+async fn silence(Can(caller): CanAdmin, JsonBody(new): JsonBody<NewSilence>) -> Result<Json<Silence>, ApiError> {
+    new.add(&caller).await.map(Json)
 }
 
 /// End a silence. Scope: admin.
@@ -123,18 +99,16 @@ async fn silence(
     delete, path = "/v1/silences/{id}", params(("id" = String, Path)),
     responses((status = 200, body = Silence), (status = 404)),
 )]
-async fn unsilence(admin: CanAdmin, State(app): State<App>, Path(id): Path<String>) -> Result<Json<Silence>, ApiError> {
+async fn unsilence(Can(caller): CanAdmin, Path(id): Path<String>) -> Result<Json<Silence>, ApiError> {
     let not_found = ApiError::not_found(format!("there is no silence {id}"));
-    let ended = app.engine.call(move |engine| engine.unsilence(&id, &admin.0.name)).await?;
-    ended.map(Json).ok_or(not_found)
+    caller.unsilence(id).await?.map(Json).ok_or(not_found)
 }
 
 /// Mark a cause as resolved. If it comes back, dlqd reports a regression. Scope: admin.
 #[utoipa::path(
     post, path = "/v1/causes/{id}/resolve", params(("id" = String, Path)), responses((status = 204), (status = 404)),
 )]
-async fn resolve(admin: CanAdmin, State(app): State<App>, Path(id): Path<CauseId>) -> Result<StatusCode, ApiError> {
-    let not_found = ApiError::not_found(format!("there is no cause {id}"));
-    let is_known = app.engine.call(move |engine| engine.resolve_cause(id, &admin.0.name)).await?;
-    if is_known { Ok(StatusCode::NO_CONTENT) } else { Err(not_found) }
+async fn resolve(Can(caller): CanAdmin, Path(id): Path<CauseId>) -> Result<StatusCode, ApiError> {
+    caller.resolve_cause(id).await?;
+    Ok(StatusCode::NO_CONTENT)
 }

@@ -10,7 +10,8 @@ use crate::ledger::LedgerError;
 use crate::replay::ReplayError;
 
 /// A failed request: its status, and a message for the person who sent it.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
 pub struct ApiError {
     pub status: StatusCode,
     pub message: String,
@@ -23,6 +24,10 @@ impl ApiError {
 
     pub fn bad_request(message: impl ToString) -> Self {
         Self::new(StatusCode::BAD_REQUEST, message)
+    }
+
+    pub fn forbidden(message: impl ToString) -> Self {
+        Self::new(StatusCode::FORBIDDEN, message)
     }
 
     pub fn not_found(message: impl ToString) -> Self {
@@ -58,6 +63,7 @@ impl From<ReplayError> for ApiError {
         match error {
             ReplayError::NotFound(_) => Self::not_found(error),
             ReplayError::Selection(_) | ReplayError::Pushed => Self::bad_request(error),
+            ReplayError::TargetNotAllowed(_) => Self::forbidden(error),
             _ => Self::new(StatusCode::CONFLICT, error),
         }
     }

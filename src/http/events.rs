@@ -9,19 +9,20 @@ use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
+use futures_util::StreamExt;
 use serde::de::{SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::value::RawValue;
 use utoipa::{OpenApi, ToSchema};
 
-use super::access::{CanPush, CanRead};
+use super::access::{Caller, Can, CanPush, CanRead};
 use super::{ApiError, App, ReceivedBody};
 use crate::causes::Classifier;
 use crate::config::Config;
-use crate::engine::{Engine, EngineHandle, Pushed, Receipt};
-use crate::intake::{HashKey, Intake, Line, LineError};
+use crate::engine::Pushed;
+use crate::intake::{HashKey, Intake, Line};
 use crate::ledger::LedgerError;
-use crate::model::{Event, Fact, PUSH, SourceStatus, Time};
+use crate::model::{Fact, PUSH, Time};
 
 /// The limits on one batch. Larger batches would take more memory, and hold up the engine for longer.
 const MAX_BATCH_BYTES: usize = 16 << 20;
@@ -87,17 +88,17 @@ impl BatchParser {
     }
 
     /// Returns the events of the valid lines, and a reply that lists the other lines.
-    fn parse(&self, body: &[u8], mut idle: IdleIntake) -> Result<(Vec<Pushed>, PushReply), ApiError> {
+    fn parse(&self, body: &[u8], mut idle: IdleIntake, caller: &Caller) -> Result<(Vec<Pushed>, PushReply), ApiError> {
         let mut events = Vec::new();
         let mut reply = PushReply::default();
         let now = Time::now();
         for (number, bytes) in (1..).zip(split_events(body)) {
-            match self.parse_line(bytes, &mut idle.intake, now) {
+            match self.parse_line(bytes, &mut idle.intake, caller, now) {
                 Ok(event) => events.extend(event),
                 Err(error) => {
                     reply.rejected += 1;
                     if reply.errors.len() < MAX_ERRORS_LISTED {
-                        reply.errors.push(RejectedLine { line: number, error: error.to_string() });
+                        reply.errors.push(RejectedLine { line: number, error });
                     }
                 }
             }
@@ -112,14 +113,14 @@ impl BatchParser {
         Ok((events, reply))
     }
 
-    async fn take_intake(&self, engine: &EngineHandle) -> Result<IdleIntake, ApiError> {
+    async fn take_intake(&self, caller: &Caller) -> Result<IdleIntake, ApiError> {
         let idle = self.idle_intakes.lock().unwrap_or_else(PoisonError::into_inner).pop();
         if let Some(idle) = idle
-            && Arc::ptr_eq(&idle.config, &engine.config())
+            && Arc::ptr_eq(&idle.config, &caller.config())
         {
             return Ok(idle);
         }
-        let (config, queue_mask) = engine.call(|engine| (engine.config().clone(), engine.queue_mask().clone())).await?;
+        let (config, queue_mask) = caller.intake_settings().await?;
         let classifier = Classifier::new(&config.causes).map_err(ApiError::internal)?;
         Ok(IdleIntake { intake: Intake::with_queue_mask(classifier, queue_mask), config })
     }
@@ -130,10 +131,17 @@ impl BatchParser {
         idle_intakes.push(idle);
     }
 
-    /// Returns `None` for a blank line.
-    fn parse_line(&self, bytes: &[u8], intake: &mut Intake, now: Time) -> Result<Option<Pushed>, LineError> {
-        let Some(line) = Line::parse(bytes)? else { return Ok(None) };
-        let mut fact = line.fact(intake, line.at.unwrap_or(now).min(now))?;
+    /// Returns `None` for a blank line. The error says why the line is rejected.
+    fn parse_line(
+        &self,
+        bytes: &[u8],
+        intake: &mut Intake,
+        caller: &Caller,
+        now: Time,
+    ) -> Result<Option<Pushed>, String> {
+        let Some(line) = Line::parse(bytes).map_err(|error| error.to_string())? else { return Ok(None) };
+        let mut fact = line.fact(intake, line.at.unwrap_or(now).min(now)).map_err(|error| error.to_string())?;
+        caller.check_may_push(&fact)?;
         if let Fact::DeadLetter(death) = &mut fact {
             death.identity = line.id().map(|id| self.key.identity((PUSH, &*death.queue, id, line.at)));
         }
@@ -198,13 +206,22 @@ impl<'de> Visitor<'de> for EventArrayVisitor {
         (status = 503, description = "The ledger cannot be written. Send the same request again", body = PushReply),
     ),
 )]
-async fn push(_: CanPush, State(app): State<App>, headers: HeaderMap, body: Body) -> Result<Response, ApiError> {
+async fn push(
+    Can(caller): CanPush,
+    State(app): State<App>,
+    headers: HeaderMap,
+    body: Body,
+) -> Result<Response, ApiError> {
     let body = ReceivedBody::read(body, MAX_BATCH_BYTES).await?;
     let parser = app.batch_parser.clone();
-    let intake = parser.take_intake(&app.engine).await?;
-    let key = headers.get("idempotency-key").map(|key| parser.key.identity(("batch", key.as_bytes())));
+    let intake = parser.take_intake(&caller).await?;
+    let key = headers.get("idempotency-key").map(|key| match caller.key_space() {
+        Some(team) => parser.key.identity(("batch", key.as_bytes(), team)),
+        None => parser.key.identity(("batch", key.as_bytes())),
+    });
+    let sender = caller.clone();
     // The body is kept until the events are stored, so that the limit on bodies also limits the parsed events.
-    let parse = move || (parser.parse(&body, intake), parser.key.hash_bytes(&body), body);
+    let parse = move || (parser.parse(&body, intake, &sender), parser.key.hash_bytes(&body), body);
     let (parsed, body_hash, _body) = tokio::task::spawn_blocking(parse).await.map_err(ApiError::internal)?;
     let (events, mut reply) = parsed?;
     if events.is_empty() {
@@ -212,21 +229,12 @@ async fn push(_: CanPush, State(app): State<App>, headers: HeaderMap, body: Body
         return Ok((status, Json(PushReply { durable: true, ..reply })).into_response());
     }
 
-    // A request that got a 503 is counted in memory. When it is sent again, it must not count a second time.
     let request = app.batch_parser.key.identity((body_hash.0, key.map(|key| key.0)));
-    let record = move |engine: &mut Engine| {
-        if engine.take_awaited_retry(request) {
-            Receipt { accepted: 0, duplicates: events.len() }
-        } else {
-            engine.push(events, key)
-        }
-    };
-    let (receipt, durable) = app.engine.call_checked(record).await?;
+    let (receipt, durable) = caller.push(events, key, request).await?;
     reply.accepted = receipt.accepted;
     reply.duplicates = receipt.duplicates;
     reply.durable = durable;
     if !durable {
-        app.engine.call(move |engine| engine.await_retry(request)).await?;
         reply.error = Some("dlqd cannot write its ledger: send the same request again later".into());
         return Ok((StatusCode::SERVICE_UNAVAILABLE, [(RETRY_AFTER, RETRY_AFTER_SECONDS)], Json(reply)).into_response());
     }
@@ -239,35 +247,14 @@ async fn push(_: CanPush, State(app): State<App>, headers: HeaderMap, body: Body
     get, path = "/v1/export",
     responses((status = 200, description = "One JSON event a line", body = String, content_type = "application/x-ndjson")),
 )]
-async fn export(_: CanRead, State(app): State<App>) -> Result<impl IntoResponse, ApiError> {
-    let (last, now) = app.engine.call(|engine| (engine.last_event_number(), engine.now())).await?;
-    let last = last?;
-    let names = app.engine.call(|engine| engine.journal_names().clone()).await?;
-    // The answer is streamed a page at a time. The state is the journal row to continue after, or `None` at the end.
-    let pages = futures_util::stream::try_unfold(Some(0), move |after: Option<i64>| {
-        let engine = app.engine.clone();
-        let names = names.clone();
-        async move {
-            let Some(mut after) = after else { return Ok::<_, LedgerError>(None) };
-            let page = engine.read(move |ledger| {
-                let mut events = ledger.events(&mut after, last)?;
-                let is_last_page = events.is_empty();
-                let next = if is_last_page { None } else { Some(after) };
-                if is_last_page {
-                    // A last event at the present time lets a backtest run the timers that have fallen due since.
-                    let fact = Fact::SourceStatus { sight: SourceStatus::Starting, reason: None };
-                    events.push(Event { fact, at: now, seen_at: now, source: PUSH.into() });
-                }
-                let mut text = Vec::new();
-                for event in &mut events {
-                    event.source = names.in_config(&event.source);
-                    serde_json::to_writer(&mut text, event)?;
-                    text.push(b'\n');
-                }
-                Ok(Some((Bytes::from(text), next)))
-            });
-            page.await
+async fn export(Can(caller): CanRead) -> Result<impl IntoResponse, ApiError> {
+    let pages = caller.export().await?.map(|events| {
+        let mut text = Vec::new();
+        for event in events? {
+            serde_json::to_writer(&mut text, &event)?;
+            text.push(b'\n');
         }
+        Ok::<_, LedgerError>(Bytes::from(text))
     });
     Ok(([(CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(pages)))
 }

@@ -1,18 +1,14 @@
 //! The routes that read what dlqd has measured: the status, causes, inflow, alerts and deploys.
 
-use axum::extract::{Path, State};
+use axum::extract::Path;
 use axum::routing::get;
 use axum::{Json, Router};
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, OpenApi, ToSchema};
 
-use super::access::CanRead;
+use super::access::{Caller, Can, CanRead, Focus, HistoryRange, View};
 use super::{ApiError, App, QueryParams};
-use crate::engine::{
-    AlertView, CauseFilter, Chart, ChartQuery, DeployView, Engine, Range, ResolvedMark, SampleView, Status,
-};
-use crate::ledger::{History, Reader};
+use crate::engine::{AlertView, CauseFilter, Chart, ChartQuery, DeployView, Range, SampleView, Status, TrailAction};
 use crate::measures::CauseView;
 use crate::model::{Alert, CauseId, Name, SourceStatus, Time};
 
@@ -90,45 +86,47 @@ struct SinceQuery {
     since: Option<Time>,
 }
 
+impl SinceQuery {
+    fn range(&self) -> HistoryRange {
+        HistoryRange::latest(MAX_HISTORY).between(self.since, None)
+    }
+}
+
 impl Causes {
-    fn read(engine: &Engine, filter: &CauseFilter) -> Self {
-        let unobserved = engine.sources().into_iter().filter(|source| source.sight != SourceStatus::Up);
-        Self { causes: engine.causes(filter), unobserved_sources: unobserved.map(|source| source.name).collect() }
+    fn read(view: &View<'_>, filter: &CauseFilter) -> Self {
+        let unobserved = view.sources().into_iter().filter(|source| source.sight != SourceStatus::Up);
+        Self { causes: view.causes(filter), unobserved_sources: unobserved.map(|source| source.name).collect() }
     }
 }
 
 impl CauseDetail {
-    pub async fn load(app: &App, id: CauseId, from: SampleFilter) -> Result<Self, ApiError> {
+    pub async fn load(caller: &Caller, id: CauseId, from: SampleFilter) -> Result<Self, ApiError> {
         let filter = CauseFilter { cause: Some(id.clone()), ..CauseFilter::default() };
-        let Causes { mut causes, unobserved_sources } =
-            app.engine.call(move |engine| Causes::read(engine, &filter)).await?;
+        let Causes { mut causes, unobserved_sources } = caller.read(move |view| Causes::read(view, &filter)).await?;
         let cause = causes.pop().ok_or_else(|| ApiError::not_found(format!("dlqd knows no cause {id}")))?;
-        let add_history = move |ledger: &Reader| {
-            let samples = ledger.samples(&id, from.source.as_deref(), from.queue.as_deref(), MAX_SAMPLES)?;
-            let resolved_by = match cause.resolved_at {
-                Some(at) => ledger.history::<ResolvedMark>(History::ResolvedMark, Some(&id), at, 1)?.pop(),
-                None => None,
-            };
-            Ok(Self { cause, resolved_by: resolved_by.map(|mark| mark.by), samples, unobserved_sources })
+        let resolved_by = match cause.resolved_at {
+            Some(_) => caller.actions_on(&id, TrailAction::Resolve, 1).await?.pop().map(|entry| entry.by),
+            None => None,
         };
-        Ok(app.engine.read(add_history).await?)
+        let is_wanted = move |sample: &SampleView| {
+            from.source.as_ref().is_none_or(|source| *source == sample.source)
+                && from.queue.as_ref().is_none_or(|queue| *queue == sample.queue)
+        };
+        let samples = caller.samples(id, MAX_SAMPLES, is_wanted).await?;
+        Ok(Self { cause, resolved_by, samples, unobserved_sources })
     }
 }
 
 /// Get the sources, the queues with every measure, the firing alerts, the throttles and dlqd's own health. Scope: read.
-#[utoipa::path(get, path = "/v1/status", responses((status = 200, body = Status)))]
-async fn status(_: CanRead, State(app): State<App>) -> Result<Json<Status>, ApiError> {
-    Ok(Json(app.engine.call(|engine| engine.status()).await?))
+#[utoipa::path(get, path = "/v1/status", params(Focus), responses((status = 200, body = Status)))]
+async fn status(Can(caller): CanRead, QueryParams(focus): QueryParams<Focus>) -> Result<Json<Status>, ApiError> {
+    Ok(Json(caller.focused(focus).read(|view| view.status()).await?))
 }
 
 /// List the causes, busiest first. Scope: read.
 #[utoipa::path(get, path = "/v1/causes", params(CauseFilter), responses((status = 200, body = Causes)))]
-async fn causes(
-    _: CanRead,
-    State(app): State<App>,
-    QueryParams(filter): QueryParams<CauseFilter>,
-) -> Result<Json<Causes>, ApiError> {
-    Ok(Json(app.engine.call(move |engine| Causes::read(engine, &filter)).await?))
+async fn causes(Can(caller): CanRead, QueryParams(filter): QueryParams<CauseFilter>) -> Result<Json<Causes>, ApiError> {
+    Ok(Json(caller.read(move |view| Causes::read(view, &filter)).await?))
 }
 
 /// Get one cause, with masked samples. Scope: read.
@@ -137,55 +135,39 @@ async fn causes(
     responses((status = 200, body = CauseDetail), (status = 404)),
 )]
 async fn cause(
-    _: CanRead,
-    State(app): State<App>,
+    Can(caller): CanRead,
     Path(id): Path<CauseId>,
     QueryParams(filter): QueryParams<SampleFilter>,
 ) -> Result<Json<CauseDetail>, ApiError> {
-    CauseDetail::load(&app, id, filter).await.map(Json)
+    CauseDetail::load(&caller, id, filter).await.map(Json)
 }
 
 /// Get the dead letters over time, by job type. Scope: read.
 #[utoipa::path(get, path = "/v1/inflow", params(ChartQuery), responses((status = 200, body = Chart)))]
-async fn inflow(
-    _: CanRead,
-    State(app): State<App>,
-    QueryParams(query): QueryParams<ChartQuery>,
-) -> Result<Json<Chart>, ApiError> {
-    Ok(Json(app.engine.chart(query).await??))
+async fn inflow(Can(caller): CanRead, QueryParams(query): QueryParams<ChartQuery>) -> Result<Json<Chart>, ApiError> {
+    Ok(Json(caller.chart(query).await?))
 }
 
 /// List the alerts that are firing now. Scope: read.
 #[utoipa::path(get, path = "/v1/alerts", responses((status = 200, body = FiringAlerts)))]
-async fn alerts(_: CanRead, State(app): State<App>) -> Result<Json<FiringAlerts>, ApiError> {
-    Ok(Json(FiringAlerts { alerts: app.engine.call(|engine| engine.alerts()).await? }))
+async fn alerts(Can(caller): CanRead) -> Result<Json<FiringAlerts>, ApiError> {
+    Ok(Json(FiringAlerts { alerts: caller.read(|view| view.alerts()).await? }))
 }
 
 /// List the latest thousand times that an alert fired, was updated or resolved, newest first. Scope: read.
 #[utoipa::path(get, path = "/v1/alerts/history", params(SinceQuery), responses((status = 200, body = AlertHistory)))]
 async fn alert_history(
-    _: CanRead,
-    State(app): State<App>,
+    Can(caller): CanRead,
     QueryParams(query): QueryParams<SinceQuery>,
 ) -> Result<Json<AlertHistory>, ApiError> {
-    Ok(Json(AlertHistory { alerts: read_history(&app, History::Alert, query).await? }))
+    Ok(Json(AlertHistory { alerts: caller.alert_history(query.range()).await? }))
 }
 
 /// List the latest thousand deploys, newest first. Scope: read.
 #[utoipa::path(get, path = "/v1/deploys", params(SinceQuery), responses((status = 200, body = DeployList)))]
 async fn deploys(
-    _: CanRead,
-    State(app): State<App>,
+    Can(caller): CanRead,
     QueryParams(query): QueryParams<SinceQuery>,
 ) -> Result<Json<DeployList>, ApiError> {
-    Ok(Json(DeployList { deploys: read_history(&app, History::Deploy, query).await? }))
-}
-
-async fn read_history<T: DeserializeOwned + Send + 'static>(
-    app: &App,
-    kind: History,
-    query: SinceQuery,
-) -> Result<Vec<T>, ApiError> {
-    let since = query.since.unwrap_or(Time::EPOCH);
-    Ok(app.engine.read(move |ledger| ledger.history(kind, None, since, MAX_HISTORY)).await?)
+    Ok(Json(DeployList { deploys: caller.deploys(query.range()).await? }))
 }

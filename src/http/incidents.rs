@@ -1,7 +1,6 @@
 //! The routes that list and show incidents, acknowledge them and add notes.
 
-use axum::extract::{Path, State};
-use axum::http::StatusCode;
+use axum::extract::Path;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use axum::routing::{get, post};
@@ -9,10 +8,9 @@ use axum::{Json, Router};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, OpenApi, ToSchema};
 
-use super::access::{CanAdmin, CanRead};
+use super::access::{Caller, Can, CanAdmin, CanRead};
 use super::{ApiError, App, JsonBody, QueryParams};
-use crate::engine::Engine;
-use crate::incidents::{Incident, IncidentReport, IncidentSummary, TimelineEntry};
+use crate::incidents::{IncidentReport, IncidentSummary, TimelineEntry};
 use crate::model::Name;
 
 pub const MARKDOWN: &str = "text/markdown; charset=utf-8";
@@ -59,55 +57,27 @@ pub struct NewNote {
 }
 
 impl NewNote {
-    /// Checks the note and adds it. `by` is the name to record.
-    pub async fn add(self, app: &App, id: Name, by: String) -> Result<TimelineEntry, ApiError> {
+    /// Checks the note and adds it.
+    pub async fn add(self, caller: &Caller, id: Name) -> Result<TimelineEntry, ApiError> {
         let text = self.text.trim().to_owned();
         if text.is_empty() || text.chars().count() > MAX_NOTE_LENGTH {
             return Err(ApiError::bad_request(format!("a note must have from 1 to {MAX_NOTE_LENGTH} characters")));
         }
-        app.engine.call(move |engine| find(engine, &id).map(|_| engine.add_note(&id, &text, &by))).await?
+        caller.add_note(id, text).await
     }
-}
-
-pub async fn load_report(app: &App, id: &Name) -> Result<IncidentReport, ApiError> {
-    app.engine.incident_report(id).await?.ok_or_else(|| no_such_incident(id))
-}
-
-/// Acknowledges an incident. If someone already has, nothing changes.
-pub async fn acknowledge_as(app: &App, id: Name, by: String) -> Result<IncidentSummary, ApiError> {
-    let acknowledge = move |engine: &mut Engine| {
-        let incident = find(engine, &id)?;
-        if !incident.is_open() {
-            return Err(ApiError::new(StatusCode::CONFLICT, format!("incident {id} has already resolved")));
-        }
-        if incident.acknowledged.is_none() {
-            engine.acknowledge_incident(&id, &by);
-        }
-        Ok(IncidentSummary::from(&find(engine, &id)?))
-    };
-    app.engine.call(acknowledge).await?
-}
-
-fn find(engine: &Engine, id: &str) -> Result<Incident, ApiError> {
-    engine.incident(id)?.ok_or_else(|| no_such_incident(id))
-}
-
-fn no_such_incident(id: &str) -> ApiError {
-    ApiError::not_found(format!("there is no incident {id}: dlqd keeps an incident for 92 days after it resolves"))
 }
 
 /// List the incidents. Scope: read.
 #[utoipa::path(get, path = "/v1/incidents", params(IncidentListQuery), responses((status = 200, body = IncidentList)))]
 async fn incidents(
-    _: CanRead,
-    State(app): State<App>,
+    Can(caller): CanRead,
     QueryParams(query): QueryParams<IncidentListQuery>,
 ) -> Result<Json<IncidentList>, ApiError> {
     let limit = query.limit.unwrap_or(DEFAULT_LIMIT);
     if limit > MAX_LIMIT {
         return Err(ApiError::bad_request(format!("the limit can be at most {MAX_LIMIT}")));
     }
-    let mut incidents = app.engine.incident_list(limit).await?;
+    let mut incidents = caller.incidents(limit).await?;
     if query.open {
         incidents.retain(|incident| incident.resolved_at.is_none());
     }
@@ -119,8 +89,8 @@ async fn incidents(
     get, path = "/v1/incidents/{id}", params(("id" = String, Path)),
     responses((status = 200, body = IncidentReport), (status = 404)),
 )]
-async fn incident(_: CanRead, State(app): State<App>, Path(id): Path<Name>) -> Result<Json<IncidentReport>, ApiError> {
-    load_report(&app, &id).await.map(Json)
+async fn incident(Can(caller): CanRead, Path(id): Path<Name>) -> Result<Json<IncidentReport>, ApiError> {
+    caller.incident_report(id).await.map(Json)
 }
 
 /// Export an incident as Markdown. Scope: read.
@@ -128,12 +98,8 @@ async fn incident(_: CanRead, State(app): State<App>, Path(id): Path<Name>) -> R
     get, path = "/v1/incidents/{id}/markdown", params(("id" = String, Path)),
     responses((status = 200, body = String, content_type = "text/markdown"), (status = 404)),
 )]
-async fn incident_markdown(
-    _: CanRead,
-    State(app): State<App>,
-    Path(id): Path<Name>,
-) -> Result<impl IntoResponse, ApiError> {
-    Ok(([(CONTENT_TYPE, MARKDOWN)], load_report(&app, &id).await?.to_markdown()))
+async fn incident_markdown(Can(caller): CanRead, Path(id): Path<Name>) -> Result<impl IntoResponse, ApiError> {
+    Ok(([(CONTENT_TYPE, MARKDOWN)], caller.incident_report(id).await?.to_markdown()))
 }
 
 /// Say that you are dealing with an open incident. This stops its reminders. Scope: admin.
@@ -141,12 +107,8 @@ async fn incident_markdown(
     post, path = "/v1/incidents/{id}/acknowledge", params(("id" = String, Path)),
     responses((status = 200, body = IncidentSummary), (status = 404), (status = 409)),
 )]
-async fn acknowledge(
-    admin: CanAdmin,
-    State(app): State<App>,
-    Path(id): Path<Name>,
-) -> Result<Json<IncidentSummary>, ApiError> {
-    acknowledge_as(&app, id, admin.0.name).await.map(Json)
+async fn acknowledge(Can(caller): CanAdmin, Path(id): Path<Name>) -> Result<Json<IncidentSummary>, ApiError> {
+    caller.acknowledge(id).await.map(Json)
 }
 
 /// Add a note to an incident's timeline. Scope: admin.
@@ -155,10 +117,9 @@ async fn acknowledge(
     responses((status = 200, body = TimelineEntry), (status = 400), (status = 404)),
 )]
 async fn add_note(
-    admin: CanAdmin,
-    State(app): State<App>,
+    Can(caller): CanAdmin,
     Path(id): Path<Name>,
     JsonBody(note): JsonBody<NewNote>,
 ) -> Result<Json<TimelineEntry>, ApiError> {
-    note.add(&app, id, admin.0.name).await.map(Json)
+    note.add(&caller, id).await.map(Json)
 }

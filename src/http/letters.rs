@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::str::FromStr;
 
 use axum::body::{Body, Bytes};
-use axum::extract::{FromRequest, Path, Request, State};
+use axum::extract::{FromRequest, Path, Request};
 use axum::http::header::{CONTENT_DISPOSITION, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
@@ -17,9 +17,9 @@ use utoipa::OpenApi;
 use utoipa::openapi::path::{Parameter, ParameterBuilder, ParameterIn};
 use utoipa::openapi::{ObjectBuilder, Type};
 
-use super::access::CanRead;
+use super::access::{Caller, Can, CanRead};
 use super::{ApiError, App, MAX_BODY_BYTES, ReceivedBody};
-use crate::engine::{EngineHandle, LettersError};
+use crate::engine::LettersError;
 use crate::letters::{
     Breakdown, BreakdownRequest, LetterCsv, LetterDetail, LetterId, LetterPage, Selection, SelectionError,
     breakdown_csv,
@@ -106,16 +106,16 @@ impl utoipa::IntoParams for SelectionParamsDoc {
     ),
     responses((status = 200, body = LetterPage), (status = 400)),
 )]
-async fn list(_: CanRead, State(app): State<App>, params: LetterParams) -> Result<Response, ApiError> {
+async fn list(Can(caller): CanRead, params: LetterParams) -> Result<Response, ApiError> {
     let LetterParams { selection, before, limit, wants_csv, .. } = params;
     if wants_csv {
-        return letters_as_csv(app.engine, selection, before, limit.unwrap_or(usize::MAX)).await;
+        return letters_as_csv(caller, selection, before, limit.unwrap_or(usize::MAX)).await;
     }
     let limit = limit.unwrap_or(DEFAULT_PAGE);
     if limit > MAX_LETTERS_PER_PAGE {
         return Err(ApiError::bad_request(format!("a page holds at most {MAX_LETTERS_PER_PAGE} dead letters")));
     }
-    Ok(Json(app.engine.letters(&selection, before, limit).await?).into_response())
+    Ok(Json(caller.letters(&selection, before, limit).await?).into_response())
 }
 
 /// Get one dead letter, with its stack trace and the history of its job. Scope: read.
@@ -124,16 +124,8 @@ async fn list(_: CanRead, State(app): State<App>, params: LetterParams) -> Resul
     params(("id" = String, Path, description = "The id of a row, such as dl_42")),
     responses((status = 200, body = LetterDetail), (status = 404)),
 )]
-async fn show(_: CanRead, State(app): State<App>, Path(id): Path<String>) -> Result<Json<LetterDetail>, ApiError> {
-    Ok(Json(app.letter(id.parse()?).await?))
-}
-
-impl App {
-    /// One dead letter in full, or an error that says that there is none.
-    pub async fn letter(&self, id: LetterId) -> Result<LetterDetail, ApiError> {
-        let missing = || ApiError::not_found(format!("there is no dead letter {id}: retention may have deleted it"));
-        self.engine.letter(id).await?.ok_or_else(missing)
-    }
+async fn show(Can(caller): CanRead, Path(id): Path<String>) -> Result<Json<LetterDetail>, ApiError> {
+    Ok(Json(caller.letter(id.parse()?).await?))
 }
 
 /// Count the statuses and the kept values of dead letters. A POST takes the same parameters as a form. Scope: read.
@@ -147,10 +139,10 @@ impl App {
     ),
     responses((status = 200, body = Breakdown), (status = 400)),
 )]
-async fn breakdown(_: CanRead, State(app): State<App>, params: LetterParams) -> Result<Response, ApiError> {
+async fn breakdown(Can(caller): CanRead, params: LetterParams) -> Result<Response, ApiError> {
     let top = params.limit.unwrap_or(if params.wants_csv { usize::MAX } else { DEFAULT_TOP });
     let request = BreakdownRequest { fields: params.by, top, max_letters: u64::MAX };
-    let breakdown = app.engine.breakdown(&params.selection, request).await?;
+    let breakdown = caller.breakdown(&params.selection, request).await?;
     if !params.wants_csv {
         return Ok(Json(breakdown).into_response());
     }
@@ -163,23 +155,23 @@ async fn breakdown(_: CanRead, State(app): State<App>, params: LetterParams) -> 
 
 /// Answers with up to `limit` selected dead letters as a CSV file. It is sent in pieces, so its size does not matter.
 async fn letters_as_csv(
-    engine: EngineHandle,
+    caller: Caller,
     selection: Selection,
     before: Option<LetterId>,
     limit: usize,
 ) -> Result<Response, ApiError> {
     // Rows that arrive from now on are left out, so that the header has a column for every field.
-    let newest = engine.letters(&selection, before, 0).await?.next;
-    let fields: BTreeSet<String> = engine.kept_fields(&selection, newest, limit).await?;
+    let newest = caller.letters(&selection, before, 0).await?.next;
+    let fields: BTreeSet<String> = caller.kept_fields(&selection, newest, limit).await?;
     let csv = LetterCsv::new(fields);
     let header = stream::iter([Ok(Bytes::from(csv.header()))]);
-    let export = CsvExport { engine, selection, csv, next: newest, rows_left: limit };
+    let export = CsvExport { caller, selection, csv, next: newest, rows_left: limit };
     Ok(csv_response(Body::from_stream(header.chain(stream::try_unfold(export, CsvExport::next_piece)))))
 }
 
 /// A CSV file that is being sent.
 struct CsvExport {
-    engine: EngineHandle,
+    caller: Caller,
     selection: Selection,
     csv: LetterCsv,
     /// Where the next piece starts. `None` at the end.
@@ -188,11 +180,11 @@ struct CsvExport {
 }
 
 impl CsvExport {
-    async fn next_piece(mut self) -> Result<Option<(Bytes, Self)>, LettersError> {
+    async fn next_piece(mut self) -> Result<Option<(Bytes, Self)>, ApiError> {
         if self.next.is_none() || self.rows_left == 0 {
             return Ok(None);
         }
-        let page = self.engine.letters(&self.selection, self.next, self.rows_left.min(MAX_LETTERS_PER_PAGE)).await?;
+        let page = self.caller.letters(&self.selection, self.next, self.rows_left.min(MAX_LETTERS_PER_PAGE)).await?;
         self.next = page.next;
         self.rows_left -= page.letters.len();
         Ok(Some((self.csv.rows(&page.letters).into(), self)))

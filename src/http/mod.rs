@@ -3,6 +3,7 @@
 //! Each file of routes also describes them for the OpenAPI document. The HTML pages are in `web`.
 
 pub mod access;
+mod audit_trail;
 mod body;
 mod connection;
 mod controls;
@@ -16,20 +17,18 @@ mod letters;
 mod payloads;
 mod replays;
 mod server;
-mod sessions;
 pub mod throttles;
-
-use std::sync::Arc;
 
 use axum::Router;
 use axum::extract::State;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use axum::routing::get;
-use tokio_util::sync::CancellationToken;
 use utoipa::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
 
+pub use access::App;
+pub use audit_trail::{AuditTrail, TrailQuery};
 pub use body::ReceivedBody;
 pub use controls::{NewSilence, Silences};
 pub use error::ApiError;
@@ -40,34 +39,6 @@ pub use letters::MAX_LETTERS_PER_PAGE;
 pub use payloads::MaskedPayload;
 pub use replays::{Approval, ReplayList};
 pub use server::serve;
-pub use sessions::{SESSION_LENGTH, Sessions};
-
-use crate::engine::EngineHandle;
-use crate::metrics;
-use crate::sources::OpenSources;
-
-/// The state that every HTTP handler shares.
-#[derive(Clone)]
-pub struct App {
-    pub engine: EngineHandle,
-    /// Cancelled at shutdown, so that a long poll does not hold it up.
-    pub stopping: CancellationToken,
-    pub sessions: Arc<Sessions>,
-    sources: OpenSources,
-    batch_parser: events::BatchParser,
-}
-
-impl App {
-    pub fn new(
-        engine: EngineHandle,
-        sources: OpenSources,
-        key: crate::intake::HashKey,
-        stopping: CancellationToken,
-    ) -> Self {
-        let sessions = Arc::new(Sessions::new(engine.clone(), key));
-        Self { engine, stopping, sessions, sources, batch_parser: events::BatchParser::new(key) }
-    }
-}
 
 pub fn routes() -> Router<App> {
     Router::new()
@@ -84,6 +55,7 @@ pub fn routes() -> Router<App> {
         .merge(replays::routes())
         .merge(payloads::routes())
         .merge(digest::routes())
+        .merge(audit_trail::routes())
 }
 
 #[derive(OpenApi)]
@@ -103,6 +75,7 @@ pub fn openapi() -> utoipa::openapi::OpenApi {
         replays::ReplaysApi::openapi(),
         payloads::PayloadsApi::openapi(),
         digest::DigestApi::openapi(),
+        audit_trail::AuditTrailApi::openapi(),
     ];
     for part in parts {
         document.merge(part);
@@ -115,11 +88,11 @@ pub fn openapi() -> utoipa::openapi::OpenApi {
 
 /// Answers with success once the engine does. A source that is down does not make dlqd unready.
 async fn ready(State(app): State<App>) -> Result<&'static str, ApiError> {
-    Ok(app.engine.call(|_| "ok\n").await?)
+    app.ping().await?;
+    Ok("ok\n")
 }
 
-async fn scrape(State(app): State<App>) -> Result<impl IntoResponse, ApiError> {
-    let families = app.engine.call(|engine| metrics::gather(engine)).await?;
-    let text = metrics::encode(&families).map_err(ApiError::internal)?;
+async fn scrape(allowed: access::CanScrape, State(app): State<App>) -> Result<impl IntoResponse, ApiError> {
+    let text = app.metrics(allowed).await?;
     Ok(([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text))
 }

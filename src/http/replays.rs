@@ -1,13 +1,13 @@
 //! The API routes that plan, show and steer replays.
 
-use axum::extract::{Path, State};
+use axum::extract::Path;
 use axum::http::StatusCode;
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use serde::{Deserialize, Serialize};
 use utoipa::{OpenApi, ToSchema};
 
-use super::access::{CanAdmin, CanRead};
+use super::access::{Can, CanAdmin, CanRead};
 use super::{ApiError, App, JsonBody};
 use crate::replay::{Command, Request, RunView};
 
@@ -38,24 +38,23 @@ pub struct Approval {
 
 /// Every remembered replay, newest first. Scope: read.
 #[utoipa::path(get, path = "/v1/replays", responses((status = 200, body = ReplayList)))]
-async fn replays(_: CanRead, State(app): State<App>) -> Result<Json<ReplayList>, ApiError> {
-    Ok(Json(ReplayList { replays: app.engine.call(|engine| engine.replays().views()).await? }))
+async fn replays(Can(caller): CanRead) -> Result<Json<ReplayList>, ApiError> {
+    Ok(Json(ReplayList { replays: caller.read(|view| view.replays()).await? }))
 }
 
 /// Begin a plan. Read the replay until it is `planned` or `refused`. Nothing moves. Scope: admin.
 #[utoipa::path(post, path = "/v1/replays", request_body = Request, responses((status = 202, body = RunView), (status = 400), (status = 409)))]
 async fn plan(
-    admin: CanAdmin,
-    State(app): State<App>,
+    Can(caller): CanAdmin,
     JsonBody(request): JsonBody<Request>,
 ) -> Result<(StatusCode, Json<RunView>), ApiError> {
-    Ok((StatusCode::ACCEPTED, Json(app.engine.plan_replay(request, admin.0.name).await??)))
+    Ok((StatusCode::ACCEPTED, Json(caller.plan_replay(request).await?)))
 }
 
 /// One replay: its plan, stages and record. Scope: read.
 #[utoipa::path(get, path = "/v1/replays/{id}", params(("id" = String, Path)), responses((status = 200, body = RunView), (status = 404)))]
-async fn replay(_: CanRead, State(app): State<App>, Path(id): Path<String>) -> Result<Json<RunView>, ApiError> {
-    Ok(Json(app.engine.call(move |engine| engine.replays().get(&id).map(|run| run.view.clone())).await??))
+async fn replay(Can(caller): CanRead, Path(id): Path<String>) -> Result<Json<RunView>, ApiError> {
+    Ok(Json(caller.read(move |view| view.replay(&id).map(|run| run.view.clone())).await??))
 }
 
 /// Approve, pause, resume or cancel a replay. Scope: admin.
@@ -66,14 +65,9 @@ async fn replay(_: CanRead, State(app): State<App>, Path(id): Path<String>) -> R
     responses((status = 200, body = RunView), (status = 404), (status = 409)),
 )]
 async fn steer(
-    admin: CanAdmin,
-    State(app): State<App>,
+    Can(caller): CanAdmin,
     Path((id, command)): Path<(String, Command)>,
     JsonBody(approval): JsonBody<Approval>,
 ) -> Result<Json<RunView>, ApiError> {
-    Ok(Json(
-        app.engine
-            .call(move |engine| engine.steer_replay(&id, command, &admin.0.name, &approval.accept_groups))
-            .await??,
-    ))
+    caller.steer_replay(id, command, approval.accept_groups).await.map(Json)
 }

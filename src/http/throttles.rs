@@ -1,8 +1,6 @@
 //! The routes under `/v1/throttles`. Producers poll the leases and report the jobs that they held back. Operators list,
 //! set and clear throttles. The page's forms and `dlqd throttle` use the request types of this file too.
 
-use std::collections::BTreeSet;
-
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::http::header::CACHE_CONTROL;
@@ -12,14 +10,10 @@ use axum::{Json, Router};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, OpenApi, ToSchema};
 
-use super::access::{CanAdmin, CanPush, CanRead, CanReadThrottles};
+use super::access::{Caller, Can, CanAdmin, CanPush, CanRead, CanReadThrottles, HistoryRange, Leases, View};
 use super::{ApiError, App, JsonBody, QueryParams};
-use crate::engine::Engine;
-use crate::ledger::History;
-use crate::model::{Name, PUSH, Span, Time};
-use crate::throttle::{
-    Change, EndedThrottle, Lease, ManualThrottle, ProducerReport, Throttle, ThrottleScope, ThrottleSelection,
-};
+use crate::model::{Name, Span};
+use crate::throttle::{Change, EndedThrottle, Lease, ProducerReport, Throttle, ThrottleSelection};
 
 /// The header whose value changes whenever producers should be told something new.
 const REVISION_HEADER: &str = "dlqd-revision";
@@ -112,34 +106,27 @@ pub struct ClearThrottle {
 }
 
 impl NewThrottle {
-    /// Checks the request, and sets the throttle in the name of `by`.
-    pub async fn set(self, app: &App, by: String) -> Result<Throttle, ApiError> {
+    /// Checks the request, and sets the throttle.
+    pub async fn set(self, caller: &Caller) -> Result<Throttle, ApiError> {
         let Self { source, queue, job_type, version, admit, duration, reason } = self;
         check_request([source.as_ref(), Some(&queue), job_type.as_ref(), version.as_ref()], duration, &reason)?;
         if !(0.0..=1.0).contains(&admit) {
             return Err(ApiError::bad_request("admit is the share of jobs to let through, from 0 to 1"));
         }
-        let set = move |engine: &mut Engine| {
-            let queue = engine.queue_mask().name(&queue);
-            let scope = ThrottleScope { source: source_of(engine, source, &queue)?, queue, job_type, version };
-            let set = engine.set_throttle(ManualThrottle { scope, admit, duration, by, reason });
-            set.map_err(|error| ApiError::new(StatusCode::CONFLICT, error))
-        };
-        app.engine.call(set).await?
+        caller.set_throttle(ThrottleSelection { source, queue, job_type, version }, admit, duration, reason).await
     }
 }
 
 impl ClearThrottle {
-    /// Checks the request, and ends the throttles in the name of `by`. Returns those that it ended.
-    pub async fn clear(self, app: &App, by: String) -> Result<Vec<Throttle>, ApiError> {
+    /// Checks the request, and ends the throttles. Returns those that it ended.
+    pub async fn clear(self, caller: &Caller) -> Result<Vec<Throttle>, ApiError> {
         let Self { source, queue, job_type, version, hold_off, reason } = self;
         let hold_off = hold_off.unwrap_or(DEFAULT_HOLD_OFF);
         check_request([source.as_ref(), Some(&queue), job_type.as_ref(), version.as_ref()], hold_off, &reason)?;
         let missing =
             ApiError::not_found(format!("no such throttle is in force on {queue:?}; dlqd throttle lists them"));
         let which = ThrottleSelection { source, queue, job_type, version };
-        let clear = move |engine: &mut Engine| engine.clear_throttles(&which, hold_off, &by, &reason);
-        let ended = app.engine.call(clear).await?;
+        let ended = caller.clear_throttles(which, hold_off, reason).await?;
         if ended.is_empty() { Err(missing) } else { Ok(ended) }
     }
 }
@@ -169,33 +156,6 @@ fn refuse_patterns(names: [Option<&Name>; 4]) -> Result<(), ApiError> {
     Ok(())
 }
 
-/// The source of a throttle on `queue`, which is the queue that producers write to.
-/// dlqd may not know a queue that has had no dead letter. Such a queue can still be throttled.
-fn source_of(engine: &Engine, given: Option<Name>, queue: &Name) -> Result<Name, ApiError> {
-    let configured = &engine.config().sources;
-    if let Some(source) = given {
-        let unknown = ApiError::bad_request(format!("there is no source named {source:?}"));
-        return (source == PUSH || configured.contains_key(&source)).then_some(source).ok_or(unknown);
-    }
-    let queues = || engine.totals().queues(engine.now());
-    let matching = queues().filter(|known| known.origin.as_ref().unwrap_or(&known.queue) == queue);
-    let mut sources: BTreeSet<&Name> = matching.map(|known| &known.source).collect();
-    if sources.is_empty() {
-        if let Some(origin) = queues().filter(|known| known.queue == *queue).find_map(|known| known.origin.as_ref()) {
-            return Err(ApiError::bad_request(format!(
-                "{queue:?} is a dead letter queue: producers write to {origin:?}"
-            )));
-        }
-        if configured.len() == 1 {
-            sources.extend(configured.keys());
-        }
-    }
-    if sources.len() > 1 {
-        return Err(ApiError::bad_request(format!("name the source: {queue:?} is on each of {sources:?}")));
-    }
-    Ok(sources.pop_first().map_or_else(|| PUSH.into(), Name::clone))
-}
-
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 struct LeasePollQuery {
@@ -220,19 +180,18 @@ fn check_producer_id(id: &str) -> Result<(), ApiError> {
     responses((status = 200, body = LeaseList, headers(("Dlqd-Revision" = String, description = "For `after`")))),
 )]
 async fn throttles(
-    _: CanReadThrottles,
+    Can(caller): CanReadThrottles,
     State(app): State<App>,
     QueryParams(poll): QueryParams<LeasePollQuery>,
 ) -> Result<impl IntoResponse, ApiError> {
-    let mut revisions = app.engine.throttle_revision.clone();
+    let mut revisions = caller.lease_revisions();
     // The revision is read first. If the leases are newer than it, the next poll merely returns at once.
     let mut revision = *revisions.borrow_and_update();
     if let Some(id) = &poll.producer {
         check_producer_id(id)?;
     }
     let producer = poll.producer.as_deref().map(Name::from);
-    let read = move |engine: &mut Engine| (engine.poll_leases(producer), engine.throttles().renewal());
-    let (mut throttles, renewal) = app.engine.call(read).await?;
+    let Leases { leases: mut throttles, renewal } = caller.poll_leases(producer).await?;
 
     let is_up_to_date = poll.after.is_none_or(|after| after == revision.to_string());
     if is_up_to_date && let Some(wait) = poll.wait {
@@ -241,7 +200,7 @@ async fn throttles(
         let is_stopping = changed.await.is_none();
         if !is_stopping {
             revision = *revisions.borrow();
-            throttles = app.engine.call(|engine| engine.leases_for_producers()).await?;
+            throttles = caller.leases().await?.leases;
         }
     }
     let headers = [(REVISION_HEADER, revision.to_string())];
@@ -254,24 +213,23 @@ async fn throttles(
     post, path = "/v1/throttles/report", request_body = ProducerReport, responses((status = 204), (status = 400)),
 )]
 async fn report_held_jobs(
-    _: CanPush,
-    State(app): State<App>,
+    Can(caller): CanPush,
     JsonBody(report): JsonBody<ProducerReport>,
 ) -> Result<StatusCode, ApiError> {
     check_producer_id(&report.producer)?;
-    app.engine.call(move |engine| engine.record_producer_report(&report)).await?;
+    caller.report_held_jobs(report).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 /// The leases, report-only throttles and exemptions, with who or what set each, and what each did. Scope: read.
 #[utoipa::path(get, path = "/v1/throttles/all", responses((status = 200, body = ThrottleOverview)))]
-async fn all_throttles(_: CanRead, State(app): State<App>) -> Result<Json<ThrottleOverview>, ApiError> {
-    let read = |engine: &mut Engine| ThrottleOverview {
-        throttles: engine.throttles().list(engine.now()),
-        ended: engine.throttles().effects().ended(engine.now()),
-        connected_producers: engine.throttles().effects().connected_producers(),
+async fn all_throttles(Can(caller): CanRead) -> Result<Json<ThrottleOverview>, ApiError> {
+    let read = |view: &View<'_>| ThrottleOverview {
+        throttles: view.throttles(),
+        ended: view.ended_throttles(),
+        connected_producers: view.connected_producers(),
     };
-    Ok(Json(app.engine.call(read).await?))
+    Ok(Json(caller.read(read).await?))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -288,27 +246,21 @@ struct HistoryQuery {
     get, path = "/v1/throttles/history", params(HistoryQuery), responses((status = 200, body = ThrottleHistory)),
 )]
 async fn throttle_history(
-    _: CanRead,
-    State(app): State<App>,
+    Can(caller): CanRead,
     QueryParams(HistoryQuery { queue, limit }): QueryParams<HistoryQuery>,
 ) -> Result<Json<ThrottleHistory>, ApiError> {
     let limit = limit.unwrap_or(100).min(MAX_HISTORY);
-    let changes =
-        app.engine.read(move |ledger| ledger.history(History::Throttle, queue.as_deref(), Time::EPOCH, limit));
-    Ok(Json(ThrottleHistory { changes: changes.await? }))
+    let range = HistoryRange::latest(limit).about(queue.as_deref());
+    Ok(Json(ThrottleHistory { changes: caller.throttle_history(range).await? }))
 }
 
 /// Set a throttle by hand. It replaces any other of the same queue, job type and version. Scope: admin.
 #[utoipa::path(
     post, path = "/v1/throttles", request_body = NewThrottle, responses((status = 200, body = Throttle), (status = 400)),
 )]
-async fn set_throttle(
-    admin: CanAdmin,
-    State(app): State<App>,
-    JsonBody(new): JsonBody<NewThrottle>,
-) -> Result<Json<Throttle>, ApiError> {
+async fn set_throttle(Can(caller): CanAdmin, JsonBody(new): JsonBody<NewThrottle>) -> Result<Json<Throttle>, ApiError> {
     refuse_patterns([new.source.as_ref(), Some(&new.queue), new.job_type.as_ref(), new.version.as_ref()])?;
-    new.set(&app, admin.0.name).await.map(Json)
+    new.set(&caller).await.map(Json)
 }
 
 /// End throttles, and keep automatic ones off for a time. Answers with those that it ended. Scope: admin.
@@ -317,10 +269,9 @@ async fn set_throttle(
     responses((status = 200, body = ThrottleList), (status = 400), (status = 404)),
 )]
 async fn clear_throttles(
-    admin: CanAdmin,
-    State(app): State<App>,
+    Can(caller): CanAdmin,
     JsonBody(which): JsonBody<ClearThrottle>,
 ) -> Result<Json<ThrottleList>, ApiError> {
     refuse_patterns([which.source.as_ref(), Some(&which.queue), which.job_type.as_ref(), which.version.as_ref()])?;
-    Ok(Json(ThrottleList { throttles: which.clear(&app, admin.0.name).await? }))
+    Ok(Json(ThrottleList { throttles: which.clear(&caller).await? }))
 }

@@ -8,7 +8,9 @@ use utoipa::ToSchema;
 use super::Impact;
 use crate::letters::Selection;
 use crate::model::spelling::counted;
-use crate::model::{Alert, AlertState, CauseId, Name, RETRYING, Root, Rule, Severity, Span, Time};
+use crate::model::{
+    Alert, AlertState, CauseId, Name, QueuePattern, QueuePatterns, Root, Rule, Severity, Span, Time, without_retrying,
+};
 use crate::throttle::Lease;
 
 /// The most alerts that an incident lists. Further ones still belong to it. More make each stored change larger.
@@ -135,6 +137,9 @@ impl Incident {
 
     /// The first part of its title, which says where its alerts fire.
     pub fn headline(&self) -> String {
+        if self.alerts.is_empty() {
+            return self.title.clone();
+        }
         headline_of(&self.alerts.iter().collect::<Vec<_>>())
     }
 
@@ -157,6 +162,33 @@ impl Incident {
                 && *place.origin.as_ref().unwrap_or(&place.queue) == lease.queue
                 && (place.job_type.is_none() || lease.job_type.is_none() || place.job_type == lease.job_type)
         })
+    }
+
+    /// Every queue that it concerns.
+    pub fn queues(&self) -> QueuePatterns {
+        if !self.has_all_places {
+            return QueuePatterns::all();
+        }
+        let of_places = self.places.iter().map(|place| QueuePattern::exactly(&place.source, &place.queue));
+        of_places.chain(self.alerts.iter().map(Alert::queues)).collect()
+    }
+
+    /// The part of it that is in `queues` and in the alerts that `select` lets through. `None` if there is no such part.
+    pub fn part(mut self, queues: &QueuePatterns, select: impl Fn(Alert) -> Option<Alert>) -> Option<Self> {
+        if queues.contains(&self.queues()) {
+            return Some(self);
+        }
+        self.alerts = self.alerts.into_iter().filter_map(select).collect();
+        self.places.retain(|place| queues.has_queue(&place.source, &place.queue));
+        self.alert_count = self.alerts.len();
+        self.severity = self.alerts.iter().map(|alert| alert.severity).max().unwrap_or(self.severity);
+        self.impact_at_end = self.impact_at_end.map(|impact| impact.part(queues));
+        if self.alerts.is_empty() {
+            self.title = format!("Failures in {}, as part of a wider incident", self.places.first()?.queue);
+        } else {
+            self.update_title();
+        }
+        Some(self)
     }
 
     /// Changes the name of every source that it mentions.
@@ -294,7 +326,7 @@ pub(super) fn onset(alert: &Alert) -> Time {
 fn places_of(alert: &Alert) -> Vec<IncidentPlace> {
     let Some(queue) = &alert.queue else { return Vec::new() };
     // Jobs that are being retried are not dead yet. Those that die do so in their own queue.
-    let queue = queue.strip_suffix(RETRYING).map_or_else(|| queue.clone(), Name::from);
+    let queue = Name::from(without_retrying(queue));
     let place = |cause: Option<&CauseId>| IncidentPlace {
         source: alert.source.clone(),
         queue: queue.clone(),

@@ -1,14 +1,18 @@
 //! An incident as people read it: a line in a list, or a full report. The API, the commands and the page share these.
 
+use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::{Acknowledgement, Incident, IncidentStatus, TimelineEntry};
-use crate::letters::{Breakdown, StatusCounts};
+use crate::letters::{Breakdown, LetterStatus, StatusCounts};
 use crate::model::spelling::{count, counted};
-use crate::model::{CauseId, Deploy, Name, Severity, Span, Time};
+use crate::model::{CauseId, Deploy, Name, QueuePatterns, Severity, Span, Time};
+
+/// The most groups of dead letters in a report. They are stored with it.
+const MAX_GROUPS: usize = 200;
 
 /// An incident in a list.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -96,6 +100,25 @@ impl From<&Incident> for IncidentSummary {
 }
 
 impl Impact {
+    /// The counts of some groups. It keeps the largest of them.
+    pub fn new(mut groups: Vec<ImpactGroup>, affected: Breakdown, counted_at: Time) -> Self {
+        let mut statuses = StatusCounts::default();
+        for group in &groups {
+            for status in LetterStatus::ALL {
+                statuses.add(status, group.statuses.of(status));
+            }
+        }
+        groups.sort_by_key(|group| Reverse(group.statuses.total()));
+        groups.truncate(MAX_GROUPS);
+        Self { counted_at, statuses, groups, affected }
+    }
+
+    /// The part that is in `queues`. The values of kept fields were counted for all queues together, so it has none.
+    pub(super) fn part(mut self, queues: &QueuePatterns) -> Self {
+        self.groups.retain(|group| queues.has_queue(&group.source, &group.queue));
+        Self::new(self.groups, Breakdown::default(), self.counted_at)
+    }
+
     /// The largest group of each cause, the largest first.
     pub fn causes(&self) -> Vec<&ImpactGroup> {
         let mut seen = BTreeSet::new();

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::model::{Alert, AlertState, Time};
+use crate::model::{Alert, AlertState, QueuePatterns, Time};
 
 /// One thing that happened during an incident.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -15,6 +15,8 @@ pub struct TimelineEntry {
     pub by: Option<String>,
     /// The id of the replay that it is about.
     pub replay: Option<String>,
+    /// The queues that it tells of. The entry is shown to those who may read all of them.
+    pub queues: QueuePatterns,
 }
 
 /// What an entry of a timeline is about.
@@ -44,9 +46,13 @@ impl EntryKind {
 }
 
 impl TimelineEntry {
-    /// An entry with no time yet. `Engine::add_to_timeline` gives it the present time.
+    /// An entry that tells of no queue, and has no time yet. `Engine::add_to_timeline` gives it the present time.
     pub fn new(kind: EntryKind, text: impl Into<String>) -> Self {
-        Self { at: Time::EPOCH, kind, text: text.into(), by: None, replay: None }
+        Self { at: Time::EPOCH, kind, text: text.into(), by: None, replay: None, queues: QueuePatterns::from_iter([]) }
+    }
+
+    pub fn about(self, queues: impl Into<QueuePatterns>) -> Self {
+        Self { queues: queues.into(), ..self }
     }
 
     pub fn with_replay(self, id: impl Into<String>) -> Self {
@@ -68,6 +74,8 @@ impl TimelineEntry {
             AlertState::Updated => format!("Updated, {}", alert.severity.as_str()),
             AlertState::Resolved => "Resolved".into(),
         };
-        Self::new(EntryKind::Alert, format!("{change}. {}. {}", alert.headline(), alert.summary)).at(alert.at)
+        Self::new(EntryKind::Alert, format!("{change}. {}. {}", alert.headline(), alert.summary))
+            .about(alert.queues())
+            .at(alert.at)
     }
 }

@@ -1,5 +1,7 @@
 //! The queries on the ledger. They see only what has been committed.
 
+use std::ops::RangeInclusive;
+
 use rusqlite::{Connection, Params, Row, params};
 use serde::de::DeserializeOwned;
 
@@ -124,33 +126,43 @@ impl Reader {
         since: Time,
         limit: u32,
     ) -> Result<Vec<T>> {
+        self.history_where(kind, subject, since..=Time::MAX, limit, Some)
+    }
+
+    /// The history rows of one kind in a period, newest first, as far as `select` lets them through.
+    pub fn history_where<T: DeserializeOwned>(
+        &self,
+        kind: History,
+        subject: Option<&str>,
+        period: RangeInclusive<Time>,
+        limit: u32,
+        select: impl Fn(T) -> Option<T>,
+    ) -> Result<Vec<T>> {
         let filter = if subject.is_some() { "subject = ?2" } else { "?2 IS NULL" };
         let sql = format!(
-            "SELECT body FROM history WHERE kind = ?1 AND {filter} AND at >= ?3 ORDER BY at DESC, seq DESC LIMIT ?4"
+            "SELECT body FROM history WHERE kind = ?1 AND {filter} AND at BETWEEN ?3 AND ?4 ORDER BY at DESC, seq DESC"
         );
-        self.bodies(&sql, params![kind.as_str(), subject, since.millis(), limit])
+        let values = params![kind.as_str(), subject, period.start().millis(), period.end().millis()];
+        self.bodies_where(&sql, values, limit as usize, select)
     }
 
     /// The history rows of one kind up to a time, newest first.
     pub fn history_until<T: DeserializeOwned>(&self, kind: History, until: Time, limit: u32) -> Result<Vec<T>> {
-        let sql = "SELECT body FROM history WHERE kind = ? AND at <= ? ORDER BY at DESC, seq DESC LIMIT ?";
-        self.bodies(sql, params![kind.as_str(), until.millis(), limit])
+        self.history_where(kind, None, Time::EPOCH..=until, limit, Some)
     }
 
-    /// The newest samples of a cause, newest first. Each of `source` and `queue` that is given must match.
+    /// The newest samples of a cause that pass `is_wanted`, newest first.
     pub fn samples<T: DeserializeOwned>(
         &self,
         cause: &str,
-        source: Option<&str>,
-        queue: Option<&str>,
         limit: u32,
+        is_wanted: impl Fn(&T) -> bool,
     ) -> Result<Vec<T>> {
         // '!' is the character after the space, so the range holds the cause alone and with any queue.
         let sql = "SELECT body FROM history INDEXED BY history_by_subject
-                   WHERE kind = ?1 AND subject >= ?2 AND subject < ?2 || '!'
-                     AND (?3 IS NULL OR body ->> 'source' = ?3) AND (?4 IS NULL OR body ->> 'queue' = ?4)
-                   ORDER BY at DESC, seq DESC LIMIT ?5";
-        self.bodies(sql, params![History::Sample.as_str(), cause, source, queue, limit])
+                   WHERE kind = ?1 AND subject >= ?2 AND subject < ?2 || '!' ORDER BY at DESC, seq DESC";
+        let values = params![History::Sample.as_str(), cause];
+        self.bodies_where(sql, values, limit as usize, |sample| Some(sample).filter(&is_wanted))
     }
 
     /// The items at these positions of a replay's plan. A missing item is an error.
@@ -166,10 +178,23 @@ impl Reader {
 
     /// Runs a query whose first column is JSON, and parses each row.
     fn bodies<T: DeserializeOwned>(&self, sql: &str, values: impl Params) -> Result<Vec<T>> {
+        self.bodies_where(sql, values, usize::MAX, Some)
+    }
+
+    /// Like `bodies`, but it keeps only what `select` lets through, and stops when it has `limit` of those.
+    fn bodies_where<T: DeserializeOwned>(
+        &self,
+        sql: &str,
+        values: impl Params,
+        limit: usize,
+        select: impl Fn(T) -> Option<T>,
+    ) -> Result<Vec<T>> {
         let mut bodies = Vec::new();
         self.scan(sql, values, |row| {
-            bodies.push(serde_json::from_slice(blob(row, 0)?)?);
-            Ok(true)
+            if bodies.len() < limit {
+                bodies.extend(select(serde_json::from_slice(blob(row, 0)?)?));
+            }
+            Ok(bodies.len() < limit)
         })?;
         Ok(bodies)
     }

@@ -68,9 +68,8 @@ impl Deletion {
             History::Alert,
             History::Deploy,
             History::Throttle,
-            History::ResolvedMark,
             History::EndedSilence,
-            History::PayloadView,
+            History::Action,
             History::Incident,
             History::TimelineEntry,
         ];

@@ -93,27 +93,24 @@ pub enum History {
     Throttle,
     /// The subject is the cause, a space, the source, a space and the queue. In older rows it is the cause alone.
     Sample,
-    /// Someone marked a cause as resolved. The subject is the cause.
-    ResolvedMark,
     /// Someone ended a silence early. The subject is the silence's id.
     EndedSilence,
     /// An incident that has resolved. The subject is its id.
     Incident,
     /// One entry of an incident's timeline. The subject is the incident's id.
     TimelineEntry,
-    /// An admin viewed the payload of a dead letter. The subject is the id of its row.
-    PayloadView,
+    /// An entry of the audit trail. The subject is what it is about, such as a cause or a replay.
+    Action,
 }
 
 impl History {
     pub(super) fn as_str(self) -> &'static str {
         match self {
-            Self::PayloadView => "payload_view",
+            Self::Action => "action",
             Self::Alert => "alert",
             Self::Deploy => "deploy",
             Self::Throttle => "throttle",
             Self::Sample => "sample",
-            Self::ResolvedMark => "resolved_mark",
             Self::EndedSilence => "ended_silence",
             Self::Incident => "incident",
             Self::TimelineEntry => "timeline_entry",

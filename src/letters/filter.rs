@@ -6,16 +6,19 @@ use std::sync::Arc;
 
 use super::{LetterId, LetterStatus, Selection, words};
 use crate::intake::{SHORTEST_CUT_VALUE, comparable_value, is_masked_value};
-use crate::model::{Cause, CauseId, Death, LetterKey, Name, Time};
+use crate::model::{Cause, CauseId, Death, LetterKey, Name, QueuePatterns, Time};
 
 /// A selection that is ready for use. `EngineHandle::letter_filter` makes it.
 #[derive(Clone, Debug, Default)]
 pub struct Filter {
     /// The masked selection.
     pub selection: Selection,
+    /// The queues that whoever asks may see.
+    pub allowed: QueuePatterns,
     /// What the selection's incident covers.
     pub incident: Option<IncidentScope>,
-    /// The rows that the selection names by their ids, as far as they may still be in their queues.
+    /// The rows that the selection names by their ids, as far as they may still be in their queues. Only a plan
+    /// needs them.
     pub named_rows: Vec<NamedRow>,
     /// The name in the config of each source that has another in the ledger.
     pub renamed_sources: BTreeMap<Name, Name>,
@@ -130,6 +133,7 @@ impl Filter {
         let has_queue = |part: &IncidentPart| part.source == *source && is_all_or(&part.queue, queue);
         self.selection.source.as_ref().is_none_or(|wanted| wanted == source)
             && self.selection.queue.admits(queue)
+            && self.allowed.has_queue(source, queue)
             && self.incident.as_ref().is_none_or(|incident| incident.parts.iter().any(has_queue))
     }
 
@@ -173,7 +177,7 @@ impl Filter {
     pub fn narrows_groups(&self) -> bool {
         let Selection { source, queue, job_type, causes, nature, status, .. } = &self.selection;
         let has_lists = !(queue.is_empty() && job_type.is_empty() && causes.is_empty() && status.is_empty());
-        has_lists || source.is_some() || nature.is_some() || self.incident.is_some()
+        has_lists || source.is_some() || nature.is_some() || self.incident.is_some() || !self.allowed.is_all()
     }
 
     /// Whether the selection asks about more than a row's group and status.

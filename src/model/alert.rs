@@ -7,7 +7,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use siphasher::sip::SipHasher13;
 use utoipa::ToSchema;
 
-use super::{CauseId, Name, Nature, Root, Time, UNKNOWN, layout};
+use super::{CauseId, Globs, Name, Nature, QueuePattern, QueuePatterns, Root, Time, UNKNOWN, layout};
 
 /// An alert, as it was when it fired, was updated or resolved.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -124,6 +124,22 @@ impl Alert {
         let escape = |name: &Option<Name>| name.as_deref().unwrap_or_default().replace('%', "%25").replace('/', "%2F");
         let key = format!("{}/{}/{}/{}", self.rule.family(), self.source, escape(&self.queue), escape(&self.job_type));
         if self.problem.is_some() { format!("{key}/{}", escape(&self.problem)) } else { key }
+    }
+
+    /// Its queue or, for an alert on a whole source, all queues of that source.
+    pub fn queues(&self) -> QueuePattern {
+        match &self.queue {
+            Some(queue) => QueuePattern::exactly(&self.source, queue),
+            None => QueuePattern { source: Globs::literal([&*self.source]), queue: Globs::default() },
+        }
+    }
+
+    /// Whether all that it is about belongs to `queues`.
+    pub fn is_within(&self, queues: &QueuePatterns) -> bool {
+        match &self.queue {
+            Some(queue) => queues.has_queue(&self.source, queue),
+            None => queues.has_whole_source(&self.source),
+        }
     }
 
     /// A title that says what is wrong and where.

@@ -38,6 +38,19 @@ impl NamePattern {
         }
     }
 
+    /// Whether it is certain to match every name that `other` matches.
+    fn contains(&self, other: &Self) -> bool {
+        match (self, other) {
+            (_, Self::Exact(name)) => self.matches(name),
+            (Self::Exact(_), Self::Wildcards(_)) => false,
+            (Self::Wildcards(own), Self::Wildcards(wanted)) => {
+                // A `?` matches the character `*`, but not all that the `*` stands for.
+                let is_doubtful = own.pattern_chars().contains(&'?') && wanted.pattern_chars().contains(&'*');
+                own == wanted || (!is_doubtful && own.matches(&wanted.pattern()))
+            }
+        }
+    }
+
     /// The number of characters in a name that the pattern accounts for one by one.
     fn fixed_length(&self) -> usize {
         match self {
@@ -105,6 +118,29 @@ impl Globs {
     /// Whether `text` passes the filter. With no pattern, everything passes.
     pub fn admits(&self, text: &str) -> bool {
         self.is_empty() || self.matches(text)
+    }
+
+    /// Whether every name passes the filter.
+    pub fn admits_all(&self) -> bool {
+        let is_star = |it: &NamePattern| matches!(it, NamePattern::Wildcards(it) if it.pattern_chars() == ['*']);
+        self.is_empty() || self.0.iter().any(is_star)
+    }
+
+    /// Whether the filter is certain to admit every name that `other` admits.
+    pub fn contains(&self, other: &Self) -> bool {
+        let has_pattern = |wanted: &NamePattern| self.0.iter().any(|own| own.contains(wanted));
+        self.admits_all() || (!other.is_empty() && other.0.iter().all(has_pattern))
+    }
+
+    /// A filter for each pattern. Together they admit the same names, so a filter with no pattern gives itself.
+    pub fn each(&self) -> impl Iterator<Item = Self> {
+        let whole = self.is_empty().then(Self::default);
+        self.0.iter().map(|pattern| Self(vec![pattern.clone()])).chain(whole)
+    }
+
+    /// The same filter, without the patterns that match none of `names`.
+    pub fn without_others(&self, names: &[&str]) -> Self {
+        Self(self.0.iter().filter(|pattern| names.iter().any(|name| pattern.matches(name))).cloned().collect())
     }
 
     /// How many literal characters the best matching pattern has, so that the most exact rule can win.

@@ -11,6 +11,7 @@ mod glob;
 pub mod layout;
 mod name;
 mod queue;
+mod queue_patterns;
 mod recent;
 mod root;
 mod secret;
@@ -27,6 +28,7 @@ pub use event::{
 pub use glob::Globs;
 pub use name::Name;
 pub use queue::{Finding, Inflow, QueueState};
+pub use queue_patterns::{QueuePattern, QueuePatterns, without_retrying};
 pub use recent::Recent;
 pub use root::{Root, RootKind};
 pub use secret::Secret;

@@ -34,6 +34,7 @@ pub enum TimeError {
 
 impl Time {
     pub const EPOCH: Self = Self(0);
+    pub const ALL: std::ops::RangeInclusive<Self> = Self::EPOCH..=Self::MAX;
     pub const MAX: Self = Self(MAX_MILLIS);
 
     pub fn now() -> Self {

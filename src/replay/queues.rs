@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::{RunView, Stage};
-use crate::model::Name;
+use crate::model::{Name, QueuePatterns};
 
 /// One dead letter queue of a replay. Its dead letters follow those of the queue before it in the plan.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -43,6 +43,13 @@ impl RunView {
     /// Whether the replay takes dead letters from this queue.
     pub fn covers(&self, source: &str, queue: &str) -> bool {
         self.queues.iter().any(|it| it.source == source && it.queue == queue)
+    }
+
+    /// Every dead letter queue that it names, including those that its plan left out.
+    pub fn named_queues(&self) -> QueuePatterns {
+        let left_out = self.plan.iter().flat_map(|plan| &plan.left_out).map(|it| (&*it.source, &*it.queue));
+        let taken = self.queues.iter().map(|it| (&*it.source, &*it.queue));
+        QueuePatterns::exactly(taken.chain(left_out).chain([(&*self.source, &*self.queue)]))
     }
 
     /// The queue that the run has reached.

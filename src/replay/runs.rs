@@ -33,6 +33,8 @@ pub enum ReplayError {
     ConsumersNotAccepted(String),
     #[error("replay is off for the source {0}: add ?replay=on to its URL, or set replay.allow in its config")]
     NotAllowed(Name),
+    #[error("you may not send dead letters to {0:?}, because it is not among your queues")]
+    TargetNotAllowed(String),
     #[error("dlqd has no way to reach a queue whose events are pushed to it")]
     Pushed,
     #[error("{0}")]

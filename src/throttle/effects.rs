@@ -111,8 +111,8 @@ impl Effects {
         }
     }
 
-    pub fn on_report(&mut self, report: &ProducerReport, now: Time) {
-        for entry in &report.throttles {
+    pub fn on_report(&mut self, report: &ProducerReport, is_allowed: impl Fn(&ThrottleScope) -> bool, now: Time) {
+        for entry in report.throttles.iter().filter(|entry| is_allowed(&entry.scope)) {
             let Some(record) = self.records.get_mut(&entry.scope) else { continue };
             record.held.get_or_insert_default().add(&entry.jobs);
             record.total.add(&entry.jobs);
@@ -126,7 +126,7 @@ impl Effects {
 
         let mut backlogs: BTreeMap<ThrottleScope, u64> = BTreeMap::new();
         for deferred in &report.deferred {
-            if let Some(scope) = self.scope_that_holds(deferred) {
+            if let Some(scope) = self.scope_that_holds(deferred).filter(|scope| is_allowed(scope)) {
                 let jobs = backlogs.entry(scope.clone()).or_default();
                 *jobs = jobs.saturating_add(deferred.jobs);
             }

@@ -245,7 +245,7 @@ impl ThrottleKey {
 }
 
 impl ThrottleSelection {
-    fn covers(&self, scope: &ThrottleScope) -> bool {
+    pub fn covers(&self, scope: &ThrottleScope) -> bool {
         self.queue == scope.queue
             && self.source.as_ref().is_none_or(|source| *source == scope.source)
             && (self.job_type.is_none() || self.job_type == scope.job_type)

@@ -1,6 +1,5 @@
 //! The page that lists every firing alert, and the alerts that resolved in the last day.
 
-use axum::extract::State;
 use maud::{Markup, html};
 
 use super::layout::{self, Page};
@@ -8,19 +7,14 @@ use super::paging::{PageQuery, Paged};
 use super::session::Visitor;
 use super::timeline::Timeline;
 use super::{alerts, format, health};
-use crate::http::{ApiError, App, QueryParams};
+use crate::http::{ApiError, QueryParams};
 
 /// How many resolved alerts are listed. The API's history has more.
 const MAX_RESOLVED: usize = 20;
 
-pub async fn page(
-    visitor: Visitor,
-    State(app): State<App>,
-    QueryParams(query): QueryParams<PageQuery>,
-) -> Result<Markup, ApiError> {
-    let (sources, own_health, now) =
-        app.engine.call(|engine| (engine.sources(), engine.health(), engine.now())).await?;
-    let timeline = Timeline::load(&app, Vec::new(), |_| true).await?;
+pub async fn page(visitor: Visitor, QueryParams(query): QueryParams<PageQuery>) -> Result<Markup, ApiError> {
+    let (sources, own_health, now) = visitor.caller.read(|view| (view.sources(), view.health(), view.now())).await?;
+    let timeline = Timeline::load(&visitor.caller, Vec::new(), |_| true).await?;
     let firing = Paged::new(&timeline.firing, query.page);
     let resolved: Vec<_> = timeline.recently_resolved(now).collect();
 

@@ -1,6 +1,5 @@
 //! The page of one cause: what it is, when it began, where it occurs, and samples of its dead letters.
 
-use axum::extract::State;
 use axum::response::Redirect;
 use maud::{Markup, html};
 use serde::Deserialize;
@@ -13,8 +12,9 @@ use super::link::{Link, Subject};
 use super::session::{Admin, Visitor};
 use super::timeline::{self, QueueNames, Timeline};
 use super::{alerts, cause_table, format, health, replays};
-use crate::engine::{Engine, Range, SampleView, SourceView};
-use crate::http::{ApiError, App, CauseDetail, QueryParams, SampleFilter};
+use crate::engine::{Range, SampleView, SourceView};
+use crate::http::access::View;
+use crate::http::{ApiError, CauseDetail, QueryParams, SampleFilter};
 use crate::measures::CauseView;
 use crate::model::{CauseId, Time};
 use crate::replay::RunView;
@@ -42,39 +42,38 @@ struct CauseContext {
 }
 
 impl CauseContext {
-    fn read(engine: &Engine, cause: &CauseId, addresses: &[QueueAddress]) -> Self {
+    fn read(view: &View<'_>, cause: &CauseId, addresses: &[QueueAddress]) -> Self {
         let queues = addresses
             .iter()
-            .filter_map(|address| engine.totals().find(&address.source, &address.queue))
+            .filter_map(|address| view.queue(&address.source, &address.queue))
             .map(|totals| QueueNames { queue: totals.queue.clone(), origin: totals.origin.clone() })
             .collect();
-        let mut replays = engine.replays().views();
+        let mut replays = view.replays();
         replays.retain(|run| run.request.selection.causes.contains(cause));
-        Self { queues, sources: engine.sources(), replays, now: engine.now() }
+        Self { queues, sources: view.sources(), replays, now: view.now() }
     }
 }
 
 pub async fn page(
     visitor: Visitor,
-    State(app): State<App>,
     QueryParams(query): QueryParams<CausePageQuery>,
     QueryParams(sample_filter): QueryParams<SampleFilter>,
 ) -> Result<Markup, ApiError> {
-    let detail = CauseDetail::load(&app, query.id.clone(), sample_filter.clone()).await?;
+    let detail = CauseDetail::load(&visitor.caller, query.id.clone(), sample_filter.clone()).await?;
     let cause = &detail.cause;
     let addresses = queues_of(cause);
     let CauseContext { queues, sources, replays, now } = {
         let addresses = addresses.clone();
-        app.engine.call(move |engine| CauseContext::read(engine, &query.id, &addresses)).await?
+        visitor.caller.read(move |view| CauseContext::read(view, &query.id, &addresses)).await?
     };
-    let timeline = Timeline::load(&app, queues, |alert| alert.cause.as_ref() == Some(&cause.cause)).await?;
+    let timeline = Timeline::load(&visitor.caller, queues, |alert| alert.cause.as_ref() == Some(&cause.cause)).await?;
 
     let latest_alert = timeline.firing.iter().map(|view| &view.alert).chain(timeline.recently_resolved(now)).next();
     let fitting_range = chart::fitting_range(latest_alert.map(timeline::onset), Some(cause.last_seen), now);
     let range = query.range.unwrap_or(fitting_range);
     let subject = Subject { cause: Some(cause.cause.clone()), ..Subject::default() };
-    let chart = app.engine.chart(subject.chart_query(range)).await??;
-    let affected = affected::load(&app, &subject.selection()).await?;
+    let chart = visitor.caller.chart(subject.chart_query(range)).await?;
+    let affected = affected::load(&visitor.caller, &subject.selection()).await?;
     let layers = chart.job_types.iter().map(|series| BarLayer {
         name: series.job_type.to_string(),
         link: None,
@@ -111,14 +110,9 @@ pub async fn page(
 /// Marks a cause as resolved.
 pub async fn resolve(
     Admin(visitor): Admin,
-    State(app): State<App>,
     QueryParams(query): QueryParams<CausePageQuery>,
 ) -> Result<Redirect, ApiError> {
-    let by = visitor.caller.name;
-    let is_known = app.engine.call(move |engine| engine.resolve_cause(query.id, &by)).await?;
-    if !is_known {
-        return Err(ApiError::not_found("dlqd does not know that cause"));
-    }
+    visitor.caller.resolve_cause(query.id).await?;
     Ok(visitor.here.redirect())
 }
 

@@ -1,14 +1,14 @@
 //! Tables of causes: the page that lists the causes of all queues, and the table on a queue's page.
 
-use axum::extract::State;
 use maud::{Markup, html};
 
 use super::layout::{self, Page};
 use super::link::Link;
 use super::session::Visitor;
 use super::{chart, format, health};
-use crate::engine::{CauseFilter, Chart, Engine, Range};
-use crate::http::{ApiError, App};
+use crate::engine::{CauseFilter, Chart, Range};
+use crate::http::ApiError;
+use crate::http::access::View;
 use crate::measures::CauseView;
 use crate::model::{Span, Time};
 
@@ -26,10 +26,10 @@ pub enum RowColours {
     Uniform,
 }
 
-pub async fn page(visitor: Visitor, State(app): State<App>) -> Result<Markup, ApiError> {
+pub async fn page(visitor: Visitor) -> Result<Markup, ApiError> {
     let filter = CauseFilter { limit: Some(MAX_LISTED), ..CauseFilter::default() };
-    let read = move |engine: &mut Engine| (engine.causes(&filter), engine.sources(), engine.now());
-    let (causes, sources, now) = app.engine.call(read).await?;
+    let read = move |view: &View<'_>| (view.causes(&filter), view.sources(), view.now());
+    let (causes, sources, now) = visitor.caller.read(read).await?;
     let table = html! { table {
         thead { tr {
             th { "Cause" } th.number { "Last hour" } th.number.wide { "All time" } th.number { "Still dead" } th.share.wide { "Share of all time" }

@@ -9,6 +9,7 @@ use maud::{Markup, html};
 
 use super::chart_markers::{self, TimeAxis, percentage};
 use super::format;
+use super::layout;
 use super::link::Link;
 use super::timeline::Timeline;
 use crate::engine::{Chart, Range};
@@ -71,9 +72,7 @@ impl GridLines {
 /// The links that switch a chart to another time range.
 pub fn range_links(current: Range, here: &Link) -> Markup {
     html! { nav.segments aria-label="Time range" { @for range in Range::ALL {
-        a href=(here.set("range", Some(range.as_str()))) aria-current=[(range == current).then_some("true")] {
-            (range.as_str())
-        }
+        (layout::segment(range.as_str(), here.set("range", Some(range.as_str())), range == current))
     } } }
 }
 

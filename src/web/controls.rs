@@ -31,11 +31,11 @@ impl QueueAddress {
 
 /// Shows `control` to an admin. Someone who may only read gets a link to sign in again in its place.
 pub fn for_admin(visitor: &Visitor, label: &str, control: Markup) -> Markup {
-    if visitor.is_admin() {
+    if visitor.is_admin {
         return control;
     }
     let sign_in = Link::to("sign-in").back_to(&visitor.here);
-    html! { a.button.locked href=(sign_in) title="Your token can only read. Sign in with an admin token." { (label) } }
+    html! { a.button.locked href=(sign_in) title="You can only read here. Sign in as an admin to change it." { (label) } }
 }
 
 /// A form that takes effect once, even if it is sent twice.

@@ -4,7 +4,6 @@
 //! `incident_cards.rs` has its lists and tables.
 
 use axum::Form;
-use axum::extract::State;
 use axum::http::header::{CONTENT_DISPOSITION, CONTENT_TYPE};
 use axum::response::{IntoResponse, Redirect};
 use maud::{Markup, html};
@@ -17,9 +16,10 @@ use super::link::{Link, Subject};
 use super::session::{Admin, Visitor};
 use super::timeline::Timeline;
 use super::{alerts, format, health, incident_cards, incident_list, silences, throttle_controls};
-use crate::engine::{AlertView, DeployView, Engine, Range, SourceView};
+use crate::engine::{AlertView, DeployView, Range, SourceView};
+use crate::http::access::{Caller, View};
 use crate::http::incidents::{self, NewNote};
-use crate::http::{ApiError, App, QueryParams};
+use crate::http::{ApiError, QueryParams};
 use crate::incidents::{Incident, IncidentReport, IncidentStatus};
 use crate::model::{Alert, Name, Span};
 use crate::throttle::Throttle;
@@ -47,12 +47,11 @@ struct IncidentSurroundings {
 
 pub async fn page(
     visitor: Visitor,
-    State(app): State<App>,
     QueryParams(IncidentId { id }): QueryParams<IncidentId>,
 ) -> Result<Markup, ApiError> {
-    let report = incidents::load_report(&app, &id).await?;
+    let report = visitor.caller.incident_report(id.clone()).await?;
     let incident = report.incident.clone();
-    let around = app.engine.call(move |engine| IncidentSurroundings::read(engine, &incident)).await?;
+    let around = visitor.caller.read(move |view| IncidentSurroundings::read(view, &incident)).await?;
     let incident = &report.incident;
     let deploys = report.deploys.iter().map(|it| DeployView { at: it.at, deploy: it.deploy.clone() });
     let timeline = Timeline {
@@ -61,7 +60,7 @@ pub async fn page(
         firing: around.firing.clone(),
         alert_changes: incident.alerts.clone(),
     };
-    let chart = chart_card(&app, &report, &timeline).await?;
+    let chart = chart_card(&visitor.caller, &report, &timeline).await?;
     let has_dead_letters = !incident.places.is_empty();
     let content = html! {
         (heading(&report, &around, &visitor))
@@ -88,48 +87,45 @@ pub async fn page(
 
 /// Serves the incident as a Markdown file.
 pub async fn export(
-    _: Visitor,
-    State(app): State<App>,
+    visitor: Visitor,
     QueryParams(IncidentId { id }): QueryParams<IncidentId>,
 ) -> Result<impl IntoResponse, ApiError> {
-    let report = incidents::load_report(&app, &id).await?;
+    let report = visitor.caller.incident_report(id).await?;
     let disposition = format!("attachment; filename=\"incident-{}.md\"", report.incident.id);
     Ok(([(CONTENT_TYPE, incidents::MARKDOWN.to_owned()), (CONTENT_DISPOSITION, disposition)], report.to_markdown()))
 }
 
 pub async fn acknowledge(
     Admin(visitor): Admin,
-    State(app): State<App>,
     QueryParams(IncidentId { id }): QueryParams<IncidentId>,
 ) -> Result<Redirect, ApiError> {
-    let incident = incidents::acknowledge_as(&app, id, visitor.caller.name).await?;
+    let incident = visitor.caller.acknowledge(id).await?;
     Ok(Link::incident(&incident.id).redirect())
 }
 
 pub async fn add_note(
     Admin(visitor): Admin,
-    State(app): State<App>,
     QueryParams(IncidentId { id }): QueryParams<IncidentId>,
     Form(note): Form<NewNote>,
 ) -> Result<Redirect, ApiError> {
-    note.add(&app, id.clone(), visitor.caller.name).await?;
+    note.add(&visitor.caller, id.clone()).await?;
     Ok(Link::incident(&id).redirect())
 }
 
 impl IncidentSurroundings {
-    fn read(engine: &Engine, incident: &Incident) -> Self {
-        let mut firing = engine.alerts();
-        firing.retain(|view| view.alert.incident.as_ref() == Some(&incident.id));
-        let mut throttles = engine.throttles().list(engine.now());
+    fn read(view: &View<'_>, incident: &Incident) -> Self {
+        let mut firing = view.alerts();
+        firing.retain(|firing| firing.alert.incident.as_ref() == Some(&incident.id));
+        let mut throttles = view.throttles();
         throttles.retain(|throttle| incident.is_open() && incident.is_slowed_by(&throttle.lease));
-        let mut sources = engine.sources();
+        let mut sources = view.sources();
         sources.retain(|source| {
             incident.alerts.iter().any(|alert| alert.source == source.name)
                 || incident.places.iter().any(|place| place.source == source.name)
         });
         let mut queues = incident.alerts.iter().filter_map(|alert| alert.queue.as_ref());
-        let runbook = queues.find_map(|queue| engine.outbox().routing().queue_info(queue).runbook);
-        Self { firing, throttles, sources, runbook, knows_deploys: engine.services().next().is_some() }
+        let runbook = queues.find_map(|queue| view.queue_info(queue).runbook);
+        Self { firing, throttles, sources, runbook, knows_deploys: view.knows_deploys() }
     }
 }
 
@@ -234,7 +230,7 @@ fn since_when(report: &IncidentReport) -> Markup {
 }
 
 /// The chart of the incident's causes, in its queue and job type if it has only one.
-async fn chart_card(app: &App, report: &IncidentReport, timeline: &Timeline) -> Result<Markup, ApiError> {
+async fn chart_card(caller: &Caller, report: &IncidentReport, timeline: &Timeline) -> Result<Markup, ApiError> {
     let incident = &report.incident;
     let is_recent = incident.resolved_at.is_none_or(|end| report.at - end < CHART_SHOWN_FOR);
     let causes = report.impact.causes();
@@ -250,7 +246,7 @@ async fn chart_card(app: &App, report: &IncidentReport, timeline: &Timeline) -> 
         subject.job_type = only.job_type.clone();
     }
     let range = Range::holding(report.at - incident.began_at);
-    let chart = app.engine.chart(subject.chart_query(range)).await??;
+    let chart = caller.chart(subject.chart_query(range)).await?;
     let layers = causes.iter().map(|group| BarLayer {
         name: group.cause_title.clone(),
         link: Some(Link::cause(&group.cause)),

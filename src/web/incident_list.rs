@@ -1,6 +1,5 @@
 //! The page that lists the incidents: those that are open, and then those that have resolved.
 
-use axum::extract::State;
 use maud::{Markup, html};
 
 use super::layout::{self, Page};
@@ -8,7 +7,7 @@ use super::link::Link;
 use super::paging::{PageQuery, Paged};
 use super::session::Visitor;
 use super::{format, health};
-use crate::http::{ApiError, App, QueryParams};
+use crate::http::{ApiError, QueryParams};
 use crate::incidents::{IncidentStatus, IncidentSummary};
 use crate::model::{Severity, Time};
 
@@ -17,14 +16,9 @@ const MAX_LISTED: u32 = 500;
 /// How many queues a row names. It counts the rest.
 const MAX_NAMED_QUEUES: usize = 4;
 
-pub async fn page(
-    visitor: Visitor,
-    State(app): State<App>,
-    QueryParams(query): QueryParams<PageQuery>,
-) -> Result<Markup, ApiError> {
-    let (sources, own_health, now) =
-        app.engine.call(|engine| (engine.sources(), engine.health(), engine.now())).await?;
-    let incidents = app.engine.incident_list(MAX_LISTED).await?;
+pub async fn page(visitor: Visitor, QueryParams(query): QueryParams<PageQuery>) -> Result<Markup, ApiError> {
+    let (sources, own_health, now) = visitor.caller.read(|view| (view.sources(), view.health(), view.now())).await?;
+    let incidents = visitor.caller.incidents(MAX_LISTED).await?;
     let paged = Paged::new(&incidents, query.page);
     let (open, resolved) = paged.items.split_at(paged.items.partition_point(|it| it.resolved_at.is_none()));
     let content = html! {

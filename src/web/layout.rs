@@ -8,7 +8,7 @@ use super::{assets, format, letters};
 use crate::model::printable_lines;
 
 /// The entries of the top bar: each one's path and label.
-const SECTIONS: [(&str, &str); 8] = [
+const SECTIONS: [(&str, &str); 9] = [
     ("", "Overview"),
     ("incidents", "Incidents"),
     ("alerts", "Alerts"),
@@ -17,6 +17,7 @@ const SECTIONS: [(&str, &str); 8] = [
     ("throttles", "Throttles"),
     ("replays", "Replays"),
     ("silences", "Silences"),
+    ("audit-trail", "Audit trail"),
 ];
 /// How often an open page updates itself. More often gives fresher figures, and more work for the engine.
 pub const REFRESH_SECONDS: u32 = 5;
@@ -43,7 +44,11 @@ impl<'a> Page<'a> {
             p #stale role="alert" hidden {}
             main #content data-refresh=[(self.refresh_seconds > 0).then_some(self.refresh_seconds)] { (content) }
             div #tip hidden {}
-            footer.width { "dlqd " (env!("CARGO_PKG_VERSION")) " · Times are in " span #zone { "UTC" } }
+            footer.width {
+                "dlqd " (env!("CARGO_PKG_VERSION")) " · Times are in " span #zone { "UTC" }
+                @if visitor.is_signed_in { " · Signed in as " bdi { (visitor.caller.name) } }
+                @if let Some(queues) = visitor.caller.read_limit() { " · You see only " (queues) }
+            }
         };
         document(self.title, 0, body)
     }
@@ -63,9 +68,9 @@ impl<'a> Page<'a> {
                         path d="M8 2a6 6 0 0 1 0 12z" {}
                     }
                 }
-                @if visitor.has_token {
+                @if visitor.is_signed_in {
                     form method="post" action=(Link::to("sign-out")) {
-                        button.quiet title={ "Signed in as " (visitor.caller.name) } { "Sign out" }
+                        button.quiet { "Sign out" }
                     }
                 }
             }
@@ -100,6 +105,11 @@ pub fn list_heading(title: &str, about: &str) -> Markup {
 /// A box with a title. `aside` goes to the right of the title.
 pub fn card(id: &str, title: &str, aside: impl Render, content: Markup) -> Markup {
     html! { section.card id=(id) { header { h2 { (title) } div.aside { (aside) } } (content) } }
+}
+
+/// One of the choices in a `nav.segments`.
+pub fn segment(label: &str, link: Link, is_chosen: bool) -> Markup {
+    html! { a href=(link) aria-current=[is_chosen.then_some("true")] { (label) } }
 }
 
 /// The link under a list that shows only `shown` of its `total` rows. It adds `all=true` to the page's address.

@@ -13,7 +13,7 @@ use crate::letters::{LetterId, Selection};
 use crate::model::{Alert, CauseId, Globs, Name};
 
 /// The pages that a form may return to. Any other target becomes the overview, so no link can redirect elsewhere.
-const PAGES: [&str; 13] = [
+const PAGES: [&str; 14] = [
     "",
     "incidents",
     "incident",
@@ -27,6 +27,7 @@ const PAGES: [&str; 13] = [
     "replays",
     "replay",
     "silences",
+    "audit-trail",
 ];
 
 /// A relative address, such as `./queue?source=main&queue=billing`.
@@ -80,12 +81,21 @@ impl Link {
     /// The page that the visitor is on. For a form or the sign-in page, it is the one that the parameter `back` names.
     pub fn of_request(method: &Method, uri: &Uri) -> Self {
         let query = uri.query().unwrap_or_default();
-        if *method == Method::GET && uri.path() != "/sign-in" {
+        if *method == Method::GET && !matches!(uri.path(), "/sign-in" | "/oidc-start") {
             return Self::own_page(uri.path(), query);
         }
         let Some((_, back)) = parameters(query).find(|(key, _)| key == "back") else { return Self::home() };
-        let (path, query) = back.split_once('?').unwrap_or((&back, ""));
+        Self::own(&back)
+    }
+
+    /// The link to an address that came from a request. It leads to the overview unless that is one of our pages.
+    pub fn own(address: &str) -> Self {
+        let (path, query) = address.split_once('?').unwrap_or((address, ""));
         Self::own_page(path, query)
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
     }
 
     /// Adds a parameter.

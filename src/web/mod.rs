@@ -6,12 +6,14 @@
 mod alerts;
 mod alerts_page;
 mod assets;
+mod audit_trail;
 mod cause;
 mod cause_table;
 mod chart;
 mod chart_markers;
 mod controls;
 mod error_page;
+mod focus;
 mod format;
 mod health;
 mod incident;
@@ -20,6 +22,7 @@ mod incident_list;
 mod layout;
 mod letters;
 mod link;
+mod oidc;
 mod overview;
 mod paging;
 mod queue;
@@ -80,6 +83,9 @@ pub fn routes() -> Router<App> {
         .route("/replay", get(replay::page).post(replay::steer))
         .route("/silences", get(silences::page).post(silences::add))
         .route("/unsilence", post(silences::end))
+        .route("/audit-trail", get(audit_trail::page))
+        .route("/oidc-start", get(oidc::start))
+        .route("/oidc-callback", get(oidc::callback))
         .route("/sign-in", get(session::page).post(session::sign_in))
         .route("/sign-out", post(session::sign_out))
         .merge(assets::routes())

@@ -2,20 +2,21 @@
 
 use std::cmp::Reverse;
 
-use axum::extract::State;
 use foldhash::HashMap;
 use maud::{Markup, html};
 use serde::Deserialize;
 
 use super::chart::{self, BarLayer};
+use super::focus::{self, FocusChoices};
 use super::layout::{self, Page};
 use super::link::Link;
 use super::paging::Paged;
 use super::session::Visitor;
 use super::timeline::Timeline;
 use super::{alerts, format, health, replays, throttles};
-use crate::engine::{AlertView, Chart, Engine, Range, Status};
-use crate::http::{ApiError, App, QueryParams};
+use crate::engine::{AlertView, Chart, Range, Status};
+use crate::http::access::{Focus, View};
+use crate::http::{ApiError, QueryParams};
 use crate::measures::QueueView;
 use crate::model::{Name, SourceStatus, UNKNOWN};
 use crate::replay::RunView;
@@ -55,12 +56,12 @@ struct QueueRow<'a> {
 }
 
 impl Overview {
-    fn read(engine: &mut Engine) -> Self {
-        let now = engine.now();
-        let status = engine.status();
+    fn read(view: &View<'_>) -> Self {
+        let now = view.now();
+        let status = view.status();
         let last_hour_of = |source: Option<&str>| {
             let mut chart = Chart::empty(Range::Hour, now);
-            chart.unobserved = engine.unobserved_since(source, chart.from);
+            chart.unobserved = view.unobserved_since(source, chart.from);
             chart
         };
         let mut unobserved_by_source = HashMap::default();
@@ -68,14 +69,14 @@ impl Overview {
             unobserved_by_source
                 .insert(source.name.clone(), chart::unobserved_steps(&last_hour_of(Some(&source.name))));
         }
-        let mut unfinished_replays = engine.replays().views();
+        let mut unfinished_replays = view.replays();
         unfinished_replays.retain(|run| !run.state.is_final());
         Self {
             status,
             last_hour: last_hour_of(None),
             unobserved_by_source,
-            throttles: engine.throttles().list(now),
-            ended_throttles: engine.throttles().effects().ended(now),
+            throttles: view.throttles(),
+            ended_throttles: view.ended_throttles(),
             unfinished_replays,
         }
     }
@@ -83,16 +84,19 @@ impl Overview {
 
 pub async fn page(
     visitor: Visitor,
-    State(app): State<App>,
     QueryParams(query): QueryParams<OverviewPageQuery>,
+    QueryParams(focus): QueryParams<Focus>,
 ) -> Result<Markup, ApiError> {
-    let overview = app.engine.call(Overview::read).await?;
-    let timeline = Timeline::load(&app, Vec::new(), |_| true).await?;
+    let choices = visitor.caller.read(FocusChoices::read).await?;
+    let caller = visitor.caller.focused(focus.clone());
+    let overview = caller.read(Overview::read).await?;
+    let timeline = Timeline::load(&caller, Vec::new(), |_| true).await?;
     let status = &overview.status;
     let now = status.at;
     let is_browsing_queues = !query.find.is_empty() || query.page > 1;
     let content = html! { div.width.stack {
         h1.unseen { "Overview" }
+        (choices.links(&focus))
         (health::warnings(&status.health))
         (health::unobserved_sources(&status.sources))
         @if !status.queues.is_empty() {
@@ -103,9 +107,9 @@ pub async fn page(
         div.columns {
             div.stack {
                 (alerts_card(status, &timeline, &visitor))
-                @if status.queues.is_empty() { (welcome(status)) } @else {
+                @if status.queues.is_empty() { (welcome(status, &visitor, &focus)) } @else {
                     @if !is_browsing_queues { (inflow_card(&overview, &timeline)) }
-                    (queues_card(&overview, &query, &visitor.here))
+                    (queues_card(&overview, &query, &focus, &visitor.here))
                 }
             }
             aside.stack {
@@ -202,10 +206,16 @@ fn inflow_card(overview: &Overview, timeline: &Timeline) -> Markup {
     layout::card("fleet", "Inflow in the last hour", "", chart)
 }
 
-/// What the page shows while dlqd knows no queue.
-fn welcome(status: &Status) -> Markup {
+/// What the page shows while it has no queue to show.
+fn welcome(status: &Status, visitor: &Visitor, focus: &Focus) -> Markup {
     html! { section.card { div.empty {
-        @if status.sources.is_empty() {
+        @if *focus != Focus::default() {
+            h3 { "No queue matches this filter" }
+            p { a href=(Link::home()) { "Show all queues" } }
+        } @else if let Some(queues) = visitor.caller.read_limit() {
+            h3 { "dlqd has found none of your queues yet" }
+            p { "You may see " (queues) "." }
+        } @else if status.sources.is_empty() {
             h3 { "Nothing is being watched yet" }
             p { "Give dlqd a broker's URL, and it finds the dead letter queues by itself." }
             pre { "dlqd run redis://localhost:6379\ndlqd run amqp://user:password@localhost\ndlqd run kafka://localhost:9092" }
@@ -251,10 +261,11 @@ fn ranked_queues<'a>(status: &'a Status, search: &str) -> Vec<QueueRow<'a>> {
     rows
 }
 
-fn queues_card(overview: &Overview, query: &OverviewPageQuery, here: &Link) -> Markup {
+fn queues_card(overview: &Overview, query: &OverviewPageQuery, focus: &Focus, here: &Link) -> Markup {
     let rows = ranked_queues(&overview.status, &query.find);
     let paged = Paged::new(&rows, query.page);
     let search = html! { form role="search" action={ (Link::home()) "#queues" } {
+        @for (name, value) in focus::parameters(focus) { input type="hidden" name=(name) value=(value); }
         input #find type="search" name="find" value=(query.find) placeholder="Find a queue" aria-label="Find a queue"
             autocomplete="off";
     } };

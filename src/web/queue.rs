@@ -4,7 +4,6 @@
 
 use std::cmp::Reverse;
 
-use axum::extract::State;
 use maud::{Markup, html};
 use serde::Deserialize;
 
@@ -19,8 +18,9 @@ use super::session::Visitor;
 use super::timeline::{self, QueueNames, Timeline};
 use super::{format, health, queue_figures, replays, throttle_controls, throttles};
 use crate::alerts::QueueInfo;
-use crate::engine::{Chart, ChartSeries, Engine, Range, SourceView};
-use crate::http::{ApiError, App, QueryParams};
+use crate::engine::{Chart, ChartSeries, Range, SourceView};
+use crate::http::access::View;
+use crate::http::{ApiError, QueryParams};
 use crate::letters::Selection;
 use crate::measures::{CauseView, QueueView};
 use crate::model::{Alert, Name, OTHER, PUSH, Time, UNKNOWN};
@@ -58,16 +58,13 @@ struct QueuePage {
     now: Time,
 }
 
-pub async fn page(
-    visitor: Visitor,
-    State(app): State<App>,
-    QueryParams(query): QueryParams<QueuePageQuery>,
-) -> Result<Markup, ApiError> {
+pub async fn page(mut visitor: Visitor, QueryParams(query): QueryParams<QueuePageQuery>) -> Result<Markup, ApiError> {
     let asked = query.clone();
-    let mut page = app.engine.call(move |engine| QueuePage::read(engine, asked)).await??;
+    let mut page = visitor.caller.read(move |view| QueuePage::read(view, asked)).await??;
+    visitor.visit_queue(&page.queue.source, &page.queue.queue);
     let now = page.now;
     let names = QueueNames { queue: page.queue.queue.clone(), origin: page.queue.origin.clone() };
-    let mut timeline = Timeline::load(&app, vec![names], |alert| page.is_about(alert)).await?;
+    let mut timeline = Timeline::load(&visitor.caller, vec![names], |alert| page.is_about(alert)).await?;
     page.check_job_type_exists(&timeline)?;
     if page.subject.job_type.is_some() {
         // The visitor followed an alert on this job type, so it goes before those on the whole queue.
@@ -79,11 +76,11 @@ pub async fn page(
     let onset = shown_alerts.find(|alert| alert.job_type.is_some()).map(timeline::onset);
     let last_seen = page.causes.iter().map(|cause| cause.last_seen).max();
     let range = query.range.unwrap_or_else(|| chart::fitting_range(onset, last_seen, now));
-    let chart = app.engine.chart(page.subject.chart_query(range)).await??;
+    let chart = visitor.caller.chart(page.subject.chart_query(range)).await?;
     page.causes.sort_by_cached_key(|cause| Reverse(chart.trend(&cause.cause).iter().sum::<u64>()));
 
     // Under an alert, the card counts the dead letters since the problem began.
-    let affected = affected::load(&app, &Selection { since: onset, ..page.subject.selection() }).await?;
+    let affected = affected::load(&visitor.caller, &Selection { since: onset, ..page.subject.selection() }).await?;
 
     let context =
         AlertContext { visitor: &visitor, timeline: &timeline, causes: &page.causes, throttles: &page.throttles, now };
@@ -127,11 +124,11 @@ pub async fn page(
 }
 
 impl QueuePage {
-    fn read(engine: &Engine, query: QueuePageQuery) -> Result<Self, ApiError> {
-        let now = engine.now();
+    fn read(view: &View<'_>, query: QueuePageQuery) -> Result<Self, ApiError> {
+        let now = view.now();
         let totals = match &query.source {
-            Some(source) => engine.totals().find(source, &query.queue),
-            None => engine.totals().queues(now).find(|totals| totals.queue == query.queue),
+            Some(source) => view.queue(source, &query.queue),
+            None => view.queues().find(|totals| totals.queue == query.queue),
         };
         let Some(totals) = totals else {
             let advice = "It may have been deleted, or another instance of dlqd may watch it.";
@@ -142,16 +139,16 @@ impl QueuePage {
         let subject = Subject { source: Some(queue.source.clone()), queue: Some(query.queue), job_type, cause: None };
         let producers_queue = queue.origin.as_ref().unwrap_or(&queue.queue);
 
-        let mut source = engine.sources().into_iter().find(|source| source.name == queue.source);
+        let mut source = view.sources().into_iter().find(|source| source.name == queue.source);
         if let Some(findings) = source.as_mut().and_then(|source| source.findings.as_mut()) {
             findings.retain(|finding| finding.queue == queue.queue || finding.queue == *producers_queue);
         }
-        let mut throttles = engine.throttles().list(now);
+        let mut throttles = view.throttles();
         throttles.retain(|throttle| throttle.lease.source == queue.source && throttle.lease.queue == *producers_queue);
-        let mut replays = engine.replays().views();
+        let mut replays = view.replays();
         replays.retain(|run| run.covers(&queue.source, &queue.queue));
-        let causes = engine.charted_causes(&subject.chart_query(Range::default()));
-        let info = engine.outbox().routing().queue_info(&queue.queue);
+        let causes = view.charted_causes(&subject.chart_query(Range::default()));
+        let info = view.queue_info(&queue.queue);
         Ok(Self { subject, queue, source, info, causes, throttles, replays, now })
     }
 
@@ -212,14 +209,14 @@ impl QueuePage {
         let whole_queue = html! { a href=(visitor.here.set("job_type", None)) { (queue.queue) } };
         let trail = html! {
             a href=(Link::home()) { "Queues" }
-            a href=(Link::home().with("find", &queue.source)) { (queue.source) }
+            a href=(Link::home().with("source", &queue.source)) { (queue.source) }
             @if subject.job_type.is_some() { (whole_queue) }
         };
         let about = html! {
             @if subject.job_type.is_some() { span { "Job type in " (whole_queue) } }
             @if let Some(source) = self.broker_source() { span.wide { (source.broker) } }
             @if let Some(origin) = &queue.origin { span { "Dead letters from " b { (origin) } } }
-            @if let Some(owner) = &info.owner { span { "Owner " b { (owner) } } }
+            @if let Some(owner) = &info.owner { span { "Owner " a href=(Link::home().with("owner", owner)) { b { (owner) } } } }
             @if let Some(url) = &info.runbook { span { (format::external_link(Some(url), "Runbook")) } }
             @if queue.observed { @if let Some(sees) = &queue.sees { span.wide { "dlqd sees " (sees) } } }
         };

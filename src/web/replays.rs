@@ -1,7 +1,6 @@
 //! The lists of replays, and the handlers of the forms that ask for a plan.
 
 use axum::Form;
-use axum::extract::State;
 use axum::response::Redirect;
 use maud::{Markup, html};
 use serde::Deserialize;
@@ -11,7 +10,7 @@ use super::letters::selection::SelectionParams;
 use super::link::Link;
 use super::session::{Admin, Visitor};
 use super::{format, replay};
-use crate::http::{ApiError, App, QueryParams};
+use crate::http::{ApiError, QueryParams};
 use crate::letters::Selection;
 use crate::model::{Span, Time};
 use crate::replay::{Action, Request, RunView};
@@ -39,8 +38,8 @@ pub struct ParkedQuery {
     with_parked: Option<String>,
 }
 
-pub async fn page(visitor: Visitor, State(app): State<App>) -> Result<Markup, ApiError> {
-    let (mut runs, now) = app.engine.call(|engine| (engine.replays().views(), engine.now())).await?;
+pub async fn page(visitor: Visitor) -> Result<Markup, ApiError> {
+    let (mut runs, now) = visitor.caller.read(|view| (view.replays(), view.now())).await?;
     runs.sort_by_key(|run| run.state.is_final());
     let content = html! {
         (layout::list_heading("Replays", "Each runs in stages, and halts by itself when the replayed jobs fail."))
@@ -80,26 +79,23 @@ pub fn recent(runs: &[RunView], now: Time) -> Markup {
 /// Asks for a plan, and goes to its page.
 pub async fn plan(
     Admin(visitor): Admin,
-    State(app): State<App>,
     SelectionParams(selection): SelectionParams,
     QueryParams(parked): QueryParams<ParkedQuery>,
     Form(form): Form<PlanForm>,
 ) -> Result<Redirect, ApiError> {
     let request = match parked.with_parked {
         Some(id) => {
-            let earlier =
-                app.engine.call(move |engine| engine.replays().get(&id).map(|run| run.view.clone())).await??;
+            let earlier = visitor.caller.read(move |view| view.replay(&id).map(|run| run.view.clone())).await??;
             Request { include_parked: true, ..earlier.request }
         }
         None => form.request(selection)?,
     };
-    go_to_plan(&app, request, visitor).await
+    go_to_plan(request, &visitor).await
 }
 
 /// Asks for a plan of the ticked rows of a list. Each `id` field of the form names one.
 pub async fn plan_ticked(
     Admin(visitor): Admin,
-    State(app): State<App>,
     Form(fields): Form<Vec<(String, String)>>,
 ) -> Result<Redirect, ApiError> {
     let mut request = Request::default();
@@ -113,11 +109,11 @@ pub async fn plan_ticked(
     if request.selection.ids.is_empty() {
         return Err(ApiError::bad_request("tick at least one dead letter first"));
     }
-    go_to_plan(&app, request, visitor).await
+    go_to_plan(request, &visitor).await
 }
 
-async fn go_to_plan(app: &App, request: Request, visitor: Visitor) -> Result<Redirect, ApiError> {
-    let run = app.engine.plan_replay(request, visitor.caller.name).await??;
+async fn go_to_plan(request: Request, visitor: &Visitor) -> Result<Redirect, ApiError> {
+    let run = visitor.caller.plan_replay(request).await?;
     Ok(Link::replay(&run.id).redirect())
 }
 

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 
 use axum::Form;
-use axum::extract::State;
 use axum::response::Redirect;
 use maud::{Markup, html};
 use serde::Deserialize;
@@ -15,7 +14,7 @@ use super::submission::FormValues;
 use super::{controls, format};
 use crate::alerts::{Matcher, NO_CAUSE, Silence};
 use crate::engine::EndedSilence;
-use crate::http::{ApiError, App, NewSilence, QueryParams, Silences};
+use crate::http::{ApiError, NewSilence, QueryParams, Silences};
 use crate::model::{Alert, CauseId, Globs, Name, Rule, Severity, Span, Time};
 
 #[derive(Deserialize)]
@@ -38,8 +37,8 @@ pub struct SilenceId {
     id: String,
 }
 
-pub async fn page(visitor: Visitor, State(app): State<App>) -> Result<Markup, ApiError> {
-    let Silences { mut silences, ended, cause_titles } = Silences::load(&app).await?;
+pub async fn page(visitor: Visitor) -> Result<Markup, ApiError> {
+    let Silences { mut silences, ended, cause_titles } = Silences::load(&visitor.caller).await?;
     silences.sort_by_key(|silence| silence.until);
     let now = Time::now();
     let ended_rows = html! { ul.rows { @for ended in &ended { (ended_row(ended, &cause_titles, now)) } } };
@@ -63,7 +62,6 @@ pub async fn page(visitor: Visitor, State(app): State<App>) -> Result<Markup, Ap
 
 pub async fn add(
     Admin(visitor): Admin,
-    State(app): State<App>,
     QueryParams(subject): QueryParams<Subject>,
     QueryParams(SilencedProblem { rule, max_severity, incident }): QueryParams<SilencedProblem>,
     Form(SilenceForm { duration, reason }): Form<SilenceForm>,
@@ -79,18 +77,16 @@ pub async fn add(
         incident,
         max_severity,
     };
-    NewSilence { matcher, duration, reason }.add(&app, visitor.caller.name).await?;
+    NewSilence { matcher, duration, reason }.add(&visitor.caller).await?;
     Ok(next_page.redirect())
 }
 
 /// Ends a silence. It is no error if the silence has ended already.
 pub async fn end(
     Admin(visitor): Admin,
-    State(app): State<App>,
     QueryParams(SilenceId { id }): QueryParams<SilenceId>,
 ) -> Result<Redirect, ApiError> {
-    let by = visitor.caller.name;
-    app.engine.call(move |engine| engine.unsilence(&id, &by)).await?;
+    visitor.caller.unsilence(id).await?;
     Ok(visitor.here.redirect())
 }
 
@@ -120,7 +116,7 @@ fn problem_menu(visitor: &Visitor, label: &str, action: Link, hint: &str) -> Mar
 fn active_row(silence: &Silence, cause_titles: &BTreeMap<CauseId, String>, visitor: &Visitor, now: Time) -> Markup {
     html! { li data-key=(silence.id) {
         div {
-            (what_is_silenced(&silence.matcher, cause_titles))
+            (what_is_silenced(silence, cause_titles))
             small { "For another " (format::age(silence.until - now)) " · " (who_and_why(silence)) }
         }
         (controls::button(visitor, "End", Link::to("unsilence").with("id", &silence.id)))
@@ -129,16 +125,18 @@ fn active_row(silence: &Silence, cause_titles: &BTreeMap<CauseId, String>, visit
 
 fn ended_row(ended: &EndedSilence, cause_titles: &BTreeMap<CauseId, String>, now: Time) -> Markup {
     html! { li data-key=(ended.silence.id) { div {
-        (what_is_silenced(&ended.silence.matcher, cause_titles))
+        (what_is_silenced(&ended.silence, cause_titles))
         small { "Ended " (format::ago(ended.ended_at, now)) " by " bdi { (ended.ended_by) } " · " (who_and_why(&ended.silence)) }
     } } }
 }
 
-fn what_is_silenced(matcher: &Matcher, cause_titles: &BTreeMap<CauseId, String>) -> Markup {
+fn what_is_silenced(silence: &Silence, cause_titles: &BTreeMap<CauseId, String>) -> Markup {
+    let matcher = &silence.matcher;
     let Some(cause) = matcher.cause.as_ref().filter(|cause| **cause != NO_CAUSE) else {
-        return html! { span.name.sentence { (matcher) } };
+        return html! { span.name.sentence { (silence) } };
     };
-    let other_conditions = Matcher { cause: None, ..matcher.clone() }.to_string();
+    let other_conditions =
+        Silence { matcher: Matcher { cause: None, ..matcher.clone() }, ..silence.clone() }.to_string();
     html! { span.name {
         "Cause " (format::cause_link(cause, cause_titles.get(cause).map(String::as_str)))
         @if !other_conditions.is_empty() { ", " (other_conditions) }

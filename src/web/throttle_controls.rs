@@ -3,7 +3,6 @@
 //! `throttles.rs` words each throttle. The checks on a new throttle are those of the API.
 
 use axum::Form;
-use axum::extract::State;
 use axum::response::Redirect;
 use maud::{Markup, html};
 use serde::Deserialize;
@@ -14,9 +13,9 @@ use super::paging::{PageQuery, Paged};
 use super::session::{Admin, Visitor};
 use super::submission::FormValues;
 use super::{controls, format, health, throttles};
-use crate::engine::Engine;
+use crate::http::access::View;
 use crate::http::throttles::{ClearThrottle, NewThrottle};
-use crate::http::{ApiError, App, QueryParams};
+use crate::http::{ApiError, QueryParams};
 use crate::model::{Span, Time};
 use crate::throttle::{Throttle, ThrottleScope};
 
@@ -40,16 +39,9 @@ pub struct LiftThrottleForm {
     reason: String,
 }
 
-pub async fn page(
-    visitor: Visitor,
-    State(app): State<App>,
-    QueryParams(query): QueryParams<PageQuery>,
-) -> Result<Markup, ApiError> {
-    let read = |engine: &mut Engine| {
-        let now = engine.now();
-        (engine.throttles().list(now), engine.throttles().effects().ended(now), engine.sources(), now)
-    };
-    let (throttles, ended, sources, now) = app.engine.call(read).await?;
+pub async fn page(visitor: Visitor, QueryParams(query): QueryParams<PageQuery>) -> Result<Markup, ApiError> {
+    let read = |view: &View<'_>| (view.throttles(), view.ended_throttles(), view.sources(), view.now());
+    let (throttles, ended, sources, now) = visitor.caller.read(read).await?;
     let paged = Paged::new(&throttles, query.page);
     let content = html! {
         (layout::list_heading("Throttles", "A throttle tells producers to send only a share of their jobs."))
@@ -128,7 +120,6 @@ pub fn lift_fields(values: &FormValues) -> Markup {
 
 pub async fn set(
     Admin(visitor): Admin,
-    State(app): State<App>,
     QueryParams(jobs): QueryParams<ThrottleScope>,
     Form(form): Form<SetThrottleForm>,
 ) -> Result<Redirect, ApiError> {
@@ -139,19 +130,18 @@ pub async fn set(
     let ThrottleScope { source, queue, job_type, version } = jobs;
     let SetThrottleForm { duration, reason, .. } = form;
     let throttle = NewThrottle { source: Some(source), queue, job_type, version, admit, duration, reason };
-    throttle.set(&app, visitor.caller.name).await?;
+    throttle.set(&visitor.caller).await?;
     Ok(Link::to("throttles").redirect())
 }
 
 pub async fn lift(
     Admin(visitor): Admin,
-    State(app): State<App>,
     QueryParams(jobs): QueryParams<ThrottleScope>,
     Form(LiftThrottleForm { hold_off, reason }): Form<LiftThrottleForm>,
 ) -> Result<Redirect, ApiError> {
     let ThrottleScope { source, queue, job_type, version } = jobs;
     let selection = ClearThrottle { source: Some(source), queue, job_type, version, hold_off, reason };
-    selection.clear(&app, visitor.caller.name).await?;
+    selection.clear(&visitor.caller).await?;
     Ok(visitor.here.redirect())
 }
 

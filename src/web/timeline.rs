@@ -7,8 +7,8 @@ use maud::{Markup, html};
 
 use super::{format, layout};
 use crate::engine::{AlertView, DeployView};
-use crate::http::{ApiError, App};
-use crate::ledger::{History, Reader};
+use crate::http::ApiError;
+use crate::http::access::{Caller, HistoryRange};
 use crate::model::{Alert, AlertState, Name, Span, Time};
 
 /// How many deploys, and how many changes of alerts, are read. More reach further back, and slow down each page.
@@ -41,24 +41,22 @@ impl Timeline {
     /// Loads the deploys that affect any of `queues`, and the alerts for which `is_relevant` is true.
     /// With no `queues`, it loads every deploy.
     pub async fn load(
-        app: &App,
+        caller: &Caller,
         queues: Vec<QueueNames>,
         is_relevant: impl Fn(&Alert) -> bool,
     ) -> Result<Self, ApiError> {
-        let mut firing = app.engine.call(|engine| engine.alerts()).await?;
+        let (mut firing, knows_deploys) = caller.read(|view| (view.alerts(), view.knows_deploys())).await?;
         firing.retain(|view| is_relevant(&view.alert));
 
         let only_queue = match &queues[..] {
             [only] => Some(only.queue.clone()),
             _ => None,
         };
-        let read = move |ledger: &Reader| ledger.history(History::Alert, only_queue.as_deref(), Time::EPOCH, MAX_READ);
-        let mut alert_changes: Vec<Alert> = app.engine.read(read).await?;
+        let mut alert_changes =
+            caller.alert_history(HistoryRange::latest(MAX_READ).about(only_queue.as_deref())).await?;
         alert_changes.retain(is_relevant);
 
-        let read = |ledger: &Reader| ledger.history(History::Deploy, None, Time::EPOCH, MAX_READ);
-        let mut deploys: Vec<DeployView> = app.engine.read(read).await?;
-        let knows_deploys = !deploys.is_empty();
+        let mut deploys = caller.deploys(HistoryRange::latest(MAX_READ)).await?;
         if !queues.is_empty() {
             deploys.retain(|deploy| queues.iter().any(|names| deploy.affects(&names.queue, names.origin.as_deref())));
         }

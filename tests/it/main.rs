@@ -22,6 +22,7 @@ mod names;
 mod polled;
 mod rabbitmq;
 mod recovery;
+mod rights;
 mod sqs;
 mod support;
 mod throttle;

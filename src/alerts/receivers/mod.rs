@@ -9,9 +9,8 @@ mod webhook;
 
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
 use reqwest::header::RETRY_AFTER;
-use reqwest::{Certificate, Client, Response, StatusCode};
+use reqwest::{Client, Response, StatusCode};
 
 pub(super) use alertmanager::{AlertmanagerLabels, alertmanager_labels};
 pub(super) use pagerduty::key_of_alert;
@@ -19,7 +18,7 @@ pub(super) use webhook::signing_key;
 
 use super::{AlertData, IncidentData, Message, Notification, ReceiverConfig, ReceiverKind};
 use crate::model::Time;
-use crate::net::{client_for, describe};
+use crate::net::{client_for, describe, trusting};
 
 /// How long a receiver may take to answer. A longer time delays the retry, and a shorter one causes duplicates.
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -46,15 +45,8 @@ impl ReceiverConfig {
 
     /// The client for calls to this receiver, with its extra headers and its certificates.
     pub fn client(&self) -> anyhow::Result<Client> {
-        let mut builder = client_for(self.url()).default_headers(self.header_map().unwrap_or_default());
-        if let Some(path) = &self.ca {
-            let pem =
-                std::fs::read(path).with_context(|| format!("cannot read the certificates in {}", path.display()))?;
-            let certificates = Certificate::from_pem_bundle(&pem).unwrap_or_default();
-            ensure!(!certificates.is_empty(), "{} holds no certificate in PEM form", path.display());
-            builder = builder.tls_certs_only(certificates);
-        }
-        Ok(builder.build()?)
+        let builder = client_for(self.url()).default_headers(self.header_map().unwrap_or_default());
+        Ok(trusting(builder, self.ca.as_deref())?.build()?)
     }
 }
 

@@ -10,8 +10,9 @@ impl ReplayDriver {
     /// Reads the queues and stores the plan. After a crash halfway, the plan is made again from the start.
     pub(super) async fn plan(&self, view: &RunView) -> Result<(), SourceError> {
         let selection = &view.request.selection;
-        let filter = self.engine.letter_filter(selection).await.map_err(as_source_error)?;
-        let rows = self.engine.picked_rows(selection).await.map_err(as_source_error)?.unwrap_or_default();
+        let queues = view.named_queues();
+        let filter = self.engine.plan_filter(selection, &queues).await.map_err(as_source_error)?;
+        let rows = self.engine.picked_rows(selection, &queues).await.map_err(as_source_error)?.unwrap_or_default();
         let mut planner = Planner::new(view.request.clone(), &self.engine.config().replay).with_filter(filter);
         let mut stored = 0;
         for queue in &view.queues {

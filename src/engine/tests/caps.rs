@@ -38,7 +38,7 @@ fn labels_are_capped_and_totals_stay_exact() {
     assert_eq!(test.metric(DEAD_LETTERS, r#"job_type="other""#), [2991.0]);
     assert_eq!(test.metric(ERRORS, "").iter().sum::<f64>(), 3002.0);
     assert_eq!(test.queue().dead_letters, 3002);
-    assert_eq!(test.engine().causes(&CauseFilter::default())[0].title, "no currency");
+    assert_eq!(test.causes(&CauseFilter::default())[0].title, "no currency");
 }
 
 #[test]
@@ -47,7 +47,7 @@ fn a_cause_keeps_its_label_when_its_job_types_are_past_the_cap() {
     for number in 0..3000 {
         test.fail(1, &word(number), "no currency");
     }
-    let cause = test.engine().causes(&CauseFilter::default()).remove(0);
+    let cause = test.causes(&CauseFilter::default()).remove(0);
     assert_eq!(test.metric(ERRORS, &format!(r#"job_type="other",cause="{}""#, cause.cause)), [2990.0]);
     assert_eq!(cause.dead_letters, 3000);
 }
@@ -69,9 +69,9 @@ fn what_alerts_or_repeats_has_its_own_totals_and_sample_after_a_flood_of_names()
     assert_eq!(["charge", "ship", "rare"].map(|job_type| count_of(&mut test, job_type)), [Some(1), Some(48), None]);
     let alerts = test.engine().alerts();
     let cause = alerts.iter().find(|view| view.alert.job_type == Some("charge".into())).unwrap().alert.cause.clone();
-    let samples: Vec<SampleView> = test.engine().ledger.read().samples(cause.as_ref().unwrap(), None, None, 9).unwrap();
+    let samples: Vec<SampleView> = test.engine().ledger.read().samples(cause.as_ref().unwrap(), 9, |_| true).unwrap();
     assert_eq!(samples[0].error, "no currency");
-    assert_eq!(test.engine().causes(&CauseFilter { cause, ..CauseFilter::default() })[0].last_hour, 1);
+    assert_eq!(test.causes(&CauseFilter { cause, ..CauseFilter::default() })[0].last_hour, 1);
     assert_eq!(test.metric(DEAD_LETTERS, r#"job_type="other""#), [3042.0]);
 }
 

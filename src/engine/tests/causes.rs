@@ -3,7 +3,7 @@
 use super::*;
 use crate::alerts::Matcher;
 use crate::measures::CauseView;
-use crate::model::{Cause, CauseId, Outcome};
+use crate::model::{Cause, CauseId, Outcome, QueuePatterns};
 
 /// Reports a death with the id that an earlier release gave its cause. Returns the id that it gets now.
 fn fail_under_old_id(test: &mut TestEngine, old_id: &str, error: &str) -> CauseId {
@@ -23,7 +23,7 @@ fn regroup(test: &mut TestEngine, method: &str) {
 }
 
 fn view(test: &mut TestEngine, id: &CauseId) -> CauseView {
-    test.engine().causes(&CauseFilter { cause: Some(id.clone()), ..CauseFilter::default() }).remove(0)
+    test.causes(&CauseFilter { cause: Some(id.clone()), ..CauseFilter::default() }).remove(0)
 }
 
 #[test]
@@ -34,7 +34,8 @@ fn a_silence_follows_its_cause_to_each_new_id_once() {
     expected.push(fail_under_old_id(&mut test, "old", "no address"));
     fail_under_old_id(&mut test, "unsilenced", "no stock");
     let matcher = Matcher { cause: Some("old".into()), ..Matcher::default() };
-    let until = test.engine().silence(matcher, Span::from_hours(1), "ann".into(), "known".into()).until;
+    let until =
+        test.engine().silence(matcher, QueuePatterns::all(), Span::from_hours(1), "ann".into(), "known".into()).until;
     regroup(&mut test, "2");
     regroup(&mut test, "3");
     test.crash();
@@ -54,7 +55,7 @@ fn a_resolved_mark_follows_its_cause_unless_the_error_still_occurs() {
     let returned = fail_under_old_id(&mut test, "returned", "no address");
     let merged = fail_under_old_id(&mut test, "merged", "no stock");
     for old_id in ["fixed", "returned", "merged"] {
-        assert!(test.engine().resolve_cause(old_id.into(), "ann"));
+        assert!(test.engine().resolve_cause(old_id.into()));
     }
     test.pass(Span::from_mins(1));
     fail_under_old_id(&mut test, "returned", "no address");
@@ -70,7 +71,7 @@ fn a_resolved_mark_follows_its_cause_unless_the_error_still_occurs() {
 fn measured_replays_outrank_the_nature_in_the_advice() {
     let mut test = TestEngine::new(|_| {});
     test.fail(1, "charge", "no currency");
-    let id = test.engine().causes(&CauseFilter::default()).remove(0).cause;
+    let id = test.causes(&CauseFilter::default()).remove(0).cause;
     let mut advice_after = |outcome: Outcome, count: usize| {
         for _ in 0..count {
             test.engine().totals.replay_of_cause(&"main".into(), &"jobs".into(), &"charge".into(), &id, outcome);

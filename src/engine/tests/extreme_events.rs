@@ -42,7 +42,7 @@ fn extreme_events_are_refused_or_counted_and_always_load_again() {
             test.pass(Span::from_millis(1 << random.u32(..24)));
         }
         test.crash();
-        assert_eq!(test.engine().status().queues.iter().map(|queue| queue.dead_letters).sum::<u64>(), deaths);
+        assert_eq!(test.queues().iter().map(|queue| queue.dead_letters).sum::<u64>(), deaths);
         assert!(deaths > 1000);
         for event in test.journal() {
             let json = serde_json::to_vec(&event).unwrap();

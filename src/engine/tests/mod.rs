@@ -19,7 +19,7 @@ use crate::alerts::{ReceiverConfig, ReceiverKind};
 use crate::causes::Classifier;
 use crate::intake::{DeadLetter, Intake};
 use crate::ledger::History;
-use crate::measures::QueueView;
+use crate::measures::{CauseView, Overall, QueueView};
 use crate::model::{Alert, AlertState, Event, Fact, Failure, Identity, QueueState, SourceStatus, Span};
 use crate::sources::Batch;
 
@@ -132,9 +132,23 @@ impl TestEngine {
         lines.map(|line| line.rsplit(' ').next().unwrap().parse().unwrap()).collect()
     }
 
+    fn queues(&mut self) -> Vec<QueueView> {
+        let engine = self.engine();
+        QueueView::list(engine.totals.queues(engine.now), engine.now)
+    }
+
+    fn overall(&mut self) -> Overall {
+        Status::totals_of(&self.queues(), &self.engine().sources())
+    }
+
+    fn causes(&mut self, filter: &CauseFilter) -> Vec<CauseView> {
+        let engine = self.engine();
+        engine.causes(engine.totals.queues(engine.now), filter)
+    }
+
     /// The busiest queue.
     fn queue(&mut self) -> QueueView {
-        self.engine().status().queues.remove(0)
+        self.queues().remove(0)
     }
 
     /// Each firing and resolution in the history, oldest first.

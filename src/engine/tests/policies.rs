@@ -4,7 +4,7 @@
 
 use super::*;
 use crate::alerts::{Notice, NoticePaging};
-use crate::model::{Globs, Inflow, Outcome, Severity};
+use crate::model::{Globs, Inflow, Outcome, QueuePatterns, Severity};
 use crate::recovery::QueueRecoveryState;
 use crate::replay::{Command, Planner, ReplayPolicy, Request, Run, RunState, RunView, Step};
 use crate::sources::{Candidate, Delivery, Selector, SourceConfig, Survey};
@@ -366,7 +366,7 @@ fn the_halt_of_a_replay_that_a_person_started_is_reported_once_with_its_error() 
     shop.run(60);
     assert_eq!(shop.sent, 0);
     let request: Request = serde_json::from_value(serde_json::json!({"queue": "jobs"})).unwrap();
-    shop.test.engine().plan_replay(request, "ada").unwrap();
+    shop.test.engine().plan_replay(request, QueuePatterns::all(), None, "ada".into()).unwrap();
     shop.run(1);
     shop.steer(Command::Approve, &[]);
     shop.run(10);

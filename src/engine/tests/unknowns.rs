@@ -17,12 +17,12 @@ fn while_a_source_is_down_its_figures_are_unknown_or_lower_bounds() {
     assert!(test.queue().last_hour_complete);
 
     test.set_status(SourceStatus::Down);
-    let status = test.engine().status();
-    let queue = &status.queues[0];
+    let queue = test.queue();
+    let totals = test.overall();
     assert!(!queue.observed && !queue.last_hour_complete && !queue.job_types[0].last_hour_complete);
     assert_eq!((queue.depth, queue.oldest_age_seconds, queue.expires_at, queue.expired), (None, None, None, None));
-    assert_eq!((status.totals.depth, status.totals.last_hour_complete), (None, false));
-    assert!(!test.engine().causes(&CauseFilter::default())[0].last_hour_complete);
+    assert_eq!((totals.depth, totals.last_hour_complete), (None, false));
+    assert!(!test.causes(&CauseFilter::default())[0].last_hour_complete);
     for name in ["dlqd_depth", "dlqd_oldest_message_age_seconds", "dlqd_next_expiry_seconds"] {
         assert!(test.metric(name, "").is_empty(), "{name}");
     }
@@ -60,7 +60,7 @@ fn gaps_survive_a_crash_and_say_why() {
 
     let from = start - Span::from_mins(1);
     let minute = |time: Time| (time - from).seconds() / 60.0;
-    let gaps = test.engine().unobserved_since(None, from);
+    let gaps = test.engine().gaps_of(|_| true, from);
     assert_eq!(
         gaps.iter().map(|gap| (minute(gap.from), minute(gap.to), gap.reason)).collect::<Vec<_>>(),
         [
@@ -104,6 +104,6 @@ fn totals_leave_out_copies() {
     let mut test = TestEngine::new(|_| {});
     test.report(jobs_queue());
     test.report(QueueState { queue: "envelopes".into(), inflow: Inflow::Elsewhere, copies: 6, ..jobs_queue() });
-    let totals = test.engine().status().totals;
+    let totals = test.overall();
     assert_eq!((totals.depth, totals.depth_complete), (Some(6), true));
 }

@@ -65,12 +65,15 @@ pub(super) fn note(
 }
 
 impl Reader {
-    /// One row with its stack trace and history. `sources` is a filter that selects everything.
+    /// One row with its stack trace and history. `sources` is a filter with an empty selection.
     pub fn letter(&self, id: LetterId, sources: &Filter) -> Result<Option<LetterDetail>> {
         let snapshot = self.connection.unchecked_transaction()?;
         let mut reader = RowReader::new(&snapshot);
         let Some(head) = reader.head(id.0)? else { return Ok(None) };
         let letter = reader.view(&head, sources)?;
+        if !sources.admits_queue(&letter.source, &letter.queue) {
+            return Ok(None);
+        }
         let sql = "SELECT text FROM letter_stacks WHERE id = ?";
         let stack: Option<String> = snapshot.query_row(sql, [head.entry.stack], |row| row.get(0)).optional()?;
         let stack = stack.map(|stack| restore_message(&stack, &letter.error));

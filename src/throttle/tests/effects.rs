@@ -19,7 +19,7 @@ fn effect(bed: &TestBed) -> Effect {
 }
 
 fn send(bed: &mut TestBed, report: Value) {
-    bed.controller.effects_mut().on_report(&serde_json::from_value(report).unwrap(), bed.now);
+    bed.controller.effects_mut().on_report(&serde_json::from_value(report).unwrap(), |_| true, bed.now);
 }
 
 fn report_deferred(bed: &mut TestBed, producer: &str, jobs: u64) {

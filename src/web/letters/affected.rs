@@ -4,7 +4,8 @@
 
 use maud::{Markup, html};
 
-use crate::http::{ApiError, App};
+use crate::http::ApiError;
+use crate::http::access::Caller;
 use crate::letters::{Breakdown, BreakdownRequest, FieldBreakdown, FieldValue, LetterStatus, PayloadFields, Selection};
 use crate::web::link::Link;
 use crate::web::{chart, format, layout};
@@ -22,9 +23,9 @@ pub struct Affected {
 }
 
 /// Counts the dead letters of a masked selection.
-pub async fn load(app: &App, selection: &Selection) -> Result<Affected, ApiError> {
+pub async fn load(caller: &Caller, selection: &Selection) -> Result<Affected, ApiError> {
     let request = BreakdownRequest { fields: Vec::new(), top: TOP_VALUES, max_letters: MAX_COUNTED };
-    Ok(Affected { breakdown: app.engine.breakdown(selection, request).await?, selection: selection.clone() })
+    Ok(Affected { breakdown: caller.breakdown(selection, request).await?, selection: selection.clone() })
 }
 
 impl Affected {

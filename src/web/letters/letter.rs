@@ -1,13 +1,12 @@
 //! The page of one dead letter: its error, its details, its kept fields and links, and what has happened to its job.
 
-use axum::extract::State;
 use maud::{Markup, html};
 use serde::Deserialize;
 
 use super::{payload, status_badge};
 use crate::config::{Config, LinkValues};
 use crate::engine::SourceView;
-use crate::http::{ApiError, App, QueryParams};
+use crate::http::{ApiError, QueryParams};
 use crate::letters::{FieldValue, HistoryEntry, HistoryKind, LetterDetail, LetterId, LetterView, Selection};
 use crate::model::Time;
 use crate::web::controls::{self, QueueAddress};
@@ -25,15 +24,15 @@ pub struct LetterPageQuery {
 }
 
 pub async fn page(
-    visitor: Visitor,
-    State(app): State<App>,
+    mut visitor: Visitor,
     QueryParams(LetterPageQuery { id }): QueryParams<LetterPageQuery>,
 ) -> Result<Markup, ApiError> {
-    let detail = app.letter(id).await?;
+    let detail = visitor.caller.letter(id).await?;
     let letter = &detail.letter;
-    let (mut sources, now) = app.engine.call(|engine| (engine.sources(), engine.now())).await?;
+    visitor.visit_queue(&letter.source, &letter.queue);
+    let (mut sources, now) = visitor.caller.read(|view| (view.sources(), view.now())).await?;
     sources.retain(|source| source.name == letter.source);
-    let payload_card = payload::card(&app, letter, &visitor, now).await?;
+    let payload_card = payload::card(letter, &visitor, now).await?;
     let actions = html! { @if letter.status.is_open() { (replay_buttons(letter, &visitor, &sources)) } };
     let content = html! {
         (heading(letter, actions))
@@ -43,7 +42,7 @@ pub async fn page(
                 div.stack { (error_card(&detail)) (history_card(&detail, now)) }
                 aside.stack {
                     (fields_card(letter))
-                    (links_card(letter, &app.engine.config()))
+                    (links_card(letter, &visitor.caller.config()))
                     (details_card(letter))
                     (payload_card)
                 }

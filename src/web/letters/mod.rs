@@ -10,7 +10,6 @@ pub mod selection;
 mod table;
 
 use axum::Form;
-use axum::extract::State;
 use axum::response::{IntoResponse, Redirect, Response};
 use maud::{Markup, html};
 use serde::Deserialize;
@@ -22,7 +21,7 @@ use super::link::Link;
 use super::session::Visitor;
 use super::{format, health};
 use crate::engine::SourceView;
-use crate::http::{ApiError, App, QueryParams};
+use crate::http::{ApiError, QueryParams};
 use crate::letters::{LetterId, LetterPage, LetterStatus, Selection};
 
 /// More rows save clicks, but the browser fetches all of them again at each update.
@@ -48,14 +47,14 @@ pub fn search_box() -> Markup {
 }
 
 /// Goes to the dead letter that a search finds, or to the list if it finds none or several.
-pub async fn search(_: Visitor, State(app): State<App>, Form(form): Form<SearchForm>) -> Result<Redirect, ApiError> {
+pub async fn search(visitor: Visitor, Form(form): Form<SearchForm>) -> Result<Redirect, ApiError> {
     let text = form.search.trim();
     if text.is_empty() {
         return Ok(Link::to("letters").redirect());
     }
     let typed = Selection { search: Some(text.into()), ..Selection::default() };
-    let selection = app.engine.letter_filter(&typed).await?.selection;
-    let found = app.engine.letters(&selection, None, 2).await?;
+    let selection = visitor.caller.masked(&typed).await?;
+    let found = visitor.caller.letters(&selection, None, 2).await?;
     Ok(match &found.letters[..] {
         [only] => Link::letter(only.id).redirect(),
         _ => Link::letters(&selection).redirect(),
@@ -64,22 +63,22 @@ pub async fn search(_: Visitor, State(app): State<App>, Form(form): Form<SearchF
 
 pub async fn page(
     visitor: Visitor,
-    State(app): State<App>,
     SelectionParams(asked): SelectionParams,
     QueryParams(query): QueryParams<LettersPageQuery>,
 ) -> Result<Response, ApiError> {
-    let selection = app.engine.letter_filter(&asked).await?.selection;
+    let selection = visitor.caller.masked(&asked).await?;
     if selection != asked {
         // The address holds personal data, which every link and every update of the page would repeat.
         return Ok(Link::letters(&selection).redirect().into_response());
     }
-    let list = app.engine.letters(&selection, query.before, ROWS_PER_PAGE).await?;
-    let (sources, now) = app.engine.call(|engine| (engine.sources(), engine.now())).await?;
-    let causes = selection::cause_titles(&app, &selection).await?;
+    let list = visitor.caller.letters(&selection, query.before, ROWS_PER_PAGE).await?;
+    let (sources, now) = visitor.caller.read(|view| (view.sources(), view.now())).await?;
+    let causes = selection::cause_titles(&visitor.caller, &selection).await?;
     let is_narrowed = Selection { status: Vec::new(), ..selection.clone() } != Selection::default();
     // One dead letter shows all its values in its own row.
     let has_several = list.letters.len() > 1 || query.before.is_some();
-    let affected = if is_narrowed && has_several { Some(affected::load(&app, &selection).await?) } else { None };
+    let affected =
+        if is_narrowed && has_several { Some(affected::load(&visitor.caller, &selection).await?) } else { None };
 
     let about = html! { @if is_narrowed {
         (selection::chips(&selection, &causes))

@@ -1,10 +1,10 @@
 //! An admin's view of one dead letter's payload, and the card that offers it and lists who has looked.
 
-use axum::extract::State;
 use maud::{Markup, html};
 
 use super::letter::{self, LetterPageQuery};
-use crate::http::{ApiError, App, QueryParams};
+use crate::engine::TrailAction;
+use crate::http::{ApiError, QueryParams};
 use crate::letters::LetterView;
 use crate::model::Time;
 use crate::web::layout::{self, Page};
@@ -12,14 +12,16 @@ use crate::web::link::Link;
 use crate::web::session::{Admin, Visitor};
 use crate::web::{controls, format};
 
+/// How many views of one payload are listed. The audit trail has them all.
+const MAX_LISTED_VIEWS: u32 = 20;
+
 /// Fetches the payload and shows it. It answers a form and not a link, so that no browser fetches it ahead or again.
 pub async fn show(
     Admin(visitor): Admin,
-    State(app): State<App>,
     QueryParams(LetterPageQuery { id }): QueryParams<LetterPageQuery>,
 ) -> Result<Markup, ApiError> {
-    let letter = app.letter(id).await?.letter;
-    let payload = app.view_payload(&letter, &visitor.caller.name).await?;
+    let letter = visitor.caller.letter(id).await?.letter;
+    let payload = visitor.caller.view_payload(&letter).await?;
     let text = html! {
         div.inset { pre { (payload) } }
         p.more { span { "This was read from the broker just now, and is not stored. dlqd has recorded that you viewed it." } }
@@ -32,9 +34,9 @@ pub async fn show(
 }
 
 /// The card with the button and the record of views. It is empty where there is neither.
-pub async fn card(app: &App, letter: &LetterView, visitor: &Visitor, now: Time) -> Result<Markup, ApiError> {
-    let views = app.payload_views(letter.id).await?;
-    let is_offered = app.check_payload_offered(letter).is_ok();
+pub async fn card(letter: &LetterView, visitor: &Visitor, now: Time) -> Result<Markup, ApiError> {
+    let views = visitor.caller.actions_on(&letter.id.to_string(), TrailAction::ViewPayload, MAX_LISTED_VIEWS).await?;
+    let is_offered = visitor.caller.check_payload_offered(letter).is_ok();
     // The form has no submission id, because each time that it is sent is a view.
     let button = html! { form method="post" action=(Link::to("payload").with("id", &letter.id.to_string()).back_to(&visitor.here)) {
         button { "View payload" }

@@ -7,8 +7,8 @@ use axum::http::request::Parts;
 use maud::{Markup, html};
 use url::form_urlencoded;
 
-use crate::engine::{CauseFilter, Engine};
-use crate::http::{ApiError, App};
+use crate::http::ApiError;
+use crate::http::access::Caller;
 use crate::letters::Selection;
 use crate::model::{CauseId, Time};
 use crate::web::format;
@@ -43,14 +43,9 @@ impl<S: Sync> FromRequestParts<S> for SelectionParams {
     }
 }
 
-pub async fn cause_titles(app: &App, selection: &Selection) -> Result<CauseTitles, ApiError> {
-    let ids: Vec<_> = selection.causes.iter().take(MAX_NAMED).cloned().collect();
-    let read = move |engine: &mut Engine| {
-        let causes =
-            ids.into_iter().flat_map(|id| engine.causes(&CauseFilter { cause: Some(id), ..CauseFilter::default() }));
-        causes.map(|cause| (cause.cause, cause.title.to_string())).collect()
-    };
-    Ok(app.engine.call(read).await?)
+pub async fn cause_titles(caller: &Caller, selection: &Selection) -> Result<CauseTitles, ApiError> {
+    let ids = selection.causes.clone();
+    caller.read(move |view| view.cause_titles(&ids)).await
 }
 
 /// The filters as a list of terms.

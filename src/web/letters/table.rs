@@ -19,7 +19,7 @@ const MAX_VALUE_CHARS: usize = 40;
 /// The table, inside the form that sends its ticked rows.
 pub fn form(letters: &[LetterView], visitor: &Visitor, sources: &[SourceView], now: Time) -> Markup {
     let can_tick = |letter: &LetterView| {
-        visitor.is_admin() && letter.status.is_open() && controls::allows_replay(sources, &letter.source)
+        visitor.is_admin && letter.status.is_open() && controls::allows_replay(sources, &letter.source)
     };
     let has_ticks = letters.iter().any(can_tick);
     html! { form #ticked method="post" action=(Link::to("replay-ticked").back_to(&visitor.here)) {

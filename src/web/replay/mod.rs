@@ -4,7 +4,6 @@ mod plan;
 mod progress;
 
 use axum::Form;
-use axum::extract::State;
 use axum::response::Redirect;
 use maud::{Markup, html};
 use serde::Deserialize;
@@ -16,8 +15,8 @@ use super::letters::selection;
 use super::link::Link;
 use super::session::{Admin, Visitor};
 use super::{controls, format, timeline};
-use crate::engine::Engine;
-use crate::http::{ApiError, App, QueryParams};
+use crate::http::access::View;
+use crate::http::{ApiError, QueryParams};
 use crate::model::Time;
 use crate::replay::{Action, Command, ReplayError, RunResult, RunState, RunView};
 
@@ -41,13 +40,10 @@ struct ReplayPage {
     now: Time,
 }
 
-pub async fn page(
-    visitor: Visitor,
-    State(app): State<App>,
-    QueryParams(query): QueryParams<ReplayPageQuery>,
-) -> Result<Markup, ApiError> {
-    let ReplayPage { run, is_active, now } = app.engine.call(move |engine| gather(engine, &query.id)).await??;
-    let causes = selection::cause_titles(&app, &run.request.selection).await?;
+pub async fn page(mut visitor: Visitor, QueryParams(query): QueryParams<ReplayPageQuery>) -> Result<Markup, ApiError> {
+    let ReplayPage { run, is_active, now } = visitor.caller.read(move |view| gather(view, &query.id)).await??;
+    visitor.visit_queue(&run.source, &run.queue);
+    let causes = selection::cause_titles(&visitor.caller, &run.request.selection).await?;
     let trail = html! { a href=(Link::to("replays")) { "Replays" } span { (run.id) } };
     let about = html! {
         span { (badge(&run)) }
@@ -76,7 +72,7 @@ pub async fn page(
                     @if let Some(plan) = &run.plan {
                         (plan::contents_card(&run, plan, &visitor))
                         @if run.state == RunState::Planned {
-                            (plan::approval_card(&run, plan, &app.engine.config().replay, &visitor))
+                            (plan::approval_card(&run, plan, &visitor.caller.config().replay, &visitor))
                         }
                     }
                 }
@@ -91,13 +87,11 @@ pub async fn page(
 /// Carries out a button's command. Each `accept` field of the form names a consumer that may get the messages again.
 pub async fn steer(
     Admin(visitor): Admin,
-    State(app): State<App>,
     QueryParams(SteerQuery { id, command }): QueryParams<SteerQuery>,
     Form(fields): Form<Vec<(String, String)>>,
 ) -> Result<Redirect, ApiError> {
     let accepted: Vec<_> = fields.into_iter().filter(|(name, _)| name == "accept").map(|(_, value)| value).collect();
-    let run =
-        app.engine.call(move |engine| engine.steer_replay(&id, command, &visitor.caller.name, &accepted)).await??;
+    let run = visitor.caller.steer_replay(id, command, accepted).await?;
     Ok(Link::replay(&run.id).redirect())
 }
 
@@ -115,9 +109,9 @@ pub fn badge(run: &RunView) -> Markup {
     } }
 }
 
-fn gather(engine: &Engine, id: &str) -> Result<ReplayPage, ReplayError> {
-    let run = engine.replays().get(id)?;
-    Ok(ReplayPage { run: run.view.clone(), is_active: run.is_active(), now: engine.now() })
+fn gather(view: &View<'_>, id: &str) -> Result<ReplayPage, ReplayError> {
+    let run = view.replay(id)?;
+    Ok(ReplayPage { run: run.view.clone(), is_active: run.is_active(), now: view.now() })
 }
 
 fn verb(run: &RunView) -> &'static str {

@@ -4,6 +4,7 @@ mod access;
 mod browser;
 mod forms;
 mod letters;
+mod oidc;
 mod pages;
 mod unknowns;
 

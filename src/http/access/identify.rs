@@ -1,8 +1,8 @@
-//! Decides who is calling, and what they may do.
+//! Finds out who sent a request.
 //!
 //! A handler states what it needs by taking `CanRead`, `CanPush`, `CanReadThrottles` or `CanAdmin` as an argument.
-//! With tokens in the config, a caller needs a token or a session. With none, only direct requests from the
-//! daemon's own machine are served, and they may do everything.
+//! With tokens or a provider in the config, a caller needs a token or a session. With neither, only direct requests
+//! from the daemon's own machine are served, and they may do everything.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
@@ -12,8 +12,9 @@ use axum::http::uri::Authority;
 use axum::http::{HeaderMap, Method, StatusCode, Version};
 use percent_encoding::percent_decode_str;
 
-use super::{ApiError, App};
+use super::{App, Caller, Credential, Rights};
 use crate::config::{HttpConfig, Scope, Token};
+use crate::http::ApiError;
 use crate::model::{Secret, clip};
 
 /// The header in which the command line sends the user's name, percent-encoded. The name is not verified.
@@ -30,13 +31,6 @@ const OWN_ADDRESSES: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(
 const HOW_TO_OPEN: &str = "with no token configured, dlqd serves only direct requests from its own machine. \
     To open it to others, add [http.tokens.NAME] with a token and a scope to the config";
 const HOW_TO_SEND_A_TOKEN: &str = "send a valid token as `Authorization: Bearer TOKEN`, or set DLQD_TOKEN";
-
-/// Whoever sent a request.
-pub struct Caller {
-    /// The name under which their actions are recorded, such as `ann (token oncall)`.
-    pub name: String,
-    pub scope: Scope,
-}
 
 /// A token of the config, with the name of its table.
 #[derive(Clone, Copy)]
@@ -57,28 +51,53 @@ impl<'a> NamedToken<'a> {
     }
 }
 
-// One bit for each scope. A `const fn` here would make the compiler report a cycle in optimised builds.
-const READ: u8 = 1 << Scope::Read as u8;
-const PRODUCER: u8 = 1 << Scope::Producer as u8;
-const ADMIN: u8 = 1 << Scope::Admin as u8;
+// One bit for each scope.
+const READ: u8 = 1;
+const PRODUCER: u8 = 2;
+const ADMIN: u8 = 4;
 
-pub type CanRead = Can<{ READ | ADMIN }>;
-pub type CanPush = Can<{ PRODUCER | ADMIN }>;
-pub type CanReadThrottles = Can<{ READ | PRODUCER | ADMIN }>;
+pub type CanRead = Can<READ>;
+pub type CanPush = Can<PRODUCER>;
+pub type CanReadThrottles = Can<{ READ | PRODUCER }>;
 pub type CanAdmin = Can<ADMIN>;
 
-/// A caller whose scope is in the bit set `SCOPES`. Any other caller is refused before the handler runs.
+/// A caller who has one of the scopes in the bit set `SCOPES`, on at least some queues.
+/// Any other caller is refused before the handler runs.
 pub struct Can<const SCOPES: u8>(pub Caller);
+
+/// Proof that a request may read the metrics.
+pub struct CanScrape(());
 
 impl<const SCOPES: u8> FromRequestParts<App> for Can<SCOPES> {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self, ApiError> {
         let caller = identify(parts, app).await?;
-        if SCOPES & (1 << caller.scope as u8) == 0 {
-            return Err(ApiError::new(StatusCode::FORBIDDEN, "this token's scope does not allow that"));
+        let Rights { read, produce, admin } = &*caller.rights;
+        let scopes = [(READ, "read", read), (PRODUCER, "producer", produce), (ADMIN, "admin", admin)];
+        let accepted = || scopes.iter().filter(|(bit, ..)| (SCOPES | ADMIN) & bit != 0);
+        if accepted().all(|(.., queues)| queues.is_empty()) {
+            let names: Vec<&str> = accepted().map(|(_, name, _)| *name).collect();
+            return Err(ApiError::forbidden(format!(
+                "your scope does not allow that: it needs {}",
+                names.join(" or ")
+            )));
         }
         Ok(Self(caller))
+    }
+}
+
+impl FromRequestParts<App> for CanScrape {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self, ApiError> {
+        if app.config().http.protects_metrics() {
+            let Can(caller) = CanRead::from_request_parts(parts, app).await?;
+            if !caller.rights.read.is_all() {
+                return Err(ApiError::forbidden("the metrics name all queues, so they need a token that may read all"));
+            }
+        }
+        Ok(Self(()))
     }
 }
 
@@ -105,26 +124,33 @@ async fn identify(parts: &Parts, app: &App) -> Result<Caller, ApiError> {
     let config = app.engine.config();
     let config = &config.http;
     if !is_same_site(parts, config) {
-        return Err(ApiError::new(StatusCode::FORBIDDEN, "requests from another site's page are refused"));
+        return Err(ApiError::forbidden("requests from another site's page are refused"));
     }
-    let mut caller = if config.tokens.is_empty() {
+    if !config.needs_credentials() {
         if !is_direct_from_own_machine(parts) {
-            return Err(ApiError::new(StatusCode::FORBIDDEN, HOW_TO_OPEN));
+            return Err(ApiError::forbidden(HOW_TO_OPEN));
         }
-        Caller { name: "loopback".into(), scope: Scope::Admin }
-    } else {
-        let found = match bearer_token(&parts.headers) {
-            Some(offered) => NamedToken::find(config, offered),
-            None => app.sessions.token_of(&parts.headers, config).await?,
-        };
-        let found = found.ok_or_else(|| ApiError::new(StatusCode::UNAUTHORIZED, HOW_TO_SEND_A_TOKEN))?;
-        Caller { name: format!("token {}", found.name), scope: found.token.scope }
-    };
-    if let Some(user) = header(&parts.headers, USER_HEADER) {
-        let user = percent_decode_str(user).decode_utf8_lossy();
-        caller.name = format!("{} ({})", clip(&user, MAX_USER_BYTES), caller.name);
+        return Ok(app.caller(with_user_name(parts, "loopback"), Rights::everywhere(Scope::Admin)));
     }
-    Ok(caller)
+    let credential = match bearer_token(&parts.headers) {
+        Some(offered) => NamedToken::find(config, offered).map(Credential::Token),
+        None => app.sessions.credential_of(&parts.headers, config).await?,
+    };
+    match credential {
+        Some(Credential::Token(NamedToken { name, token })) => {
+            Ok(app.caller(with_user_name(parts, &format!("token {name}")), Rights::of([token.grant()])))
+        }
+        Some(Credential::Person(person, oidc)) => {
+            Ok(app.caller(person.name, Rights::of(oidc.grants_of(&person.groups))))
+        }
+        None => Err(ApiError::new(StatusCode::UNAUTHORIZED, HOW_TO_SEND_A_TOKEN)),
+    }
+}
+
+/// Puts the name that the command line sent before the name of a credential that several people may share.
+fn with_user_name(parts: &Parts, credential: &str) -> String {
+    let Some(user) = header(&parts.headers, USER_HEADER) else { return credential.into() };
+    format!("{} ({credential})", clip(&percent_decode_str(user).decode_utf8_lossy(), MAX_USER_BYTES))
 }
 
 fn bearer_token(headers: &HeaderMap) -> Option<&str> {
