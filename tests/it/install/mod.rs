@@ -1,5 +1,6 @@
 //! The ways to install dlqd. No container engine or service manager runs here, so their steps are run directly.
 
+mod chart;
 mod image;
 mod long;
 mod stack;
