@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::incidents::IncidentPlace;
-use crate::model::{Alert, Globs, Name, Rule, Secret, Severity, Span};
+use crate::model::{Alert, Globs, Name, Rule, Secret, Severity, SigningKey, Span};
 
 /// The `[alerts]` table.
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
@@ -112,7 +112,7 @@ impl ReceiverConfig {
             (self.routing_key.is_some() && !is_pagerduty, "routing_key is only for PagerDuty"),
             (self.secret.is_some() && !is_webhook, "secret is only for webhooks"),
             (
-                self.secret.is_some() && super::receivers::signing_key(self).is_none(),
+                self.secret.as_ref().is_some_and(|secret| SigningKey::parse(secret).is_none()),
                 "secret must be whsec_ and then base64",
             ),
             (self.header_map().is_none(), "headers has a name or a value that HTTP does not allow"),

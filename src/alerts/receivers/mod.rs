@@ -15,7 +15,6 @@ use reqwest::{Certificate, Client, Response, StatusCode};
 
 pub(super) use alertmanager::{AlertmanagerLabels, alertmanager_labels};
 pub(super) use pagerduty::key_of_alert;
-pub(super) use webhook::signing_key;
 
 use super::{AlertData, IncidentData, Message, Notification, ReceiverConfig, ReceiverKind};
 use crate::model::Time;

@@ -1,14 +1,10 @@
 //! Builds and signs webhook calls, following the Standard Webhooks specification.
 
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
-use hmac::{Hmac, KeyInit, Mac};
 use reqwest::RequestBuilder;
 use serde_json::json;
-use sha2::Sha256;
 
 use crate::alerts::{Message, Notification, ReceiverConfig};
-use crate::model::Time;
+use crate::model::{SigningKey, Time};
 
 /// Adds the body and the headers for one notification to a request. It is `None` if a webhook cannot carry that.
 pub fn request(
@@ -39,16 +35,8 @@ pub fn request(
         .header("content-type", "application/json")
         .header("webhook-id", &notification.id)
         .header("webhook-timestamp", timestamp);
-    if let Some(mut mac) = signing_key(receiver) {
-        mac.update(format!("{}.{timestamp}.{body}", notification.id).as_bytes());
-        request = request.header("webhook-signature", format!("v1,{}", STANDARD.encode(mac.finalize().into_bytes())));
+    if let Some(key) = receiver.secret.as_ref().and_then(SigningKey::parse) {
+        request = request.header("webhook-signature", key.sign(&notification.id, timestamp, body.as_bytes()));
     }
     Some(request.body(body))
-}
-
-/// The key in the receiver's `secret`. It is `None` if there is no secret, or if the secret is malformed.
-pub fn signing_key(receiver: &ReceiverConfig) -> Option<Hmac<Sha256>> {
-    let encoded = receiver.secret.as_ref()?.expose().strip_prefix("whsec_")?;
-    let key = STANDARD.decode(encoded).ok().filter(|key| !key.is_empty())?;
-    Hmac::new_from_slice(&key).ok()
 }
