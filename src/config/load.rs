@@ -106,6 +106,7 @@ fn validate(config: &Config) -> Result<(), String> {
     Classifier::new(&config.causes).map_err(|error| error.to_string())?;
     config.http.validate()?;
     config.ledger.validate()?;
+    config.deploys.validate()?;
     config.detect.check()?;
     config.throttle.validate()?;
     config.digest.validate(&config.receivers)?;

@@ -3,6 +3,7 @@
 //! The doc comments on these types are shown to users, as the descriptions in `docs/config.schema.json`.
 
 mod address;
+mod deploys;
 mod http;
 mod links;
 mod load;
@@ -13,12 +14,13 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 pub use address::BrokerAddress;
+pub use deploys::{DeploysConfig, GitHubHookConfig, GitLabHookConfig, ServiceConfig};
 pub use http::{HttpConfig, Scope, Token};
 pub use links::{LinkTemplate, LinkValues};
 pub use load::Overrides;
 
 use crate::alerts::{QueueInfo, ReceiverConfig, Routing};
-use crate::model::{Deploy, Globs, Name};
+use crate::model::{Deploy, Name};
 use crate::sources::SourceConfig;
 use crate::{alerts, causes, detect, digest, ledger, measures, replay, throttle};
 
@@ -38,6 +40,7 @@ pub struct Config {
     /// Links from the page of a dead letter to your traces, logs or admin pages, by the name to show.
     pub links: BTreeMap<String, LinkTemplate>,
     pub alerts: alerts::AlertsConfig,
+    pub deploys: DeploysConfig,
     pub digest: digest::DigestConfig,
     pub causes: causes::CausesConfig,
     pub detect: detect::DetectConfig,
@@ -46,14 +49,6 @@ pub struct Config {
     pub http: HttpConfig,
     pub ledger: ledger::LedgerConfig,
     pub metrics: measures::MetricsConfig,
-}
-
-/// One `[services.NAME]` table.
-#[derive(Clone, Debug, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct ServiceConfig {
-    /// The queues that a deploy of this service can affect, unless the deploy names its own.
-    pub queues: Globs,
 }
 
 impl Config {

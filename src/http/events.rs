@@ -1,5 +1,6 @@
 //! The routes that take events in (`POST /v1/events`) and give the stored events back (`GET /v1/export`).
 
+use std::ops::Deref;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use axum::body::{Body, Bytes};
@@ -200,9 +201,18 @@ impl<'de> Visitor<'de> for EventArrayVisitor {
 )]
 async fn push(_: CanPush, State(app): State<App>, headers: HeaderMap, body: Body) -> Result<Response, ApiError> {
     let body = ReceivedBody::read(body, MAX_BATCH_BYTES).await?;
+    push_batch(&app, body, headers.get("idempotency-key").map(|key| key.as_bytes())).await
+}
+
+/// Masks and records a batch of events, and returns the answer for its sender.
+pub(super) async fn push_batch(
+    app: &App,
+    body: impl Deref<Target = [u8]> + Send + 'static,
+    idempotency_key: Option<&[u8]>,
+) -> Result<Response, ApiError> {
     let parser = app.batch_parser.clone();
     let intake = parser.take_intake(&app.engine).await?;
-    let key = headers.get("idempotency-key").map(|key| parser.key.identity(("batch", key.as_bytes())));
+    let key = idempotency_key.map(|key| parser.key.identity(("batch", key)));
     // The body is kept until the events are stored, so that the limit on bodies also limits the parsed events.
     let parse = move || (parser.parse(&body, intake), parser.key.hash_bytes(&body), body);
     let (parsed, body_hash, _body) = tokio::task::spawn_blocking(parse).await.map_err(ApiError::internal)?;

@@ -6,6 +6,7 @@ pub mod access;
 mod body;
 mod connection;
 mod controls;
+mod deploy_hooks;
 mod digest;
 mod error;
 mod events;
@@ -76,6 +77,7 @@ pub fn routes() -> Router<App> {
         .route("/metrics", get(scrape))
         .route("/v1/openapi.json", get(async |_: access::CanRead| axum::Json(openapi())))
         .merge(events::routes())
+        .merge(deploy_hooks::routes())
         .merge(figures::routes())
         .merge(letters::routes())
         .merge(controls::routes())
@@ -95,6 +97,7 @@ pub fn openapi() -> utoipa::openapi::OpenApi {
     let mut document = ApiDocument::openapi();
     let parts = [
         events::EventsApi::openapi(),
+        deploy_hooks::DeployHooksApi::openapi(),
         figures::FiguresApi::openapi(),
         letters::LettersApi::openapi(),
         controls::ControlsApi::openapi(),

@@ -12,7 +12,7 @@ use crate::model::{Cause, Deploy, Event, Fact, Failure, Globs, Nature, NatureBas
 
 pub const MAX_LINE_BYTES: usize = 1 << 20;
 const MAX_DEPLOY_QUEUES: usize = 1000;
-const MAX_URL_BYTES: usize = 2000;
+pub const MAX_URL_BYTES: usize = 2000;
 
 /// Why a line is not a valid event.
 #[derive(Debug, thiserror::Error)]

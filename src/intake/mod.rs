@@ -21,7 +21,7 @@ use foldhash::HashMap;
 
 pub use file::EventFile;
 pub use keys::{HashKey, SealKey};
-pub use line::{Kind, Line, LineError, MAX_LINE_BYTES};
+pub use line::{Kind, Line, LineError, MAX_LINE_BYTES, MAX_URL_BYTES};
 pub use log::MaskedStderr;
 pub use masked_value::{SHORTEST_CUT_VALUE, comparable_value, is_masked_value};
 pub use queue_mask::{QueueMask, without_ledger_hash};
