@@ -24,5 +24,5 @@ pub use notification::{AlertData, IncidentChange, IncidentData, Message, Notific
 pub use outbox::Outbox;
 pub use pace::Pace;
 pub use receiver_queue::ReceiverHealth;
-pub use receivers::{DeliveryFailure, send};
+pub use receivers::{CALL_TIMEOUT, DeliveryFailure, send};
 pub use silence::{Matcher, NO_CAUSE, Silence};

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use config::{Environment, File, FileFormat};
 use regex::Regex;
 
-use super::{BrokerAddress, Config, address};
+use super::{BrokerAddress, Config, ConfigFiles, address};
 use crate::alerts::{ReceiverConfig, ReceiverKind};
 use crate::causes::Classifier;
 use crate::model::{Name, PUSH};
@@ -32,9 +32,16 @@ pub struct Overrides {
 impl Overrides {
     /// Reads the file and the environment, applies these overrides, and validates the result.
     pub fn load(&self) -> Result<Config, ConfigError> {
+        self.load_noting_files(&mut ConfigFiles::default())
+    }
+
+    /// Like `load`, and adds to `files` each file that the outcome depends on, even if it is an error.
+    /// A file is added before it is used, so that a change in between is not missed.
+    pub fn load_noting_files(&self, files: &mut ConfigFiles) -> Result<Config, ConfigError> {
         let mut builder = config::Config::builder();
         let mut origin = String::from("the environment");
         if let Some(path) = &self.file {
+            files.add(path);
             origin = path.display().to_string();
             let text =
                 std::fs::read_to_string(path).map_err(|error| ConfigError(format!("cannot read {origin}: {error}")))?;
@@ -43,10 +50,12 @@ impl Overrides {
         let mut config: Config = builder
             .add_source(Environment::with_prefix("DLQD").separator("__"))
             .build()
+            .inspect(|settings| files.add_secrets(&settings.cache))
             .and_then(config::Config::try_deserialize)
             .map_err(|error| ConfigError(format!("{origin}: {}", without_values(&error.to_string()))))?;
         self.add_sources(&mut config).map_err(ConfigError)?;
         self.apply_settings(&mut config);
+        files.add_certificates(&config);
         validate(&config).map_err(ConfigError)?;
         Ok(config)
     }

@@ -4,6 +4,7 @@
 
 mod address;
 mod deploys;
+mod files;
 mod http;
 mod links;
 mod load;
@@ -15,6 +16,7 @@ use serde::Deserialize;
 
 pub use address::BrokerAddress;
 pub use deploys::{DeploysConfig, GitHubHookConfig, GitLabHookConfig, ServiceConfig};
+pub use files::ConfigFiles;
 pub use http::{HttpConfig, Scope, Token};
 pub use links::{LinkTemplate, LinkValues};
 pub use load::Overrides;

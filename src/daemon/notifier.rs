@@ -34,6 +34,9 @@ pub struct Notifier {
     pub client: reqwest::Client,
     pub name: Name,
     pub receiver: ReceiverConfig,
+    /// Cancelled when a reload has changed the receiver. The task then makes no further call, and leaves the waiting
+    /// notifications to the task that has the new settings.
+    pub replaced: CancellationToken,
 }
 
 impl Notifier {
@@ -49,6 +52,7 @@ impl Notifier {
     async fn deliver(&self, stop: &CancellationToken) -> Result<(), Stopped> {
         let mut pace = Pace::new(self.receiver.kind);
         let mut added = self.engine.notifications.clone();
+        let mut config = self.engine.config.clone();
         let mut idle_since = None;
         let mut recent_counts = RecentCounts::new();
         let mut last_failure = None::<DeliveryFailure>;
@@ -72,9 +76,13 @@ impl Notifier {
                 continue;
             }
             self.add_remaining(&mut notifications, &mut recent_counts).await?;
+            if self.replaced.is_cancelled() {
+                return Ok(());
+            }
+            let was_reloaded = config.borrow_and_update().has_changed();
             let failure = match last_failure {
-                // The receiver has said that it is gone for good, so it is not called again.
-                Some(DeliveryFailure::Gone) => Some(DeliveryFailure::Gone),
+                // The receiver has said that it is gone for good, so it is not called again until a reload.
+                Some(DeliveryFailure::Gone) if !was_reloaded => Some(DeliveryFailure::Gone),
                 _ => alerts::send(&self.client, &self.receiver, &notifications, Time::now()).await.err(),
             };
             self.log(notifications.len(), failure.as_ref(), last_failure.as_ref());

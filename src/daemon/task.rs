@@ -27,9 +27,14 @@ impl Task {
 
     /// Asks the tasks to stop and waits for them. A task that outlasts the grace period is aborted.
     pub async fn finish_all(tasks: impl IntoIterator<Item = Self>) {
+        Self::finish_all_within(GRACE_PERIOD, tasks).await;
+    }
+
+    /// Like `finish_all`, with another grace period.
+    pub async fn finish_all_within(grace_period: Duration, tasks: impl IntoIterator<Item = Self>) {
         let finish = async |mut task: Self| {
             task.stop.cancel();
-            if tokio::time::timeout(GRACE_PERIOD, &mut task.done).await.is_err() {
+            if tokio::time::timeout(grace_period, &mut task.done).await.is_err() {
                 task.done.abort();
             }
         };

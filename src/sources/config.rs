@@ -112,6 +112,12 @@ impl SourceConfig {
         self.replay.allow || self.endpoint().is_ok_and(|endpoint| endpoint.replay)
     }
 
+    /// The certificate and key files that the table or the URL names.
+    pub fn tls_files(&self) -> Vec<PathBuf> {
+        let Ok(Endpoint { tls, .. }) = self.endpoint() else { return Vec::new() };
+        [tls.ca, tls.cert, tls.key].into_iter().flatten().collect()
+    }
+
     /// The address and credentials for watching.
     pub fn endpoint(&self) -> Result<Endpoint, SourceError> {
         let mut endpoint = Endpoint::parse(self.url.expose().trim(), self.tls.clone())?;

@@ -21,7 +21,7 @@ use crate::model::Time;
 use crate::net::{client_for, describe};
 
 /// How long a receiver may take to answer. A longer time delays the retry, and a shorter one causes duplicates.
-const TIMEOUT: Duration = Duration::from_secs(10);
+pub const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Why a call failed. No message contains the URL, because that is a secret.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -78,7 +78,7 @@ pub async fn send(
     // The receiver's type was changed while these waited, and the new type cannot carry them.
     let Some(request) = request else { return Ok(()) };
     let reply = request
-        .timeout(TIMEOUT)
+        .timeout(CALL_TIMEOUT)
         .send()
         .await
         .map_err(|error| DeliveryFailure::Retry { reason: describe(error), after: None })?;
