@@ -79,10 +79,10 @@ impl Reloader {
 
         let loaded = self.read_config();
         // The config may name a file that has not been watched yet, or a writer may have begun during the load.
-        if self.seen != files || files.read_again() != files {
+        if !self.seen.changed_since(&files).is_empty() || files.read_again() != files {
             return None;
         }
-        self.attempted = files;
+        self.attempted = self.seen.clone();
         if let Some(path) = self.attempted.emptied_since(&self.applied) {
             return Some(Err(anyhow!("{} is empty. If that is intended, send SIGHUP", path.display())));
         }
@@ -166,8 +166,10 @@ mod tests {
     #[test]
     fn a_shorter_file_must_rest_for_longer() {
         let mut watched = WatchedFolder::new(FIRST);
-        watched.write("dlqd.toml", &format!("{FIRST}ledger.retention = '7d'\n"));
-        assert_eq!(watched.next().unwrap().0, 1 + QUIET_POLLS);
+        let file = watched.folder.path().join("secret");
+        watched.write("secret", "0123456789abcdef");
+        watched.write("dlqd.toml", &format!("{FIRST}deploys.github.a.secret.file = {file:?}"));
+        assert_eq!(watched.next().unwrap().0, 1 + 2 * QUIET_POLLS, "the newly named file must rest too");
         watched.write("dlqd.toml", FIRST);
         assert_eq!(watched.next().unwrap().0, 1 + QUIET_POLLS_IF_SHORTER);
     }
