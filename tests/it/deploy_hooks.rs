@@ -120,12 +120,11 @@ async fn a_github_deployment_counts_once_from_the_start_of_its_rollout() {
 #[tokio::test]
 async fn failures_that_come_before_the_success_are_blamed_on_the_deploy() {
     let daemon = Daemon::start(&[], &config()).await;
-    let failure = |seconds_ago| {
-        let at = Time::now() - Span::from_secs(seconds_ago);
-        json!({"type": "dead_letter", "queue": "billing", "job_type": "charge", "error": "no currency", "at": at})
-    };
-    // The failures began two minutes ago, in a rollout that began ten minutes ago.
-    daemon.push((0..120).rev().map(failure)).await;
+    let failure = |error: &str, at: Time| json!({"type": "dead_letter", "queue": "billing", "job_type": "charge", "error": error, "at": at});
+    // Failures were rare until a flood began 30 seconds ago, in a rollout that began ten minutes ago.
+    let rare = [50, 8].map(|minutes| failure("timeout", minutes_ago(minutes)));
+    let flood = (0..300).rev().map(|step| failure("no currency", Time::now() - Span::from_millis(100 * step)));
+    daemon.push(rare.into_iter().chain(flood)).await;
     let success = github_status(1, COMMIT, "production", "success", Time::now());
     call_as_github(&daemon, GITHUB_SECRET, "deployment_status", &success).await;
     eventually("the deploy to be blamed", || async {
