@@ -1,5 +1,6 @@
 //! The routes that take events in (`POST /v1/events`) and give the stored events back (`GET /v1/export`).
 
+use std::ops::Deref;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use axum::body::{Body, Bytes};
@@ -213,11 +214,21 @@ async fn push(
     body: Body,
 ) -> Result<Response, ApiError> {
     let body = ReceivedBody::read(body, MAX_BATCH_BYTES).await?;
+    push_batch(&app, caller, body, headers.get("idempotency-key").map(|key| key.as_bytes())).await
+}
+
+/// Masks and records a batch of events, and returns the answer for its sender.
+pub(super) async fn push_batch(
+    app: &App,
+    caller: Caller,
+    body: impl Deref<Target = [u8]> + Send + 'static,
+    idempotency_key: Option<&[u8]>,
+) -> Result<Response, ApiError> {
     let parser = app.batch_parser.clone();
     let intake = parser.take_intake(&caller).await?;
-    let key = headers.get("idempotency-key").map(|key| match caller.key_space() {
-        Some(team) => parser.key.identity(("batch", key.as_bytes(), team)),
-        None => parser.key.identity(("batch", key.as_bytes())),
+    let key = idempotency_key.map(|key| match caller.key_space() {
+        Some(team) => parser.key.identity(("batch", key, team)),
+        None => parser.key.identity(("batch", key)),
     });
     let sender = caller.clone();
     // The body is kept until the events are stored, so that the limit on bodies also limits the parsed events.

@@ -7,6 +7,7 @@ mod audit_trail;
 mod body;
 mod connection;
 mod controls;
+mod deploy_hooks;
 mod digest;
 mod error;
 mod events;
@@ -47,6 +48,7 @@ pub fn routes() -> Router<App> {
         .route("/metrics", get(scrape))
         .route("/v1/openapi.json", get(async |_: access::CanRead| axum::Json(openapi())))
         .merge(events::routes())
+        .merge(deploy_hooks::routes())
         .merge(figures::routes())
         .merge(letters::routes())
         .merge(controls::routes())
@@ -67,6 +69,7 @@ pub fn openapi() -> utoipa::openapi::OpenApi {
     let mut document = ApiDocument::openapi();
     let parts = [
         events::EventsApi::openapi(),
+        deploy_hooks::DeployHooksApi::openapi(),
         figures::FiguresApi::openapi(),
         letters::LettersApi::openapi(),
         controls::ControlsApi::openapi(),

@@ -20,6 +20,10 @@ fn routes() -> Vec<(Method, String, Vec<&'static str>)> {
     let mut routes = vec![(Method::GET, "/v1/openapi.json".into(), vec!["read", "admin"])];
     for (path, operations) in document["paths"].as_object().unwrap() {
         for (method, operation) in operations.as_object().unwrap() {
+            // A webhook has a signature in place of a token.
+            if operation["security"].is_array() {
+                continue;
+            }
             let text = format!("{} {}", operation["summary"], operation["description"]);
             let named = text
                 .split_once("Scope:")

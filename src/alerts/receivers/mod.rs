@@ -14,14 +14,13 @@ use reqwest::{Client, Response, StatusCode};
 
 pub(super) use alertmanager::{AlertmanagerLabels, alertmanager_labels};
 pub(super) use pagerduty::key_of_alert;
-pub(super) use webhook::signing_key;
 
 use super::{AlertData, IncidentData, Message, Notification, ReceiverConfig, ReceiverKind};
 use crate::model::Time;
 use crate::net::{client_for, describe, trusting};
 
 /// How long a receiver may take to answer. A longer time delays the retry, and a shorter one causes duplicates.
-const TIMEOUT: Duration = Duration::from_secs(10);
+pub const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Why a call failed. No message contains the URL, because that is a secret.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -71,7 +70,7 @@ pub async fn send(
     // The receiver's type was changed while these waited, and the new type cannot carry them.
     let Some(request) = request else { return Ok(()) };
     let reply = request
-        .timeout(TIMEOUT)
+        .timeout(CALL_TIMEOUT)
         .send()
         .await
         .map_err(|error| DeliveryFailure::Retry { reason: describe(error), after: None })?;

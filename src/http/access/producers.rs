@@ -21,8 +21,8 @@ pub struct Leases {
 
 impl App {
     /// The caller for a webhook whose signature or token the handler has checked. It may push events, and nothing else.
-    pub fn verified_webhook(&self, name: &str) -> Caller {
-        self.caller(name.into(), Rights::everywhere(Scope::Producer))
+    pub fn verified_webhook(&self) -> Caller {
+        self.caller("webhook".into(), Rights::everywhere(Scope::Producer))
     }
 }
 

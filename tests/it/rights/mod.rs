@@ -84,12 +84,16 @@ impl Company {
         company
     }
 
+    /// Sends a request, and follows a redirect as a browser does.
     async fn send(&self, caller: Option<&str>, method: &Method, path: &str, body: &str) -> Reply {
         let mut request = http().request(method.clone(), format!("{}{path}", self.daemon.url)).body(body.to_owned());
         if let Some(name) = caller {
             request = request.bearer_auth(token(name));
         }
         let reply = request.header("content-type", "application/x-www-form-urlencoded").send().await.unwrap();
+        if let Some(location) = reply.headers().get("location") {
+            return Box::pin(self.send(caller, &Method::GET, &location.to_str().unwrap()[1..], "")).await;
+        }
         Reply { status: reply.status().as_u16(), body: reply.text().await.unwrap() }
     }
 

@@ -39,6 +39,8 @@ const ROUTES: &[(&str, Needs, &str, &str)] = &[
     ("POST /sign-out", Nothing, "", ""),
     ("GET /oidc-start", Nothing, "", ""),
     ("GET /oidc-callback", Nothing, "state=x&code=y", ""),
+    ("POST /v1/deploys/github", Signature, "", "{}"),
+    ("POST /v1/deploys/gitlab", Signature, "", "{}"),
     ("GET /metrics", ReadAll, "", ""),
     ("GET /v1/openapi.json", Read, "", ""),
     ("GET /v1/status", Read, "", ""),
@@ -252,15 +254,14 @@ async fn every_route_is_tried_with_no_grant_each_scope_and_another_teams_grant()
         ("root", &[Read, ReadAll, Producer, ReadOrProducer, Admin, AdminOfAll]),
     ];
     for request in own.iter().filter(|request| request.needs != Nothing) {
-        let unauthorized = if request.needs == Signature { 404 } else { 401 };
+        let unauthorized = if request.needs == Signature { 403 } else { 401 };
         for caller in [None, Some("unknown")] {
             let reply = request.send(&company, caller).await;
             assert_eq!(reply.status, unauthorized, "{}", request.describe("nobody", &reply));
         }
-        let forbidden = if request.needs == Signature { 404 } else { 403 };
         for (caller, _) in callers.iter().filter(|(_, allowed)| !allowed.contains(&request.needs)) {
             let reply = request.send(&company, Some(caller)).await;
-            assert_eq!(reply.status, forbidden, "{}", request.describe(caller, &reply));
+            assert_eq!(reply.status, 403, "{}", request.describe(caller, &reply));
         }
     }
 
