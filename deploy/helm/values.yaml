@@ -57,7 +57,7 @@ serviceMonitor:
   labels: {}
   # The rules need a minute or less.
   interval: 30s
-  # The Secret and its key that hold a `read` token, for when config.http.protect_metrics is true.
+  # The Secret and its key that hold a `read` token, for when /metrics needs one.
   tokenSecret:
     name: ""
     key: ""

@@ -1,4 +1,4 @@
-//! The manual's examples work, and its generated references are current.
+//! The manual's examples work, as do those of released manuals, and its generated references are current.
 
 use std::fs;
 use std::path::PathBuf;
@@ -17,6 +17,12 @@ fn pages() -> Vec<(PathBuf, String)> {
         .collect()
 }
 
+/// Today's pages, and the examples in the manual of each released version.
+fn pages_of_all_versions() -> Vec<(PathBuf, String)> {
+    let released = fs::read_dir(repository().join("tests/fixtures/manuals")).unwrap().map(|entry| entry.unwrap().path());
+    released.map(|path| (path.clone(), fs::read_to_string(path).unwrap())).chain(pages()).collect()
+}
+
 fn blocks<'a>(page: &'a str, language: &'a str) -> impl Iterator<Item = &'a str> {
     page.split("```").skip(1).step_by(2).filter_map(move |block| block.strip_prefix(language)?.strip_prefix('\n'))
 }
@@ -25,7 +31,7 @@ fn blocks<'a>(page: &'a str, language: &'a str) -> impl Iterator<Item = &'a str>
 fn every_config_example_loads() {
     let example = fs::read_to_string(repository().join("dlqd.example.toml")).unwrap();
     let uncommented = Regex::new(r"(?m)^#(\S)").unwrap().replace_all(&example, "$1").into_owned();
-    let pages = pages();
+    let pages = pages_of_all_versions();
     let configs = pages.iter().flat_map(|(_, page)| blocks(page, "toml")).chain([&*example, &uncommented]);
     let file = tempfile::NamedTempFile::new().unwrap();
     let certificates = Certificates::new();
@@ -51,7 +57,7 @@ fn every_command_line_in_the_manual_parses() {
     let command = Regex::new(r"(?m)(?:^|^\$ |\| )dlqd ([^|>#\n]*)").unwrap();
     let word = Regex::new(r#"'[^']*'|"[^"]*"|\S+"#).unwrap();
     let mut count = 0;
-    for (path, page) in pages() {
+    for (path, page) in pages_of_all_versions() {
         for block in ["sh", "console"].into_iter().flat_map(|language| blocks(&page, language)) {
             for found in command
                 .captures_iter(&block.replace("\\\n", " "))

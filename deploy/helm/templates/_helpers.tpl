@@ -44,3 +44,19 @@ annotations: {{- toYaml . | nindent 2 }}
 {{ ternary "https" "http" .Values.ingress.tls }}://{{ .Values.ingress.host }}
 {{- end -}}
 {{- end -}}
+
+{{/*
+This is not empty if /metrics needs a token. Unless the config decides, it does when it is reachable from outside the
+cluster, and when a grant is limited to some queues or sources.
+*/}}
+{{- define "dlqd.protectsMetrics" -}}
+{{- $http := .Values.config.http | default dict -}}
+{{- if kindIs "bool" $http.protect_metrics -}}
+  {{- if $http.protect_metrics }}yes{{ end -}}
+{{- else -}}
+  {{- if or .Values.ingress.enabled (ne .Values.service.type "ClusterIP") }}yes{{ end -}}
+  {{- range concat (values ($http.tokens | default dict)) (($http.oidc).grants | default list) -}}
+    {{- if or .queue .source }}yes{{ end -}}
+  {{- end -}}
+{{- end -}}
+{{- end -}}

@@ -8,6 +8,9 @@
 {{- with include "dlqd.publicUrl" . }}
   {{- $_ := set $config "http" (set ($config.http | default dict) "public_url" .) }}
 {{- end }}
+{{- if include "dlqd.protectsMetrics" . }}
+  {{- $_ := set $config "http" (set ($config.http | default dict) "protect_metrics" true) }}
+{{- end }}
 apiVersion: v1
 kind: ConfigMap
 metadata: {{- include "dlqd.metadata" (dict "root" .) | nindent 2 }}

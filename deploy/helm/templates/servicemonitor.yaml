@@ -1,7 +1,7 @@
 {{- if .Values.serviceMonitor.enabled }}
 {{- $monitor := .Values.serviceMonitor }}
-{{- if and (.Values.config.http).protect_metrics (not $monitor.tokenSecret.name) }}
-  {{- fail "set serviceMonitor.tokenSecret: with config.http.protect_metrics, Prometheus needs a token" }}
+{{- if and (include "dlqd.protectsMetrics" .) (not $monitor.tokenSecret.name) }}
+  {{- fail "set serviceMonitor.tokenSecret: /metrics needs a token, unless config.http.protect_metrics is false" }}
 {{- end }}
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor

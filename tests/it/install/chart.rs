@@ -198,6 +198,7 @@ async fn the_full_release_runs_with_its_config_and_secrets() {
     assert!(pod.serves("dlqd.example.com", "/v1/status", Some(admin_token)).await);
     assert!(!pod.serves("127.0.0.1:7857", "/v1/status", None).await);
     assert!(pod.serves("10.0.0.7:7857", text(&scrape["path"]), Some(scrape_token)).await);
+    assert!(!pod.serves("dlqd.example.com", "/metrics", None).await);
 }
 
 #[test]
@@ -280,6 +281,7 @@ fn values_that_cannot_work_are_refused_with_the_reason() {
         ("ingress.enabled=true", "set ingress.host"),
         ("ingress.enabled=true,ingress.host=dlqd.example.com", "an Ingress needs config.http.tokens"),
         ("serviceMonitor.enabled=true,config.http.protect_metrics=true", "set serviceMonitor.tokenSecret:"),
+        ("serviceMonitor.enabled=true,config.http.tokens.team.queue=billing", "set serviceMonitor.tokenSecret:"),
         ("serviceMonitor.enabled=true,serviceMonitor.tokenSecret.name=tokens", "set serviceMonitor.tokenSecret.key"),
         ("prometheusRule.enabled=true,prometheusRule.files={queues.yml}", "add recording.yml"),
         ("prometheusRule.enabled=true,prometheusRule.files={helth.yml}", "no rules/helth.yml"),
