@@ -207,6 +207,7 @@ impl Detector {
                 }
             }
             Fact::FirstFailure(failure) => rules.inflow.on_death(source, failure, at, context, output),
+            Fact::ReplayReturned { queue, job_type } => rules.inflow.failed_replays.add(source, queue, job_type, now),
             Fact::Deploy(deploy) => {
                 facts.deploys.add(at, deploy);
                 self.review_inflow(|_| true);

@@ -94,6 +94,8 @@ pub enum Fact {
     /// A job has failed for the first time, and will be tried again. It is no dead letter, and only the detector
     /// uses it. Its queue is the name of its own with `RETRYING` at the end.
     FirstFailure(Death),
+    /// The next dead letter is a job that dlqd has just replayed. Only the detector uses it, to see no spike in it.
+    ReplayReturned { queue: Name, job_type: Name },
 }
 
 /// A keyed hash of what makes a death unique, such as its queue, job id and time.

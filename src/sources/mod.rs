@@ -139,6 +139,9 @@ pub trait Inventory: Send {
 pub fn open(name: &Name, config: &SourceConfig) -> Result<Arc<dyn Source>, SourceError> {
     let endpoint = config.endpoint()?;
     match endpoint.scheme.as_str() {
+        "amqp" | "amqps" | "sqs" if config.show_payloads => Err(SourceError::Config(
+            "remove show_payloads: on this broker, dlqd cannot read one message without disturbing its queue".into(),
+        )),
         scheme if scheme.starts_with("redis") => redis_source::open(name, config),
         "amqp" | "amqps" => endpoint.wanted_types(&["rabbitmq"]).and_then(|_| rabbitmq::open(name, config)),
         scheme if scheme.starts_with("kafka") => {

@@ -17,6 +17,7 @@ async fn a_mistake_gets_one_line_that_names_it_and_no_secret() {
         ("[receivers.oncall]\ntype = 'webhook'\nurl = 'http://127.0.0.1'\nsecret = 'hunter2'", "whsec_"),
         ("[receivers.oncall]\ntype = 'pagerduty'", "routing_key"),
         ("[http.tokens.me]\ntoken = 'hunter2'\nscope = 'admin'", "http.tokens.me.token"),
+        ("[sources.main]\nurl = 'amqp://:hunter2@127.0.0.1'\nshow_payloads = true", "remove show_payloads"),
         ("[alerts]\nremind_every = 30", "remind_every"),
         ("[ledger]\nretension = '7d'", "retension"),
     ];

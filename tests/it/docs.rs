@@ -19,7 +19,8 @@ fn pages() -> Vec<(PathBuf, String)> {
 
 /// Today's pages, and the examples in the manual of each released version.
 fn pages_of_all_versions() -> Vec<(PathBuf, String)> {
-    let released = fs::read_dir(repository().join("tests/fixtures/manuals")).unwrap().map(|entry| entry.unwrap().path());
+    let released =
+        fs::read_dir(repository().join("tests/fixtures/manuals")).unwrap().map(|entry| entry.unwrap().path());
     released.map(|path| (path.clone(), fs::read_to_string(path).unwrap())).chain(pages()).collect()
 }
 

@@ -1,8 +1,9 @@
 //! Keeps the dead letters of dlqd's own failed replays out of the inflow.
 //!
-//! Those are no new problem. The replay halts and reports them, and `replay_drop` watches their rate. A source reports
-//! such a dead letter just before the outcome of its replay, so each failed outcome cancels the job type's *next* dead
-//! letter. Of a series of failed replays, only the first then counts.
+//! Those are no new problem. The replay halts and reports them, and `replay_drop` watches their rate. Most sources
+//! report such a dead letter just before the outcome of its replay, so each failed outcome cancels the job type's *next*
+//! dead letter. Of a series of failed replays, only the first then counts. A polled source learns the outcome
+//! separately, so it announces each such dead letter with `Fact::ReplayReturned`.
 
 use std::collections::BTreeMap;
 

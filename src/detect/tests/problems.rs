@@ -148,6 +148,16 @@ fn two_alerts_that_the_history_does_not_explain_are_adopted_and_resolve_apart() 
 }
 
 #[test]
+fn dead_letters_that_are_announced_as_replayed_are_no_spike_and_hide_none() {
+    let mut scenario = Scenario::new();
+    for at in every(0.1, ONSET..ONSET + 5.0) {
+        scenario.at(at, Fact::ReplayReturned { queue: QUEUE.into(), job_type: JOB.into() }).died(at, &death("x"));
+    }
+    scenario.run().assert_none();
+    scenario.even_deaths(ONSET + 5.0..ONSET + 10.0, 10.0, &death("x")).run().assert_one_fired(ONSET..ONSET + 10.0);
+}
+
+#[test]
 fn dead_letters_of_a_failed_replay_are_no_spike_and_hide_none() {
     let mut scenario = Scenario::new();
     for at in every(0.1, ONSET..ONSET + 5.0) {

@@ -158,6 +158,7 @@ impl Visibility {
         let is_visible = match &mut event.fact {
             Fact::DeadLetter(death) | Fact::FirstFailure(death) => self.has_queue(source, &death.queue),
             Fact::Replay { queue, .. }
+            | Fact::ReplayReturned { queue, .. }
             | Fact::BacklogRead { queue, .. }
             | Fact::Depth { queue, .. }
             | Fact::QueueGone { queue }

@@ -172,12 +172,7 @@ impl BullFinder {
 #[async_trait]
 impl Finder for BullFinder {
     async fn find(&mut self, search: ListSearch<'_>) -> Result<FoundLists, SourceError> {
-        // A master that was replaced can go on answering as if nothing had happened.
-        if !matches!(self.topology, Topology::Single(_))
-            && self.redis.settings.server.topology().await.is_ok_and(|topology| topology != self.topology)
-        {
-            return Err(SourceError::Unavailable("Redis has failed over".into()));
-        }
+        self.redis.settings.server.check_topology(&self.topology).await?;
         self.searches += 1;
         let names = match search {
             ListSearch::Only(base) => BTreeSet::from([base.to_owned()]),

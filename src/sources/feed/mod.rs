@@ -214,6 +214,14 @@ impl Feed {
         self.batch.facts.push((letter.at, Fact::DeadLetter(death)));
     }
 
+    /// Like `died`, for a job that dlqd has just replayed and whose outcome is reported separately.
+    pub fn died_again(&mut self, letter: &DeadLetter<'_>) {
+        let death = self.intake.death(letter);
+        let returned = Fact::ReplayReturned { queue: death.queue.clone(), job_type: death.job_type.clone() };
+        self.batch.facts.push((letter.at, returned));
+        self.batch.facts.push((letter.at, Fact::DeadLetter(death)));
+    }
+
     /// Reports deaths that are known only by their number, as when the depth of a queue rises.
     pub fn died_many(&mut self, letter: &DeadLetter<'_>, count: u32) {
         let mut death = self.intake.death(letter);

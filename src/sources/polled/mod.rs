@@ -14,6 +14,7 @@ mod mirror;
 mod pace;
 mod pager;
 mod replay;
+mod replayed;
 mod report;
 mod saved;
 mod scan;
@@ -33,6 +34,7 @@ pub use list::{
 };
 pub use pace::RequestPace;
 use replay::PolledReplayer;
+use replayed::ReplayedJobs;
 use saved::SavedList;
 
 use super::{Feed, Inventory, Reach, Replayer, SoughtLetters, Source, SourceConfig, SourceError};
@@ -48,6 +50,7 @@ pub struct PolledSource {
     poll_interval: Duration,
     /// Whether any watcher or scan has found a list.
     was_found: AtomicBool,
+    replayed: ReplayedJobs,
 }
 
 /// Whether the user expects the library on the server.
@@ -86,6 +89,7 @@ impl PolledSource {
             presence,
             poll_interval: poll_interval.duration(),
             was_found: AtomicBool::new(false),
+            replayed: ReplayedJobs::default(),
         })
     }
 
@@ -172,6 +176,6 @@ impl Source for PolledSource {
             return Err(SourceError::Refused(format!("{name} jobs go back to their own queue: leave the target out")));
         }
         let (list, queue) = self.open_queue(queue, &feed).await?;
-        Ok(Box::new(PolledReplayer::new(list, self.config.clone(), feed, queue)))
+        Ok(Box::new(PolledReplayer::new(self, list, feed, queue)))
     }
 }

@@ -10,10 +10,12 @@ use std::time::Duration;
 use async_trait::async_trait;
 use tokio::time::Instant;
 
+use super::PolledSource;
 use super::letter::{JOBS_PER_READ, PolledLetter, address_of, identity_of, is_sought};
 use super::list::{DeadList, DeathRef, Fate, Moved, SentJob};
 use super::pace::RequestPace;
 use super::pager::Pager;
+use super::replayed::ReplayedJobs;
 use super::saved::ReplayFailureCount;
 use crate::intake::DeadLetter;
 use crate::model::{Name, Outcome, Span, Time};
@@ -34,6 +36,7 @@ pub struct PolledReplayer {
     feed: Feed,
     /// The queue, as the library names it.
     queue: Name,
+    replayed: ReplayedJobs,
     settle_timers: SettleTimers,
     outcome_checks: RequestPace,
 }
@@ -65,8 +68,16 @@ fn deliveries(items: &[Item], moves: Vec<Moved>) -> Vec<Delivery> {
 }
 
 impl PolledReplayer {
-    pub fn new(list: Arc<dyn DeadList>, config: Arc<SourceConfig>, feed: Feed, queue: Name) -> Self {
-        Self { list, config, feed, queue, settle_timers: SettleTimers::default(), outcome_checks: RequestPace::new() }
+    pub fn new(source: &PolledSource, list: Arc<dyn DeadList>, feed: Feed, queue: Name) -> Self {
+        Self {
+            list,
+            config: source.config.clone(),
+            feed,
+            queue,
+            replayed: source.replayed.clone(),
+            settle_timers: SettleTimers::default(),
+            outcome_checks: RequestPace::new(),
+        }
     }
 
     /// What the ledger's keys for the failed replays of this queue's jobs start with.
@@ -172,7 +183,11 @@ impl Replayer for PolledReplayer {
         if let Some(obstacle) = self.list.replay_obstacle().await? {
             return Err(SourceError::Refused(obstacle));
         }
-        Ok(deliveries(items, self.list.retry(&sent_jobs(items)?).await?))
+        let jobs = sent_jobs(items)?;
+        for sent in &jobs {
+            self.replayed.add(&self.list.info().key, &sent.job);
+        }
+        Ok(deliveries(items, self.list.retry(&jobs).await?))
     }
 
     async fn infer(&mut self, pending: &[Pending]) -> Result<Vec<Option<Outcome>>, SourceError> {

@@ -9,6 +9,7 @@ use super::PolledSource;
 use super::letter::{JOBS_PER_READ, PolledLetter, address_of, identity_of};
 use super::list::{DeadList, Entry, FinishedJobs};
 use super::mirror::{EntryKey, EntryTally, Mirror, MirroredEntry};
+use super::replayed::ReplayedJobs;
 use super::saved::SavedList;
 use crate::intake::DeadLetter;
 use crate::letters::LetterStatus;
@@ -41,6 +42,7 @@ pub struct ListReporter {
     pub feed: Feed,
     list: Arc<dyn DeadList>,
     config: Arc<SourceConfig>,
+    replayed: ReplayedJobs,
     saved_key: String,
     saved: SavedList,
     /// It is set only until the whole list has been read once.
@@ -79,6 +81,7 @@ impl ListReporter {
         Self {
             feed,
             config: source.config.clone(),
+            replayed: source.replayed.clone(),
             saved_key: SavedList::key(source.library.name(), &list.info().key),
             list,
             saved,
@@ -133,12 +136,17 @@ impl ListReporter {
                 let at = self.time_of_death(entry.died_at, backlog);
                 let identity = identity_of(&self.feed, &*self.list, &entry.job);
                 let address = address_of(identity);
-                self.feed.died(&DeadLetter {
+                let dead_letter = DeadLetter {
                     identity: Some(identity),
                     address: Some(&address),
                     backlog,
                     ..letter.as_dead_letter(at)
-                });
+                };
+                if self.replayed.has(&self.list.info().key, &entry.job) {
+                    self.feed.died_again(&dead_letter);
+                } else {
+                    self.feed.died(&dead_letter);
+                }
                 self.report_field_names(entry, letter).await?;
             }
             self.commit_if_large().await?;

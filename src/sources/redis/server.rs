@@ -115,6 +115,15 @@ impl RedisServer {
         })
     }
 
+    /// Fails if the masters are no longer the `known` ones. A master that was replaced can go on answering as if
+    /// nothing had happened.
+    pub async fn check_topology(&self, known: &Topology) -> Result<(), SourceError> {
+        if !matches!(known, Topology::Single(_)) && self.topology().await.is_ok_and(|topology| topology != *known) {
+            return Err(SourceError::Unavailable("Redis has failed over".into()));
+        }
+        Ok(())
+    }
+
     /// Finds the current masters. It asks each seed in turn, until one answers.
     pub async fn topology(&self) -> Result<Topology, SourceError> {
         let seeds = self.seeds.lock().unwrap().clone();

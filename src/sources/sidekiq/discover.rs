@@ -148,12 +148,7 @@ impl SidekiqFinder {
 #[async_trait]
 impl Finder for SidekiqFinder {
     async fn find(&mut self, search: ListSearch<'_>) -> Result<FoundLists, SourceError> {
-        // A master that was replaced can go on answering as if nothing had happened.
-        if matches!(self.topology, Topology::SentinelMaster(_))
-            && self.settings.server.topology().await.is_ok_and(|topology| topology != self.topology)
-        {
-            return Err(SourceError::Unavailable("Redis has failed over".into()));
-        }
+        self.settings.server.check_topology(&self.topology).await?;
         self.searches += 1;
         if self.has_walked_once && self.searches.is_multiple_of(SEARCHES_PER_WALK) {
             for list in self.found.clone().into_values() {

@@ -56,6 +56,8 @@ pub async fn a_replay_halts_before_the_fix_and_runs_each_job_once_after_it<R: Br
     .await;
     assert!((1..=5).contains(&tried), "{tried} were replayed before the halt");
     daemon.wait_for_metric("dlqd_dead_letters_total", &[], (24 + tried) as f64).await;
+    let announced = daemon.text("/v1/export").await.matches("replay_returned").count();
+    assert_eq!(announced, tried, "the detector is told which dead letters are failed replays");
 
     let dismissal = daemon.cli(&["replay", "--queue", &queue, "--dismiss", "--limit", "2", "--yes", "--json"]).await;
     assert_eq!(dismissal.ok().json()["progress"]["sent"], 2);

@@ -68,9 +68,9 @@ async fn the_list_is_paged_and_a_searched_address_is_found_and_kept_nowhere() {
     assert!(unticked.text().await.unwrap().contains("tick at least one"));
 }
 
-/// The table of a source that keeps each job's key, and allows replay and the view of payloads.
+/// The table of a source that keeps each job's key, and allows replay. It shows payloads where the broker can.
 fn source(name: &str, fixture: &impl BrokerFixture) -> String {
-    let settings = "keep = { order = \"key\" }\nshow_payloads = true\n";
+    let settings = format!("keep = {{ order = \"key\" }}\nshow_payloads = {}\n", !fixture.url().starts_with("amqp"));
     format!("[sources.{name}]\nurl = {:?}\n{settings}{}", fixture.url(), fixture.replay_config())
 }
 
