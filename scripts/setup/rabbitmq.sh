@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# RabbitMQ 4.2, a Spring AMQP and Spring Cloud Stream worker, Celery, and the clients pika and amqplib.
+# RabbitMQ 4.2, Celery, and the clients pika and amqplib.
 # shellcheck source=scripts/setup/common.sh
 source "$(dirname "$0")/common.sh"
 
@@ -17,15 +17,4 @@ if [ ! -e "$venv/.installed" ]; then
   python3 -m venv "$venv"
   "$venv/bin/pip" install -q --disable-pip-version-check 'celery==5.5.*' 'pika==1.3.*'
   touch "$venv/.installed"
-fi
-
-fixture=$ROOT/tests/fixtures/rabbitmq/spring
-spring=$DLQD_TOOLS/rabbitmq-spring
-sources=$(cat "$fixture/pom.xml" "$fixture"/*.java | sha256sum)
-if [ "$(cat "$spring/.built" 2>/dev/null)" != "$sources" ]; then
-  debian openjdk-17-jdk-headless maven
-  rm -rf "$spring"
-  mvn -q -B -f "$fixture/pom.xml" dependency:copy-dependencies -DoutputDirectory="$spring/lib"
-  javac -proc:none -parameters -cp "$spring/lib/*" -d "$spring/classes" "$fixture"/*.java
-  echo "$sources" >"$spring/.built"
 fi

@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::incidents::IncidentPlace;
-use crate::model::{Alert, Globs, Name, Rule, Secret, Severity, SigningKey, Span};
+use crate::model::{Alert, Globs, Name, Rule, Secret, Severity, SigningKey, Span, without_retrying};
 
 /// The `[alerts]` table.
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
@@ -193,7 +193,7 @@ impl Routing {
         let mut matching: Vec<_> = self
             .queues
             .iter()
-            .filter_map(|(pattern, info)| Some((Globs::new([pattern]).specificity(queue)?, info)))
+            .filter_map(|(pattern, info)| Some((Globs::new([pattern]).specificity(without_retrying(queue))?, info)))
             .collect();
         matching.sort_by_key(|(specificity, _)| *specificity);
         let best =

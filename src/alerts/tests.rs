@@ -190,12 +190,15 @@ fn routing_goes_by_queue_job_type_and_severity() {
 fn the_most_specific_pattern_names_the_owner() {
     let info =
         |owner: &str, runbook: Option<&str>| QueueInfo { owner: Some(owner.into()), runbook: runbook.map(Into::into) };
-    let queues =
-        [("*".into(), info("platform", Some("https://wiki"))), ("billing-*".into(), info("payments", None))].into();
-    assert_eq!(
-        Routing { queues, ..Routing::default() }.queue_info("billing-eu"),
-        info("payments", Some("https://wiki"))
-    );
+    let queues = [
+        ("*".into(), info("platform", Some("https://wiki"))),
+        ("billing-*".into(), info("payments", None)),
+        ("mail".into(), info("mailers", None)),
+    ]
+    .into();
+    let routing = Routing { queues, ..Routing::default() };
+    assert_eq!(routing.queue_info("billing-eu"), info("payments", Some("https://wiki")));
+    assert_eq!(routing.queue_info("mail (retrying)"), info("mailers", Some("https://wiki")));
 }
 
 /// An alert whose error is that PostgreSQL is down.
@@ -307,7 +310,7 @@ fn an_acknowledgement_is_sent_and_stops_the_reminders() {
     let mut fixture = OutboxFixture::of(ReceiverKind::Slack);
     fixture.change("charge", AlertState::Firing, 0);
     let id = fixture.incidents.iter().next().unwrap().id.clone();
-    fixture.incidents.acknowledge(&id, Acknowledgement { at: minute(0), by: "kim".into() });
+    fixture.incidents.acknowledge(&id, Acknowledgement { at: minute(0), by: "kim".into(), is_by_team: false });
     fixture.outbox.on_acknowledged(&id, "kim", minute(0), &mut fixture.writes);
     assert_eq!(fixture.deliver(0..600), [(0, "firing"), (0, "acknowledged")]);
 }

@@ -238,7 +238,7 @@ impl Detector {
                 facts.throttles.set(source, queue, jobs, *admit, *recovering);
                 self.review_inflow(|key| job_type.is_none() || key.job_type == *job_type);
             }
-            Fact::CauseResolved { cause } => rules.inflow.on_cause_resolved(cause, at),
+            Fact::CauseResolved { cause, queues } => rules.inflow.on_cause_resolved(cause, queues.clone(), at),
             Fact::Regrouped => rules.inflow.on_regrouped(now),
             Fact::Replay { .. }
             | Fact::Throughput { .. }

@@ -23,7 +23,8 @@ impl Engine {
     }
 
     /// Marks a cause as fixed, so that its return is a regression. Returns false when no such cause is known.
-    pub fn resolve_cause(&mut self, cause: CauseId) -> bool {
+    /// With `queues`, only a return in one of those counts.
+    pub fn resolve_cause(&mut self, cause: CauseId, queues: Option<Vec<Name>>) -> bool {
         let all_series = self.totals.queues(self.now).flat_map(QueueTotals::series);
         let known: foldhash::HashSet<&CauseId> = all_series.map(|(_, _, series)| &series.cause.id).collect();
         // Dropping the marks of causes that no longer exist keeps their number bounded.
@@ -32,7 +33,7 @@ impl Engine {
         }
         let is_known = known.contains(&cause);
         if is_known {
-            self.note(&PUSH.into(), Fact::CauseResolved { cause });
+            self.note(&PUSH.into(), Fact::CauseResolved { cause, queues });
         }
         is_known
     }

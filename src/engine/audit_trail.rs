@@ -41,7 +41,7 @@ pub enum TrailAction {
     ViewPayload,
     /// An incident was acknowledged, or was given a note.
     Incident,
-    /// The digest was sent out of turn.
+    /// The digest was sent before its usual time.
     Digest,
 }
 
@@ -88,7 +88,8 @@ impl Engine {
             Some(Command::Cancel) => "Cancelled",
         };
         let letters = run.plan.as_ref().map_or("dead letters".into(), |plan| counted(plan.count, "dead letter"));
-        let text = format!("{verb} the {noun} {} of {letters} from {}.", run.id, run.place());
+        let target = run.request.target.as_ref().map(|target| format!(" to {target}")).unwrap_or_default();
+        let text = format!("{verb} the {noun} {} of {letters} from {}{target}.", run.id, run.place());
         self.record_action(by, action, &run.id, &text, run.named_queues());
     }
 }

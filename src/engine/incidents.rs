@@ -38,9 +38,9 @@ impl Engine {
     }
 
     /// Records that a person is dealing with an incident, and tells its receivers. Returns false if it is not open.
-    pub fn acknowledge_incident(&mut self, id: &Name, by: &str) -> bool {
+    pub fn acknowledge_incident(&mut self, id: &Name, by: &str, is_by_team: bool) -> bool {
         let by = printable(by).into_owned();
-        let was_open = self.incidents.acknowledge(id, Acknowledgement { at: self.now, by: by.clone() });
+        let was_open = self.incidents.acknowledge(id, Acknowledgement { at: self.now, by: by.clone(), is_by_team });
         if was_open {
             self.outbox.on_acknowledged(id, &by, self.now, &mut self.ledger.writes);
             self.add_to_timeline(id, TimelineEntry::new(EntryKind::Incident, "Acknowledged.").by(by));

@@ -166,7 +166,7 @@ impl Engine {
                     queue.set_gone(now);
                 }
             }
-            Fact::CauseResolved { cause } => {
+            Fact::CauseResolved { cause, .. } => {
                 self.ledger.writes.put(Record::Resolved, cause, &(cause, event.at));
                 self.resolved.insert(cause.clone(), event.at);
             }

@@ -84,7 +84,7 @@ impl Engine {
                 let text = format!("Had marked the cause {} as resolved. Its id is now {new_id}.", old.cause);
                 self.record_action(&mark.by, TrailAction::Resolve, &new_id, &text, mark.queues);
             }
-            self.note(&PUSH.into(), Fact::CauseResolved { cause: new_id });
+            self.note(&PUSH.into(), Fact::CauseResolved { cause: new_id, queues: None });
         }
         Ok(())
     }

@@ -100,7 +100,7 @@ impl Engine {
         {
             return Err(ReplayError::TargetNotAllowed(target.clone()));
         }
-        Ok(PlanOrder { queues, request, by, policy: None })
+        Ok(PlanOrder { queues, request, by, allowed: filter.allowed, policy: None })
     }
 
     /// The queues that may hold what a filter admits. The error tells the user what to change.

@@ -143,6 +143,7 @@ impl Incidents {
         let returned_before = previous.as_ref().and_then(|previous| previous.returned_at);
         let escalates = alert.severity > incident.severity || alert.returned_at > returned_before;
         if has_moved || previous.is_none() {
+            incident.end_team_acknowledgement(alert);
             incident.add_alert(alert);
             *self.firing_counts.entry(id.clone()).or_default() += 1;
         }

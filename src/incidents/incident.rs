@@ -78,6 +78,8 @@ impl IncidentStatus {
 pub struct Acknowledgement {
     pub at: Time,
     pub by: String,
+    /// Whether their grant covers only some queues. The acknowledgement then ends when another queue alerts.
+    pub is_by_team: bool,
 }
 
 /// A set of dead letters in one queue.
@@ -171,6 +173,14 @@ impl Incident {
         }
         let of_places = self.places.iter().map(|place| QueuePattern::exactly(&place.source, &place.queue));
         of_places.chain(self.alerts.iter().map(Alert::queues)).collect()
+    }
+
+    /// Ends a team's acknowledgement if `joining` is the first alert of its queue. That may be another team's queue,
+    /// whose reminders must not stop.
+    pub(super) fn end_team_acknowledgement(&mut self, joining: &Alert) {
+        let is_new_queue =
+            !self.alerts.iter().any(|alert| alert.source == joining.source && alert.queue == joining.queue);
+        self.acknowledged.take_if(|acknowledgement| acknowledgement.is_by_team && is_new_queue);
     }
 
     /// The part of it that is in `queues` and in the alerts that `select` lets through. `None` if there is no such part.

@@ -86,7 +86,12 @@ pub enum Fact {
         reason: String,
     },
     /// A person marked the cause as fixed. If it returns, that is a regression.
-    CauseResolved { cause: CauseId },
+    CauseResolved {
+        cause: CauseId,
+        /// The only queues in which a return counts. `None` means every queue.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        queues: Option<Vec<Name>>,
+    },
     /// The way of grouping errors has changed, so a known error may now have a new cause id.
     Regrouped,
     /// The system clock was set forwards or back. This event and later ones carry the new time.

@@ -64,10 +64,7 @@ impl Runs {
     /// Adds a replay in the state `Planning`.
     pub fn start(&mut self, order: PlanOrder, now: Time) -> Result<RunView, ReplayError> {
         self.check_none_running(&order.queues)?;
-        let is_of_policy = order.policy.is_some();
-        if self.of_kind(is_of_policy).filter(|run| !run.state.is_final()).count() >= MAX_OPEN {
-            self.cancel_oldest_plan(is_of_policy, now)?;
-        }
+        self.make_room(&order, now)?;
         let random_letter = |_| char::from(ID_LETTERS[fastrand::usize(..ID_LETTERS.len())]);
         let id: String = (0..ID_LENGTH).map(random_letter).collect();
         self.runs.insert(id.clone(), Run::new(id.clone(), order, now));
@@ -162,7 +159,7 @@ impl Runs {
         }
         for is_of_policy in [false, true] {
             if self.of_kind(is_of_policy).count() > MAX_KEPT
-                && let Some(id) = self.oldest(is_of_policy, RunState::is_final)
+                && let Some(id) = self.oldest_ended(is_of_policy)
             {
                 self.runs.remove(&id);
                 self.changed.insert(id);
@@ -194,10 +191,10 @@ impl Runs {
         self.all().filter(move |run| run.policy.is_some() == is_of_policy)
     }
 
-    /// The id of the run that has been unchanged the longest, among those of one kind whose state passes `test`.
-    fn oldest(&self, is_of_policy: bool, test: impl Fn(RunState) -> bool) -> Option<String> {
-        let runs = self.of_kind(is_of_policy).filter(|run| test(run.state));
-        runs.min_by_key(|run| run.changed_at()).map(|run| run.id.clone())
+    /// The id of the run of one kind that ended first.
+    fn oldest_ended(&self, is_of_policy: bool) -> Option<String> {
+        let ended = self.of_kind(is_of_policy).filter(|run| run.state.is_final());
+        ended.min_by_key(|run| run.changed_at()).map(|run| run.id.clone())
     }
 
     fn check_none_running(&self, queues: &[RunQueue]) -> Result<(), ReplayError> {
@@ -210,9 +207,17 @@ impl Runs {
     }
 
     /// Makes room for a new replay. Only a plan that nobody approved may give way, or a policy's halted run.
-    fn cancel_oldest_plan(&mut self, is_of_policy: bool, now: Time) -> Result<(), ReplayError> {
+    /// A team's limit counts only its own replays, so that it can neither cancel nor crowd out another team's.
+    fn make_room(&mut self, order: &PlanOrder, now: Time) -> Result<(), ReplayError> {
+        let is_of_policy = order.policy.is_some();
+        let own = self.of_kind(is_of_policy).filter(|run| order.allowed.contains(&run.named_queues()));
+        let open: Vec<&RunView> = own.filter(|run| !run.state.is_final()).collect();
+        if open.len() < MAX_OPEN {
+            return Ok(());
+        }
         let gives_way = |state| state == RunState::Planned || (is_of_policy && state == RunState::Halted);
-        let id = self.oldest(is_of_policy, gives_way).ok_or(ReplayError::TooMany)?;
+        let oldest = open.iter().filter(|run| gives_way(run.state)).min_by_key(|run| run.changed_at());
+        let id = oldest.ok_or(ReplayError::TooMany)?.id.clone();
         self.edit(&id)?.enter(RunState::Cancelled, None, Some("newer plans took its place".into()), now);
         Ok(())
     }

@@ -3,7 +3,7 @@
 use super::staging::StageKind;
 use super::*;
 use crate::letters::{Filter, LetterView, NamedRow, Selection};
-use crate::model::{Outcome, Span, Time};
+use crate::model::{Outcome, QueuePatterns, Span, Time};
 use crate::sources::{Delivery, Selector};
 
 /// A run on a virtual clock.
@@ -83,7 +83,7 @@ fn queue(name: &str, count: u64) -> RunQueue {
 }
 
 fn order(queues: Vec<RunQueue>) -> PlanOrder {
-    PlanOrder { queues, request: Request::default(), by: "ana".into(), policy: None }
+    PlanOrder { queues, request: Request::default(), by: "ana".into(), allowed: QueuePatterns::all(), policy: None }
 }
 
 const SUCCEED: fn(u64) -> Option<Outcome> = |_| Some(Outcome::Succeeded);

@@ -111,8 +111,7 @@ impl InflowRules {
             return;
         }
         // A mark is kept if its cause has no series, so that a later dead letter can report the return.
-        let marked_resolved_at =
-            pending.cause_index.and_then(|_| self.resolved_causes.take_if_back(&death.cause.id, at));
+        let marked_resolved_at = pending.cause_index.and_then(|_| self.resolved_causes.take_if_back(death, at));
         let names = JobTypeNames { source, queue: &queue_name, job_type: &job_type };
         let mut failing_dependency = None;
         let needs_review = queue.with_job_type(names, context, &self.dependency_failures, |job, context| {
@@ -154,8 +153,8 @@ impl InflowRules {
         }
     }
 
-    pub fn on_cause_resolved(&mut self, cause: &CauseId, at: Time) {
-        self.resolved_causes.mark(cause, at);
+    pub fn on_cause_resolved(&mut self, cause: &CauseId, queues: Option<Vec<Name>>, at: Time) {
+        self.resolved_causes.mark(cause, queues, at);
     }
 
     /// Records that errors are grouped into causes differently from now on.

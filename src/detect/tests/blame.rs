@@ -102,7 +102,9 @@ fn a_rollback_that_ends_the_anomaly_is_reported() {
 #[test]
 fn a_cause_that_was_marked_as_resolved_returns_as_a_regression() {
     let mut scenario = Scenario::new();
-    scenario.even_deaths(0.0..HOUR, 0.01, &death("x")).at(HOUR + 10.0, Fact::CauseResolved { cause: "x".into() });
+    scenario
+        .even_deaths(0.0..HOUR, 0.01, &death("x"))
+        .at(HOUR + 10.0, Fact::CauseResolved { cause: "x".into(), queues: None });
     scenario.late(HOUR, HOUR + 20.0, Fact::DeadLetter(death("x"))).died(2.0 * HOUR, &death("x"));
     let changes = scenario.run();
     let alert = changes.assert_one_fired(2.0 * HOUR..2.0 * HOUR + 1.0);

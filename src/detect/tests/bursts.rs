@@ -67,7 +67,7 @@ fn a_new_cause_a_returned_cause_and_a_critical_job_type_alert_at_a_usual_size() 
     assert_eq!(changes.assert_one_fired(NOW..NOW + 30.0).cause.as_deref(), Some("new"));
 
     let mut marked = bursty("");
-    marked.at(NOW - 1.0, Fact::CauseResolved { cause: "flaky".into() });
+    marked.at(NOW - 1.0, Fact::CauseResolved { cause: "flaky".into(), queues: None });
     then_fails(&mut marked, "flaky", 0.5, 120.0).assert_one_fired(NOW..NOW + 1.0);
     for settings in ["critical = true, off = ['critical']", "ignore_usual_bursts = false"] {
         let mut scenario = bursty(&format!("rules.all = {{ {settings} }}"));

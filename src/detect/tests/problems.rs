@@ -8,7 +8,7 @@ use crate::model::{Outcome, Severity};
 const ONSET: f64 = 2.0 * DAY;
 
 fn resolved_cause(cause: &str) -> Fact {
-    Fact::CauseResolved { cause: cause.into() }
+    Fact::CauseResolved { cause: cause.into(), queues: None }
 }
 
 #[test]
@@ -167,4 +167,13 @@ fn dead_letters_of_a_failed_replay_are_no_spike_and_hide_none() {
     }
     scenario.run().assert_none();
     scenario.even_deaths(ONSET + 5.0..ONSET + 10.0, 10.0, &death("x")).run().assert_one_fired(ONSET..ONSET + 10.0);
+}
+
+#[test]
+fn a_mark_on_some_queues_makes_no_regression_in_another() {
+    let mut scenario = Scenario::new();
+    scenario.at(ONSET - 10.0, Fact::CauseResolved { cause: "x".into(), queues: Some(vec![death("x").queue]) });
+    scenario.died(ONSET, &Death { queue: "payroll".into(), ..death("x") });
+    scenario.died(ONSET + HOUR, &death("x"));
+    scenario.run().assert_one_fired(ONSET + HOUR..ONSET + HOUR + 1.0);
 }

@@ -29,7 +29,7 @@ fn eventful(seed: u64) -> Scenario {
             }
             4 => scenario.status(at, SourceStatus::Down).status(at + 90.0 * part, SourceStatus::Up),
             5 => scenario.throttle(at, 0.1, None).throttle(at + 100.0 * part, 1.0, None),
-            6 => scenario.at(at, Fact::CauseResolved { cause: "other".into() }),
+            6 => scenario.at(at, Fact::CauseResolved { cause: "other".into(), queues: None }),
             _ => {
                 let outcome = if part < 0.6 { Outcome::Succeeded } else { Outcome::Failed };
                 let replay = Fact::Replay { queue, job_type: None, id: None, outcome, replay_id: None };

@@ -55,7 +55,7 @@ fn a_resolved_mark_follows_its_cause_unless_the_error_still_occurs() {
     let returned = fail_under_old_id(&mut test, "returned", "no address");
     let merged = fail_under_old_id(&mut test, "merged", "no stock");
     for old_id in ["fixed", "returned", "merged"] {
-        assert!(test.engine().resolve_cause(old_id.into()));
+        assert!(test.engine().resolve_cause(old_id.into(), None));
     }
     test.pass(Span::from_mins(1));
     fail_under_old_id(&mut test, "returned", "no address");

@@ -13,8 +13,8 @@ use crate::engine::{CauseFilter, Engine, TrailAction};
 use crate::http::ApiError;
 use crate::incidents::{IncidentSummary, TimelineEntry};
 use crate::model::spelling::percent;
-use crate::model::{CauseId, Name, PUSH, QueuePatterns, Span};
-use crate::replay::{Command, Request, RunView};
+use crate::model::{CauseId, Globs, Name, PUSH, QueuePattern, QueuePatterns, Span};
+use crate::replay::{Action, Command, Request, RunView};
 use crate::throttle::{ManualThrottle, Throttle, ThrottleScope, ThrottleSelection};
 
 /// Every alert is compared with every silence, so their number has a limit.
@@ -31,9 +31,8 @@ impl Caller {
         self.change(move |caller, engine| {
             let run = &caller.view(engine).replay(&id)?.view;
             caller.rights.check_admin_of(&run.named_queues(), "this replay takes from a queue that is not yours")?;
-            if let Some(target) = run.request.target.as_ref().filter(|_| matches!(command, Command::Approve)) {
-                let targets = QueuePatterns::exactly(run.queues.iter().map(|queue| (&*queue.source, target.as_str())));
-                caller.rights.check_admin_of(&targets, "this replay sends to a queue that is not yours")?;
+            if matches!(command, Command::Approve | Command::Resume) && run.request.action == Action::Replay {
+                caller.check_may_send(run)?;
             }
             Ok(engine.steer_replay(&id, command, &caller.name, &accepted)?)
         })
@@ -47,7 +46,8 @@ impl Caller {
             let own = &caller.rights.admin;
             let is_narrow =
                 if matcher.queue.is_empty() { matcher.names_a_problem() } else { own.contains_names(&matcher.queue) };
-            if !own.contains(&matcher.queues()) && !(is_narrow && matcher.source.is_empty()) {
+            let is_allowed = own.contains(&matcher.queues()) || (is_narrow && matcher.source.is_empty());
+            if !is_allowed {
                 return Err(caller.rights.refuse("this silence is wider than your queues"));
             }
             if engine.outbox().silences().count() >= MAX_SILENCES {
@@ -75,17 +75,20 @@ impl Caller {
         .await
     }
 
-    /// Marks a cause as resolved. The mark holds for every queue, so the cause must occur in none but the caller's.
+    /// Marks a cause as resolved. The cause must occur in none but the caller's queues.
     pub async fn resolve_cause(&self, id: CauseId) -> Result<(), ApiError> {
         self.change(move |caller, engine| {
             let filter = CauseFilter { cause: Some(id.clone()), ..CauseFilter::default() };
             let cause = caller.view(engine).causes(&filter).pop();
             let cause = cause.ok_or_else(|| ApiError::not_found(format!("there is no cause {id}")))?;
             let all = engine.totals().queues(engine.now());
-            let occurring = all.filter(|queue| queue.series().any(|(_, _, series)| series.cause.id == id));
-            let queues = QueuePatterns::exactly(occurring.map(|queue| (&*queue.source, &*queue.queue)));
+            let occurring: Vec<_> = all.filter(|it| it.series().any(|(_, _, series)| series.cause.id == id)).collect();
+            let queues = QueuePatterns::exactly(occurring.iter().map(|queue| (&*queue.source, &*queue.queue)));
             caller.rights.check_admin_of(&queues, "this cause also occurs in a queue that is not yours")?;
-            engine.resolve_cause(id.clone());
+            // A team's mark must not turn another team's first dead letter into a regression.
+            let is_team = !caller.rights.admin.is_all();
+            let limited_to = is_team.then(|| occurring.iter().map(|queue| queue.queue.clone()).collect());
+            engine.resolve_cause(id.clone(), limited_to);
             let text = format!("Marked the cause “{}” as resolved.", cause.title);
             engine.record_action(&caller.name, TrailAction::Resolve, &id, &text, queues);
             Ok(())
@@ -106,6 +109,7 @@ impl Caller {
             let queue = engine.queue_mask().name(&queue);
             let scope = ThrottleScope { source: caller.source_of(engine, source, &queue)?, queue, job_type, version };
             let queues = caller.check_may_throttle(&scope.source, &scope.queue)?;
+            caller.check_queue_exists(engine, &scope)?;
             let manual = ManualThrottle { scope, admit, duration, by: caller.name.clone(), reason: reason.clone() };
             let throttle = engine.set_throttle(manual).map_err(|error| ApiError::new(StatusCode::CONFLICT, error))?;
             let text =
@@ -156,7 +160,7 @@ impl Caller {
                 return Err(ApiError::new(StatusCode::CONFLICT, format!("incident {id} has already resolved")));
             }
             if incident.acknowledged.is_none() {
-                engine.acknowledge_incident(&id, &caller.name);
+                engine.acknowledge_incident(&id, &caller.name, !caller.rights.admin.is_all());
                 let text = format!("Acknowledged the incident {id}.");
                 engine.record_action(&caller.name, TrailAction::Incident, &id, &text, queues);
             }
@@ -210,6 +214,32 @@ impl Caller {
     ) -> Result<T, ApiError> {
         let caller = self.clone();
         self.engine.call(move |engine| change(&caller, engine)).await?
+    }
+
+    /// A dead letter goes back to the queue that it came from, which may be another team's if they share a DLQ.
+    fn check_may_send(&self, run: &RunView) -> Result<(), ApiError> {
+        for queue in &run.queues {
+            for target in queue.targets.keys() {
+                let refusal = format!("this replay sends to {target:?}, which is not your queue");
+                self.rights.check_admin_of(&QueuePattern::exactly(&queue.source, target).into(), &refusal)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Producers obey a throttle on their queue's name, whichever source it is for. So a grant that is limited by
+    /// source covers only the names that dlqd has seen on that source.
+    fn check_queue_exists(&self, engine: &Engine, scope: &ThrottleScope) -> Result<(), ApiError> {
+        let view = self.view(engine);
+        let is_known = view
+            .queues()
+            .any(|known| known.source == scope.source && *known.origin.as_ref().unwrap_or(&known.queue) == scope.queue);
+        if is_known {
+            return Ok(());
+        }
+        let on_any_source = QueuePattern::on_any_source(&Globs::literal([&*scope.queue]));
+        let refusal = format!("dlqd knows no queue {:?} on {}", scope.queue, scope.source);
+        self.rights.check_admin_of(&on_any_source.into(), &refusal)
     }
 
     /// A grant must match the queue that producers write to. Its dead letter queue is not enough, because several

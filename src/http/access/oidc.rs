@@ -131,7 +131,7 @@ impl<'a> Provider<'a> {
             groups = groups.or_else(|| info.additional_claims().groups(&self.config.groups_claim));
         }
         let name = name.unwrap_or_else(|| claims.subject().to_string());
-        Ok(Person { name: printable(&clip(&name, MAX_NAME_BYTES)).into(), groups: groups.unwrap_or_default() })
+        Ok(Person { name: printable(clip(&name, MAX_NAME_BYTES)).into(), groups: groups.unwrap_or_default() })
     }
 
     /// Asks for the claims that some providers leave out of the ID token. A failure is an error only if `is_needed`.

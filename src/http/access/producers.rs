@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use tokio::sync::watch;
 
-use super::visibility::{Focus, Visibility};
 use super::{App, Caller, Rights};
 use crate::config::{Config, Scope};
 use crate::engine::{Engine, Pushed, Receipt};
@@ -101,8 +100,7 @@ impl Caller {
     pub async fn report_held_jobs(&self, report: ProducerReport) -> Result<(), ApiError> {
         let rights = self.rights.clone();
         let record = move |engine: &mut Engine| {
-            let visible = Visibility::new(engine, &rights.produce, &Focus::default());
-            engine.record_producer_report(report, |scope| visible.has_queue_or_origin(&scope.source, &scope.queue));
+            engine.record_producer_report(report, |scope| rights.produce.has_queue(&scope.source, &scope.queue));
         };
         Ok(self.engine.call(record).await?)
     }
@@ -110,9 +108,7 @@ impl Caller {
     fn leases_in(&self, engine: &Engine) -> Leases {
         let own = if self.rights.produce.is_empty() { &self.rights.read } else { &self.rights.produce };
         let renewal = engine.throttles().renewal();
-        // Many producers poll, and usually no throttle is in force.
-        let visible = std::cell::LazyCell::new(|| Visibility::new(engine, own, &Focus::default()));
-        let leases = engine.leases_for_producers(|lease| visible.has_queue_or_origin(&lease.source, &lease.queue));
+        let leases = engine.leases_for_producers(|lease| own.has_queue(&lease.source, &lease.queue));
         Leases { leases, renewal }
     }
 

@@ -173,6 +173,8 @@ impl<'a> View<'a> {
             let names = silenced.iter().flat_map(|queue| queue.origin.iter().chain([&queue.queue]));
             silence.matcher.source = silence.matcher.source.without_others(&sources);
             silence.matcher.queue = silence.matcher.queue.without_others(&names.map(|it| &**it).collect::<Vec<_>>());
+            let job_types = silenced.iter().flat_map(|queue| queue.job_types.values()).map(|job| &*job.job_type);
+            silence.matcher.job_type = silence.matcher.job_type.without_others(&job_types.collect::<Vec<_>>());
         }
         if !allowed.contains(&silence.limited_to) {
             // The queues of whoever added it are none of this caller's business.

@@ -42,7 +42,7 @@ pub struct Visibility {
 #[derive(Default)]
 struct KnownQueues {
     queues: HashSet<(Name, Name)>,
-    /// The queues that feed them.
+    /// The allowed queues that feed them.
     origins: HashSet<(Name, Name)>,
     sources: HashSet<Name>,
     /// Whether allowed queues beyond these are hidden, because they are out of focus.
@@ -70,7 +70,9 @@ impl Visibility {
         for queue in engine.totals().queues(engine.now()) {
             if allowed.has_queue(&queue.source, &queue.queue) && focus.has_queue(engine, queue) {
                 known.queues.insert((queue.source.clone(), queue.queue.clone()));
-                known.origins.extend(queue.origin.clone().map(|origin| (queue.source.clone(), origin)));
+                // Several teams' queues may feed one dead letter queue, so the grant must match an origin too.
+                let origin = queue.origin.clone().filter(|origin| allowed.has_queue(&queue.source, origin));
+                known.origins.extend(origin.map(|origin| (queue.source.clone(), origin)));
                 known.sources.insert(queue.source.clone());
             }
         }
@@ -96,7 +98,7 @@ impl Visibility {
         }
     }
 
-    /// Like `has_queue`, but a queue that feeds a visible dead letter queue counts too. Throttles are on those.
+    /// Like `has_queue`, but a queue is also in focus if it feeds one that is. Throttles are on those.
     pub fn has_queue_or_origin(&self, source: &Name, queue: &Name) -> bool {
         let is_origin = |known: &Arc<KnownQueues>| known.origins.contains(&(source.clone(), queue.clone()));
         self.has_queue(source, queue) || self.known.as_ref().is_some_and(is_origin)
@@ -175,7 +177,7 @@ impl Visibility {
                 }
                 self.has_source(source)
             }
-            // The mark does not say in which queues the cause occurs.
+            // The cause may be another team's.
             Fact::CauseResolved { .. } => self.allowed.is_all(),
             Fact::Regrouped | Fact::ClockJumped { .. } => true,
         };

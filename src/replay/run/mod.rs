@@ -14,7 +14,7 @@ use super::plan::{MAX_ROWS, count_in};
 use super::staging::CurrentStage;
 use super::view::{FailureCause, Progress, StateChange};
 use super::{Action, Plan, PolicyOrigin, ReplayConfig, ReplayError, Request, RunQueue, RunState, RunView, Stage};
-use crate::model::{Cause, CauseId, Name, Outcome, Time};
+use crate::model::{Cause, CauseId, Name, Outcome, QueuePatterns, Time};
 use crate::sources::{Delivery, Pending};
 
 /// What a person can ask of a replay.
@@ -50,6 +50,8 @@ pub struct PlanOrder {
     pub queues: Vec<RunQueue>,
     pub request: Request,
     pub by: String,
+    /// The queues that whoever asks may change.
+    pub allowed: QueuePatterns,
     pub policy: Option<PolicyOrigin>,
 }
 
@@ -87,7 +89,7 @@ pub struct PendingReplay {
 
 impl Run {
     pub(super) fn new(id: String, order: PlanOrder, now: Time) -> Self {
-        let PlanOrder { queues, request, by, policy } = order;
+        let PlanOrder { queues, request, by, policy, .. } = order;
         let RunQueue { source, queue, .. } = queues.first().cloned().unwrap_or_default();
         let view = RunView {
             id,

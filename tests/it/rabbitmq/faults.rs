@@ -108,27 +108,6 @@ async fn a_durable_tap_keeps_what_a_full_disk_did_not_store() {
     assert_eq!(daemon.metrics().await.sum(TOTAL, &[("job_type", "orders.placed")]), Some(10.0));
 }
 
-#[tokio::test]
-#[ignore = "needs RabbitMQ 4"]
-async fn a_broker_that_hangs_is_down_and_its_deaths_count_once_afterwards() {
-    let vhost = TestVhost::with_orders(Release::V4).await;
-    let (freeze, frozen) = watch::channel(false);
-    let mut url = vhost.url("&tap=durable");
-    for port in [vhost.broker.amqp, vhost.broker.http] {
-        url = url.replace(&format!(":{port}"), &format!(":{}", relay::freezable(port, frozen.clone()).await));
-    }
-    let daemon = Daemon::start(&[&url], "").await;
-    daemon.wait_for_metric("dlqd_source_up", &[], 1.0).await;
-    vhost.fail("orders.placed", 0..5).await;
-    vhost.expect(&daemon, "orders.dlq", 5, 5).await;
-    freeze.send_replace(true);
-    vhost.fail("orders.placed", 5..30).await;
-    daemon.wait_for_metric("dlqd_source_up", &[], 0.0).await;
-    freeze.send_replace(false);
-    vhost.expect(&daemon, "orders.dlq", 30, 30).await;
-    assert_eq!(daemon.metrics().await.sum("dlqd_dead_letters_total", &[("job_type", "orders.placed")]), Some(30.0));
-}
-
 mod long {
     use std::time::Duration;
 
@@ -141,6 +120,27 @@ mod long {
         a_hundred_kills_under_load_count_nothing_twice,
         a_replay_waits_for_the_end_of_a_disk_alarm,
     );
+
+    #[tokio::test]
+    #[ignore = "needs RabbitMQ 4"]
+    async fn a_broker_that_hangs_is_down_and_its_deaths_count_once_afterwards() {
+        let vhost = TestVhost::with_orders(Release::V4).await;
+        let (freeze, frozen) = watch::channel(false);
+        let mut url = vhost.url("&tap=durable");
+        for port in [vhost.broker.amqp, vhost.broker.http] {
+            url = url.replace(&format!(":{port}"), &format!(":{}", relay::freezable(port, frozen.clone()).await));
+        }
+        let daemon = Daemon::start(&[&url], "").await;
+        daemon.wait_for_metric("dlqd_source_up", &[], 1.0).await;
+        vhost.fail("orders.placed", 0..5).await;
+        vhost.expect(&daemon, "orders.dlq", 5, 5).await;
+        freeze.send_replace(true);
+        vhost.fail("orders.placed", 5..30).await;
+        daemon.wait_for_metric("dlqd_source_up", &[], 0.0).await;
+        freeze.send_replace(false);
+        vhost.expect(&daemon, "orders.dlq", 30, 30).await;
+        assert_eq!(daemon.metrics().await.sum("dlqd_dead_letters_total", &[("job_type", "orders.placed")]), Some(30.0));
+    }
 
     /// Makes the management API's alarm check fail, as if the alarm began just after it.
     fn hide_alarm_check(bytes: &mut [u8]) {

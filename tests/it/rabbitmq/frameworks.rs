@@ -72,41 +72,6 @@ pub async fn assert_exported(daemon: &Daemon, texts: &[&str]) {
 }
 
 #[tokio::test]
-#[ignore = "needs RabbitMQ 4 and Java"]
-async fn spring_amqp_and_spring_cloud_stream() {
-    let vhost = TestVhost::new(Release::V4).await;
-    let built = tool("rabbitmq-spring").display().to_string();
-    let mut java = Command::new("java");
-    java.args(["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-cp", &format!("{built}/classes:{built}/lib/*")]);
-    java.args(["shop.Worker", &format!("--spring.rabbitmq.addresses={}", vhost.amqp_url())]);
-    let mut worker = FrameworkWorker::start(&mut java, "ready\n").await;
-    let daemon = vhost.watch("&tap=on", ALLOW).await;
-    vhost.wait_for_taps(2).await;
-    writeln!(worker.process.child.stdin.as_mut().unwrap(), "12").unwrap();
-
-    for (queue, job_type) in [("shop-errors", "shop.Worker$OrderPlaced"), ("invoices.billing.dlq", "invoices")] {
-        daemon.wait_for_metric(TOTAL, &[("queue", &vhost.label(queue)), ("job_type", job_type)], 12.0).await;
-        vhost.expect(&daemon, queue, 12, 12).await;
-    }
-    assert_eq!(daemon.metrics().await.0.lines().filter(|line| line.starts_with("dlqd_errors_total{")).count(), 2);
-    let origins = ["orders", "invoices.billing"].map(|queue| format!(r#""origin":"{}""#, vhost.label(queue)));
-    assert_exported(&daemon, &["IllegalStateException", "ArithmeticException", &origins[0], &origins[1]]).await;
-    daemon.assert_nowhere("ada@example.com").await;
-
-    // A second failure comes back with the replay's exchange in Spring's headers, and must still find its way.
-    let queues = ["shop-errors", "invoices.billing.dlq"];
-    for queue in queues {
-        assert_eq!(replay(&daemon, &vhost, queue, &["--limit", "1"]).await["progress"]["failed"], 1);
-    }
-    worker.fix();
-    for (queue, output) in queues.into_iter().zip(["charged ", "invoiced "]) {
-        assert_eq!(replay(&daemon, &vhost, queue, &[]).await["progress"]["succeeded"], 12);
-        worker.wait_for_output(output, 12).await;
-    }
-    assert_eq!(daemon.metrics().await.sum(TOTAL, &[("job_type", "invoices")]), Some(13.0));
-}
-
-#[tokio::test]
 #[ignore = "needs RabbitMQ 4 and Celery"]
 async fn celery() {
     let vhost = TestVhost::new(Release::V4).await;
@@ -149,4 +114,43 @@ async fn unreadable_messages_are_counted_and_do_not_leak(release: Release) {
     assert_eq!(replay(&daemon, &vhost, "orders.dlq", &["--target", "elsewhere"]).await["progress"]["sent"], count + 1);
     vhost.wait_for_ready("elsewhere", count + 1).await;
     daemon.assert_nowhere("grace@example.com").await;
+}
+
+mod long {
+    use super::*;
+
+    #[tokio::test]
+    #[ignore = "needs RabbitMQ 4 and Java"]
+    async fn spring_amqp_and_spring_cloud_stream() {
+        let vhost = TestVhost::new(Release::V4).await;
+        let built = tool("rabbitmq-spring").display().to_string();
+        let mut java = Command::new("java");
+        java.args(["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-cp", &format!("{built}/classes:{built}/lib/*")]);
+        java.args(["shop.Worker", &format!("--spring.rabbitmq.addresses={}", vhost.amqp_url())]);
+        let mut worker = FrameworkWorker::start(&mut java, "ready\n").await;
+        let daemon = vhost.watch("&tap=on", ALLOW).await;
+        vhost.wait_for_taps(2).await;
+        writeln!(worker.process.child.stdin.as_mut().unwrap(), "12").unwrap();
+
+        for (queue, job_type) in [("shop-errors", "shop.Worker$OrderPlaced"), ("invoices.billing.dlq", "invoices")] {
+            daemon.wait_for_metric(TOTAL, &[("queue", &vhost.label(queue)), ("job_type", job_type)], 12.0).await;
+            vhost.expect(&daemon, queue, 12, 12).await;
+        }
+        assert_eq!(daemon.metrics().await.0.lines().filter(|line| line.starts_with("dlqd_errors_total{")).count(), 2);
+        let origins = ["orders", "invoices.billing"].map(|queue| format!(r#""origin":"{}""#, vhost.label(queue)));
+        assert_exported(&daemon, &["IllegalStateException", "ArithmeticException", &origins[0], &origins[1]]).await;
+        daemon.assert_nowhere("ada@example.com").await;
+
+        // A second failure comes back with the replay's exchange in Spring's headers, and must still find its way.
+        let queues = ["shop-errors", "invoices.billing.dlq"];
+        for queue in queues {
+            assert_eq!(replay(&daemon, &vhost, queue, &["--limit", "1"]).await["progress"]["failed"], 1);
+        }
+        worker.fix();
+        for (queue, output) in queues.into_iter().zip(["charged ", "invoiced "]) {
+            assert_eq!(replay(&daemon, &vhost, queue, &[]).await["progress"]["succeeded"], 12);
+            worker.wait_for_output(output, 12).await;
+        }
+        assert_eq!(daemon.metrics().await.sum(TOTAL, &[("job_type", "invoices")]), Some(13.0));
+    }
 }

@@ -59,7 +59,7 @@ impl Company {
             "[detect.rules.all]\nqueue = '*'\ncritical = true\n[queues.'payroll*']\nowner = 'payroll-team'\n"
                 .to_owned();
         for (name, redis) in [("main", shared), ("payroll-redis", own)] {
-            let settings = "keep = { order = 'key' }\nshow_payloads = true\nreplay.allow = true";
+            let settings = "keep = { order = 'key' }\nshow_payloads = true\nreplay.allow = true\nbullmq.envelope.payload_complete = true";
             config += &format!("[sources.{name}]\nurl = {:?}\n{settings}\n", redis.url());
         }
         for (name, scope, limit) in GRANTS {

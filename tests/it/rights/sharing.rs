@@ -57,6 +57,14 @@ async fn a_team_counts_and_changes_only_its_part_of_what_is_shared() {
         silence["duration"] = "1h".into();
         assert_eq!(company.post("billing", "/v1/silences", silence.clone()).await.status, 403, "{silence}");
     }
+    let throttle = |queue| json!({"source": "payroll-redis", "queue": queue, "admit": 0, "duration": "1h"});
+    assert_eq!(company.post("payroll-source", "/v1/throttles", throttle("billing")).await.status, 403);
+    company.post("payroll-source", "/v1/throttles", throttle("payroll-archive")).await.json();
+    let of_both =
+        json!({"job_type": ["billing-refund", "billing-charge", "payroll-charge"], "rule": "depth", "duration": "1h"});
+    company.post("root", "/v1/silences", of_both).await.json();
+    let silences = company.get("billing", "/v1/silences").await.to_string();
+    assert!(silences.contains("billing-charge") && !silences.contains("payroll"), "{silences}");
     let deploy_to_all = json!({"type": "deploy", "service": "api", "version": "9"});
     assert_eq!(company.post("billing", "/v1/events", deploy_to_all).await.status, 400);
 
@@ -64,6 +72,50 @@ async fn a_team_counts_and_changes_only_its_part_of_what_is_shared() {
     let mut firing = company.get("root", "/v1/alerts").await["alerts"].take();
     firing.as_array_mut().unwrap().retain(|alert| alert["silenced"] == true);
     assert_eq!(column(&firing, "job_type"), ["billing-save"]);
+}
+
+#[tokio::test]
+#[ignore = "needs Redis"]
+async fn a_teams_plans_and_acknowledgements_leave_another_teams_alone() {
+    let company = Company::start().await;
+    let of_payroll = company.plan("payroll", json!({"queue": "payroll"})).await;
+    for _ in 0..21 {
+        company.plan("billing", json!({"queue": "billing"})).await;
+    }
+    let states = async |team| column(&company.get(team, "/v1/replays").await["replays"], "state");
+    assert_eq!(states("billing").await.iter().filter(|state| *state == "cancelled").count(), 1);
+    assert_eq!(states("payroll").await, [of_payroll["state"].as_str().unwrap()]);
+
+    let fail = async |team: &str, alerts: usize| {
+        let job = json!({"error": "connect ECONNREFUSED 10.0.0.9:6379"});
+        company.brokers[0].0.run(&format!("await queue('{team}').add('{team}-cache', {job})")).await;
+        company.wait_for("/v1/alerts", |firing| firing["alerts"].as_array().unwrap().len() == alerts).await;
+    };
+    fail("billing", 5).await;
+    let incident = format!("/v1/incidents/{}", company.of_alert("billing-cache", "incident").await);
+    let acknowledged = company.post("billing", &format!("{incident}/acknowledge"), json!({})).await.json();
+    assert_eq!(acknowledged["status"], "acknowledged");
+    fail("payroll", 6).await;
+    assert_eq!(company.get("payroll", &incident).await["status"], "open");
+}
+
+#[tokio::test]
+#[ignore = "needs Redis"]
+async fn a_team_cannot_replay_from_its_dead_letter_queue_into_another_teams_queue() {
+    let company = Company::start().await;
+    let envelope =
+        json!({"originalQueue": "payroll", "name": "pay", "data": {"key": "7"}, "failedReason": "no account"});
+    company.brokers[0].0.run(&format!("await queue('billing-dlq').add('pay', {envelope})")).await;
+    company.wait_for("/v1/status", |status| status["queues"].as_array().unwrap().len() == 4).await;
+    let run = company.plan("billing", json!({"queue": "billing-dlq"})).await;
+    assert_eq!(run["plan"]["targets"], json!({"payroll": 1}));
+    let approve = format!("/v1/replays/{}/approve", run["id"].as_str().unwrap());
+    let refusal = company.post("billing", &approve, json!({})).await;
+    assert!(refusal.status == 403 && refusal.body.contains("not your queue"), "{}", refusal.body);
+
+    company.post("root", "/v1/throttles", json!({"queue": "payroll", "admit": 0.5, "duration": "1h"})).await.json();
+    let throttles = company.get("billing", "/v1/throttles").await.to_string();
+    assert!(!throttles.contains("payroll"), "{throttles}");
 }
 
 #[tokio::test]

@@ -180,7 +180,7 @@ async fn a_payload_is_shown_only_to_an_admin_and_only_where_the_source_opts_in()
     })
     .await;
     assert!(page.contains("SPRING-ONLY") && !page.contains("ann@"), "{page}");
-    assert!(daemon.log().contains("viewed by \"token admin\""));
+    assert!(daemon.log().contains("\"token admin\": \"Viewed the payload"));
 
     daemon.write_config("");
     daemon.restart().await;
