@@ -44,12 +44,22 @@ fn a_larger_or_longer_burst_alerts() {
 }
 
 #[test]
+fn bursts_that_fell_across_two_slots_are_learned_at_their_whole_size() {
+    let mut scenario = Scenario::new();
+    for period in every(8.0 * HOUR, HOUR..5.0 * DAY) {
+        let boundary = period + 5.0 * MINUTE * f64::from(scenario.random.u32(..60));
+        scenario.even_deaths(boundary - 30.0..boundary + 30.0, 2.0, &death("flaky"));
+    }
+    then_fails(&mut scenario, "flaky", 2.0, 55.0).assert_none();
+}
+
+#[test]
 fn an_outage_alerts_although_earlier_ones_were_larger() {
     let mut scenario = bursty("");
     for at in [2.3 * DAY, 4.6 * DAY] {
         scenario.even_deaths(at..at + 600.0, 8.0, &death("flaky"));
     }
-    then_fails(&mut scenario, "flaky", 2.0, 300.0).assert_one_fired(NOW..NOW + 200.0);
+    then_fails(&mut scenario, "flaky", 2.0, 300.0).assert_one_fired(NOW..NOW + 210.0);
 
     let mut scenario = Scenario::new();
     for at in [1.1 * DAY, 2.3 * DAY, 4.6 * DAY] {

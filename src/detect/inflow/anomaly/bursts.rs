@@ -48,7 +48,7 @@ const MIN_RISE_CLUMPS: f64 = 20.0;
 #[derive(Clone, Serialize, Deserialize)]
 pub struct UsualBursts {
     /// The most dead letters in each of `WINDOW_SLOTS`.
-    max_deaths: [f64; 4],
+    max_deaths: [f64; WINDOW_SLOTS.len()],
     max_length: Span,
 }
 

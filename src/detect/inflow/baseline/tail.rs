@@ -1,7 +1,7 @@
 //! The tail of a series: how large and how long its largest past bursts were.
 //!
 //! A baseline describes ordinary times. Real series also have bursts that no such model predicts, so those are
-//! measured directly. The size of a burst is measured over several window lengths, from five minutes to two hours.
+//! measured directly. The size of a burst is measured over several window lengths, from 15 minutes to two hours.
 //!
 //! The constants here trade alerts on ordinary bursts against late alerts on real problems. They were chosen on real
 //! count series, and docs/detection.md has the measured effect.
@@ -15,7 +15,8 @@ use crate::detect::periods::Periods;
 use crate::model::{Span, Time};
 
 /// The lengths of the windows, in slots. Short ones measure a flood, and the longest measures a lasting rise.
-pub const WINDOW_SLOTS: [u32; 4] = [1, 3, 9, LONGEST_WINDOW_SLOTS];
+/// One slot would be too short: a past burst that fell across two slots would seem half as large as it was.
+pub const WINDOW_SLOTS: [u32; 3] = [3, 9, LONGEST_WINDOW_SLOTS];
 pub const LONGEST_WINDOW_SLOTS: u32 = 24;
 /// How many of the largest bursts are averaged. More give a steadier and lower result, which alerts more often.
 const LARGEST_BURSTS: usize = 5;
@@ -33,7 +34,7 @@ const MAX_STRAY_DEATHS: u32 = 2;
 /// The tail of one series.
 pub struct Tail {
     /// The dead letters in the fullest windows, for each of `WINDOW_SLOTS`.
-    pub peaks: [Peaks; 4],
+    pub peaks: [Peaks; WINDOW_SLOTS.len()],
     /// How many bursts there were, up to `LARGEST_BURSTS`. Bursts within the longest window of each other count once.
     pub bursts: usize,
     /// The typical length of the longest bursts.
