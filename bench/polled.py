@@ -8,6 +8,7 @@ table_load      the database's processor time for following a River table. JOBS 
 
 import json
 import os
+import random
 import subprocess
 import tempfile
 import time
@@ -31,7 +32,7 @@ INDEXED_LIBRARIES = {
     "pg-boss 12": [*NODE_APP, "pg-boss12"],
     "Oban": [str(LIBRARIES / "bin/python"), str(FIXTURES / "postgres/app.py"), "oban"],
 }
-FLOOD_RUNS = 3
+FLOOD_RUNS = 5
 FLOOD_JOBS = 500
 
 # It does less than `dlqd scan`: it counts by class and exact error, and neither masks nor groups.
@@ -116,7 +117,8 @@ def time_to_alert(url: str, worker: App, job_type: str) -> float:
     """Seconds from the first failure of a flood to the webhook, with default settings and no deploy."""
     with webhook() as (hook, calls), daemon(url, "--webhook", hook) as dlqd:
         wait_until("the queue", lambda: dlqd.get("/v1/status")["queues"])
-        time.sleep(3)
+        # The flood must not always begin at the same point between two polls.
+        time.sleep(3 + random.random())
         first_failure = worker.fail(job_type, FLOOD_JOBS)
         wait_until("an alert", lambda: calls, patience=30)
         return calls[0][0] - first_failure
