@@ -134,7 +134,10 @@ impl PayloadFields {
     /// Returns `None` if there are no names.
     pub fn new(source: Name, names: Vec<String>) -> Option<Self> {
         let looks_like_id = |name: &&String| name.to_lowercase().ends_with("id");
-        let lookup = names.iter().find(looks_like_id).or(names.first())?;
+        // Where the payload is a whole job, as in Sidekiq, only its arguments are the application's own.
+        let arguments: Vec<&String> = names.iter().filter(|name| name.starts_with("args.")).collect();
+        let candidates = if arguments.is_empty() { names.iter().collect() } else { arguments };
+        let lookup = candidates.iter().copied().find(looks_like_id).or(candidates.first().copied())?;
         let label = lookup.replace(|letter: char| !letter.is_ascii_alphanumeric(), "_");
         let config_line = format!("keep = {{ {label} = {} }}", serde_json::Value::from(lookup.as_str()));
         Some(Self { source, names, config_line })
@@ -167,5 +170,19 @@ impl From<LetterId> for String {
 impl fmt::Display for LetterId {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "{ID_PREFIX}{}", self.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_suggested_field_is_an_id_of_the_application() {
+        let line = |names: &[&str]| {
+            PayloadFields::new("main".into(), names.iter().map(ToString::to_string).collect()).unwrap().config_line
+        };
+        assert_eq!(line(&["total", "order.id"]), r#"keep = { order_id = "order.id" }"#);
+        assert_eq!(line(&["class", "jid", "args.0"]), r#"keep = { args_0 = "args.0" }"#);
     }
 }
