@@ -8,7 +8,7 @@ use std::io;
 use super::client::DaemonClient;
 use super::output::{UNKNOWN_FIGURE, observed_count, or_dash, print_json, print_line, print_table};
 use crate::engine::{AlertView, Health, SourceView, Status};
-use crate::measures::{JobTypeView, Quantiles, QueueView, TimeToDlq};
+use crate::measures::{JobTypeView, Quantiles, QueueView, TimeToDlq, with_distinct_names};
 use crate::model::spelling::{counted, percent, precise_seconds, seconds};
 use crate::model::{Inflow, OTHER, PUSH, SourceStatus, Time};
 
@@ -138,11 +138,11 @@ fn print_queues(queues: &[QueueView]) -> io::Result<()> {
 }
 
 fn print_job_types(queues: &[QueueView]) -> io::Result<()> {
-    let row = |queue: &QueueView, job: &JobTypeView| {
+    let row = |name: &str, queue: &QueueView, job: &JobTypeView| {
         let with_outcome = job.replays.succeeded + job.replays.failed;
         [
             job.job_type.to_string(),
-            queue.queue.to_string(),
+            name.to_owned(),
             inflow(queue, job.last_hour, job.last_hour_complete),
             inflow(queue, job.dead_letters, queue.observed),
             job.backlog.to_string(),
@@ -150,7 +150,8 @@ fn print_job_types(queues: &[QueueView]) -> io::Result<()> {
             or_dash(job.replays.success_rate, |rate| format!("{} of {with_outcome}", percent(rate))),
         ]
     };
-    let rows = queues.iter().flat_map(|queue| queue.job_types.iter().map(move |job| row(queue, job)));
+    let rows = with_distinct_names(queues)
+        .flat_map(|(name, queue)| queue.job_types.iter().map(move |job| row(&name, queue, job)));
     print_table(
         ["JOB TYPE", "QUEUE", "LAST HOUR", "TOTAL", "BACKLOG", "TIME TO DLQ (P50, P95)", "REPLAY SUCCESS"],
         rows,
@@ -172,12 +173,12 @@ fn inflow(queue: &QueueView, count: u64, is_complete: bool) -> String {
 
 /// Prints what dlqd can see in each queue, and how it could see more. Queues that are alike share a paragraph.
 pub fn print_what_dlqd_sees(queues: &[QueueView]) -> io::Result<()> {
-    let mut names_by_text = BTreeMap::<_, Vec<&str>>::new();
-    for queue in queues {
+    let mut names_by_text = BTreeMap::<_, Vec<String>>::new();
+    for (name, queue) in with_distinct_names(queues) {
         if queue.observed
             && let Some(sees) = &queue.sees
         {
-            names_by_text.entry((sees, &queue.advice)).or_default().push(&queue.queue);
+            names_by_text.entry((sees, &queue.advice)).or_default().push(name);
         }
     }
     for ((sees, advice), names) in names_by_text {

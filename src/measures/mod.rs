@@ -20,7 +20,7 @@ pub use queue::{AuditProgress, JobTypeTotals, QueueTotals, Series};
 pub use totals::Totals;
 #[cfg(test)]
 pub use view::ErrorsRecorded;
-pub use view::{JobTypeView, Overall, Quantiles, QueueView, Replays, TimeToDlq};
+pub use view::{JobTypeView, Overall, Quantiles, QueueView, Replays, TimeToDlq, with_distinct_names};
 
 /// The `[metrics]` table. It caps the label values in /metrics. Past a cap, dead letters get the label value `other`.
 #[derive(Clone, Debug, PartialEq, Deserialize, schemars::JsonSchema)]

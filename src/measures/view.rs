@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 
+use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -120,6 +121,18 @@ pub struct Overall {
     pub last_hour: u64,
     /// False when deaths may be missing from `last_hour`.
     pub last_hour_complete: bool,
+}
+
+/// Each queue with a name that tells it from the others. Where several sources have that name, it includes the source.
+pub fn with_distinct_names(queues: &[QueueView]) -> impl Iterator<Item = (String, &QueueView)> {
+    let mut uses: HashMap<&str, usize> = HashMap::default();
+    for queue in queues {
+        *uses.entry(&queue.queue).or_default() += 1;
+    }
+    queues.iter().map(move |queue| match uses[&*queue.queue] {
+        1 => (queue.queue.to_string(), queue),
+        _ => (format!("{} on {}", queue.queue, queue.source), queue),
+    })
 }
 
 impl QueueView {

@@ -17,7 +17,7 @@ use super::{alerts, format, health, replays, throttles};
 use crate::engine::{AlertView, Chart, Range, Status};
 use crate::http::access::{Focus, View};
 use crate::http::{ApiError, QueryParams};
-use crate::measures::QueueView;
+use crate::measures::{QueueView, with_distinct_names};
 use crate::model::{Name, SourceStatus, UNKNOWN};
 use crate::replay::RunView;
 use crate::throttle::{EndedThrottle, Throttle};
@@ -197,8 +197,9 @@ fn alerts_card(status: &Status, timeline: &Timeline, visitor: &Visitor) -> Marku
 }
 
 fn inflow_card(overview: &Overview, timeline: &Timeline) -> Markup {
-    let layers = overview.status.queues.iter().filter(|queue| queue.last_hour > 0).map(|queue| BarLayer {
-        name: queue.queue.to_string(),
+    let active = with_distinct_names(&overview.status.queues).filter(|(_, queue)| queue.last_hour > 0);
+    let layers = active.map(|(name, queue)| BarLayer {
+        name,
         link: Some(Link::queue(&queue.source, &queue.queue)),
         counts: queue.per_minute.clone(),
     });

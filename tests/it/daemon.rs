@@ -136,3 +136,18 @@ async fn a_url_on_the_command_line_is_not_watched_again_beside_its_source_in_the
     let sources = daemon.get("/v1/status").await["sources"].take();
     assert_eq!((sources.as_array().unwrap().len(), &sources[0]["name"]), (1, &json!("main")));
 }
+
+#[tokio::test]
+#[ignore = "needs prlimit"]
+async fn queues_with_one_name_on_two_sources_are_told_apart() {
+    let fixture = BullFixture::new().await;
+    let daemon = Daemon::start(&[], &format!("sources.main.url = '{}'", fixture.url())).await;
+    daemon.wait_for_metric("dlqd_depth", &[], 0.0).await;
+    fixture.fail(&[Job { key: "a".into(), job_type: "charge".into(), error: "no currency".into() }]).await;
+    daemon.push(vec![json!({ "type": "dead_letter", "queue": fixture.queue() })]).await;
+    daemon.wait_for_metric("dlqd_dead_letters_total", &[], 2.0).await;
+    let status = daemon.cli(&["status"]).await.ok().stdout;
+    for source in ["main", "push"] {
+        assert!(status.contains(&format!("{} on {source}", fixture.queue())), "{status}");
+    }
+}
