@@ -9,7 +9,7 @@ use super::mask::{Masker, TextKind};
 use super::nature::{self, Judgement};
 use super::template::{GAP, MAX_TEMPLATE_BYTES, PHRASES};
 use super::trace::StackFrame;
-use crate::model::{Cause, Nature, NatureBasis, clip};
+use crate::model::{Cause, NO_ERROR_TITLE, Nature, NatureBasis, clip};
 
 /// The length at which a title is cut. It still fits in a Slack message and a table's row.
 const MAX_TITLE_CHARS: usize = 200;
@@ -76,7 +76,7 @@ impl CauseSignature<'_> {
         let (words, message) = distinct_clauses(template);
         let id = id(&[distinctive_class, &name, &place, self.declared.map_or("", Nature::as_str), &words]);
         let mut title = match (distinctive_class, message.as_str()) {
-            ("", "") if class.is_empty() && template.is_empty() => "No error recorded".into(),
+            ("", "") if class.is_empty() && template.is_empty() => NO_ERROR_TITLE.into(),
             ("", "") if class.is_empty() => "An error that is only a value".into(),
             (_, "") => class.clone(),
             ("", _) => shortened(&message),

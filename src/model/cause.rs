@@ -8,7 +8,7 @@ use super::Name;
 pub type CauseId = Name;
 
 /// The title that the classifier gives to a failure with nothing in it.
-const NO_ERROR_TITLE: &str = "No error recorded";
+pub const NO_ERROR_TITLE: &str = "No error recorded";
 
 /// An error as the broker recorded it. It is not masked, so never store or log it.
 #[derive(Clone, Copy, Default)]

@@ -22,7 +22,7 @@ mod text;
 mod time;
 
 pub use alert::{Alert, AlertState, Evidence, Rule, Severity};
-pub use cause::{Cause, CauseId, Failure, Nature, NatureBasis};
+pub use cause::{Cause, CauseId, Failure, NO_ERROR_TITLE, Nature, NatureBasis};
 pub use event::{
     Death, Deploy, Event, Fact, Identity, LetterKey, Outcome, RowDetail, Sample, SharedStack, SourceStatus,
 };

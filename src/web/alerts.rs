@@ -10,7 +10,7 @@ use super::timeline::{self, Timeline};
 use super::{format, silences, throttle_controls};
 use crate::engine::AlertView;
 use crate::measures::CauseView;
-use crate::model::{Alert, AlertState, RETRYING, Rule, Span, Time, UNKNOWN};
+use crate::model::{Alert, AlertState, NO_ERROR_TITLE, RETRYING, Rule, Span, Time, UNKNOWN};
 use crate::throttle::Throttle;
 
 /// How many alerts a page lists before it links to the page of all alerts. More would push its chart out of sight.
@@ -44,7 +44,7 @@ pub fn firing_card(view: &AlertView, context: &AlertContext<'_>) -> Markup {
                 @if let Some(url) = &view.runbook { span.button { (format::external_link(Some(url), "Runbook")) } }
                 (incident_button(alert))
                 (silences::alert_menu(context.visitor, "Silence this alert", alert))
-                @if let Some(link) = cause_in_queue(alert) { a.button.primary href={ (link) "#samples" } { "Stack trace" } }
+                (stack_trace_button(alert))
             }
         }
         (answers(alert, context))
@@ -127,6 +127,12 @@ pub fn queue_link(alert: &Alert) -> Option<Link> {
 /// Whether an alert is about jobs that are still being retried. dlqd has no figures or samples of those.
 fn is_about_retries(alert: &Alert) -> bool {
     alert.queue.as_ref().is_some_and(|queue| queue.ends_with(RETRYING))
+}
+
+/// The button that leads to the samples of an alert's cause. There is none if dlqd has read no error.
+pub fn stack_trace_button(alert: &Alert) -> Markup {
+    let link = cause_in_queue(alert).filter(|_| alert.cause_title.as_deref() != Some(NO_ERROR_TITLE));
+    html! { @if let Some(link) = link { a.button.primary href={ (link) "#samples" } { "Stack trace" } } }
 }
 
 fn incident_button(alert: &Alert) -> Markup {

@@ -178,9 +178,7 @@ fn summary_card(
                 }
                 p { (lead.summary) }
             }
-            @if let Some(link) = alerts::cause_in_queue(lead) {
-                div.actions { a.button.primary href={ (link) "#samples" } { "Stack trace" } }
-            }
+            div.actions { (alerts::stack_trace_button(lead)) }
         }
         dl.answers {
             div { dt { "What broke" } (what_broke(report, lead)) }

@@ -169,3 +169,14 @@ fn a_share_pairs_deaths_with_the_reports_that_cover_them() {
     scenario.at(47.0, Fact::Missed { queue: QUEUE.into(), count: 9 });
     assert_eq!(share(&scenario, 42.0).unwrap().from, time(50.0));
 }
+
+#[test]
+fn dead_letters_without_an_error_are_not_said_to_share_one() {
+    let summary = |cause: &str| {
+        let mut scenario = Scenario::new();
+        let changes = scenario.even_deaths(DAY..DAY + 60.0, 2.0, &death(cause)).run();
+        changes.assert_one_fired(DAY..DAY + 30.0).summary.clone()
+    };
+    assert!(summary("boom").contains("with a new error"));
+    assert!(!summary(crate::model::NO_ERROR_TITLE).contains("error"));
+}

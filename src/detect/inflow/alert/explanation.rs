@@ -149,7 +149,7 @@ impl InflowExplanation {
         let blame = if rule == Rule::Regression { self.blame.as_ref() } else { None };
         let causes: Vec<CauseId> =
             self.related_causes(scope, job, anomaly.onset).map(|it| it.cause.id.clone()).collect();
-        let mut sentences = summary::firing(described, &evidence, context);
+        let mut sentences = summary::firing(described, self.cause.as_deref(), &evidence, context);
         sentences.extend(summary::other_errors(scope, causes.len()));
         sentences.extend(summary::deploy(anomaly.onset, blame, self.suspect.as_ref(), context));
 

@@ -12,7 +12,7 @@ use crate::detect::inflow::context::SeriesContext;
 use crate::detect::inflow::evidence::Doubt;
 use crate::detect::words::{dead_letters, duration, number, percent};
 use crate::model::spelling::counted;
-use crate::model::{Deploy, Evidence, Span, Time};
+use crate::model::{Cause, Deploy, Evidence, Span, Time};
 
 /// The history that is needed to call an error new. With less, an error that is new to dlqd may be well known to
 /// the team. The value is an estimate.
@@ -38,9 +38,16 @@ pub struct SuspectedDeploy {
 }
 
 /// The sentences that say what was seen, and how that differs from what is usual.
-pub fn firing(described: DescribedSeries<'_>, evidence: &Evidence, context: &SeriesContext<'_>) -> Vec<String> {
-    let DescribedSeries { series, anomaly, .. } = described;
-    let mut sentences = vec![count_sentence(described, evidence, context)];
+pub fn firing(
+    described: DescribedSeries<'_>,
+    cause: Option<&Cause>,
+    evidence: &Evidence,
+    context: &SeriesContext<'_>,
+) -> Vec<String> {
+    let DescribedSeries { series, anomaly, is_named_cause } = described;
+    // Dead letters whose errors dlqd has not read share one cause, but they need not share an error.
+    let is_one_error = is_named_cause && cause.is_some_and(Cause::has_error);
+    let mut sentences = vec![count_sentence(described, is_one_error, evidence, context)];
     if let Some(marked_at) = anomaly.marked_resolved_at {
         let after = anomaly.comeback.map_or(anomaly.onset - marked_at, |comeback| comeback.after_mark);
         sentences.push(format!("It is back {} after it was marked as resolved.", duration(after)));
@@ -79,16 +86,21 @@ pub fn resolved(remedy: Option<&Remedy<'_>>, jobs_succeed: bool, deaths: f64, la
     format!("{how}, after {} in {}.", dead_letters(deaths), duration(lasted))
 }
 
-fn count_sentence(described: DescribedSeries<'_>, evidence: &Evidence, context: &SeriesContext<'_>) -> String {
-    let DescribedSeries { series, anomaly, is_named_cause } = described;
+fn count_sentence(
+    described: DescribedSeries<'_>,
+    is_one_error: bool,
+    evidence: &Evidence,
+    context: &SeriesContext<'_>,
+) -> String {
+    let DescribedSeries { series, anomaly, .. } = described;
     let count = dead_letters(evidence.observed);
     let window = duration(Span::from_millis((1000.0 * evidence.window_seconds.unwrap_or_default()) as i64));
     let never_seen = series.history.range(0, slot_at(anomaly.onset)).is_empty() && evidence.expected == 0.0;
     let known_for = anomaly.onset - context.known_since.max(series.known_since);
-    if is_named_cause && never_seen && known_for >= HISTORY_TO_CALL_NEW {
+    if is_one_error && never_seen && known_for >= HISTORY_TO_CALL_NEW {
         return format!("{count} with a new error in the last {window}.");
     }
-    let of_cause = if is_named_cause { " with this error" } else { "" };
+    let of_cause = if is_one_error { " with this error" } else { "" };
     let usual = match evidence.expected {
         expected if anomaly.batch_deaths > 0.0 => format!("the batch at this time usually brings {}", number(expected)),
         0.0 => "there are usually none".into(),
