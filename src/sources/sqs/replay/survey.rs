@@ -18,8 +18,8 @@ use crate::sources::sqs::hold::{MAX_HELD, Received, too_deep};
 use crate::sources::sqs::letter::LetterReader;
 use crate::sources::{Candidate, Selector, SourceError, Survey};
 
-/// The precision of the time that a server gives in its answers.
-const SERVER_TICK: Span = Span::from_secs(1);
+/// How far the time in a server's answer may be behind. It is rounded down to a second, and may be cached for another.
+const SERVER_TIME_LAG: Span = Span::from_secs(2);
 
 impl SqsReplayer {
     pub(super) async fn offer_candidates(&mut self, selector: &mut dyn Selector) -> Result<Survey, SourceError> {
@@ -98,9 +98,9 @@ impl SqsReplayer {
         }
         // The refusals of a run should already stop its plan.
         self.hold(&mut self.reader.lock().await.hold).await?;
-        // Waiting for the server's next second makes sure that all before `arrived_before` is in the depth.
-        let arrived_before = self.client.server_time() + SERVER_TICK;
-        sleep(SERVER_TICK.duration()).await;
+        // This is later than every message that is there now. Waiting for it puts all before it in the depth.
+        let arrived_before = self.client.server_time() + SERVER_TIME_LAG;
+        sleep(SERVER_TIME_LAG.duration()).await;
         let depth = self.describe_dlq().await?.counts.total();
 
         let origin = self.dlq.sole_origin();
