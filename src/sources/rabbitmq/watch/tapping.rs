@@ -117,16 +117,18 @@ impl VhostWatcher {
         }
         let earliest = Instant::now() + wait;
         let latest = Instant::now() + LONGEST_DRAIN;
+        // Copies may have come during the calls. The broker sends no more until those are acknowledged.
+        self.commit().await?;
         loop {
             let has_backlog = |tap: &Tap| taps.contains_key(&tap.name) && tap.delivered < tap.backlog;
             // A backlog is waited for only while it flows, because the tap may have dropped part of it.
             let deadline =
                 if self.state.taps().any(has_backlog) { latest.min(Instant::now() + wait) } else { earliest };
-            let Ok(event) = timeout_at(deadline, self.next_event()).await else { break };
-            self.take_in_batch(event).await?;
             if Instant::now() > deadline {
                 break;
             }
+            let Ok(event) = timeout_at(deadline, self.next_event()).await else { break };
+            self.take_in_batch(event).await?;
         }
         for dlq in self.state.dlqs.values_mut() {
             if let Some(tap) = dlq.tap.take_if(|tap| taps.contains_key(&tap.name)) {
