@@ -61,8 +61,9 @@ impl DepthAccount {
         self.first_seen
     }
 
-    pub fn last_depth(&self) -> Option<u64> {
-        self.last_depth
+    /// The last reading of the depth. Before the first, it is what was accounted for since the backlog was measured.
+    pub fn believed_depth(&self) -> Option<u64> {
+        self.last_depth.or(self.first_seen.map(|_| self.accounted()))
     }
 
     /// Returns how many of the messages in the queue were counted or are backlog.
@@ -198,6 +199,15 @@ mod tests {
             account.add_arrivals(uncounted, at(seconds));
         }
         uncounted
+    }
+
+    #[test]
+    fn a_measured_backlog_is_believed_until_the_first_reading() {
+        assert_eq!(DepthAccount::default().believed_depth(), None);
+        let mut account = with_backlog(7);
+        assert_eq!(account.believed_depth(), Some(7));
+        poll(&mut account, 3, TapLag::NoTap, 5);
+        assert_eq!(account.believed_depth(), Some(3));
     }
 
     #[test]

@@ -206,7 +206,7 @@ impl Dlq {
         if lag == TapLag::NoTap || self.cursor.is_peeked {
             self.cursor.tap_is_uncounted = false;
         }
-        let depth = self.steady_depth.read(plan.dlq, self.cursor.account.last_depth(), now);
+        let depth = self.steady_depth.read(plan.dlq, self.cursor.account.believed_depth(), now);
         if let Some(depth) = depth {
             if self.cursor.account.first_seen().is_none() {
                 self.take_backlog(depth, feed, now);
