@@ -82,7 +82,7 @@ impl RabbitNode {
              management.tcp.ip = 127.0.0.1\nmanagement.tcp.port = {http}\n\
              management.ssl.ip = 127.0.0.1\nmanagement.ssl.port = {https}\n\
              management.ssl.cacertfile = {ca}\nmanagement.ssl.certfile = {cert}\nmanagement.ssl.keyfile = {key}\n\
-             collect_statistics_interval = 500\n"
+             collect_statistics_interval = 500\ncluster_partition_handling = pause_minority\n"
         );
         let folder = TempDir::new().unwrap();
         let broker = Self { amqp, amqps, http, https, certificates, release, process: None, port_mapper, folder };

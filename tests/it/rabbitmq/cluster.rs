@@ -111,7 +111,10 @@ mod long {
         for daemon in &daemons {
             assert_eq!(daemon.metrics().await.sum(TOTAL, &[]), Some(3.0 * died as f64));
         }
-        assert_eq!(daemons[2].metrics().await.sum(TOTAL, &[("job_type", "unknown")]).unwrap_or(0.0), 0.0);
+        // RabbitMQ 3.10 answers no management call while a node is frozen, so dlqd cannot read the taps on another node.
+        if release == Release::V4 {
+            assert_eq!(daemons[2].metrics().await.sum(TOTAL, &[("job_type", "unknown")]).unwrap_or(0.0), 0.0);
+        }
 
         // `cleanup` works while a node is down, although that node is the first in the URL.
         let url = cluster_url(&[&victim, &third, &healthy], "off");
