@@ -71,7 +71,18 @@ def calls(dlqd: Daemon) -> Iterator[tuple[str, str, str | None]]:
         yield f"{name}, {length}", f"{path}&range={length}", None
     plain = "/ /?find=9&page=2 /causes /replays /silences /metrics /readyz /v1/status /v1/causes /v1/alerts"
     plain += " /v1/alerts/history /v1/deploys /v1/silences /v1/throttles /v1/replays /v1/openapi.json"
+    plain += " /alerts /throttles /incidents /letters /letters?queue=queue-7 /letters?search=order /audit-trail"
+    plain += " /v1/incidents /v1/letters /v1/letters?queue=queue-7 /v1/audit-trail /v1/digest /v1/throttles/history"
     yield from ((path, path, None) for path in plain.split())
+    incident_id = dlqd.get("/v1/incidents")["incidents"][0]["id"]
+    yield "incident page", f"/incident?id={incident_id}", None
+    yield "/v1/incidents/{id}", f"/v1/incidents/{incident_id}", None
+    yield "/v1/incidents/{id}/markdown", f"/v1/incidents/{incident_id}/markdown", None
+    yield "/v1/letters/breakdown", f"/v1/letters/breakdown?cause={incident}", None
+    yield "page of a dead letter", "/letter?id=dl_500000", None
+    yield "/v1/letters/{id}", "/v1/letters/dl_500000", None
+    yield "POST /v1/incidents/{id}/notes", f"/v1/incidents/{incident_id}/notes", json.dumps({"text": "Rolled back."})
+    yield "POST /v1/throttles", "/v1/throttles", json.dumps({"queue": "queue-1", "admit": 0.5, "duration": "1h"})
     yield "queue page with every cause", f"/queue?{queue}&all=true", None
     yield "/v1/causes/{id}", f"/v1/causes/{common}", None
     yield "POST /v1/events", "/v1/events", line_start(1, 0, 0) + "}"
