@@ -90,8 +90,13 @@ impl Source for RedisSource {
     }
 
     async fn scan(&self, reach: Reach, inventory: &mut dyn Inventory) -> Result<(), SourceError> {
-        for library in self.libraries() {
-            library.scan(reach, inventory).await?;
+        // The others are looked for meanwhile, so that their round trips do not add up on a slow link.
+        let searches = join_all(self.others.iter().map(PolledSource::find_all));
+        let (scanned, found) = tokio::join!(self.main.scan(reach, inventory), searches);
+        scanned?;
+        for (library, found) in self.others.iter().zip(found) {
+            let (_finder, lists) = found?;
+            library.scan_lists(&lists, reach, inventory).await?;
         }
         Ok(())
     }

@@ -27,8 +27,8 @@ const KEY_PATTERN: &str = "*:[if][da]*";
 const STEPS_PER_SEARCH: usize = 5;
 /// How many routine searches pass between the starts of two walks.
 const SEARCHES_PER_WALK: u64 = 5;
-/// How many possible queues are checked at the same time. More would hide more of a slow link.
-const CHECKS_AT_ONCE: usize = 100;
+/// How many possible queues are checked at the same time. More would hide more of a slow link, and take more memory.
+const CHECKS_AT_ONCE: usize = 500;
 /// Bounds the memory for the names that need no second check. Any further ones are checked on each walk.
 const MAX_RULED_OUT: usize = 20_000;
 

@@ -117,7 +117,7 @@ impl PolledSource {
     }
 
     /// Connects and finds every list. An optional library that the credentials do not cover has none.
-    async fn find_all(&self) -> Result<(Box<dyn Finder>, Vec<Arc<dyn DeadList>>), SourceError> {
+    pub async fn find_all(&self) -> Result<(Box<dyn Finder>, Vec<Arc<dyn DeadList>>), SourceError> {
         let mut finder = self.library.connect().await?;
         let lists = match finder.find(ListSearch::Complete).await {
             Err(SourceError::Denied(_)) if self.presence != Presence::Required => Vec::new(),
@@ -125,6 +125,19 @@ impl PolledSource {
         };
         self.was_found.fetch_or(!lists.is_empty(), Ordering::Relaxed);
         Ok((finder, lists))
+    }
+
+    /// Reports the queues and dead jobs of the lists that `find_all` has found.
+    pub async fn scan_lists(
+        &self,
+        lists: &[Arc<dyn DeadList>],
+        reach: Reach,
+        inventory: &mut dyn Inventory,
+    ) -> Result<(), SourceError> {
+        for list in lists {
+            scan::scan(&**list, &self.config, reach, inventory).await?;
+        }
+        Ok(())
     }
 
     /// Tells the feed which libraries the watcher has found.
@@ -150,10 +163,7 @@ impl Source for PolledSource {
 
     async fn scan(&self, reach: Reach, inventory: &mut dyn Inventory) -> Result<(), SourceError> {
         let (_finder, lists) = self.find_all().await?;
-        for list in lists {
-            scan::scan(&*list, &self.config, reach, inventory).await?;
-        }
-        Ok(())
+        self.scan_lists(&lists, reach, inventory).await
     }
 
     async fn audit(&self) -> Result<Vec<Finding>, SourceError> {
