@@ -100,6 +100,8 @@ pub enum StatusChange {
     Relisted(Vec<LetterKey>),
     /// The dead letters in these ranges that others had replayed are dead again, because a replay group has moved back.
     Returned(Vec<Range<LetterKey>>),
+    /// Some keys of the `Listed` or `Relisted` that follows. The ledger stores a list in such parts.
+    FirstKeys(Vec<LetterKey>),
 }
 
 /// A change, and its place among the facts of a batch.

@@ -4,6 +4,7 @@
 //! order, as jobs that go through the segments from the newest to the oldest. A change is deleted when its job has
 //! ended, so after a crash the job runs again.
 
+use std::mem::take;
 use std::ops::Range;
 
 use foldhash::HashMap;
@@ -105,6 +106,7 @@ impl ChangeJob {
         let mut changes = statement.query(params![source, queue, MAX_SINGLE_CHANGES])?;
         let mut singles = SingleChanges { is_pushed: source == PUSH, ..SingleChanges::default() };
         let mut of_many = None;
+        let mut first_keys = Vec::new();
         let mut last_id = 0;
         let mut below = 0;
         while of_many.is_none()
@@ -119,8 +121,9 @@ impl ChangeJob {
                 StatusChange::All(status) => of_many = Some(ChangeRule::All(status)),
                 StatusChange::Ranges(ranges, status) => of_many = Some(ChangeRule::Ranges(ranges, status)),
                 StatusChange::Returned(ranges) => of_many = Some(ChangeRule::Returned(ranges)),
-                StatusChange::Listed(keys) => of_many = Some(ChangeRule::listed(keys, false)),
-                StatusChange::Relisted(keys) => of_many = Some(ChangeRule::listed(keys, true)),
+                StatusChange::FirstKeys(keys) => first_keys.extend(keys),
+                StatusChange::Listed(keys) => of_many = Some(ChangeRule::listed(take(&mut first_keys), keys, false)),
+                StatusChange::Relisted(keys) => of_many = Some(ChangeRule::listed(take(&mut first_keys), keys, true)),
             }
             last_id = row.get(0)?;
             below = row.get(1)?;
@@ -180,7 +183,8 @@ impl ChangeJob {
 }
 
 impl ChangeRule {
-    fn listed(keys: Vec<LetterKey>, reopens: bool) -> Self {
+    fn listed(mut keys: Vec<LetterKey>, last_keys: Vec<LetterKey>, reopens: bool) -> Self {
+        keys.extend(last_keys);
         Self::Listed { matched: vec![false; keys.len()], keys, reopens }
     }
 

@@ -190,6 +190,12 @@ fn every_query_gives_what_a_plain_list_would() {
     model.crash_and_settle();
     model.check_statuses();
 
+    let long_list: Vec<_> = (0..model.statuses.len()).filter(|n| n % 10 != 3).map(key_of).collect();
+    assert!(long_list.len() > 2 * super::waiting::KEYS_PER_PART);
+    model.change(StatusChange::Listed(long_list), |n| Some(if n % 10 == 3 { Gone } else { Dead }));
+    model.crash_and_settle();
+    model.check_statuses();
+
     let listed = (0..model.statuses.len()).step_by(1000).map(key_of).collect();
     model.change(StatusChange::Listed(listed), |n| Some(if n % 1000 == 0 { Dead } else { Gone }));
     model.crash_and_settle();

@@ -12,6 +12,8 @@ use crate::model::{Event, Fact, Name, PUSH, RowDetail, Time};
 
 /// While commits fail, this many changes wait, and then the oldest are dropped. Each takes about 100 bytes.
 const MAX_WAITING_CHANGES: usize = 200_000;
+/// The most keys in one stored value. SQLite makes several copies of a value, so a larger one would take more memory.
+pub(super) const KEYS_PER_PART: usize = 20_000;
 
 /// What the rows need from one batch of events, beyond what its journal row holds.
 #[derive(Default)]
@@ -56,7 +58,8 @@ struct WaitingChange {
     source: Name,
     queue: Name,
     rows_before: i64,
-    body: Vec<u8>,
+    /// The encoded change. A long list of keys has several parts, which must be stored together.
+    parts: Vec<Vec<u8>>,
 }
 
 impl WaitingChanges {
@@ -88,12 +91,11 @@ impl WaitingChanges {
     }
 
     pub fn add(&mut self, source: &Name, queue: &Name, change: &StatusChange) {
-        let body = postcard::to_stdvec(change).expect("plain data always encodes");
         self.changes.push_back(WaitingChange {
             source: source.clone(),
             queue: queue.clone(),
             rows_before: self.rows_added,
-            body,
+            parts: encode_in_parts(change),
         });
     }
 
@@ -117,10 +119,23 @@ impl WaitingChanges {
     /// Stores the changes, to be applied after the commit. `first_number` is the number of the first waiting row.
     pub fn store(&self, connection: &Connection, first_number: i64) -> Result<()> {
         let sql = "INSERT INTO letter_changes (source, queue, below, body) VALUES (?, ?, ?, ?)";
-        for WaitingChange { source, queue, rows_before, body } in &self.changes {
+        for WaitingChange { source, queue, rows_before, parts } in &self.changes {
             let below = first_number + (rows_before - self.rows_dropped).max(0);
-            connection.prepare_cached(sql)?.execute(params![&**source, &**queue, below, body])?;
+            for body in parts {
+                connection.prepare_cached(sql)?.execute(params![&**source, &**queue, below, body])?;
+            }
         }
         Ok(())
     }
+}
+
+fn encode_in_parts(change: &StatusChange) -> Vec<Vec<u8>> {
+    let encode = |change: &StatusChange| postcard::to_stdvec(change).expect("plain data always encodes");
+    let (keys, last_part) = match change {
+        StatusChange::Listed(keys) => (keys, StatusChange::Listed(Vec::new())),
+        StatusChange::Relisted(keys) => (keys, StatusChange::Relisted(Vec::new())),
+        _ => return vec![encode(change)],
+    };
+    let parts = keys.chunks(KEYS_PER_PART).map(|keys| encode(&StatusChange::FirstKeys(keys.to_vec())));
+    parts.chain([encode(&last_part)]).collect()
 }
