@@ -110,7 +110,7 @@ impl Engine {
         let Some(key) = key else { return };
         let update = RowUpdate::Sent { status, replay_id, sent_after };
         let change = StatusChange::One { target: LetterTarget::Key(key), update, at: sent_after };
-        self.ledger.writes.status_change(&self.journal_names.in_journal(source), queue, &change);
+        self.ledger.writes.status_change(&self.journal_names.in_journal(source), queue, change);
     }
 
     /// Fills in how many of a cause's dead letters are still dead. They stay unknown if the ledger cannot be read.

@@ -203,7 +203,7 @@ impl Writes {
             let mut details = JournalDetails::default();
             for (position, event) in (index * MAX_EVENTS_PER_ROW..).zip(events) {
                 while let Some(placed) = changes.next_if(|placed| placed.position <= position) {
-                    self.status_change(&placed.source, &placed.queue, &placed.change);
+                    self.status_change(&placed.source, &placed.queue, placed.change);
                 }
                 self.changes.on_event(event, &mut details);
             }
@@ -218,12 +218,12 @@ impl Writes {
             self.journal.push_back(row);
         }
         for placed in changes {
-            self.status_change(&placed.source, &placed.queue, &placed.change);
+            self.status_change(&placed.source, &placed.queue, placed.change);
         }
     }
 
     /// Changes the status of dead letters that are in the journal so far. `source` is the name that it has there.
-    pub fn status_change(&mut self, source: &Name, queue: &Name, change: &StatusChange) {
+    pub fn status_change(&mut self, source: &Name, queue: &Name, change: StatusChange) {
         self.changes.add(source, queue, change);
     }
 

@@ -95,7 +95,7 @@ impl Model {
 
     /// Reports a change of the queue `orders`. `expected` gives the new status of each of its open rows.
     fn change(&mut self, change: StatusChange, expected: impl Fn(usize) -> Option<LetterStatus>) {
-        self.ledger().writes.status_change(&"main".into(), &"orders".into(), &change);
+        self.ledger().writes.status_change(&"main".into(), &"orders".into(), change);
         for (n, status) in self.statuses.iter_mut().enumerate() {
             if queue_of(n) == "orders" && status.is_open() {
                 *status = expected(n).unwrap_or(*status);

@@ -58,8 +58,7 @@ struct WaitingChange {
     source: Name,
     queue: Name,
     rows_before: i64,
-    /// The encoded change. A long list of keys has several parts, which must be stored together.
-    parts: Vec<Vec<u8>>,
+    change: StatusChange,
 }
 
 impl WaitingChanges {
@@ -81,21 +80,21 @@ impl WaitingChanges {
                 self.add(
                     &event.source,
                     queue,
-                    &StatusChange::One { target: LetterTarget::Id(id.clone()), update, at: event.at },
+                    StatusChange::One { target: LetterTarget::Id(id.clone()), update, at: event.at },
                 );
             }
             // The queue may only have stopped being watched.
-            Fact::QueueGone { queue } => self.add(&event.source, queue, &StatusChange::All(LetterStatus::Unknown)),
+            Fact::QueueGone { queue } => self.add(&event.source, queue, StatusChange::All(LetterStatus::Unknown)),
             _ => {}
         }
     }
 
-    pub fn add(&mut self, source: &Name, queue: &Name, change: &StatusChange) {
+    pub fn add(&mut self, source: &Name, queue: &Name, change: StatusChange) {
         self.changes.push_back(WaitingChange {
             source: source.clone(),
             queue: queue.clone(),
             rows_before: self.rows_added,
-            parts: encode_in_parts(change),
+            change,
         });
     }
 
@@ -119,9 +118,10 @@ impl WaitingChanges {
     /// Stores the changes, to be applied after the commit. `first_number` is the number of the first waiting row.
     pub fn store(&self, connection: &Connection, first_number: i64) -> Result<()> {
         let sql = "INSERT INTO letter_changes (source, queue, below, body) VALUES (?, ?, ?, ?)";
-        for WaitingChange { source, queue, rows_before, parts } in &self.changes {
+        for WaitingChange { source, queue, rows_before, change } in &self.changes {
             let below = first_number + (rows_before - self.rows_dropped).max(0);
-            for body in parts {
+            for part in in_parts(change) {
+                let body = postcard::to_stdvec(&part).expect("plain data always encodes");
                 connection.prepare_cached(sql)?.execute(params![&**source, &**queue, below, body])?;
             }
         }
@@ -129,13 +129,12 @@ impl WaitingChanges {
     }
 }
 
-fn encode_in_parts(change: &StatusChange) -> Vec<Vec<u8>> {
-    let encode = |change: &StatusChange| postcard::to_stdvec(change).expect("plain data always encodes");
+/// Splits a list of keys into the parts that are stored. Any other change is one part.
+fn in_parts(change: &StatusChange) -> impl Iterator<Item = StatusChange> {
     let (keys, last_part) = match change {
-        StatusChange::Listed(keys) => (keys, StatusChange::Listed(Vec::new())),
-        StatusChange::Relisted(keys) => (keys, StatusChange::Relisted(Vec::new())),
-        _ => return vec![encode(change)],
+        StatusChange::Listed(keys) => (&keys[..], StatusChange::Listed(Vec::new())),
+        StatusChange::Relisted(keys) => (&keys[..], StatusChange::Relisted(Vec::new())),
+        _ => (&[][..], change.clone()),
     };
-    let parts = keys.chunks(KEYS_PER_PART).map(|keys| encode(&StatusChange::FirstKeys(keys.to_vec())));
-    parts.chain([encode(&last_part)]).collect()
+    keys.chunks(KEYS_PER_PART).map(|keys| StatusChange::FirstKeys(keys.to_vec())).chain([last_part])
 }
