@@ -1,7 +1,7 @@
 //! `dlqd cleanup`: removes the taps that no dlqd reads, and the exchanges that replays left behind.
 
 use super::amqp::{AmqpConnection, CONTROL, methods};
-use super::replay::EXCHANGE_PREFIX;
+use super::topology::REPLAY_EXCHANGE_PREFIX;
 use super::topology::Vhost;
 use super::watch::{is_lasting_tap, watched_queue};
 use super::{RabbitMq, UNBIND_WAIT, with_permission_hint};
@@ -19,7 +19,7 @@ pub async fn cleanup(source: &RabbitMq) -> Result<Vec<String>, SourceError> {
 
 async fn clean_vhost(source: &RabbitMq, vhost: &Vhost) -> Result<Vec<String>, SourceError> {
     let taps: Vec<_> = vhost.queues.values().filter(|queue| is_lasting_tap(queue)).collect();
-    let exchanges: Vec<_> = vhost.exchanges.keys().filter(|name| name.starts_with(EXCHANGE_PREFIX)).collect();
+    let exchanges: Vec<_> = vhost.exchanges.keys().filter(|name| name.starts_with(REPLAY_EXCHANGE_PREFIX)).collect();
     if taps.is_empty() && exchanges.is_empty() {
         return Ok(Vec::new());
     }

@@ -26,8 +26,6 @@ use std::time::{Duration, Instant};
 use async_trait::async_trait;
 use foldhash::HashMap;
 
-pub use publisher::EXCHANGE_PREFIX;
-
 use self::classic::ClassicReader;
 use self::judge::{SendReceipt, SentMessage, SuccessJudge};
 use self::publisher::ReplayPublisher;

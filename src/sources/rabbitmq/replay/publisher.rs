@@ -17,9 +17,8 @@ use crate::sources::SourceError;
 use crate::sources::rabbitmq::amqp::{AmqpConnection, CONTROL, Channel, ChannelEvent, methods};
 use crate::sources::rabbitmq::letter::REPLAY_ID;
 use crate::sources::rabbitmq::settings::RabbitSettings;
-use crate::sources::rabbitmq::topology::{Binding, NOWHERE};
+use crate::sources::rabbitmq::topology::{Binding, NOWHERE, REPLAY_EXCHANGE_PREFIX};
 
-pub const EXCHANGE_PREFIX: &str = "dlqd.replay.";
 const PUBLISHING: Channel = CONTROL + 1;
 
 /// A message to publish.
@@ -120,7 +119,7 @@ impl ReplayPublisher {
 
     fn exchange_name(&self, target: &str, is_lasting: bool) -> String {
         let hash = SipHasher13::new_with_keys(self.naming_key, is_lasting.into()).hash(target.as_bytes());
-        format!("{EXCHANGE_PREFIX}{hash:016x}")
+        format!("{REPLAY_EXCHANGE_PREFIX}{hash:016x}")
     }
 
     async fn connection(&mut self) -> Result<&mut AmqpConnection, SourceError> {

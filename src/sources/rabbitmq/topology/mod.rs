@@ -24,6 +24,8 @@ pub const OWN_PREFIX: &str = "dlqd.";
 /// An exchange that is never declared. dlqd names it in its own queues and exchanges, to switch off a dead letter
 /// exchange or an alternate exchange that a user's policy would add.
 pub const NOWHERE: &str = "dlqd.none";
+/// The start of the name of an exchange through which dlqd publishes during a replay.
+pub const REPLAY_EXCHANGE_PREFIX: &str = "dlqd.replay.";
 
 /// The lists of one vhost, before they are linked together.
 #[derive(Default, Deserialize)]
@@ -138,7 +140,9 @@ impl Vhost {
         }
         bindings.sort_by(|a, b| a.routing_key.cmp(&b.routing_key));
         // The default exchange has an empty name, and an implicit binding to every queue.
-        for binding in bindings.into_iter().filter(|binding| !binding.source.is_empty()) {
+        // No dead letter comes through a replay's exchange, so a tap that lacks its binding misses nothing.
+        bindings.retain(|binding| !binding.source.is_empty() && !binding.source.starts_with(REPLAY_EXCHANGE_PREFIX));
+        for binding in bindings {
             if binding.destination_type == "queue"
                 && let Some(queue) = vhost.queues.get_mut(&binding.destination)
             {

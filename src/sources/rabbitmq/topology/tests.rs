@@ -50,6 +50,13 @@ fn dead_letters_are_followed_through_keys_and_exchanges() {
 }
 
 #[test]
+fn the_binding_of_a_replay_is_not_one_of_the_queues_own() {
+    let vhost = vhost(&[plain("orders.dlq")], &["dlx k orders.dlq", "dlqd.replay.1f k orders.dlq"], json!([]));
+    let sources: Vec<_> = vhost.queues["orders.dlq"].bindings.iter().map(|binding| &binding.source).collect();
+    assert_eq!(sources, ["dlx"]);
+}
+
+#[test]
 fn a_retry_loop_holds_no_dead_letter_queue() {
     let with_ttl = json!({ "dead-letter-exchange": "main", "message-ttl": 5000 });
     let by_message = json!({ "dead-letter-exchange": "main" });
