@@ -57,12 +57,12 @@ def history(queues: int, causes: int) -> Iterator[str]:
 def calls(dlqd: Daemon) -> Iterator[tuple[str, str, str | None]]:
     """Each has a name, a path, and a body if it is a POST."""
     causes = dlqd.get("/v1/causes?limit=100000")["causes"]
-    incident, common = causes[0]["cause"], max(causes, key=lambda cause: len(cause["places"]))["cause"]
+    flooding, common = causes[0]["cause"], max(causes, key=lambda cause: len(cause["places"]))["cause"]
     queue = "source=push&queue=queue-0"
     charts = {
         "alert link": f"/queue?{queue}&job_type=job.{word(0)}",
         "queue page": f"/queue?{queue}",
-        "cause page": f"/cause?id={incident}",
+        "cause page": f"/cause?id={flooding}",
         "page of a cause in every queue": f"/cause?id={common}",
         "/v1/inflow of a queue": f"/v1/inflow?{queue}",
         "/v1/inflow of all queues": "/v1/inflow?source=push",
@@ -78,7 +78,7 @@ def calls(dlqd: Daemon) -> Iterator[tuple[str, str, str | None]]:
     yield "incident page", f"/incident?id={incident_id}", None
     yield "/v1/incidents/{id}", f"/v1/incidents/{incident_id}", None
     yield "/v1/incidents/{id}/markdown", f"/v1/incidents/{incident_id}/markdown", None
-    yield "/v1/letters/breakdown", f"/v1/letters/breakdown?cause={incident}", None
+    yield "/v1/letters/breakdown", f"/v1/letters/breakdown?cause={flooding}", None
     yield "page of a dead letter", "/letter?id=dl_500000", None
     yield "/v1/letters/{id}", "/v1/letters/dl_500000", None
     yield "POST /v1/incidents/{id}/notes", f"/v1/incidents/{incident_id}/notes", json.dumps({"text": "Rolled back."})

@@ -4,11 +4,12 @@ use serde_json::Value;
 
 /// Larger payloads are not read. Parsing one takes several times its size in memory.
 const MAX_PAYLOAD_BYTES: usize = 256 << 10;
-/// More names, or deeper ones, would not fit on the page.
+/// More names would not fit on the page.
 const MAX_NAMES: usize = 40;
 /// This reaches the fields of an Active Job's first argument, such as `args.0.arguments.0.order`.
 const MAX_DEPTH: usize = 5;
-/// A list may be a job's arguments, so its first items are named by position. More would repeat the rows of a table.
+/// A list may be a job's arguments, so its first items are named by position. More would fill the page with the
+/// same fields of each item.
 const MAX_LIST_ITEMS: usize = 3;
 const MAX_KEY_BYTES: usize = 40;
 

@@ -100,7 +100,7 @@ pub enum StatusChange {
     Relisted(Vec<LetterKey>),
     /// The dead letters in these ranges that others had replayed are dead again, because a replay group has moved back.
     Returned(Vec<Range<LetterKey>>),
-    /// Some keys of the `Listed` or `Relisted` that follows. The ledger stores a list in such parts.
+    /// Only in the ledger, which stores the keys of a list in parts like this. An empty `Listed` or `Relisted` ends them.
     FirstKeys(Vec<LetterKey>),
 }
 

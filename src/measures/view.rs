@@ -123,7 +123,7 @@ pub struct Overall {
     pub last_hour_complete: bool,
 }
 
-/// Each queue with a name that tells it from the others. Where several sources have that name, it includes the source.
+/// Pairs each queue with the name to show for it. If several sources have a queue of that name, the source is added.
 pub fn with_distinct_names(queues: &[QueueView]) -> impl Iterator<Item = (String, &QueueView)> {
     let mut uses: HashMap<&str, usize> = HashMap::default();
     for queue in queues {

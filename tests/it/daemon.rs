@@ -138,7 +138,7 @@ async fn a_url_on_the_command_line_is_not_watched_again_beside_its_source_in_the
 }
 
 #[tokio::test]
-#[ignore = "needs prlimit"]
+#[ignore = "needs Redis and BullMQ"]
 async fn queues_with_one_name_on_two_sources_are_told_apart() {
     let fixture = BullFixture::new().await;
     let daemon = Daemon::start(&[], &format!("sources.main.url = '{}'", fixture.url())).await;

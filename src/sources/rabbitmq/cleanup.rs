@@ -1,8 +1,7 @@
 //! `dlqd cleanup`: removes the taps that no dlqd reads, and the exchanges that replays left behind.
 
 use super::amqp::{AmqpConnection, CONTROL, methods};
-use super::topology::REPLAY_EXCHANGE_PREFIX;
-use super::topology::Vhost;
+use super::topology::{REPLAY_EXCHANGE_PREFIX, Vhost};
 use super::watch::{is_lasting_tap, watched_queue};
 use super::{RabbitMq, UNBIND_WAIT, with_permission_hint};
 use crate::sources::SourceError;

@@ -98,7 +98,7 @@ impl SqsReplayer {
         }
         // The refusals of a run should already stop its plan.
         self.hold(&mut self.reader.lock().await.hold).await?;
-        // This is later than every message that is there now. Waiting for it puts all before it in the depth.
+        // Every message that is in the queue now arrived before this time. After the wait, the depth counts all that did.
         let arrived_before = self.client.server_time() + SERVER_TIME_LAG;
         sleep(SERVER_TIME_LAG.duration()).await;
         let depth = self.describe_dlq().await?.counts.total();
